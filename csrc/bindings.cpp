@@ -1,0 +1,202 @@
+// gilmon._native. The only file that sees pybind11; gilmon/_native.pyi documents the functions.
+#include <pybind11/pybind11.h>
+
+#include <utility>
+
+#include "callbacks.h"
+#include "calls.h"
+#include "recorder.h"
+
+namespace py = pybind11;
+
+namespace gilmon {
+namespace {
+
+enum Channel { kGrowth, kLongWait, kEventsReady, kChannels };
+std::array<Doorbell, kChannels> g_channels;
+
+// Never destroyed at exit, when joining threads is no longer safe. Calls in flight hold a copy.
+std::shared_ptr<Recorder>* g_recorder = new std::shared_ptr<Recorder>();
+
+void after_fork_in_child() {
+  if (*g_recorder == nullptr) return;
+  Recorder::abandon_after_fork();
+  g_recorder = new std::shared_ptr<Recorder>();
+}
+
+// Not py::gil_scoped_release: taking the GIL back can end a daemon thread by forced unwinding,
+// which must not start in a destructor.
+template <typename Work>
+void without_gil(Work work) {
+  std::exception_ptr error;
+  PyThreadState* state = PyEval_SaveThread();
+  try {
+    work();
+  } catch (const std::exception&) {
+    error = std::current_exception();
+  }
+  PyEval_RestoreThread(state);
+  if (error) std::rethrow_exception(error);
+}
+
+template <typename Work>
+void with_recorder(Work work) {
+  const std::shared_ptr<Recorder> recorder = *g_recorder;
+  if (recorder == nullptr) throw std::runtime_error("not recording");
+  without_gil([&] { work(*recorder); });
+}
+
+template <typename Work>
+void with_writer(Work work) {
+  with_recorder([&](Recorder& recorder) { recorder.with_writer(work); });
+}
+
+py::dict to_dict(const Totals& totals) {
+  using namespace pybind11::literals;
+  return py::dict("held_ns"_a = totals.held_ns, "waited_ns"_a = totals.waited_ns,
+                  "max_wait_ns"_a = totals.max_wait_ns, "acquisitions"_a = totals.acquisitions,
+                  "waits"_a = totals.waits);
+}
+
+void bind_lifecycle(py::module_& module) {
+  module.def("start", [] {
+    if (PyInterpreterState_Get() != PyInterpreterState_Main()) {
+      throw std::runtime_error("subinterpreters are not supported; record from the main one");
+    }
+    if (*g_recorder == nullptr) *g_recorder = std::make_shared<Recorder>();
+  });
+  module.def("stop", [] {
+    stop_calls();
+    if (*g_recorder == nullptr) remove_hooks();  // Inherited through a fork.
+    g_recorder->reset();
+  });
+  module.def(
+      "open_spool", [](const std::string& path, const std::string& preamble, uint64_t limit) {
+        with_recorder([&](Recorder& recorder) { recorder.open_spool(path, preamble, limit); });
+      });
+  module.def("close_spool", [](const std::string& path, const std::string& last_notes) {
+    bool whole = false;
+    with_recorder([&](Recorder& recorder) { whole = recorder.close_spool(path, last_notes); });
+    return whole;
+  });
+  module.def("flush", [] { with_recorder([](Recorder& recorder) { recorder.flush(); }); });
+  module.def("set_hang_after", [](int64_t nanoseconds) {
+    with_recorder([&](Recorder& recorder) { recorder.set_hang_after(nanoseconds); });
+  });
+  module.def("capabilities", [] {
+    using namespace pybind11::literals;
+    const char* obstacle = CpuTimer::obstacle();
+    PyInterpreterState* first = PyInterpreterState_Head();
+    return py::dict("gil_disabled"_a = gil_is_disabled(), "cycle_counter"_a = g_use_cycle_counter,
+                    "cpu_stack_obstacle"_a = obstacle != nullptr ? obstacle : "",
+                    "syscalls"_a = ThreadStateReader::can_see_syscalls(),
+                    "scheduler"_a = scheduler_times(current_tid()).has_value(),
+                    "subinterpreters"_a = PyInterpreterState_Next(first) != nullptr);
+  });
+}
+
+void bind_records(py::module_& module) {
+  module.def("ticks", &ticks);
+  module.def("add_notes", [](const std::string& lines) {
+    if (*g_recorder) (*g_recorder)->outbox.add_lines(lines);
+  });
+  module.def("name_thread", [](uint32_t tid, const std::string& name, bool is_new) {
+    if (*g_recorder) (*g_recorder)->outbox.add((*g_recorder)->threads.set_name(tid, name, is_new));
+  });
+  module.def("mark", [](uint32_t kind, uint32_t value) {
+    g_marks.record(static_cast<MarkKind>(kind), value);
+  });
+  module.def("mark_run_queue", [] {
+    if (const auto times = scheduler_times(current_tid())) {
+      g_marks.record(kRunQueue, static_cast<uint32_t>(times->run_queue_ns / 1000));
+    }
+  });
+  module.def("timed", [](const py::object& function, uint32_t span_kind, bool as_method) {
+    auto callable = py::reinterpret_steal<py::object>(timed(function.ptr(), span_kind));
+    if (callable && as_method) {
+      callable = py::reinterpret_steal<py::object>(PyInstanceMethod_New(callable.ptr()));
+    }
+    if (!callable) throw py::error_already_set();
+    return callable;
+  });
+  module.def("start_calls", [] {
+    if (*g_recorder) start_calls((*g_recorder)->outbox);
+  });
+  module.def("stop_calls", &stop_calls);
+  module.def("chain_profile_functions", &chain_profile_functions);
+  module.def("call_on_main_thread",
+             [](const py::object& function) { return call_on_main_thread(function.ptr()); });
+  module.def("call_on_thread", [](unsigned long ident, const py::object& function) {
+    return call_on_thread(ident, function.ptr());
+  });
+  if (PyModule_AddFunctions(module.ptr(), g_monitoring_callbacks) != 0 ||
+      PyModule_AddFunctions(module.ptr(), g_gc_callbacks) != 0) {
+    throw py::error_already_set();
+  }
+}
+
+void bind_live_data(py::module_& module) {
+  module.attr("GROWTH") = static_cast<int>(kGrowth);
+  module.attr("LONG_WAIT") = static_cast<int>(kLongWait);
+  module.attr("EVENTS_READY") = static_cast<int>(kEventsReady);
+  module.def("ring", [](size_t channel) { g_channels.at(channel).ring(); });
+  module.def("wait", [](size_t channel) {
+    without_gil([&] {
+      while (!g_channels.at(channel).wait(3600 * kSecond)) {
+      }
+    });
+  });
+  module.def("watch_growth", [](int64_t bytes, uint64_t events) {
+    Doorbell* bell = bytes > 0 ? &g_channels[kGrowth] : nullptr;
+    with_recorder([&](Recorder& recorder) { recorder.watch_growth(bell, bytes, events); });
+  });
+  module.def("start_tally", [](uint32_t tid, int64_t threshold_ns) {
+    with_writer([&](Writer& writer) {
+      writer.tally.emplace(writer.scale, tid, threshold_ns, g_channels[kLongWait]);
+    });
+  });
+  module.def("take_tally", [] {
+    std::pair<Totals, Totals> totals;
+    with_writer([&](Writer& writer) {
+      if (writer.tally) totals = writer.tally->take();
+    });
+    return py::make_tuple(to_dict(totals.first), to_dict(totals.second), g_events.dropped());
+  });
+  module.def("take_long_wait", [] {
+    bool seen = false;
+    with_writer([&](Writer& writer) {
+      seen = writer.tally && std::exchange(writer.tally->saw_long_wait, false);
+    });
+    return seen;
+  });
+  module.def("stop_tally", [] { with_writer([](Writer& writer) { writer.tally.reset(); }); });
+  module.def("start_feed", [](uint32_t listener_tid) {
+    with_writer([&](Writer& writer) {
+      writer.feed.emplace(writer.scale, listener_tid, g_channels[kEventsReady]);
+    });
+  });
+  module.def("take_feed", [](bool last) {
+    std::vector<FeedEvent> events;
+    uint64_t dropped = 0;
+    with_writer([&](Writer& writer) {
+      if (!writer.feed) return;
+      events = writer.feed->take();
+      dropped = writer.feed->dropped() + g_events.dropped();
+      if (last) writer.feed.reset();
+    });
+    const auto* bytes = reinterpret_cast<const char*>(events.data());
+    return py::make_tuple(py::bytes(bytes, events.size() * sizeof(FeedEvent)), dropped);
+  });
+}
+
+}  // namespace
+}  // namespace gilmon
+
+// Declared GIL-free, or importing gilmon would turn a free-threaded interpreter's GIL on.
+PYBIND11_MODULE(_native, module, py::mod_gil_not_used()) {
+  gilmon::choose_clock();
+  pthread_atfork(nullptr, nullptr, gilmon::after_fork_in_child);
+  gilmon::bind_lifecycle(module);
+  gilmon::bind_records(module);
+  gilmon::bind_live_data(module);
+}

@@ -1,0 +1,30 @@
+// Turns the interpreter's calls on the GIL's two condition variables into events.
+#pragma once
+
+#include <pthread.h>
+
+namespace gilmon {
+
+// What the hooks need of an interpreter. The sanitizer tests supply a GIL of their own.
+struct Interpreter {
+  const void* address_in_module;
+  void (*release_and_reacquire)();
+  const void* (*own_thread_state)();
+  // Given the two condition variables, the mutex that guards them; null if they are not a GIL's.
+  pthread_mutex_t* (*adopt_gil)(pthread_cond_t* released, pthread_cond_t* acquired);
+};
+
+// With the GIL held. Throws, leaving nothing patched, if the hooks do not see this GIL.
+// They begin paused.
+void install_hooks(const Interpreter& interpreter);
+
+// With the GIL held. When it returns, no hook is recording.
+void remove_hooks();
+
+// From any thread: pauses or resumes the recording while the hooks stay in.
+void set_hooks_recording(bool recording);
+
+// Takes no lock, so it is safe in the child of a fork.
+void mute_hooks();
+
+}  // namespace gilmon

@@ -1,0 +1,45 @@
+// One running recording: the hooks and the three threads behind them.
+#pragma once
+
+#include "sampler.h"
+#include "worker.h"
+
+namespace gilmon {
+
+class Recorder {
+ public:
+  // Both need the GIL. The constructor throws if the self-test fails.
+  Recorder();
+  ~Recorder();
+  Recorder(const Recorder&) = delete;
+  Recorder& operator=(const Recorder&) = delete;
+
+  // Each of these waits for a background thread, so callers release the GIL first.
+  void open_spool(const std::string& path, const std::string& preamble, uint64_t size_limit);
+  bool close_spool(const std::string& path, const std::string& last_notes);
+  void flush();
+  void set_hang_after(int64_t nanoseconds);
+  void watch_growth(Doorbell* bell, int64_t bytes, uint64_t events);
+  // Runs `job` on the writer thread, after it has drained the rings.
+  void with_writer(const std::function<void(Writer&)>& job);
+
+  // The child of a fork has none of our threads, and any of our locks may be held for good.
+  static void abandon_after_fork();
+
+  Outbox outbox;
+  ThreadRegistry threads;
+
+ private:
+  int64_t writer_turn();
+
+  Writer writer_{outbox, threads};
+  Inspector inspector_{outbox, threads, writer_};
+  Sampler sampler_{outbox, inspector_, threads};
+  Doorbell inspector_bell_;
+  bool had_consumers_ = false;
+  std::optional<Worker> writer_thread_;
+  std::optional<Worker> inspector_thread_;
+  std::optional<Worker> sampler_thread_;
+};
+
+}  // namespace gilmon

@@ -1,0 +1,74 @@
+// A lock-free ring for one producer and one consumer.
+#pragma once
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cerrno>
+#include <cstdint>
+#include <system_error>
+
+namespace gilmon {
+
+template <typename Record, uint64_t Capacity>
+class Ring {
+  static_assert((Capacity & (Capacity - 1)) == 0, "positions wrap by masking");
+
+ public:
+  static constexpr uint64_t kCapacity = Capacity;
+
+  // Empties the ring and returns its pages. Neither side may be using it. The address range is
+  // never unmapped, so a straggling producer cannot fault.
+  void reset() {
+    if (records_ == nullptr) {
+      void* memory = mmap(nullptr, kBytes, PROT_READ | PROT_WRITE,
+                          MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+      if (memory == MAP_FAILED) throw std::system_error(errno, std::generic_category(), "mmap");
+      // A huge page would cost a quiet thread 2 MiB, and zeroing it would stall a hook.
+      madvise(memory, kBytes, MADV_NOHUGEPAGE);
+      records_ = static_cast<Record*>(memory);
+    } else if (head() != 0) {
+      madvise(records_, kBytes, MADV_DONTNEED);
+    }
+    head_.store(0);
+    tail_.store(0);
+  }
+
+  uint64_t head() const { return head_.load(std::memory_order_acquire); }
+  uint64_t tail() const { return tail_.load(std::memory_order_acquire); }
+  uint64_t free_space() const { return Capacity - (head() - tail()); }
+
+  // Producer. The caller has made sure of the space.
+  void push(const Record& record) {
+    const uint64_t position = head_.load(std::memory_order_relaxed);
+    records_[position & (Capacity - 1)] = record;
+    head_.store(position + 1, std::memory_order_release);
+  }
+
+  // Consumer.
+  const Record& at(uint64_t position) const { return records_[position & (Capacity - 1)]; }
+
+  void consume_until(uint64_t position) {
+    // A slow producer would in time make the whole ring resident, so drop the blocks that it has
+    // left behind. A fast one keeps them: it would pay a page fault for each on its next lap.
+    const uint64_t from = tail();
+    if (position - from < kBlock && position / kBlock != from / kBlock) {
+      const uint64_t block_start = from / kBlock * kBlock;
+      madvise(records_ + (block_start & (Capacity - 1)), kBlock * sizeof(Record), MADV_DONTNEED);
+    }
+    tail_.store(position, std::memory_order_release);
+  }
+
+  // Producers stay this far behind the consumer, so the block being dropped is never in use.
+  static constexpr uint64_t kBlock = 65536 / sizeof(Record);
+  bool has_room_for(uint64_t count) const { return free_space() >= kBlock + count; }
+
+ private:
+  static constexpr size_t kBytes = Capacity * sizeof(Record);
+  Record* records_ = nullptr;
+  std::atomic<uint64_t> head_{0};
+  alignas(64) std::atomic<uint64_t> tail_{0};
+};
+
+}  // namespace gilmon

@@ -1,0 +1,43 @@
+// Samples the holder of the GIL, only while someone waits for it. Runs on one thread.
+#pragma once
+
+#include "cpu_timer.h"
+#include "watchdog.h"
+
+namespace gilmon {
+
+class Sampler {
+ public:
+  Sampler(Outbox& outbox, Inspector& inspector, const ThreadRegistry& threads)
+      : outbox_(outbox), table_(outbox, inspector), watchdog_(outbox, reader_, table_, threads) {}
+
+  int64_t turn();
+  void finish();
+  Watchdog& watchdog() { return watchdog_; }
+
+ private:
+  // What was last seen of the holder. Reused while it stands in the same place.
+  struct Sighting {
+    Hold hold{};
+    std::vector<RawFrame> frames;
+    Sample sample{};
+  };
+  void sample_holder();
+  void sample_waiters();
+  void collect_cpu_snapshot(const Sighting& earlier);
+
+  Outbox& outbox_;
+  StackReader reader_;
+  StackTable table_;
+  Watchdog watchdog_;
+  CpuTimer timer_;
+  Sighting last_;
+  std::vector<NativeFrame> holder_frames_;
+  uint64_t contended_hold_ = 0;
+  int64_t contended_since_ns_ = 0;
+  uint64_t newest_waiter_ = 0;
+  int idle_turns_ = 0;
+  bool tuned_ = false;
+};
+
+}  // namespace gilmon

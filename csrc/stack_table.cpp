@@ -1,0 +1,63 @@
+#include "stack_table.h"
+
+#include "procfs.h"
+
+namespace gilmon {
+namespace {
+
+template <typename Table, typename Define>
+uint32_t intern(Outbox& outbox, Table& table, const typename Table::key_type& key, Define define) {
+  const auto [entry, is_new] = table.try_emplace(key);
+  if (is_new) {
+    entry->second = outbox.new_id();
+    define(entry->second);
+  }
+  return entry->second;
+}
+
+}  // namespace
+
+bool StackTable::renew() {
+  constexpr size_t kMaxStacks = 8192;
+  if (epoch_ == outbox_.epoch && python_stacks_.size() + native_stacks_.size() < kMaxStacks) {
+    return false;
+  }
+  epoch_ = outbox_.epoch;
+  python_functions_.clear();
+  native_functions_.clear();
+  python_stacks_.clear();
+  native_stacks_.clear();
+  return true;
+}
+
+uint32_t StackTable::id_of(const PythonStack& stack) {
+  std::vector<uint32_t> frames;
+  for (const PythonFrame& frame : stack.frames) {
+    const std::string key = frame.file + '\0' + frame.function;
+    frames.push_back(intern(outbox_, python_functions_, key, [&](uint32_t id) {
+      outbox_.add(
+          Note("code").number("id", id).text("file", frame.file).text("function", frame.function));
+    }));
+    frames.push_back(frame.line);
+  }
+  return intern(outbox_, python_stacks_, frames, [&](uint32_t id) {
+    outbox_.add(Note("stack").number("id", id).numbers("frames", frames));
+  });
+}
+
+uint32_t StackTable::id_of(const std::vector<NativeFrame>& frames, long syscall) {
+  std::vector<uint32_t> symbols;
+  symbols.reserve(frames.size());
+  for (const NativeFrame& frame : frames) {
+    symbols.push_back(intern(outbox_, native_functions_, {frame.module, frame.function},
+                             [&](uint32_t id) { inspector_.name_later(id, frame); }));
+  }
+  return intern(outbox_, native_stacks_, {symbols, syscall}, [&](uint32_t id) {
+    outbox_.add(Note("native")
+                    .number("id", id)
+                    .numbers("symbols", symbols)
+                    .text("syscall", syscall_name(syscall)));
+  });
+}
+
+}  // namespace gilmon

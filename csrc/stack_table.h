@@ -1,0 +1,30 @@
+// Gives each distinct stack a number and defines it in the spool, once.
+#pragma once
+
+#include <map>
+
+#include "inspector.h"
+#include "python_frames.h"
+
+namespace gilmon {
+
+class StackTable {
+ public:
+  StackTable(Outbox& outbox, Inspector& inspector) : outbox_(outbox), inspector_(inspector) {}
+
+  // Starts afresh if a new spool has begun or the tables have grown large. True if it did.
+  bool renew();
+  uint32_t id_of(const PythonStack& stack);
+  uint32_t id_of(const std::vector<NativeFrame>& frames, long syscall);
+
+ private:
+  Outbox& outbox_;
+  Inspector& inspector_;
+  uint32_t epoch_ = 0;
+  std::unordered_map<std::string, uint32_t> python_functions_;
+  std::map<std::pair<std::shared_ptr<const Module>, uintptr_t>, uint32_t> native_functions_;
+  std::map<std::vector<uint32_t>, uint32_t> python_stacks_;
+  std::map<std::pair<std::vector<uint32_t>, long>, uint32_t> native_stacks_;
+};
+
+}  // namespace gilmon

@@ -1,0 +1,89 @@
+#include "worker.h"
+
+#include <poll.h>
+#include <signal.h>
+
+#include <climits>
+
+namespace gilmon {
+namespace {
+
+// Gives this thread a descriptor table of its own, with only stderr in it. The program then cannot
+// close or inherit our files, and we neither take its descriptor numbers nor make the kernel wait
+// for an RCU grace period when its table grows. Before Linux 5.9 the table stays shared.
+void leave_descriptor_table() {
+  constexpr long kCloseRange = 436;
+  constexpr unsigned kUnshare = 2;
+  if (syscall(kCloseRange, 3, ~0U, kUnshare) != 0) return;
+  close(STDIN_FILENO);
+  close(STDOUT_FILENO);
+}
+
+}  // namespace
+
+Worker::Worker(const char* name, Doorbell& bell, std::function<int64_t()> turn,
+               std::function<void()> finish)
+    : bell_(bell), turn_(std::move(turn)), finish_(std::move(finish)) {
+  // The thread inherits this mask, so no signal meant for the program is ever delivered to it.
+  struct AllSignalsBlocked {
+    sigset_t previous{};
+    AllSignalsBlocked() {
+      sigset_t all;
+      sigfillset(&all);
+      pthread_sigmask(SIG_SETMASK, &all, &previous);
+    }
+    ~AllSignalsBlocked() { pthread_sigmask(SIG_SETMASK, &previous, nullptr); }
+  } blocked;
+  thread_ = std::thread([this, name] { run(name); });
+}
+
+Worker::~Worker() {
+  stopping_ = true;
+  bell_.ring();
+  thread_.join();
+}
+
+void Worker::call(std::function<void()> job) {
+  std::packaged_task<void()> task(std::move(job));
+  std::future<void> done = task.get_future();
+  {
+    const std::lock_guard lock(mutex_);
+    jobs_.push_back(std::move(task));
+  }
+  bell_.ring();
+  done.get();
+}
+
+void Worker::run(const char* name) {
+  pthread_setname_np(pthread_self(), name);
+  leave_descriptor_table();
+  while (!stopping_) {
+    std::vector<std::packaged_task<void()>> jobs;
+    {
+      const std::lock_guard lock(mutex_);
+      jobs.swap(jobs_);
+    }
+    for (auto& job : jobs) job();
+    int64_t pause = 100 * kMillisecond;
+    try {
+      pause = turn_();
+    } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch)
+      // Letting it out would abort the program. What this turn missed shows as unknown or dropped.
+    }
+    bell_.wait(pause);
+  }
+  finish_();
+}
+
+void print_to_stderr(const std::string& text) {
+  for (size_t done = 0; done < text.size();) {
+    pollfd target{STDERR_FILENO, POLLOUT, 0};
+    if (poll(&target, 1, 500) != 1) return;
+    const ssize_t count =
+        write(STDERR_FILENO, text.data() + done, std::min<size_t>(text.size() - done, PIPE_BUF));
+    if (count <= 0) return;
+    done += static_cast<size_t>(count);
+  }
+}
+
+}  // namespace gilmon

@@ -1,0 +1,42 @@
+// A native background thread that never needs the GIL and stays out of the program's way.
+#pragma once
+
+#include <functional>
+#include <future>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "doorbell.h"
+
+namespace gilmon {
+
+class Worker {
+ public:
+  // Runs `turn`, sleeps for the nanoseconds that it returns or until `bell` rings, and repeats.
+  // `finish` runs last, on the same thread: descriptors opened there are not valid elsewhere.
+  Worker(const char* name, Doorbell& bell, std::function<int64_t()> turn,
+         std::function<void()> finish);
+  ~Worker();
+  Worker(const Worker&) = delete;
+  Worker& operator=(const Worker&) = delete;
+
+  // Runs `job` on the thread and waits for it; passes on what it throws.
+  void call(std::function<void()> job);
+
+ private:
+  void run(const char* name);
+
+  Doorbell& bell_;
+  std::function<int64_t()> turn_;
+  std::function<void()> finish_;
+  std::mutex mutex_;
+  std::vector<std::packaged_task<void()>> jobs_;
+  std::atomic<bool> stopping_{false};
+  std::thread thread_;
+};
+
+// Writes to stderr unless that would block: a full pipe must not hold up a stop.
+void print_to_stderr(const std::string& text);
+
+}  // namespace gilmon
