@@ -1,0 +1,66 @@
+"""A trace file's bytes, however it was compressed or encoded on its way to us."""
+
+import codecs
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from gilmon.errors import UnreadableError
+
+BLOCK_BYTES = 1 << 20
+# Real traces shrink 10 to 30 times.
+MAX_INFLATION = 250
+INFLATION_GRACE_BYTES = 256 << 20
+_GZIP_MAGIC = b"\x1f\x8b"
+_GZIP_WINDOW = 16 + zlib.MAX_WBITS
+
+
+def is_gzip(file: BinaryIO) -> bool:
+    file.seek(0)
+    magic = file.read(len(_GZIP_MAGIC))
+    file.seek(0)
+    return magic == _GZIP_MAGIC
+
+
+def read_blocks(path: Path, advance: Callable[[int], None] = lambda size: None) -> Iterator[bytes]:
+    """The content in blocks, as UTF-8 if it is text. `advance` is told of the file's bytes."""
+    with path.open("rb") as file:
+        blocks = _inflated(path, file, advance) if is_gzip(file) else _plain(file, advance)
+        first = next(blocks, b"")
+        if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            decoder = codecs.getincrementaldecoder("utf-16")(errors="replace")
+            yield decoder.decode(first).encode()
+            yield from (decoder.decode(block).encode() for block in blocks)
+        else:
+            yield first.removeprefix(codecs.BOM_UTF8)
+            yield from blocks
+
+
+def _plain(file: BinaryIO, advance: Callable[[int], None]) -> Iterator[bytes]:
+    while block := file.read(BLOCK_BYTES):
+        advance(len(block))
+        yield block
+
+
+def _inflated(path: Path, file: BinaryIO, advance: Callable[[int], None]) -> Iterator[bytes]:
+    """Ends quietly where the data is cut off or damaged; the parser then finds it truncated."""
+    inflater, produced, data = zlib.decompressobj(_GZIP_WINDOW), 0, b""
+    while True:
+        if not data:
+            data = file.read(BLOCK_BYTES // 16)
+            advance(len(data))
+        try:
+            block = inflater.decompress(data, BLOCK_BYTES)
+        except zlib.error:
+            return
+        if not block and not data:
+            return
+        produced += len(block)
+        if produced > max(INFLATION_GRACE_BYTES, MAX_INFLATION * file.tell()):
+            raise UnreadableError(path, f"it inflates to over {MAX_INFLATION} times its size")
+        if block:
+            yield block
+        data = inflater.unconsumed_tail
+        if inflater.eof:  # Another member may follow, as after `cat a.gz b.gz`.
+            data, inflater = inflater.unused_data, zlib.decompressobj(_GZIP_WINDOW)

@@ -1,0 +1,72 @@
+"""Keeps what the analysis needs of torch's events."""
+
+from dataclasses import replace
+from operator import attrgetter
+
+import msgspec
+import numpy as np
+
+from gilmon.formats.columns import Numbering, args_decoder, spans_of
+from gilmon.formats.events import Event, lane_id
+from gilmon.formats.schema import Natural
+from gilmon.model import Lane, Spans, TorchEvents
+
+# The capitalised categories are those of 2021.
+_TABLE_OF_CATEGORY = {
+    **dict.fromkeys(("cpu_op", "Operator"), "ops"),
+    "user_annotation": "regions",
+    **dict.fromkeys(
+        ("kernel", "gpu_memcpy", "gpu_memset", "Kernel", "Memcpy", "Memset"), "kernels"
+    ),
+    **dict.fromkeys(("cuda_runtime", "cuda_driver", "xpu_runtime", "Runtime"), "launches"),
+}
+DEVICE_CATEGORIES = {c for c, table in _TABLE_OF_CATEGORY.items() if table == "kernels"}
+# Older traces do not tell regions from ops.
+_REGION_NAMES = ("ProfilerStep#", "enumerate(DataLoader)", "Optimizer.", "gloo:", "nccl:")
+_NAME = attrgetter("name")
+
+
+class _LaunchArgs(msgspec.Struct, gc=False):
+    correlation: Natural = 0
+
+
+_decode_launch_args = args_decoder(_LaunchArgs)
+
+
+class TorchReader:
+    """Serves all the files of one recording, so that their lanes and names share numbers."""
+
+    def __init__(self) -> None:
+        self._lanes: Numbering[Lane] = Numbering()
+        self._names: Numbering[str] = Numbering()
+        self._tables: dict[str, list[Spans]] = {table: [] for table in _TABLE_OF_CATEGORY.values()}
+        self._undated: list[tuple[str, Spans]] = []
+
+    def add(self, category: str | None, events: list[Event]) -> None:
+        table = _TABLE_OF_CATEGORY.get(category or "")
+        if table is None:
+            return
+        on_device = table in ("kernels", "launches")
+        value = [args.correlation for args in _decode_launch_args(events)] if on_device else 0
+        spans = spans_of(events, self._lanes, self._names.of(map(_NAME, events)), value)
+        self._undated.append((table, spans))
+
+    def end_file(self, base_ns: int) -> None:
+        while self._undated:
+            table, spans = self._undated.pop()
+            self._tables[table].append(spans.shifted(base_ns))
+
+    def result(self) -> TorchEvents:
+        lanes = [(lane_id(pid), lane_id(tid)) for pid, tid in self._lanes.in_order()]
+        tables = {name: Spans.join(self._tables.pop(name)[::-1]) for name in list(self._tables)}
+        torch = TorchEvents(lanes, self._names.in_order(), **tables)
+        if (are_regions := torch.named(torch.ops, *_REGION_NAMES)).any():
+            torch.regions = Spans.join([torch.regions, torch.ops[are_regions]])
+            torch.ops = torch.ops[~are_regions]
+        return torch
+
+
+def of_processes(torch: TorchEvents, pids: set[int | str]) -> TorchEvents:
+    wanted = np.array([pid in pids for pid, _ in torch.lanes], bool)
+    tables = {name: getattr(torch, name) for name in set(_TABLE_OF_CATEGORY.values())}
+    return replace(torch, **{name: spans[wanted[spans.thread]] for name, spans in tables.items()})
