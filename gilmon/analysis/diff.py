@@ -1,0 +1,97 @@
+"""What changed between two runs, per holder and per step."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from gilmon.analysis.culprits import Culprit, thread_role
+from gilmon.analysis.job import Job
+
+_WAYS_TO_MATCH = 5
+
+
+@dataclass
+class HolderChange:
+    before: Culprit | None
+    after: Culprit | None
+    # Wait caused for each unit of the comparison.
+    before_ns: float
+    after_ns: float
+
+    @property
+    def culprit(self) -> Culprit:
+        culprit = self.after or self.before
+        assert culprit is not None
+        return culprit
+
+
+@dataclass
+class Comparison:
+    before: Job
+    after: Job
+    # "step" if both runs have steps, else "second". Runs of different length compare in it.
+    unit: str
+    before_wait_ns: float
+    after_wait_ns: float
+    # Largest change first.
+    holders: list[HolderChange]
+
+
+def compare(before: Job, after: Job) -> Comparison:
+    by_step = before.steps is not None and after.steps is not None
+    before_units, after_units = _units(before, by_step), _units(after, by_step)
+    changes = [
+        HolderChange(
+            old,
+            new,
+            old.caused_ns / before_units if old else 0,
+            new.caused_ns / after_units if new else 0,
+        )
+        for old, new in _match(before.culprits, after.culprits)
+    ]
+    changes.sort(key=lambda change: -abs(change.after_ns - change.before_ns))
+    waits = before.waited_ns / before_units, after.waited_ns / after_units
+    return Comparison(before, after, "step" if by_step else "second", *waits, changes)
+
+
+def _units(job: Job, by_step: bool) -> float:
+    if by_step:
+        return sum(len(rank.steps.number) for rank in job.ranks)
+    return max(sum(r.main.end - r.main.start - r.main.own_work_ns for r in job.ranks), 1) / 1e9
+
+
+def _keys(culprit: Culprit) -> list[Hashable | None]:
+    """Ways to recognise a holder in the other run, surest first. None where one does not apply."""
+    site, thread = culprit.holder.site, thread_role(culprit.holder.thread)
+    frame = site.frame
+    if frame is None:
+        return [(thread, site.cause, site.native_call), None, None, None, None]
+    function = thread, frame.file_name, frame.function
+    inner = (site.stack[0].function, site.native_call) if site.cause != "python" else None
+    return [
+        (function, frame.source, inner) if frame.source else None,
+        (function, frame.source) if frame.source else None,
+        # The file was renamed, or the line moved to another function.
+        (thread, frame.source, site.cause) if frame.source else None,
+        # The line was edited, or its text is not in the trace.
+        (function, site.cause, inner) if inner or not frame.source else None,
+        (function, frame.line, site.cause),
+    ]
+
+
+def _match(
+    before: list[Culprit], after: list[Culprit]
+) -> list[tuple[Culprit | None, Culprit | None]]:
+    pairs: list[tuple[Culprit | None, Culprit | None]] = []
+    for level in range(_WAYS_TO_MATCH):
+        waiting: dict[Hashable, list[Culprit]] = {}
+        for culprit in after:
+            waiting.setdefault(_keys(culprit)[level], []).append(culprit)
+        unmatched = []
+        for culprit in before:
+            key = _keys(culprit)[level]
+            if key is not None and waiting.get(key):
+                pairs.append((culprit, waiting[key].pop(0)))
+            else:
+                unmatched.append(culprit)
+        before, after = unmatched, [culprit for rest in waiting.values() for culprit in rest]
+    return pairs + [(old, None) for old in before] + [(None, new) for new in after]

@@ -1,0 +1,45 @@
+"""How much of the GPU's idle time coincides with the launching thread's wait for the GIL."""
+
+import numpy as np
+
+from gilmon.analysis.ledger import Ledger
+from gilmon.analysis.steps import on_threads
+from gilmon.analysis.summary import GpuIdle
+from gilmon.intervals import FOREVER, gaps, intersect, sum_by
+from gilmon.model import Ints, Rank, Spans
+
+
+def gpu_idle(rank: Rank, ledger: Ledger, holder_of_piece: Ints) -> GpuIdle | None:
+    torch, process = rank.torch, ledger.process
+    kernels = torch.kernels[
+        (torch.kernels.end > process.start) & (torch.kernels.start < process.end)
+    ]
+    if not len(kernels):
+        return None
+    launches = on_threads(rank, torch.launches)
+    launches = launches[np.argsort(launches.value, kind="stable")]
+    devices = list(dict.fromkeys(pid for pid, _ in torch.lanes))
+    device = np.array([devices.index(pid) for pid, _ in torch.lanes])[kernels.thread]
+
+    span_ns = idle_ns = 0
+    stalls = []
+    for index in np.unique(device):
+        work = kernels[device == index].by_start()
+        idle = gaps(work)[1:-1]
+        span_ns += int(work.end.max() - work.start[0])
+        idle_ns += int(idle.duration.sum())
+        # Each gap ends with some kernel. Only waits before that kernel's launch can have delayed it.
+        wanted = work.value[np.searchsorted(work.start, idle.end)]
+        rows = np.searchsorted(launches.value, wanted)
+        found = np.append(launches.value, FOREVER)[rows] == wanted
+        idle, launch = idle[found], launches[rows[found]]
+        delays = Spans.of(launch.thread, idle.start, np.minimum(idle.end, launch.start))
+        delays = delays[delays.duration > 0]
+        for thread in np.unique(delays.thread):
+            waits = ledger.waits[ledger.waits.thread == thread]
+            stalls.append(intersect(waits, delays[delays.thread == thread])[0])
+    stalled = Spans.join(stalls)
+    blamed = holder_of_piece >= 0
+    by_holder = sum_by(holder_of_piece[blamed], ledger.caused_to(stalled)[blamed], 0)
+    ranked = [(int(h), float(by_holder[h])) for h in np.argsort(-by_holder) if by_holder[h] > 0]
+    return GpuIdle(span_ns, idle_ns, int(stalled.duration.sum()), ranked)

@@ -1,0 +1,56 @@
+"""The sentences that open a report."""
+
+from gilmon.analysis import words
+from gilmon.analysis.job import Job
+
+
+def headline(job: Job) -> str:
+    if job.verdict == "gil_disabled":
+        return "This interpreter ran with the GIL disabled, so no thread waited for it."
+    if not job.victims:
+        return "No thread took the GIL in this recording."
+    victim = job.victims[0]
+    name = words.thread(victim.thread.name)
+    if job.is_distributed:
+        name += f" of {words.ranks([victim.rank])}"
+    if not job.is_contended:
+        return f"The GIL is not the problem: {_innocence(job, name)}{_elsewhere(job)}"
+
+    sentence = words.capitalized(
+        f"{name} lost {words.percent(victim.share)} of its time to the GIL."
+    )
+    if not job.culprits:
+        return sentence
+    top = job.culprits[0]
+    alone = victim.thread.waited_ns >= 0.98 * job.waited_ns
+    holder = words.thread(top.holder.thread)
+    if job.is_distributed and len(top.ranks) == 1:
+        holder += f" of {words.ranks(top.ranks)}"
+    return (
+        f"{sentence} {words.percent(job.share_of_wait(top.caused_ns))} of "
+        f"{'that' if alone else 'all the waiting'} was {holder} {words.activity(top.holder.site)}, "
+        f"up to {words.duration(top.max_hold_ns)} at a time."
+    )
+
+
+def _innocence(job: Job, name: str) -> str:
+    thread = job.victims[0].thread
+    if not thread.waited_ns:
+        return f"{name} never waited for it." if len(job.victims) == 1 else "nobody waited for it."
+    share = words.percent(thread.kept_waiting_ns / max(thread.life_ns, 1))
+    return (
+        f"other threads kept {name} waiting for {share} of its time, and never for more than "
+        f"{words.duration(thread.longest_kept_ns)} at once."
+    )
+
+
+def _elsewhere(job: Job) -> str:
+    queued_ns = sum(victim.thread.run_queue_ns for victim in job.victims)
+    life_ns = max(sum(victim.thread.life_ns for victim in job.victims), 1)
+    shares = {"waiting for a CPU": queued_ns / life_ns}
+    if job.steps:
+        shares["getting batches"] = job.steps.data_share
+        shares["collectives"] = job.steps.collective_share
+    ranked = sorted(shares.items(), key=lambda item: -item[1])
+    parts = [f"{words.percent(min(share, 1))} to {what}" for what, share in ranked if share >= 0.1]
+    return f" Of the time, {' and '.join(parts).replace(' to ', ' went to ', 1)}." if parts else ""

@@ -1,0 +1,194 @@
+"""Findings that are not about who held the GIL: cores, ranks, hangs and gaps in the data."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from gilmon.analysis import words
+from gilmon.analysis.job import Finding, Job
+from gilmon.analysis.summary import ProcessSummary, RankSummary, ThreadSummary
+
+_STARVED_SHARE = 0.25
+_STARVED_MIN_NS = 50_000_000
+# Some rank is always last. It is a finding once that costs this much of the job's time.
+_STRAGGLER_SHARE = 0.05
+_DATA_SHARE = 0.25
+# The ranks of a killed job are all at different points; only those that stood still were stuck.
+_STUCK_NS = 500_000_000
+_MAX_WORLD_SIZE = 1 << 20
+_CAUSE_WORDS = {
+    "gil": "it was waiting for the GIL",
+    "gc": "it was collecting garbage",
+    "data": "it was waiting for data",
+    "cpu": "it was waiting for a CPU",
+    "other": "not because of the GIL, garbage collection, data or a busy CPU",
+}
+
+
+def trouble(job: Job) -> list[Finding]:
+    """What went wrong with the run itself. These come before all else."""
+    hangs = [
+        Finding("hang", _of(job, rank, text))
+        for rank in job.ranks
+        for process in rank.processes
+        for text in process.facts.hangs
+    ]
+    return [*_stopped_ranks(job), *hangs]
+
+
+def other_causes(job: Job) -> list[Finding]:
+    return [*_stragglers(job), *_shared_cores(job), *_starved(job), *_data(job)]
+
+
+def caveats(job: Job) -> list[Finding]:
+    findings = []
+    if job.dropped_events:
+        message = (
+            f"{job.dropped_events:,} events were lost to a full buffer, so the figures are too low."
+        )
+        findings.append(Finding("dropped_events", message))
+    if cut_short := [rank.rank for rank in job.ranks if not rank.main.facts.complete]:
+        whose = f" of {words.ranks(cut_short)}" if job.is_distributed else ""
+        message = f"The recording{whose} is incomplete: the program was killed, ran out of disk, or still runs."
+        findings.append(Finding("incomplete", message))
+    size = min(max(rank.world_size or 0 for rank in job.ranks), _MAX_WORLD_SIZE)
+    missing = set(range(size)) - {rank.rank for rank in job.ranks}
+    if missing and job.is_distributed:
+        message = f"There is no trace of {words.ranks(missing)}; the last rank of a step may be among them."
+        findings.append(Finding("incomplete", message))
+    elif missing:
+        message = f"This is {words.ranks([job.ranks[0].rank])} of {size}, with no trace of {words.ranks(missing)}."
+        findings.append(
+            Finding("incomplete", f"{message} Report on all ranks' files to compare them.")
+        )
+    notices = (n for rank in job.ranks for process in rank.processes for n in process.facts.notices)
+    return findings + [Finding(*notice) for notice in dict.fromkeys(notices)]
+
+
+def _of(job: Job, rank: RankSummary, text: str) -> str:
+    return words.capitalized(f"{words.ranks([rank.rank])}: {text}") if job.is_distributed else text
+
+
+def _stopped_ranks(job: Job) -> Iterator[Finding]:
+    ranks = list({rank.rank: rank for rank in job.ranks if rank.rank is not None}.values())
+    if len(ranks) < 2 or not any(rank.steps.number for rank in ranks):
+        return
+
+    def progress(rank: RankSummary) -> tuple[int, bool]:
+        return max(rank.steps.number, default=-1), rank.ending.reached_collective
+
+    furthest = max(map(progress, ranks))
+    ahead = [rank for rank in ranks if progress(rank) == furthest]
+    behind = [rank for rank in ranks if progress(rank) < furthest]
+    if not behind or not any(r.main.facts.complete or r.ending.idle_ns >= _STUCK_NS for r in ahead):
+        return
+    first = min(behind, key=progress)
+    last_step = progress(first)[0]
+    if last_step < 0 and not furthest[1]:
+        return  # Only some ranks mark steps.
+    behind = [rank for rank in behind if progress(rank) == progress(first)]
+    message = f"{words.ranks(rank.rank for rank in behind)} stopped "
+    message += f"after step {last_step}" if last_step >= 0 else "before the first step"
+    if first.ending.stack:
+        message += f", and was last seen at {words.position(first.ending.stack)}"
+    if first.main.facts.error:
+        message += f" ({first.main.facts.error})"
+    others, ending = words.capitalized(words.ranks(rank.rank for rank in ahead)), ahead[0].ending
+    if furthest[1] or ending.stack:
+        message += f". {others} went on to step {furthest[0] + 1} and waited"
+        message += f" in {ending.collective or 'a collective'}" if furthest[1] else ""
+        message += f" at {words.position(ending.stack)}" if ending.stack else ""
+    else:
+        message += f". {others} went on to step {furthest[0]}"
+    advice = "Every rank must take the same number of steps; for uneven data use DDP's `join()`."
+    yield Finding("rank_stopped", words.capitalized(f"{message}. {advice}"))
+
+
+def _stragglers(job: Job) -> Iterator[Finding]:
+    if not job.stragglers or job.estimates is None:
+        return
+    total_ns = job.estimates.step * len(job.stragglers)
+    late: Counter[tuple[int, str]] = Counter()
+    times: Counter[tuple[int, str]] = Counter()
+    for straggler in job.stragglers:
+        late[straggler.rank, straggler.cause] += straggler.late_ns
+        times[straggler.rank, straggler.cause] += 1
+    others = len({rank.rank for rank in job.ranks if rank.rank is not None}) - 1
+    for (rank, cause), late_ns in late.most_common(3):
+        if late_ns >= _STRAGGLER_SHARE * total_ns:
+            yield Finding(
+                "straggler",
+                f"Rank {rank} came last in {times[rank, cause]:,} of "
+                f"{words.counted(len(job.stragglers), 'step')}, by {words.duration(late_ns)} in all "
+                f"({words.percent(late_ns / total_ns)} of the job's time): {_CAUSE_WORDS[cause]}. "
+                f"With {words.counted(others, 'other rank')} waiting, that is "
+                f"{words.duration(late_ns * others)} of idle ranks.",
+            )
+
+
+def _is_starved(thread: ThreadSummary) -> bool:
+    return thread.run_queue_ns >= max(_STARVED_SHARE * thread.life_ns, _STARVED_MIN_NS)
+
+
+def _workers(rank: RankSummary) -> list[ProcessSummary]:
+    return [process for process in rank.processes if process.facts.is_worker]
+
+
+def _queued_share(threads: list[ThreadSummary]) -> str:
+    life_ns = sum(thread.life_ns for thread in threads)
+    return words.percent(min(sum(thread.run_queue_ns for thread in threads) / max(life_ns, 1), 1))
+
+
+def _shared_cores(job: Job) -> Iterator[Finding]:
+    for rank in job.ranks:
+        by_cpu: dict[int, list[ProcessSummary]] = defaultdict(list)
+        for worker in _workers(rank):
+            if len(worker.facts.cpus) == 1:
+                by_cpu[worker.facts.cpus[0]].append(worker)
+        for cpu, workers in by_cpu.items():
+            at_once = max(sum(o.start <= w.start < o.end for o in workers) for w in workers)
+            if at_once < 2:
+                continue
+            threads = [t for worker in workers for t in worker.threads if t.tid == worker.facts.pid]
+            message = (
+                f"{at_once} workers may run only on CPU {cpu}, so each gets 1/{at_once} of a core "
+                f"and spent {_queued_share(threads)} of its time on the run queue. This is not the "
+                "GIL. Some OpenMP runtimes set such an affinity after a fork; undo it in "
+                "`worker_init_fn` with `os.sched_setaffinity(0, range(os.cpu_count()))`."
+            )
+            yield Finding("shared_core", _of(job, rank, message))
+            return
+
+
+def _starved(job: Job) -> Iterator[Finding]:
+    victims = [victim for victim in job.victims if _is_starved(victim.thread)]
+    if victims:
+        worst = max(victims, key=lambda victim: victim.thread.run_queue_ns)
+        rank = next(rank for rank in job.ranks if rank.rank == worst.rank)
+        message = (
+            f"{worst.thread.name} spent {_queued_share([worst.thread])} of its time ready to run "
+            f"but without a core, which is not the GIL. The process may use "
+            f"{words.counted(len(rank.main.facts.cpus), 'CPU')}: give it more, or run fewer "
+            "threads and workers."
+        )
+        yield Finding("cpu_starved", _of(job, rank, message))
+    for rank in job.ranks:
+        threads = [
+            t for w in _workers(rank) for t in w.threads if t.tid == w.facts.pid and _is_starved(t)
+        ]
+        if threads:
+            message = (
+                f"{words.counted(len(threads), 'worker')} spent {_queued_share(threads)} of the time "
+                "ready to run but without a core, which is not the GIL. More workers will not help "
+                "without more CPUs."
+            )
+            yield Finding("cpu_starved", _of(job, rank, message))
+            return
+
+
+def _data(job: Job) -> Iterator[Finding]:
+    if job.steps and job.steps.data_share >= _DATA_SHARE:
+        share = words.percent(job.steps.data_share)
+        message = (
+            f"{share} of the step time went to getting the next batch, not counting GIL waits."
+        )
+        yield Finding("data_wait", message)

@@ -1,0 +1,94 @@
+"""The accounts of one process's GIL: who waited, and on whose hold."""
+
+import numpy as np
+
+from gilmon.analysis.summary import ProcessSummary, ThreadSummary
+from gilmon.intervals import Coverage, gaps, intersect, max_by, sum_by, union
+from gilmon.model import Activity, Floats, Mask, Process, Spans
+
+# gilmon's helper threads are named like this.
+HELPER_PREFIX = "gilmon-"
+# The listener runs the user's callback, so what it does to others is reported.
+LISTENER = "gilmon-listen"
+
+
+class Ledger:
+    """Leaves out the time in which gilmon or torch.profiler did work of its own."""
+
+    def __init__(self, process: Process, victims: Mask) -> None:
+        self.process = process
+        names = [thread.name for thread in process.threads]
+        helpers = np.array([name.startswith(HELPER_PREFIX) for name in names], bool)
+        self._hidden = helpers & np.array([name != LISTENER for name in names], bool)
+        self.victims = victims & ~helpers
+        self.own_work = union(
+            Spans.join(
+                [
+                    process.activities.labelled(Activity.OWN_WORK),
+                    process.holds[self._hidden[process.holds.thread]],
+                ]
+            )
+        )
+        # Pieces of waits, each with the row of its wait in `value`.
+        pieces, rows, _ = intersect(process.waits, gaps(self.own_work))
+        self.waits = Spans.of(pieces.thread, pieces.start, pieces.end, pieces.label, rows)
+        self.victim_waits = self.waits[self.victims[self.waits.thread]]
+        self.caused = self.caused_to(self.victim_waits)
+
+    def caused_to(self, waits: Spans) -> Floats:
+        """For each piece of blame, how much of these waits it stands for."""
+        blame = self.process.blame
+        return Coverage(waits).within(blame) * blame.density
+
+    def summary(self) -> ProcessSummary:
+        process, count = self.process, len(self.process.threads)
+        holds, own_work = process.holds, Coverage(self.own_work)
+        held = holds.value - own_work.within(holds) * holds.density
+        lengths = sum_by(self.waits.value, self.waits.duration, len(process.waits))
+        kept = sum_by(self.waits.value, self._held_during(self.waits), len(process.waits))
+        waiter = process.waits.thread
+        columns = zip(
+            sum_by(holds.thread, held, count),
+            sum_by(waiter, lengths, count),
+            sum_by(waiter, kept, count),
+            max_by(waiter, kept, count),
+            sum_by(holds.thread, holds.label, count),
+            np.bincount(waiter[lengths > 0], minlength=count),
+            max_by(waiter, lengths, count),
+            strict=True,
+        )
+        lives = Spans.of(0, [t.start for t in process.threads], [t.end for t in process.threads])
+        threads = [
+            ThreadSummary(
+                thread.tid,
+                thread.name,
+                bool(is_victim),
+                int(life),
+                *(round(figure) for figure in figures),  # type: ignore[call-arg]
+                run_queue_ns=thread.run_queue_ns,
+                cpu_ns=thread.cpu_ns,
+            )
+            for thread, is_victim, hidden, life, figures in zip(
+                process.threads,
+                self.victims,
+                self._hidden,
+                lives.duration - own_work.within(lives),
+                columns,
+                strict=True,
+            )
+            if not hidden
+        ]
+        own_ns = int(self.own_work.duration.sum())
+        return ProcessSummary(process.facts, process.start, process.end, threads, own_ns)
+
+    def _held_during(self, waits: Spans) -> Floats:
+        """How long some thread held the GIL in each of these."""
+        blame = self.process.blame
+        exact = blame.value == blame.duration
+        # A folded hold lies wholly inside a wait or wholly outside it.
+        folded = blame[~exact]
+        before = np.append(0, np.cumsum(folded.value))
+        first, last = (np.searchsorted(folded.start, times) for times in (waits.start, waits.end))
+        return (Coverage(blame[exact]).within(waits) + before[last] - before[first]).astype(
+            np.float64
+        )

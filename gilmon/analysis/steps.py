@@ -1,0 +1,57 @@
+"""Finds a rank's steps and the threads that train."""
+
+import numpy as np
+
+from gilmon.intervals import group
+from gilmon.model import Ints, Mask, Process, Rank, Spans
+
+_STEP_PREFIX = "ProfilerStep#"
+
+
+def on_threads(rank: Rank, spans: Spans) -> Spans:
+    """torch's spans on the training process's threads, with `thread` indexing those threads."""
+    if not rank.processes:
+        return spans
+    main = rank.processes[0]
+    index = {(rank.torch_pid or main.facts.pid, t.tid): i for i, t in enumerate(main.threads)}
+    threads: Ints = np.array([index.get(lane, -1) for lane in rank.torch.lanes], np.int64)  # type: ignore[arg-type]
+    spans = Spans(threads[spans.thread], spans.start, spans.end, spans.label, spans.value)
+    return spans[(spans.thread >= 0) & (spans.end > main.start) & (spans.start < main.end)]
+
+
+def find_steps(rank: Rank) -> Spans:
+    """The program's own marks, else torch's ProfilerStep#N, else the optimizer's steps."""
+    marked = rank.processes[0].steps if rank.processes else Spans.empty()
+    if len(marked) and rank.processes[0].facts.explicit_steps:
+        return marked
+    torch = rank.torch
+    scheduled = on_threads(rank, torch.regions[torch.named(torch.regions, _STEP_PREFIX)]).by_start()
+    digits = [torch.names[label].removeprefix(_STEP_PREFIX) for label in scheduled.label.tolist()]
+    numbers = np.array([int(d) if d.isdecimal() and len(d) < 18 else -1 for d in digits], np.int64)
+    if (numbers >= 0).any():
+        return Spans.of(scheduled.thread, scheduled.start, scheduled.end, numbers)[numbers >= 0]
+    return marked if len(marked) else _optimizer_steps(rank)
+
+
+def _optimizer_steps(rank: Rank) -> Spans:
+    torch = rank.torch
+    calls = on_threads(rank, torch.regions[torch.named(torch.regions, "Optimizer.step#")])
+    if not len(calls):
+        return calls
+    _, optimizer = group(calls.label, calls.thread)
+    calls = calls[optimizer == np.bincount(optimizer).argmax()]
+    calls = calls[np.argsort(calls.end)]
+    began = rank.processes[0].start if rank.processes else calls.start[0]
+    return Spans.of(
+        calls.thread, np.append(began, calls.end[:-1]), calls.end, np.arange(len(calls))
+    )
+
+
+def training_threads(rank: Rank, steps: Spans) -> Mask:
+    """The threads that step, and autograd's."""
+    main: Process = rank.processes[0]
+    training = np.array([t.kernel_name.startswith("pt_autograd") for t in main.threads], bool)
+    backward = rank.torch.ops[rank.torch.named(rank.torch.ops, "autograd::engine::")]
+    training[on_threads(rank, backward).thread] = True
+    training[steps.thread] = True
+    return training

@@ -1,0 +1,78 @@
+"""Which rank came last in each step, and why.
+
+The last rank to reach a collective is the one that spends the least time in it. That needs no
+common clock.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gilmon.analysis.summary import RankSummary, Syncs
+from gilmon.model import Floats, Ints
+
+_CAUSES = ("gil", "gc", "data", "cpu")
+# A cause is named if what the rank lost to it, beyond what the others did, is this much of the delay.
+_EXPLAINS = 0.4
+
+
+@dataclass(slots=True)
+class Straggler:
+    step: int
+    rank: int
+    late_ns: int
+    cause: str
+
+
+def step_matrix(steps: Ints, rows: list[tuple[list[int], list[int]]]) -> Floats:
+    """One row for each (step numbers, values), one column for each of `steps`; NaN where absent."""
+    matrix = np.full((len(rows), len(steps)), np.nan)
+    for row, (numbers, values) in zip(matrix, rows, strict=True):
+        wanted = np.isin(numbers, steps)
+        row[np.searchsorted(steps, numbers)[wanted]] = np.array(values)[wanted]
+    return matrix
+
+
+def find_stragglers(ranks: list[RankSummary]) -> list[Straggler]:
+    ranks = [rank for rank in ranks if rank.rank is not None]
+    numbers = [rank.rank or 0 for rank in ranks]
+    found: dict[int, tuple[int, Straggler]] = {}
+    for ways in ([rank.torch_syncs for rank in ranks], [rank.own_syncs for rank in ranks]):
+        for witnesses, straggler in _compare(numbers, ways):
+            # torch's events are the better evidence, unless some ranks' profilers had stopped.
+            if witnesses > found.get(straggler.step, (0, None))[0]:
+                found[straggler.step] = witnesses, straggler
+    return [found[step][1] for step in sorted(found)]
+
+
+def _compare(numbers: list[int], syncs: list[Syncs]) -> list[tuple[int, Straggler]]:
+    if len(set(numbers)) < 2:
+        return []
+    steps = np.unique(np.concatenate([np.array(one.step, np.int64) for one in syncs]))
+    inside = step_matrix(steps, [(one.step, one.inside) for one in syncs])
+    witnesses = np.isfinite(inside).sum(axis=0)
+    steps, inside, witnesses = (a[..., witnesses >= 2] for a in (steps, inside, witnesses))
+    if not len(steps):
+        return []
+    last, columns = np.nanargmin(inside, axis=0), np.arange(len(steps))
+
+    def beyond_the_others(matrix: Floats) -> Floats:
+        own = matrix[last, columns]
+        matrix[last, columns] = np.nan
+        return own - np.nanmedian(matrix, axis=0)  # type: ignore[no-any-return]
+
+    late = -beyond_the_others(inside)
+    excess = np.stack(
+        [
+            beyond_the_others(
+                step_matrix(steps, [(one.step, getattr(one, cause)) for one in syncs])
+            )
+            for cause in _CAUSES
+        ]
+    )
+    explained = (excess.max(axis=0) >= _EXPLAINS * late) & (late > 0)
+    causes = np.where(explained, np.array(_CAUSES)[excess.argmax(axis=0)], "other")
+    rows = zip(*(a.tolist() for a in (witnesses, steps, last, late, causes)), strict=True)
+    return [
+        (seen, Straggler(step, numbers[row], round(ns), why)) for seen, step, row, ns, why in rows
+    ]

@@ -1,0 +1,130 @@
+"""What a rank's trace reduces to: all that a report needs of it. Times are nanoseconds."""
+
+from msgspec import Struct
+
+from gilmon.model import Frame, ProcessFacts, Site
+
+
+class Selection(Struct, frozen=True):
+    """Whose waits count."""
+
+    victim: str | None = None
+    workers: bool = False
+
+
+class ThreadSummary(Struct, gc=False):
+    tid: int
+    name: str
+    is_victim: bool
+    life_ns: int
+    held_ns: int
+    waited_ns: int
+    # The part of the wait in which some thread held the GIL.
+    kept_waiting_ns: int
+    longest_kept_ns: int
+    acquisitions: int
+    waits: int
+    max_wait_ns: int
+    run_queue_ns: int
+    cpu_ns: int
+
+
+class ProcessSummary(Struct):
+    facts: ProcessFacts
+    start: int
+    end: int
+    threads: list[ThreadSummary]
+    own_work_ns: int
+
+
+class Holder(Struct, gc=False):
+    pid: int
+    thread: str
+    site: Site
+    caused_ns: float
+    held_ns: float
+    max_hold_ns: float
+    holds: int
+    # The victims' waits that it prolonged, and how many of them lasted just one switch interval.
+    waits: int
+    waits_of_one_interval: int
+    caused_by_gc_ns: float
+
+
+class WaitSite(Struct, gc=False):
+    thread: str
+    stack: tuple[Frame, ...]
+    after_op: str
+    waits: int
+    waited_ns: int
+
+
+class OpCost(Struct, gc=False):
+    name: str
+    is_region: bool
+    calls: int
+    work_ns: int
+    wait_ns: int
+
+
+class GpuIdle(Struct):
+    span_ns: int
+    idle_ns: int
+    during_wait_ns: int
+    by_holder: list[tuple[int, float]]
+
+
+class Steps(Struct):
+    """Columns, one row a step."""
+
+    number: list[int] = []
+    duration: list[int] = []
+    gil_wait: list[int] = []
+    data: list[int] = []
+    # Rows of (step, holder, wait caused) for the holders that mattered in each step.
+    caused: tuple[list[int], list[int], list[int]] = ([], [], [])
+
+
+class Syncs(Struct):
+    """Columns, one row for each step that has collectives, by one way of seeing them."""
+
+    step: list[int] = []
+    inside: list[int] = []  # Time in collectives.
+    end: list[int] = []  # When the last one ended.
+    # What the training threads lost since the previous row's end.
+    gil: list[int] = []
+    gc: list[int] = []
+    data: list[int] = []
+    cpu: list[int] = []
+
+
+class Ending(Struct):
+    """How far a rank got after its last step."""
+
+    idle_ns: int = 0
+    reached_barrier: bool = False
+    reached_collective: bool = False
+    collective: str = ""
+    stack: tuple[Frame, ...] = ()
+
+
+class RankSummary(Struct):
+    rank: int | None
+    world_size: int | None
+    processes: list[ProcessSummary]
+    holders: list[Holder]
+    wait_sites: list[WaitSite]
+    # (holding thread, waiting thread, wait caused), for all threads.
+    blocking: list[tuple[str, str, float]]
+    # Frames from the thread inwards, one a line, with the wait caused there.
+    flame: list[tuple[str, float]]
+    ops: list[OpCost]
+    gpu: GpuIdle | None
+    steps: Steps
+    torch_syncs: Syncs
+    own_syncs: Syncs
+    ending: Ending
+
+    @property
+    def main(self) -> ProcessSummary:
+        return self.processes[0]

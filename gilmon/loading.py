@@ -1,0 +1,114 @@
+"""From paths to an analysed job."""
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from gilmon.analysis import job_findings
+from gilmon.analysis.copies import without_copies
+from gilmon.analysis.gil_findings import gil_findings
+from gilmon.analysis.job import Finding, Job, analyze
+from gilmon.analysis.summarize import summarize
+from gilmon.analysis.summary import RankSummary, Selection
+from gilmon.errors import GilmonError, NoGilDataError
+from gilmon.formats.contents import read_contents, reading
+from gilmon.formats.paths import rank_in_name
+from gilmon.formats.sources import Source, find_sources
+from gilmon.formats.summary_cache import read_summary
+from gilmon.messages import progress
+from gilmon.model import Rank
+
+_SUMMARIES = msgspec.msgpack.Decoder(list[RankSummary])
+T = TypeVar("T")
+
+
+def load_job(paths: Iterable[str | os.PathLike[str]], victim: str | None, workers: bool) -> Job:
+    sources, selection = find_sources(paths), Selection(victim, workers)
+    summaries: list[RankSummary] = []
+    findings: list[Finding] = []
+    errors: list[GilmonError] = []
+    shared: dict[object, object] = {}
+    with progress("Reading ranks", len(sources) if len(sources) > 1 else 0) as advance:
+        for source in sources:
+            try:
+                summaries += (_deduplicated(s, shared) for s in _summaries(source, selection))
+            except GilmonError as error:
+                errors.append(error)
+                if not source.incidental and rank_in_name(source.path) is None:
+                    raise
+                findings.append(skipped(source, error))
+            if source.supersedes:
+                message = f"This is a recording that never finished, newer than {source.path.name} itself."
+                findings.append(Finding("incomplete", message))
+            advance(1)
+    if not summaries:
+        raise errors[0]
+    job = build_job(without_copies(summaries, lambda summary: summary.main), findings)
+    if victim is not None and not job.victims and job.verdict != "gil_disabled":
+        names = dict.fromkeys(t.name for r in summaries for p in r.processes for t in p.threads)
+        raise GilmonError(
+            f"no victim's name contains {victim!r}; the threads are {', '.join([*names][:20])}."
+        )
+    return job
+
+
+def skipped(source: Source, error: GilmonError) -> Finding:
+    rank = rank_in_name(source.path)
+    if rank is None:
+        return Finding("skipped_file", f"Left out: {error}")
+    return Finding("incomplete", f"The trace of rank {rank} is left out: {error}")
+
+
+def build_job(summaries: list[RankSummary], findings: list[Finding]) -> Job:
+    job = analyze(summaries)
+    job.findings = [
+        *job_findings.trouble(job),
+        *gil_findings(job),
+        *job_findings.other_causes(job),
+        *findings,
+        *job_findings.caveats(job),
+    ]
+    return job
+
+
+def encode_summaries(ranks: Sequence[Rank]) -> bytes:
+    """What is stored with a trace: the summaries for the default choice of victims."""
+    return msgspec.msgpack.encode(
+        [summarize(rank, Selection()) for rank in ranks if rank.processes]
+    )
+
+
+def decode_summaries(data: bytes | None) -> list[RankSummary]:
+    """Empty if they cannot be used."""
+    try:
+        return _SUMMARIES.decode(data or b"")
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return []
+
+
+def _summaries(source: Source, selection: Selection) -> list[RankSummary]:
+    if isinstance(source.location, Path) and selection == Selection():
+        with reading(source.location):
+            if stored := decode_summaries(read_summary(source.location)):
+                return stored
+    ranks = [rank for rank in read_contents(source.location).ranks if rank.processes]
+    if not ranks:
+        raise NoGilDataError(source.path)
+    return [summarize(rank, selection) for rank in ranks]
+
+
+def _deduplicated(summary: RankSummary, shared: dict[object, object]) -> RankSummary:
+    """The ranks of a job run the same code. Keeping each stack once keeps a thousand of them small."""
+
+    def once(value: T) -> T:
+        return shared.setdefault(value, value)  # type: ignore[return-value]
+
+    for holder in summary.holders:
+        holder.site = once(holder.site)
+    for site in summary.wait_sites:
+        site.stack = once(site.stack)
+    summary.flame = [(once(path), caused) for path, caused in summary.flame]
+    return summary

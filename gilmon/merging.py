@@ -1,0 +1,120 @@
+"""Writes recordings and traces as one trace."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from gilmon.analysis import collectives
+from gilmon.analysis.clocks import ClockFix, align_clocks, describe_clocks
+from gilmon.analysis.copies import without_copies
+from gilmon.analysis.steps import find_steps
+from gilmon.analysis.summary import Syncs
+from gilmon.errors import GilmonError
+from gilmon.formats import json_writer
+from gilmon.formats.combine import Placed, Timeline
+from gilmon.formats.contents import Contents, read_contents
+from gilmon.formats.paths import prepare_output, replacing
+from gilmon.formats.sources import find_sources
+from gilmon.loading import encode_summaries, skipped
+from gilmon.messages import notify, progress
+from gilmon.model import Rank, TorchEvents
+
+
+def write_recording(contents: Contents, path: Path) -> bytes:
+    """Writes one recording with its torch traces, and returns the summary stored with it."""
+    summary = encode_summaries(contents.ranks)
+    _write(Timeline([Placed(rank) for rank in contents.ranks], contents.files), path, summary)
+    return summary
+
+
+def merge(paths: Iterable[str | os.PathLike[str]], output: str | os.PathLike[str]) -> None:
+    target = prepare_output(output)
+    sources = find_sources(paths)
+    # The result of an earlier merge into the same folder is not an input.
+    sources = [
+        s for s in sources if not (s.incidental and os.path.abspath(s.path) == str(target))
+    ] or sources
+    parts: list[Contents] = []
+    ways: list[tuple[str, list[Syncs]]] = []
+    with progress("Reading", len(sources) if len(sources) > 1 else 0) as advance:
+        for source in sources:
+            try:
+                parts.append(read_contents(source.location))
+            except GilmonError as error:
+                if not source.incidental or (not parts and source is sources[-1]):
+                    raise
+                notify(skipped(source, error).message)
+                continue
+            if len(sources) > 1:
+                ways += map(_reduce_to_collectives, parts[-1].ranks)
+            advance(1)
+    for file in (file for part in parts for file in part.files if file.source.truncated):
+        notify(f"{file.source.path} is cut off; merging what it has.")
+    if len(sources) == 1:
+        write_recording(parts[0], target)
+        return
+    _join_halves(parts)
+    ranks = [rank for part in parts for rank in part.ranks]
+    fixes = _clock_fixes(ranks, ways)
+    recorded = without_copies([r for r in ranks if r.processes], lambda rank: rank.processes[0])
+    ranks = recorded + [rank for rank in ranks if not rank.processes]
+    ranks.sort(key=lambda rank: (rank.number is None, rank.number or 0))
+    placed = [Placed(rank, fixes[rank.number].shift_ns) for rank in ranks]
+    _write(Timeline(placed, [file for part in parts for file in part.files]), target, b"")
+
+
+def _write(timeline: Timeline, path: Path, summary: bytes) -> None:
+    with replacing(path) as draft:
+        if path.name.endswith(".pftrace"):
+            from gilmon.formats.pftrace_writer import write_pftrace
+
+            write_pftrace(draft, timeline.header(), timeline.parts())
+        elif path.name.endswith(".gz"):
+            plain = draft.with_suffix(".json")
+            json_writer.write_json(plain, timeline.header(), timeline.parts(), summary)
+            json_writer.compress(plain, draft)
+        else:
+            json_writer.write_json(draft, timeline.header(), timeline.parts(), summary)
+
+
+def _reduce_to_collectives(rank: Rank) -> tuple[str, list[Syncs]]:
+    """Keeps what aligning the clocks needs of torch's events, and lets the rest go."""
+    steps, none = find_steps(rank), collectives.Losses.none()
+    ways = [collectives.torch_syncs(rank, steps, none), collectives.own_syncs(rank, steps, none)]
+    rank.torch = TorchEvents()
+    return rank.processes[0].facts.host if rank.processes else "", ways
+
+
+def _join_halves(parts: list[Contents]) -> None:
+    """A torch trace and a GIL recording of one process are one rank, though only one may say which."""
+    recorded = [rank for part in parts for rank in part.ranks if rank.processes]
+    for part in parts:
+        half, file = part.ranks[0], next(iter(part.files), None)
+        if half.processes or file is None or file.rank_of_pid:
+            continue
+        owners = [rank for rank in recorded if rank.torch_pid in file.pids]
+        if len(owners) == 1 and half.number is None:
+            half.number = file.rank = owners[0].number
+        elif len(owners) == 1 and owners[0].number is None:
+            owners[0].number = owners[0].processes[0].facts.rank = half.number
+            owners[0].processes[0].facts.world_size = half.world_size
+            for other in (
+                f for p in parts if any(r is owners[0] for r in p.ranks) for f in p.files
+            ):
+                other.rank = half.number
+
+
+def _clock_fixes(
+    ranks: list[Rank], ways: list[tuple[str, list[Syncs]]]
+) -> dict[int | None, ClockFix]:
+    by_number: dict[int | None, tuple[str, list[Syncs]]] = {}
+    for rank, (host, seen) in zip(ranks, ways, strict=True):
+        known_host, known = by_number.get(rank.number, (host, seen))
+        best = [
+            max(pair, key=lambda syncs: len(syncs.step)) for pair in zip(known, seen, strict=True)
+        ]
+        by_number[rank.number] = known_host or host, best
+    fixes = dict(zip(by_number, align_clocks(list(by_number.values())), strict=True))
+    for sentence in describe_clocks(fixes):
+        notify(sentence)
+    return fixes

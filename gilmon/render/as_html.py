@@ -1,0 +1,96 @@
+"""One self-contained page, with no script and nothing fetched."""
+
+import re
+from importlib import resources
+
+from gilmon.analysis.headline import headline
+from gilmon.analysis.job import Job
+from gilmon.render import charts
+from gilmon.render.charts import text
+from gilmon.render.sections import DEFAULT_TOP, Cell, Section, report_sections
+
+# These hold the answer, and come before the charts.
+_LEADING_TITLES = ("Who held the GIL", "Findings")
+_CHARTS = (
+    (
+        "Wait caused, by stack",
+        "Width is the victims' wait. Your code is orange, libraries are pale, native code is blue.",
+        charts.flame_graph,
+    ),
+    (
+        "Step time against GIL wait",
+        "Each bar is a step; the orange part is GIL wait.",
+        charts.step_chart,
+    ),
+    (
+        "Who blocks whom",
+        "Among all threads of the training process, victims or not.",
+        charts.blocking_chart,
+    ),
+    ("GIL wait by rank and step", "A stall on any rank holds up the step on all.", charts.heat_map),
+)
+
+
+def page(job: Job, top: int) -> str:
+    return (
+        '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+        f'<title>gilmon report</title>{_style()}</head>\n<body class="gilmon">{_body(job, top)}</body></html>\n'
+    )
+
+
+def fragment(job: Job) -> str:
+    """For a notebook."""
+    return f'{_style()}<div class="gilmon tex2jax_ignore mathjax_ignore">{_body(job, DEFAULT_TOP)}</div>'
+
+
+def _style() -> str:
+    return (
+        f"<style>{resources.files(__package__).joinpath('report.css').read_text('utf-8')}</style>"
+    )
+
+
+def _body(job: Job, top: int) -> str:
+    sections = report_sections(job, top)
+    parts = [f'<h1 class="{job.verdict}">{text(headline(job))}</h1>']
+    parts += [_section(section) for section in sections if section.title in _LEADING_TITLES]
+    for title, caption, draw in _CHARTS:
+        if picture := draw(job):
+            parts.append(f'<h2>{title}</h2><p class="faint">{caption}</p>{picture}')
+    parts += [_section(section) for section in sections if section.title not in _LEADING_TITLES]
+    return "\n".join(parts)
+
+
+def _prose(sentence: str) -> str:
+    return re.sub("`([^`]+)`", r"<code>\1</code>", "\n".join(map(text, sentence.split("\n"))))
+
+
+def _cell(cell: Cell | str) -> str:
+    if isinstance(cell, str):
+        return text(cell)
+    return "".join(f'<div class="{style}">{text(line)}</div>' for style, line in cell)
+
+
+def _section(section: Section) -> str:
+    parts = [
+        f"<h2>{text(section.title)}</h2>",
+        *(f"<p>{_prose(line)}</p>" for line in section.text),
+    ]
+    for finding in section.findings:
+        kind = f'<span class="kind">{text(finding.kind)}</span>'
+        parts.append(f'<p class="finding">{kind}{_prose(finding.message)}</p>')
+    if section.rows:
+        classes = [
+            ' class="figure"' if heading.startswith(">") else "" for heading in section.columns
+        ]
+        headings = (
+            f"<th{c}>{text(h.lstrip('>'))}</th>"
+            for c, h in zip(classes, section.columns, strict=True)
+        )
+        parts.append(f"<table><tr>{''.join(headings)}</tr>")
+        for row in section.rows:
+            cells = (f"<td{c}>{_cell(cell)}</td>" for c, cell in zip(classes, row, strict=True))
+            parts.append(f"<tr>{''.join(cells)}</tr>")
+        parts.append("</table>")
+    return "".join(parts)

@@ -1,0 +1,228 @@
+"""The documented JSON of `gilmon report` and `gilmon diff`. Keys may be added, never changed."""
+
+from typing import Any
+
+import msgspec
+
+from gilmon.analysis.culprits import Culprit
+from gilmon.analysis.diff import Comparison
+from gilmon.analysis.headline import headline
+from gilmon.analysis.job import Job, top_holders
+from gilmon.analysis.summary import Holder, RankSummary
+from gilmon.model import Frame
+
+FORMAT = 1
+Json = dict[str, Any]
+
+
+def _ms(nanoseconds: float) -> float:
+    return round(nanoseconds) / 1e6
+
+
+def _frames(stack: tuple[Frame, ...]) -> list[Json]:
+    return [{"file": frame.file, "line": frame.line, "function": frame.function} for frame in stack]
+
+
+def encode(data: Json) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(data), indent=1) + b"\n"
+
+
+def report_json(job: Job, top: int | None = None) -> Json:
+    holders = [(rank, holder) for rank in job.ranks for holder in rank.holders]
+    holders = sorted(holders, key=lambda pair: -pair[1].caused_ns)[:top]
+    numbers = {id(holder): number for number, (_, holder) in enumerate(holders)}
+    processes = [(rank, process) for rank in job.ranks for process in rank.processes]
+    stacks: dict[tuple[Frame, ...], list[Json]] = {}
+    return {
+        "format": FORMAT,
+        "verdict": job.verdict,
+        "headline": headline(job),
+        "wait_percent": round(job.wait_percent, 4),
+        "dropped_events": job.dropped_events,
+        "handoff_ms": _ms(job.handoff_ns),
+        "processes": [
+            {
+                "pid": process.facts.pid,
+                "rank": rank.rank,
+                "name": process.facts.name,
+                "duration_ms": _ms(process.end - process.start),
+                "cpus": process.facts.cpus,
+            }
+            for rank, process in processes
+        ],
+        "threads": [
+            {
+                "pid": process.facts.pid,
+                "rank": rank.rank,
+                "tid": thread.tid,
+                "name": thread.name,
+                "victim": thread.is_victim,
+                "held_ms": _ms(thread.held_ns),
+                "waited_ms": _ms(thread.waited_ns),
+                "acquisitions": thread.acquisitions,
+                "waits": thread.waits,
+                "max_wait_ms": _ms(thread.max_wait_ns),
+                "cpu_ms": _ms(thread.cpu_ns),
+                "run_queue_ms": _ms(thread.run_queue_ns),
+            }
+            for rank, process in processes
+            for thread in process.threads
+        ],
+        "holders": [_holder(rank, holder, stacks) for rank, holder in holders],
+        "wait_sites": [
+            {
+                "thread": site.thread,
+                "after_op": site.after_op or None,
+                "waits": site.waits,
+                "waited_ms": _ms(site.waited_ns),
+                "stack": _frames(site.stack),
+            }
+            for site in job.wait_sites
+        ],
+        "ops": [
+            {
+                "name": op.name,
+                "region": op.is_region,
+                "calls": op.calls,
+                "work_ms": _ms(op.work_ns),
+                "gil_wait_ms": _ms(op.wait_ns),
+            }
+            for op in job.ops
+        ],
+        "steps": [step for rank in job.ranks for step in _steps(rank, numbers)],
+        "step_summary": _step_summary(job),
+        "estimates": _estimates(job),
+        "stragglers": [
+            {
+                "step": late.step,
+                "rank": late.rank,
+                "late_ms": _ms(late.late_ns),
+                "cause": late.cause,
+            }
+            for late in job.stragglers
+        ],
+        "clocks": [
+            {
+                "rank": rank.rank,
+                "shift_ms": _ms(fix.shift_ns),
+                "error_ms": None if fix.error_ns is None else _ms(fix.error_ns),
+            }
+            for rank, fix in zip(job.ranks, job.clocks, strict=True)
+            if job.is_distributed
+        ],
+        "gpu": _gpu(job, numbers),
+        "findings": [
+            {"kind": finding.kind, "message": finding.message} for finding in job.findings
+        ],
+    }
+
+
+def _place(holder: Holder, stack: list[Json]) -> Json:
+    site = holder.site
+    return {
+        "cause": site.cause,
+        "syscall": site.syscall,
+        "generation": site.generation,
+        "stack": stack,
+        "native": [{"function": frame.function, "library": frame.library} for frame in site.native],
+    }
+
+
+def _holder(rank: RankSummary, holder: Holder, stacks: dict[tuple[Frame, ...], list[Json]]) -> Json:
+    if holder.site.stack not in stacks:  # A thousand ranks have the same few stacks.
+        stacks[holder.site.stack] = _frames(holder.site.stack)
+    return {
+        "pid": holder.pid,
+        "rank": rank.rank,
+        "thread": holder.thread,
+        "caused_wait_ms": _ms(holder.caused_ns),
+        "held_ms": _ms(holder.held_ns),
+        "max_hold_ms": _ms(holder.max_hold_ns),
+        "holds": holder.holds,
+        **_place(holder, stacks[holder.site.stack]),
+    }
+
+
+def _steps(rank: RankSummary, numbers: dict[int, int]) -> list[Json]:
+    steps, holders = rank.steps, top_holders(rank)
+    rows = enumerate(zip(steps.number, steps.duration, steps.gil_wait, strict=True))
+    return [
+        {
+            "rank": rank.rank,
+            "step": number,
+            "duration_ms": duration / 1e6,
+            "gil_wait_ms": wait / 1e6,
+            "top_holder": numbers.get(id(holders.get(row))),
+        }
+        for row, (number, duration, wait) in rows
+    ]
+
+
+def _step_summary(job: Job) -> Json | None:
+    if job.steps is None or job.estimates is None:
+        return None
+    return {
+        "count": job.steps.count,
+        "mean_ms": _ms(job.estimates.step),
+        "p50_ms": _ms(job.steps.duration_ns[0]),
+        "p99_ms": _ms(job.steps.duration_ns[1]),
+        "gil_wait_p50_ms": _ms(job.steps.gil_wait_ns[0]),
+        "gil_wait_p99_ms": _ms(job.steps.gil_wait_ns[1]),
+    }
+
+
+def _estimates(job: Job) -> Json | None:
+    if job.estimates is None:
+        return None
+    return {
+        "step_without_top_holder_ms": _ms(job.estimates.without_top_holder),
+        "step_without_gil_wait_ms": _ms(job.estimates.without_gil_wait),
+        "projection": [
+            {"ranks": n, "gil_wait_ms": _ms(wait)} for n, wait in job.estimates.projection
+        ],
+    }
+
+
+def _gpu(job: Job, numbers: dict[int, int]) -> Json | None:
+    if job.gpu is None:
+        return None
+    return {
+        "span_ms": _ms(job.gpu.span_ns),
+        "idle_ms": _ms(job.gpu.idle_ns),
+        "idle_in_gil_wait_ms": _ms(job.gpu.during_wait_ns),
+        "holders": [
+            {"holder": numbers.get(id(culprit.holder)), "idle_ms": _ms(idle)}
+            for culprit, idle in job.gpu.by_culprit
+        ],
+    }
+
+
+def comparison_json(comparison: Comparison) -> Json:
+    def run(job: Job, wait_ns: float) -> Json:
+        return {
+            "verdict": job.verdict,
+            "gil_wait_ms": _ms(wait_ns),
+            "step_summary": _step_summary(job),
+        }
+
+    def side(culprit: Culprit | None, caused_ns: float) -> Json | None:
+        if culprit is None:
+            return None
+        place = _place(culprit.holder, _frames(culprit.holder.site.stack))
+        return {"caused_wait_ms": _ms(caused_ns), "max_hold_ms": _ms(culprit.max_hold_ns), **place}
+
+    return {
+        "format": FORMAT,
+        "per": comparison.unit,
+        "before": run(comparison.before, comparison.before_wait_ns),
+        "after": run(comparison.after, comparison.after_wait_ns),
+        "holders": [
+            {
+                "thread": change.culprit.holder.thread,
+                "change_ms": _ms(change.after_ns - change.before_ns),
+                "before": side(change.before, change.before_ns),
+                "after": side(change.after, change.after_ns),
+            }
+            for change in comparison.holders
+        ],
+    }

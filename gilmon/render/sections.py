@@ -1,0 +1,285 @@
+"""A report as headed tables of text, which the terminal and the HTML page each draw in their way."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from gilmon.analysis import words
+from gilmon.analysis.clocks import describe_clocks
+from gilmon.analysis.culprits import Culprit
+from gilmon.analysis.diff import Comparison
+from gilmon.analysis.job import Finding, Job
+from gilmon.analysis.words import duration, percent
+from gilmon.model import Frame, Site, user_frame
+
+DEFAULT_TOP = 5
+_NATIVE_FRAMES_SHOWN = 5
+_MINOR_SHARE = 0.01
+# Findings of these kinds say what the recording could not see, and come last.
+_CAVEATS = ("profiler_budget", "profiler", "degraded", "unrecorded_workers", "skipped_file")
+
+# Lines of (style, text). The styles are "", "strong", "code" and "faint".
+Cell = list[tuple[str, str]]
+
+
+@dataclass
+class Section:
+    title: str
+    # Sentences before the table. Code in them is between backticks.
+    text: list[str] = field(default_factory=list)
+    # A heading that starts with ">" marks a column of figures.
+    columns: list[str] = field(default_factory=list)
+    rows: list[list[Cell | str]] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+
+
+def report_sections(job: Job, top: int) -> list[Section]:
+    advice = [finding for finding in job.findings if finding.kind not in _CAVEATS]
+    notes = [finding for finding in job.findings if finding.kind in _CAVEATS]
+    sections = [
+        _holders(job, top) if job.is_contended else None,
+        Section("Findings", findings=advice),
+        _steps(job, top),
+        _ranks(job, top),
+        _gpu(job, top),
+        _wait_sites(job, top) if job.is_contended else None,
+        _ops(job, top) if job.is_contended else None,
+        _threads(job, top),
+        Section("Notes", findings=notes),
+    ]
+    return [s for s in sections if s and (s.text or s.rows or s.findings)]
+
+
+def _line(frame: Frame) -> str:
+    return f"{frame.place} in {frame.function}"
+
+
+def _where(site: Site) -> Cell:
+    lines: Cell = []
+    own = user_frame(site.stack)
+    if own:
+        lines += [("strong", _line(own)), ("code", own.source)]
+    if site.stack and site.stack[0] != own:
+        lines.append(("" if own else "strong", _line(site.stack[0])))
+        lines.append(("code", "" if own else site.stack[0].source))
+    functions = [frame.function for frame in site.native[::-1]]
+    if len(functions) > _NATIVE_FRAMES_SHOWN:
+        functions[2:-2] = ["…"]
+    lines.append(("faint", " > ".join(functions)))
+    return [line for line in lines if line[1]] or [("faint", "no sample")]
+
+
+def _cause(site: Site) -> Cell:
+    detail = f"generation {site.generation}" if site.cause == "gc" else site.syscall
+    return [("", site.cause), *([("faint", detail)] if detail else [])]
+
+
+def _thread(job: Job, culprit: Culprit) -> Cell:
+    ranks = [("faint", words.ranks(culprit.ranks, 3))] if job.is_distributed else []
+    return [("", words.thread(culprit.holder.thread).removeprefix("the ")), *ranks]
+
+
+def _holders(job: Job, top: int) -> Section:
+    section = Section(
+        "Who held the GIL", [], [">Wait caused", "Thread", "Where", "Cause", ">Longest"]
+    )
+    shown = job.culprits[:top]
+    if top == DEFAULT_TOP:
+        shown = [c for c in shown if job.share_of_wait(c.caused_ns) >= _MINOR_SHARE] or shown
+    for culprit in shown:
+        site = culprit.holder.site
+        share = percent(job.share_of_wait(culprit.caused_ns))
+        section.rows.append(
+            [
+                [("strong", f"{duration(culprit.caused_ns)} {share:>4}")],
+                _thread(job, culprit),
+                _where(site),
+                _cause(site),
+                [
+                    ("", duration(culprit.max_hold_ns)),
+                    ("faint", words.counted(culprit.holds, "hold")),
+                ],
+            ]
+        )
+    rest = job.culprits[len(shown) :]
+    for label, caused_ns in (
+        (words.counted(len(rest), "other place"), sum(culprit.caused_ns for culprit in rest)),
+        ("hand-off: free, but the waiter was not yet awake", job.handoff_ns),
+    ):
+        if caused_ns:
+            figure = f"{duration(caused_ns)} {percent(job.share_of_wait(caused_ns)):>4}"
+            section.rows.append([[("faint", figure)], "", [("faint", label)], "", ""])
+    return section
+
+
+def _steps(job: Job, top: int) -> Section | None:
+    steps, estimates = job.steps, job.estimates
+    if steps is None or estimates is None:
+        return None
+    text = [
+        f"{words.counted(steps.count, 'step')}: p50 {duration(steps.duration_ns[0])}, p99 "
+        f"{duration(steps.duration_ns[1])}. GIL wait: p50 {duration(steps.gil_wait_ns[0])}, p99 "
+        f"{duration(steps.gil_wait_ns[1])}, {percent(steps.gil_share)} of step time."
+    ]
+    if job.is_contended:
+        text.append(
+            f"The mean step of {duration(estimates.step)} would take about "
+            f"{duration(estimates.without_top_holder)} with the top holder fixed, and "
+            f"{duration(estimates.without_gil_wait)} with no GIL wait."
+        )
+    section = Section("Steps", text, ["Slowest", ">Duration", ">GIL wait", "Top holder"])
+    for step in steps.worst[:top]:
+        rank = f", rank {step.rank}" if job.is_distributed else ""
+        holder = ""
+        if step.holder and step.gil_wait_ns >= _MINOR_SHARE * step.duration_ns:
+            holder = (
+                f"{words.thread(step.holder.thread)}: {words.where(step.holder.site) or 'unknown'}"
+            )
+        figures = duration(step.duration_ns), duration(step.gil_wait_ns)
+        section.rows.append([f"step {step.number}{rank}", *figures, holder.removeprefix("the ")])
+    return section
+
+
+def _amplification(job: Job) -> Iterator[str]:
+    estimates = job.estimates
+    if estimates is None or not job.is_contended:
+        return
+    if job.stragglers:
+        yield (
+            f"The average rank waits {duration(estimates.own_wait)} a step for the GIL, and the job "
+            f"loses {duration(estimates.step - estimates.without_gil_wait)}, since all wait for the last."
+        )
+    if estimates.projection:
+        costs = ", ".join(f"{duration(wait)} on {size:,}" for size, wait in estimates.projection)
+        yield f"If each rank stalls like these, independently, a step loses {costs} ranks."
+
+
+def _ranks(job: Job, top: int) -> Section | None:
+    if not job.is_distributed:
+        return None
+    fixes = {rank.rank: fix for rank, fix in zip(job.ranks, job.clocks, strict=True)}
+    text = [*_amplification(job), *describe_clocks(fixes)]
+    if not job.stragglers:
+        text.append("No step has collectives on two ranks, so there is no telling which came last.")
+    section = Section("Ranks", text, ["Came last", ">Steps", ">Late in all", ">Worst", "Why"])
+    late: Counter[tuple[int, str]] = Counter()
+    for straggler in job.stragglers:
+        late[straggler.rank, straggler.cause] += straggler.late_ns
+    for (rank, cause), late_ns in late.most_common(top):
+        own = [s for s in job.stragglers if (s.rank, s.cause) == (rank, cause)]
+        worst = max(own, key=lambda straggler: straggler.late_ns)
+        at_worst = f"{duration(worst.late_ns)} in step {worst.step}"
+        section.rows.append([f"rank {rank}", f"{len(own):,}", duration(late_ns), at_worst, cause])
+    return section
+
+
+def _gpu(job: Job, top: int) -> Section | None:
+    if job.gpu is None:
+        return None
+    gpu = job.gpu
+    sentence = (
+        f"The GPU was idle for {duration(gpu.idle_ns)} ({percent(gpu.idle_ns / max(gpu.span_ns, 1))}). "
+        f"For {duration(gpu.during_wait_ns)} of that ({percent(gpu.during_wait_ns / max(gpu.idle_ns, 1))}), "
+        "the thread that launched its next kernel was waiting for the GIL."
+    )
+    section = Section("GPU", [sentence], [">Idle", "Held by", "Where"])
+    for culprit, idle_ns in gpu.by_culprit[:top]:
+        section.rows.append(
+            [duration(idle_ns), _thread(job, culprit), words.where(culprit.holder.site)]
+        )
+    return section
+
+
+def _wait_sites(job: Job, top: int) -> Section:
+    section = Section(
+        "Where the victims waited", [], [">Waited", ">Reacquires", "Thread", "Where", "After"]
+    )
+    steps = sum(len(rank.steps.number) for rank in job.ranks)
+    for site in job.wait_sites[:top]:
+        if job.share_of_wait(site.waited_ns) < _MINOR_SHARE:
+            break
+        count: Cell = [("", f"{site.waits:,}")]
+        count += [("faint", f"{site.waits / steps:.2g} a step")] if steps else []
+        where = _where(Site(site.stack))[:2] if site.stack else [("faint", "too brief to sample")]
+        section.rows.append([duration(site.waited_ns), count, site.thread, where, site.after_op])
+    return section
+
+
+def _ops(job: Job, top: int) -> Section:
+    section = Section("Ops and regions", [], ["Name", ">Calls", ">Work", ">GIL wait", ">Share"])
+    for op in job.ops[:top]:
+        if job.share_of_wait(op.wait_ns) >= _MINOR_SHARE:
+            name = f"{op.name} (region)" if op.is_region else op.name
+            share = percent(op.wait_ns / (op.wait_ns + op.work_ns))
+            section.rows.append(
+                [name, f"{op.calls:,}", duration(op.work_ns), duration(op.wait_ns), share]
+            )
+    return section
+
+
+def _threads(job: Job, top: int) -> Section:
+    columns = ["Thread", ">Held", ">Waited", ">Longest wait", ">Acquisitions", ">Run queue"]
+    section = Section("Threads", [], columns)
+    threads = [(r, p, t) for r in job.ranks for p in r.processes for t in p.threads]
+    threads.sort(
+        key=lambda row: (
+            not row[2].is_victim,
+            -row[2].waited_ns * row[2].is_victim,
+            -row[2].held_ns,
+        )
+    )
+    for rank, process, thread in threads[: 4 * top]:
+        owners = [words.ranks([rank.rank])] if job.is_distributed else []
+        owners += [process.facts.name] if process.facts.is_worker else []
+        name = ": ".join([*owners, thread.name])
+        times = map(duration, (thread.held_ns, thread.waited_ns, thread.max_wait_ns))
+        label: Cell = [("strong", f"{name} (victim)")] if thread.is_victim else [("", name)]
+        section.rows.append(
+            [label, *times, f"{thread.acquisitions:,}", duration(thread.run_queue_ns)]
+        )
+    if rest := threads[4 * top :]:
+        held = duration(sum(thread.held_ns for _, _, thread in rest))
+        section.rows.append([[("faint", f"{len(rest):,} more")], [("faint", held)], "", "", "", ""])
+    return section
+
+
+def _change(before_ns: float, after_ns: float) -> list[Cell | str]:
+    sign = "+" if after_ns > before_ns else ""
+    return [
+        duration(before_ns),
+        duration(after_ns),
+        [("strong", sign + duration(after_ns - before_ns))],
+    ]
+
+
+def comparison_headline(comparison: Comparison) -> str:
+    sentence = (
+        f"GIL wait went from {duration(comparison.before_wait_ns)} to "
+        f"{duration(comparison.after_wait_ns)} a {comparison.unit}"
+    )
+    before, after = comparison.before.estimates, comparison.after.estimates
+    if before and after:
+        sentence += f", and the mean step from {duration(before.step)} to {duration(after.step)}"
+    return f"{sentence}."
+
+
+def comparison_sections(comparison: Comparison) -> list[Section]:
+    figures = [">Before", ">After", ">Change"]
+    holders = Section(f"Wait caused in a {comparison.unit}", [], [*figures, "Thread", "Where"])
+    largest = max(comparison.before_wait_ns, comparison.after_wait_ns)
+    for change in comparison.holders[: 2 * DEFAULT_TOP]:
+        if max(change.before_ns, change.after_ns) >= _MINOR_SHARE * largest:
+            place = _thread(comparison.after, change.culprit), _where(change.culprit.holder.site)
+            holders.rows.append([*_change(change.before_ns, change.after_ns), *place])
+    steps = Section("Steps", [], ["", *figures])
+    before, after = comparison.before.steps, comparison.after.steps
+    if before and after:
+        steps.rows.append(["count", f"{before.count:,}", f"{after.count:,}", ""])
+        for index, name in enumerate(("p50", "p99")):
+            steps.rows.append(
+                [f"duration, {name}", *_change(before.duration_ns[index], after.duration_ns[index])]
+            )
+            steps.rows.append(
+                [f"GIL wait, {name}", *_change(before.gil_wait_ns[index], after.gil_wait_ns[index])]
+            )
+    return [section for section in (holders, steps) if section.rows]

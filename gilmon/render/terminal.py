@@ -1,0 +1,94 @@
+"""Draws sections with rich."""
+
+import io
+
+from rich import box
+from rich.console import Console, Group, RenderableType
+from rich.constrain import Constrain
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from gilmon.analysis.diff import Comparison
+from gilmon.analysis.headline import headline
+from gilmon.analysis.job import Job
+from gilmon.messages import printable
+from gilmon.render.sections import (
+    DEFAULT_TOP,
+    Cell,
+    Section,
+    comparison_headline,
+    comparison_sections,
+    report_sections,
+)
+
+WIDTH = 100
+_STYLES = {"": "", "strong": "bold", "code": "cyan", "faint": "dim"}
+
+
+def show(renderable: RenderableType) -> None:
+    """On stdout. A pipe gets the full width, not rich's 80 columns."""
+    console = Console()
+    if console.is_terminal:
+        console.print(renderable)
+    else:
+        print(plain_text(renderable))
+
+
+def plain_text(renderable: RenderableType) -> str:
+    output = io.StringIO()
+    Console(file=output, width=WIDTH, color_system=None, force_jupyter=False).print(renderable)
+    return "\n".join(line.rstrip() for line in output.getvalue().splitlines())
+
+
+def report(job: Job, top: int = DEFAULT_TOP) -> RenderableType:
+    return _page(headline(job), report_sections(job, top), job.is_contended)
+
+
+def comparison(changes: Comparison) -> RenderableType:
+    worse = changes.after_wait_ns > changes.before_wait_ns
+    return _page(comparison_headline(changes), comparison_sections(changes), worse)
+
+
+def _page(opening: str, sections: list[Section], alarming: bool) -> RenderableType:
+    parts: list[RenderableType] = [
+        Text(printable(opening), "bold yellow" if alarming else "bold green")
+    ]
+    for section in sections:
+        parts += [Text(), Text(section.title, "bold underline")]
+        parts += [
+            Padding(_prose(sentence), (0, 0, 0, 1), expand=False) for sentence in section.text
+        ]
+        if section.rows:
+            parts.append(_table(section))
+        if section.findings:
+            findings = Table.grid(padding=(0, 1), pad_edge=True)
+            findings.add_column(style="magenta", no_wrap=True)
+            findings.add_column(overflow="fold")
+            for finding in section.findings:
+                findings.add_row(Text(printable(finding.kind)), _prose(finding.message))
+            parts.append(findings)
+    return Constrain(Group(*parts), WIDTH)
+
+
+def _prose(sentence: str) -> Text:
+    text = Text("\n".join(map(printable, sentence.rstrip("\n").split("\n"))))
+    text.highlight_regex("`[^`]+`", _STYLES["code"])
+    return text
+
+
+def _cell(cell: Cell | str) -> Text:
+    lines = [("", cell)] if isinstance(cell, str) else cell
+    return Text("\n").join(Text(printable(text), _STYLES[style]) for style, text in lines)
+
+
+def _table(section: Section) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, header_style="dim", collapse_padding=True)
+    for heading in section.columns:
+        if heading.startswith(">"):
+            table.add_column(heading[1:], justify="right", no_wrap=True)
+        else:
+            table.add_column(heading, overflow="fold")
+    for row in section.rows:
+        table.add_row(*map(_cell, row))
+    return table
