@@ -1,0 +1,55 @@
+"""The `gilmon` command. Each subcommand's module has `add_arguments` and `main`."""
+
+import argparse
+import contextlib
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from gilmon.cli import diff, doctor, merge, open_ui, report, run
+from gilmon.errors import GilmonError
+from gilmon.messages import notify
+from gilmon.version import VERSION
+
+_COMMANDS = {
+    "report": report,
+    "run": run,
+    "merge": merge,
+    "diff": diff,
+    "open": open_ui,
+    "doctor": doctor,
+}
+_BAD_INPUT, _INTERRUPTED = 2, 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="gilmon", description="The GIL-contention profiler for PyTorch training."
+    )
+    parser.add_argument("--version", action="version", version=f"gilmon {VERSION}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, module in _COMMANDS.items():
+        # No abbreviations: a flag added later would make a working one ambiguous.
+        subparser = commands.add_parser(
+            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
+        )
+        module.add_arguments(subparser)
+    arguments = parser.parse_args(argv)
+    if arguments.command == "run":  # What the traced program raises is its own.
+        return run.main(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    try:
+        status: int = _COMMANDS[arguments.command].main(arguments)
+        sys.stdout.flush()
+    except GilmonError as error:
+        notify(str(error))
+        return _BAD_INPUT
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:  # As in `gilmon report | head`.
+        with contextlib.suppress(OSError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    return status

@@ -1,0 +1,32 @@
+"""Options that several commands share."""
+
+import argparse
+from collections.abc import Callable
+from typing import TypeVar
+
+Number = TypeVar("Number", int, float)
+
+
+def at_least(
+    kind: type[Number], lowest: Number, highest: float = float("inf")
+) -> Callable[[str], Number]:
+    def number(text: str) -> Number:
+        value = kind(text)
+        if not lowest <= value <= highest:
+            bounds = (
+                f"at least {lowest}" if highest == float("inf") else f"from {lowest} to {highest}"
+            )
+            raise argparse.ArgumentTypeError(f"must be {bounds}, not {text}")
+        return value
+
+    return number
+
+
+def add_victim_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--victim",
+        metavar="NAME",
+        help="count the waits of threads whose name contains NAME "
+        "(default: the training threads, or all threads if there are no steps)",
+    )
+    parser.add_argument("--workers", action="store_true", help="count child workers' waits too")

@@ -1,0 +1,61 @@
+"""Say whether the GIL is the problem, who holds it and what to change."""
+
+import argparse
+import sys
+
+from gilmon.cli.options import add_victim_options, at_least
+from gilmon.messages import notify
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "paths",
+        nargs="+",
+        metavar="PATH",
+        help="a trace, a folder of traces, or the output path of a killed run",
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    add_victim_options(parser)
+    parser.add_argument(
+        "--top",
+        type=at_least(int, 1),
+        metavar="N",
+        help="rows in each table (default: 5; in JSON, all holders)",
+    )
+    parser.add_argument("--html", metavar="FILE", help="also write a self-contained page")
+    parser.add_argument(
+        "--fail-over",
+        type=at_least(float, 0, 100),
+        metavar="PERCENT",
+        help="exit with status 1 if the victims waited for more of their time than this",
+    )
+
+
+def main(arguments: argparse.Namespace) -> int:
+    from gilmon.formats.paths import prepare_output, replacing
+    from gilmon.loading import load_job
+    from gilmon.render.sections import DEFAULT_TOP
+
+    job = load_job(arguments.paths, arguments.victim, arguments.workers)
+    top = arguments.top or DEFAULT_TOP
+    if arguments.html:
+        from gilmon.render import as_html
+
+        # The ending is checked so that `--html trace.json` cannot overwrite a trace.
+        with replacing(prepare_output(arguments.html, (".html", ".htm"))) as draft:
+            draft.write_text(as_html.page(job, top), "utf-8")
+    if arguments.json:
+        from gilmon.render import as_json
+
+        sys.stdout.buffer.write(as_json.encode(as_json.report_json(job, arguments.top)))
+    else:
+        from gilmon.render import terminal
+
+        terminal.show(terminal.report(job, top))
+    if arguments.fail_over is not None and job.wait_percent > arguments.fail_over:
+        notify(
+            f"the victims waited for the GIL for {job.wait_percent:.2f}% of their time, "
+            f"over the limit of {arguments.fail_over:g}%."
+        )
+        return 1
+    return 0

@@ -1,0 +1,126 @@
+"""Trace an unchanged program, and pass on its exit status."""
+
+import argparse
+import builtins
+import importlib.machinery
+import importlib.util
+import os
+import runpy
+import shlex
+import sys
+import types
+from collections.abc import Callable
+
+from gilmon.cli.options import at_least
+from gilmon.errors import GilmonError, UnreadableError, reason_of
+from gilmon.messages import notify
+from gilmon.record.tracing import trace
+
+_displaced: list[types.ModuleType] = []
+
+
+class _WholeProgram(trace):
+    """Stopped at exit, after the program's threads have been joined."""
+
+    _is_exclusive = False
+    first_folder = ""
+
+    def stop(self) -> None:
+        was_running = self._running is not None
+        super().stop()
+        if was_running and self._summary is not None:
+            shown = min(str(self.path), os.path.relpath(self.path, self.first_folder), key=len)
+            notify(f"wrote {shown}; see `gilmon report {shlex.quote(shown)}`.")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = (
+        "gilmon run [-o PATH] [--no-profiler] [--hang-after S] (SCRIPT | -m MODULE) [ARG ...]"
+    )
+    parser.add_argument(
+        "-o", "--output", default="trace.json", metavar="PATH", help="default: trace.json"
+    )
+    parser.add_argument("--no-profiler", action="store_true", help="record the GIL alone")
+    parser.add_argument(
+        "--hang-after",
+        type=at_least(float, 0.001),
+        metavar="S",
+        help="print a diagnosis after a stall of S seconds",
+    )
+    parser.add_argument(
+        "-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does"
+    )
+    parser.add_argument(
+        "script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="the program and its arguments"
+    )
+
+
+def main(arguments: argparse.Namespace) -> int:
+    try:
+        program = _prepare(arguments)
+        tracing = _WholeProgram(
+            arguments.output,
+            profiler=None if arguments.no_profiler else "auto",
+            hang_after=arguments.hang_after,
+        )
+        tracing.first_folder = os.getcwd()
+        tracing.start()
+    except GilmonError as error:
+        notify(str(error))
+        return 2
+    try:
+        program()
+    except SystemExit:
+        raise
+    except BaseException as error:
+        frames = error.__traceback__
+        while frames is not None and frames.tb_frame.f_code.co_filename == __file__:
+            frames = frames.tb_next
+        tracing._note_error(type(error), frames)
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
+        if isinstance(error, KeyboardInterrupt):
+            # Python then ends by SIGINT, as the program would have. It has been shown already.
+            sys.excepthook = lambda *_: None
+            raise
+        return 1
+    return 0
+
+
+def _prepare(arguments: argparse.Namespace) -> Callable[[], object]:
+    """Makes the interpreter look as it would to the program run directly."""
+    is_module = arguments.module is not None
+    words = [*(arguments.module or []), *arguments.script]
+    if words[:1] == ["--"]:
+        del words[0]
+    if not words:
+        raise GilmonError("name a script to run, or a module with -m.")
+    sys.argv[:] = words
+    # The real one must outlive this, since it is running. Spawned children look up the new one.
+    main_module = types.ModuleType("__main__")
+    vars(main_module)["__builtins__"] = builtins
+    _displaced.append(sys.modules["__main__"])
+    sys.modules["__main__"] = main_module
+    name = words[0]
+    if is_module or os.path.isdir(name) or name.endswith((".zip", ".pyz")):
+        _put_first_on_path(os.getcwd() if is_module else os.path.abspath(name))
+        run_as_main = vars(runpy)["_run_module_as_main"]
+        if is_module and importlib.util.find_spec(name.partition(".")[0] or "-") is None:
+            raise GilmonError(f"there is no module named {name}.")
+        return lambda: run_as_main(name) if is_module else run_as_main("__main__", alter_argv=False)
+
+    path = os.path.abspath(name)
+    try:
+        with open(path, "rb") as file:
+            source = file.read()
+    except OSError as error:
+        raise UnreadableError(name, reason_of(error)) from error
+    _put_first_on_path(os.path.dirname(os.path.realpath(path)))
+    main_module.__file__ = path
+    main_module.__loader__ = importlib.machinery.SourceFileLoader("__main__", path)
+    return lambda: exec(compile(source, path, "exec", dont_inherit=True), vars(main_module))
+
+
+def _put_first_on_path(folder: str) -> None:
+    """In the place of the entry that Python made for gilmon itself."""
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path[0] = folder

@@ -1,0 +1,62 @@
+"""Turns on exact calls, in a way that leaves other profilers, debuggers and coverage working."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from gilmon.errors import GilmonError
+from gilmon.record import signals
+from gilmon.record.core import native
+
+# sys.monitoring reserves the others by convention: debugger, coverage, profiler and optimizer.
+_SPARE_TOOL_IDS = (3, 4)
+
+
+@contextlib.contextmanager
+def monitoring_tool(name: str) -> Iterator[int]:
+    monitoring: Any = vars(sys)["monitoring"]
+    tool = next((i for i in _SPARE_TOOL_IDS if monitoring.get_tool(i) is None), None)
+    if tool is None:
+        raise GilmonError("cannot watch calls: other tools have taken sys.monitoring's spare ids.")
+    monitoring.use_tool_id(tool, name)
+    try:
+        yield tool
+    finally:
+        monitoring.set_events(tool, 0)
+        for event in filter(None, vars(monitoring.events).values()):
+            monitoring.register_callback(tool, event, None)
+        monitoring.free_tool_id(tool)
+
+
+def regain_hook() -> None:
+    """Before 3.12 there is one hook a thread, and whoever sets it pushes ours out."""
+    if sys.version_info < (3, 12):
+        native.chain_profile_functions()
+
+
+@contextlib.contextmanager
+def recorded() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        native.start_calls()
+        stack.callback(native.stop_calls)
+        if sys.version_info < (3, 12):
+            stack.enter_context(signals.thread_started.connected(regain_hook))
+            stack.enter_context(signals.optimizer_stepped.connected(regain_hook))
+            regain_hook()
+        else:
+            tool, events = stack.enter_context(monitoring_tool("gilmon")), sys.monitoring.events
+            callbacks = {
+                **dict.fromkeys(
+                    (events.PY_START, events.PY_RESUME, events.PY_THROW), native.on_python_enter
+                ),
+                **dict.fromkeys(
+                    (events.PY_RETURN, events.PY_YIELD, events.PY_UNWIND), native.on_python_leave
+                ),
+                **dict.fromkeys((events.C_RETURN, events.C_RAISE), native.on_native_leave),
+                events.CALL: native.on_call,
+            }
+            for event, callback in callbacks.items():
+                sys.monitoring.register_callback(tool, event, callback)
+            sys.monitoring.set_events(tool, sum(callbacks))
+        yield

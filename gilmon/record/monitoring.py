@@ -1,0 +1,168 @@
+"""`gilmon.monitor`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+from collections import deque
+from contextlib import ExitStack
+from pathlib import Path
+from typing import ClassVar
+
+from gilmon.errors import GilmonError
+from gilmon.formats.paths import prepare_output
+from gilmon.formats.spool_folder import SpoolFolder
+from gilmon.messages import notify
+from gilmon.record import ranks, signals
+from gilmon.record.arguments import positive
+from gilmon.record.core import native
+from gilmon.record.engine import engine
+from gilmon.record.helper_thread import HelperThread
+from gilmon.record.spooling import Spooling
+
+_MIN_BYTES = 1 << 20
+_NEVER_NS = 2**62
+
+
+class monitor:  # noqa: N801
+    """Watches the GIL from now until `stop()`, in constant memory and disk.
+
+    Args:
+        folder: Where the rolling recording and the automatic dumps go.
+        threshold: A wait of this many seconds, in any thread, is dumped. `None` turns that off.
+        keep_seconds: How much a dump looks back, as far as `max_bytes` reaches.
+        min_interval: The least number of seconds between automatic dumps.
+        max_dumps: Only the latest so many automatic dumps are kept.
+        max_bytes: The size of the rolling recording.
+        hang_after: As for `gilmon.trace`.
+    """
+
+    _current: ClassVar[monitor | None] = None
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str] = "gilmon-dumps",
+        *,
+        threshold: float | None = 0.25,
+        keep_seconds: float = 10.0,
+        min_interval: float = 60.0,
+        max_dumps: int = 10,
+        max_bytes: int = 16 << 20,
+        hang_after: float | None = None,
+    ) -> None:
+        if monitor._current is not None:
+            raise GilmonError("a monitor is already running in this process.")
+        threshold_ns = (
+            _NEVER_NS if threshold is None else int(positive("threshold", threshold) * 1e9)
+        )
+        self._keep_ns = int(positive("keep_seconds", keep_seconds) * 1e9)
+        self._min_interval = 0 if min_interval == 0 else positive("min_interval", min_interval)
+        self._max_dumps = positive("max_dumps", max_dumps)
+        if positive("max_bytes", max_bytes) < _MIN_BYTES:
+            raise GilmonError(f"max_bytes must be at least {_MIN_BYTES}.")
+        native.capabilities()  # Fails before anything is made, where there is no native core.
+        self._dumps: deque[Path] = deque()
+        self._next_dump = 0.0
+        self._pid = os.getpid()
+        self._dropped = 0
+
+        made_folder = not Path(folder).exists()
+        target = prepare_output(Path(folder, f"monitor-{self._pid}.json"))
+        with ExitStack() as stack:
+            self._folder = SpoolFolder.create(target)
+            stack.callback(self._remove_files, made_folder)
+            stack.enter_context(engine.use(self.stop))
+            stack.enter_context(signals.forked.connected(self.stop))
+            rank = ranks.from_process_group() or ranks.from_launcher()
+            self._spooling = Spooling(
+                self._folder.main,
+                os.urandom(8).hex(),
+                rank=rank if rank and rank.world_size != 1 else None,
+                size_limit=int(max_bytes) // 2,
+            )
+            stack.callback(self._spooling.close)
+            if hang_after is not None:
+                stack.enter_context(engine.watchdog(positive("hang_after", hang_after)))
+            self._dumper = HelperThread("gilmon-dump", native.LONG_WAIT, self._on_long_wait)
+            stack.callback(self._stop_watching)
+            self._read_at = time.monotonic_ns()
+            native.start_tally(threading.get_native_id(), threshold_ns)
+            self._running: ExitStack | None = stack.pop_all()
+        monitor._current = self
+
+    def __enter__(self) -> monitor:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def stats(self) -> dict[str, float]:
+        """Figures since the previous call, or since the start. Times are milliseconds.
+
+        Those without a prefix are of the thread that made the monitor.
+        """
+        self._require_running()
+        own, everyone, dropped = native.take_tally()
+        now = time.monotonic_ns()
+        elapsed, self._read_at = now - self._read_at, now
+        dropped, self._dropped = dropped - self._dropped, dropped
+        figures: dict[str, float] = {"elapsed_ms": elapsed / 1e6}
+        figures["wait_percent"] = 100 * own["waited_ns"] / elapsed
+        for prefix, totals in (("", own), ("all_", everyone)):
+            for name in ("waited", "held", "max_wait"):
+                figures[f"{prefix}{name}_ms"] = totals[f"{name}_ns"] / 1e6
+            figures |= {f"{prefix}{name}": totals[name] for name in ("waits", "acquisitions")}
+        return figures | {"dropped_events": dropped}
+
+    def dump(self, path: str | os.PathLike[str]) -> Path:
+        """Writes the last seconds as a trace, and returns its path."""
+        self._require_running()
+        return self._dump(prepare_output(path))
+
+    def stop(self) -> None:
+        running, self._running = self._running, None
+        if running is not None:
+            monitor._current = None
+            running.close()
+
+    def _require_running(self) -> None:
+        if self._running is None:
+            raise GilmonError("the monitor has stopped.")
+
+    def _dump(self, path: Path) -> Path:
+        from gilmon.record.dumps import dump
+
+        since_ns = time.time_ns() - self._keep_ns
+        native.flush()
+        dump(self._folder, path, since_ns)
+        return path
+
+    def _on_long_wait(self) -> None:
+        if not native.take_long_wait() or time.monotonic() < self._next_dump:
+            return
+        self._next_dump = time.monotonic() + self._min_interval
+        rank = self._spooling.rank
+        stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{time.time_ns() // 10**6 % 1000:03}"
+        name = f"stall-{stamp}.{f'rank{rank.rank}' if rank else f'pid{self._pid}'}.json.gz"
+        try:
+            self._dumps.append(self._dump(self._folder.path.with_name(name)))
+            notify(f"a thread waited long for the GIL; see `gilmon report {self._dumps[-1]}`.")
+            while len(self._dumps) > self._max_dumps:
+                self._dumps.popleft().unlink(missing_ok=True)
+        except (GilmonError, OSError) as error:
+            notify(str(error))
+
+    def _stop_watching(self) -> None:
+        if self._pid == os.getpid():
+            native.flush()  # A long wait that has only just ended is dumped too.
+            self._dumper.stop()
+            native.stop_tally()
+
+    def _remove_files(self, made_folder: bool) -> None:
+        if self._pid == os.getpid():
+            self._folder.remove()
+            if made_folder:
+                with contextlib.suppress(OSError):
+                    self._folder.path.parent.rmdir()

@@ -1,0 +1,82 @@
+"""Reversible changes to other modules."""
+
+import contextlib
+import importlib.abc
+import importlib.util
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+_ABSENT = object()
+
+
+@contextlib.contextmanager
+def patched(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """Replaces an attribute with wrap(attribute), if there is one.
+
+    If someone has wrapped our wrapper by the end, it stays, so wrappers must be harmless then.
+    """
+    if not hasattr(owner, name):
+        yield
+        return
+    original = vars(owner).get(name, _ABSENT)
+    replacement = wrap(getattr(owner, name))
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        if vars(owner).get(name) is replacement:
+            if original is _ABSENT:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, original)
+
+
+class _ImportWatcher(importlib.abc.MetaPathFinder):
+    def __init__(self, name: str, callback: Callable[[], None]) -> None:
+        self._name, self._callback = name, callback
+        self._searching = False
+        self.active = True
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if fullname != self._name or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec = importlib.util.find_spec(fullname)
+        finally:
+            self._searching = False
+        # A loader that serves many modules, as for a zip file, is left alone.
+        if spec is not None and getattr(spec.loader, "name", None) == fullname:
+            loader: Any = spec.loader
+            execute = loader.exec_module
+
+            def execute_then_call_back(module: ModuleType) -> None:
+                loader.exec_module = execute
+                execute(module)
+                if self.active:
+                    self._callback()
+
+            loader.exec_module = execute_then_call_back
+        return spec
+
+
+@contextlib.contextmanager
+def when_imported(name: str, callback: Callable[[], None]) -> Iterator[None]:
+    """Calls back now if the module is there, and otherwise as soon as the program imports it."""
+    if sys.modules.get(name) is not None:
+        callback()
+        yield
+        return
+    watcher = _ImportWatcher(name, callback)
+    sys.meta_path.insert(0, watcher)
+    try:
+        yield
+    finally:
+        watcher.active = False
+        with contextlib.suppress(ValueError):
+            sys.meta_path.remove(watcher)

@@ -1,0 +1,35 @@
+"""What the program does that several parts of a recording want to hear of."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Generic, ParamSpec
+
+from gilmon.record.ranks import RankInfo
+
+P = ParamSpec("P")
+
+
+class Signal(Generic[P]):
+    def __init__(self) -> None:
+        self._callbacks: tuple[Callable[P, None], ...] = ()
+
+    @contextlib.contextmanager
+    def connected(self, callback: Callable[P, None]) -> Iterator[None]:
+        self._callbacks += (callback,)
+        try:
+            yield
+        finally:
+            self._callbacks = tuple(other for other in self._callbacks if other is not callback)
+
+    def emit(self, *args: P.args, **kwargs: P.kwargs) -> None:
+        for callback in self._callbacks:
+            callback(*args, **kwargs)
+
+
+# On the new thread, before it runs.
+thread_started: Signal[[]] = Signal()
+# On the training thread.
+optimizer_stepped: Signal[[]] = Signal()
+joined_process_group: Signal[[RankInfo]] = Signal()
+# In the child of a fork, once the parent's hooks and threads have been cleared away.
+forked: Signal[[]] = Signal()

@@ -1,0 +1,101 @@
+"""Records this process into one spool file."""
+
+import contextlib
+import os
+import platform
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from gilmon.errors import GilmonError, reason_of
+from gilmon.record import signals
+from gilmon.record.core import native, note, notice
+from gilmon.record.ranks import RankInfo
+
+_PACKAGE = str(Path(__file__).parent.parent)
+
+
+def limitations() -> Iterator[str]:
+    """What cannot be seen on this machine, in sentences."""
+    able = native.capabilities()
+    if able["gil_disabled"]:
+        return
+    if able["cpu_stack_obstacle"]:
+        yield f"A holder on the CPU has no native stack: {able['cpu_stack_obstacle']}."
+    if not able["syscalls"]:
+        yield "A blocked holder has no native stack or system call: /proc/self/task/*/syscall is unreadable."
+    if not able["scheduler"]:
+        yield "There are no CPU or run-queue times: /proc/self/task/*/schedstat is unreadable."
+    if able["subinterpreters"]:
+        yield "Subinterpreters that have a GIL of their own are not recorded."
+
+
+def _switch_interval_ns() -> int:
+    return round(sys.getswitchinterval() * 1e9)
+
+
+def _rank_note(info: RankInfo) -> bytes:
+    return note("rank", rank=info.rank, world_size=info.world_size, backend=info.backend)
+
+
+class Spooling:
+    """The engine must be running from here until `close`."""
+
+    def __init__(
+        self,
+        path: Path,
+        recording: str,
+        *,
+        worker_name: str | None = None,
+        rank: RankInfo | None = None,
+        calls: bool = False,
+        size_limit: int = 0,
+    ) -> None:
+        self.path, self.rank, self._pid = path, rank, os.getpid()
+        try:
+            cwd = os.getcwd()
+        except OSError:
+            cwd = "/"
+        preamble = note(
+            "process",
+            pid=self._pid,
+            name=worker_name
+            or os.path.basename(next(iter(getattr(sys, "argv", [])), ""))
+            or "python",
+            parent_pid=os.getppid(),
+            host=platform.node(),
+            recording=recording,
+            is_worker=worker_name is not None,
+            gil_disabled=native.capabilities()["gil_disabled"],
+            switch_interval_ns=_switch_interval_ns(),
+            cwd=cwd,
+            package=_PACKAGE,
+            calls=calls,
+        )
+        preamble += _rank_note(rank) if rank else b""
+        preamble += self._limitations()
+        try:
+            native.open_spool(os.fsencode(path), preamble, size_limit)
+        except (RuntimeError, UnicodeDecodeError) as error:
+            raise GilmonError(f"cannot write {reason_of(error)}.") from error
+        self._cleanup = contextlib.ExitStack()
+        self._cleanup.enter_context(signals.joined_process_group.connected(self._note_rank))
+
+    @staticmethod
+    def _limitations() -> bytes:
+        return b"".join(notice("degraded", sentence) for sentence in limitations())
+
+    def _note_rank(self, info: RankInfo) -> None:
+        if info.world_size != 1:
+            self.rank = info
+            native.add_notes(_rank_note(info))
+
+    def close(self, **ending: object) -> bool:
+        """False if the disk had cut the recording short."""
+        self._cleanup.close()
+        if self._pid != os.getpid():
+            return True
+        last = note(
+            "stop", ticks=native.ticks(), switch_interval_ns=_switch_interval_ns(), **ending
+        )
+        return native.close_spool(os.fsencode(self.path), self._limitations() + last)
