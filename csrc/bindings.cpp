@@ -193,10 +193,17 @@ void bind_live_data(py::module_& module) {
 }  // namespace gilmon
 
 // Declared GIL-free, or importing gilmon would turn a free-threaded interpreter's GIL on.
-PYBIND11_MODULE(_native, module, py::mod_gil_not_used()) {
+PYBIND11_MODULE(checked_native, module, py::mod_gil_not_used()) {
   gilmon::choose_clock();
   pthread_atfork(nullptr, nullptr, gilmon::after_fork_in_child);
   gilmon::bind_lifecycle(module);
   gilmon::bind_records(module);
   gilmon::bind_live_data(module);
+}
+
+// Before Python 3.12, pybind11's own start-up deadlocks in a subinterpreter.
+extern "C" __attribute__((visibility("default"))) PyObject* PyInit__native() {
+  if (PyInterpreterState_Get() == PyInterpreterState_Main()) return PyInit_checked_native();
+  PyErr_SetString(PyExc_ImportError, "subinterpreters are not supported");
+  return nullptr;
 }

@@ -17,17 +17,18 @@ void EventLog::reset() {
   ring_on_wait = false;
 }
 
-void EventLog::record_wait(uint32_t tid, const void* thread_state) {
+bool EventLog::record_wait(uint32_t tid, const void* thread_state) {
   // A waiter comes through here again at every switch interval.
   const uint32_t count = waiter_count_.load(std::memory_order_relaxed);
   for (uint32_t i = 0; i < count; ++i) {
-    if (waiters_[i].tid.load(std::memory_order_relaxed) == tid) return;
+    if (waiters_[i].tid.load(std::memory_order_relaxed) == tid) return false;
   }
   const uint64_t since = append(ring_for(tid), kWait);
-  if (count == kMaxWaiters) return;  // Its repeats are recorded too, and the reader merges them.
+  // With the table full, its repeats are recorded too, and the reader merges them.
+  if (count == kMaxWaiters) return false;
   waiters_[count].store({tid, since, thread_state});
   waiter_count_.store(count + 1);
-  if (ring_on_wait.load()) wait_bell.ring();
+  return ring_on_wait.load() && ring_on_wait.exchange(false);
 }
 
 void EventLog::forget_waiter(uint32_t tid) {

@@ -57,7 +57,8 @@ class EventLog {
     append(*holder_ring_, kRelease);
   }
 
-  void record_wait(uint32_t tid, const void* thread_state);
+  // True if the caller is to ring `wait_bell`.
+  bool record_wait(uint32_t tid, const void* thread_state);
 
   void forget_who_holds_and_waits() {
     hold_since_ = 0;

@@ -41,8 +41,13 @@ int on_signal(pthread_cond_t* condition) {
 
 // Not noexcept: the wait is a cancellation point, so a forced unwind may pass through.
 int on_timedwait(pthread_cond_t* condition, pthread_mutex_t* mutex, const timespec* deadline) {
-  if (condition == g_released.load(std::memory_order_relaxed)) {
-    g_events.record_wait(current_tid(), g_own_thread_state());
+  if (condition == g_released.load(std::memory_order_relaxed) &&
+      g_events.record_wait(current_tid(), g_own_thread_state())) {
+    // The sampler may wake on this very core. If we held the mutex then, the holder could not
+    // release the GIL. To the interpreter this is a spurious wake-up, and it waits again.
+    pthread_mutex_unlock(mutex);
+    g_events.wait_bell.ring();
+    return pthread_mutex_lock(mutex);
   }
   using Function = int (*)(pthread_cond_t*, pthread_mutex_t*, const timespec*);
   return reinterpret_cast<Function>(g_next_timedwait.load(std::memory_order_relaxed))(

@@ -1,5 +1,8 @@
 #include "inspector.h"
 
+#include <algorithm>
+#include <utility>
+
 #include "procfs.h"
 
 namespace gilmon {
@@ -14,8 +17,8 @@ std::string status_text(const std::string& status, const std::string& key) {
   return status.substr(start, status.find('\n', start) - start);
 }
 
-int64_t anonymous_resident_bytes() {
-  return static_cast<int64_t>(status_field(read_file("/proc/self/status"), "RssAnon:", 10)) * 1024;
+int64_t kibibytes(const std::string& status, const char* key) {
+  return static_cast<int64_t>(status_field(status, key, 10)) * 1024;
 }
 
 }  // namespace
@@ -81,18 +84,29 @@ void Inspector::note_threads() {
 }
 
 void Inspector::watch_growth(Doorbell* bell, int64_t bytes, uint64_t events) {
-  growth_ = {bell, bytes, writer_.events_written + events, anonymous_resident_bytes(),
-             monotonic_ns()};
+  const std::string status = read_file("/proc/self/status");
+  growth_ = {bell, bytes, writer_.events_written + events, kibibytes(status, "RssAnon:"),
+             kibibytes(status, "VmData:")};
 }
 
 void Inspector::check_growth() {
+  const std::string status = read_file("/proc/self/status");
+  const int64_t resident = kibibytes(status, "RssAnon:"), mapped = kibibytes(status, "VmData:");
+  const int64_t grown = resident - std::exchange(growth_.resident_bytes, resident);
+  const int64_t newly_mapped = mapped - std::exchange(growth_.mapped_bytes, mapped);
+  // A profiler grows a little at a time. A large block is the program's, and so are the pages that
+  // become resident while it is being filled.
+  constexpr int64_t kLargeBlock = 24 << 20;
   const int64_t now = monotonic_ns();
-  const int64_t resident = anonymous_resident_bytes();
-  const int64_t grown = resident - growth_.resident_bytes;
-  // A profiler cannot make events at a byte a nanosecond; that is the program filling a tensor.
-  if (std::abs(grown) < now - growth_.read_ns) growth_.bytes_left -= grown;
-  growth_.resident_bytes = resident;
-  growth_.read_ns = now;
+  if (now > growth_.excused_until_ns || newly_mapped <= -kLargeBlock) growth_.excused_bytes = 0;
+  if (newly_mapped >= kLargeBlock) {
+    growth_.excused_bytes += newly_mapped;
+    growth_.excused_until_ns = now + kSecond;
+  }
+  const int64_t excused = std::clamp<int64_t>(grown, 0, growth_.excused_bytes);
+  growth_.excused_bytes -= excused;
+  if (excused >= 1 << 20) growth_.excused_until_ns = now + kSecond;
+  if (grown > -kLargeBlock) growth_.bytes_left -= grown - excused;
   if (growth_.bytes_left <= 0 || writer_.events_written >= growth_.event_limit) {
     growth_.bell->ring();
     growth_ = {};

@@ -27,7 +27,9 @@ class Inspector {
     int64_t bytes_left = 0;
     uint64_t event_limit = 0;
     int64_t resident_bytes = 0;
-    int64_t read_ns = 0;
+    int64_t mapped_bytes = 0;
+    int64_t excused_bytes = 0;
+    int64_t excused_until_ns = 0;
   };
   void name_functions();
   void note_threads();

@@ -51,7 +51,7 @@ std::optional<BlockedState> ThreadStateReader::blocked_state(uint32_t tid) {
     const std::string stat = read_thread_file(tid, "stat");
     const size_t state = stat.rfind(") ");
     if (state == std::string::npos || stat[state + 2] == 'R') return std::nullopt;
-    return BlockedState{-1, 0, 0};
+    return BlockedState{-1, 0, 0, 0};
   }
   // "running", or the call's number, its arguments, the stack pointer and the program counter.
   const std::string text = read_thread_file(tid, "syscall");
@@ -63,7 +63,8 @@ std::optional<BlockedState> ThreadStateReader::blocked_state(uint32_t tid) {
     fields.push_back(field);
   }
   if (fields.size() < 3) return std::nullopt;
-  return BlockedState{static_cast<long>(fields.front()), fields[fields.size() - 2], fields.back()};
+  return BlockedState{static_cast<long>(fields.front()), fields[1], fields[fields.size() - 2],
+                      fields.back()};
 }
 
 }  // namespace gilmon

@@ -22,6 +22,7 @@ std::optional<SchedulerTimes> scheduler_times(uint32_t tid);
 
 struct BlockedState {
   long syscall;  // Negative if the thread is blocked outside any, as in a page fault.
+  uintptr_t first_argument;
   uintptr_t stack_pointer;
   uintptr_t program_counter;  // Zero where the kernel does not say.
   bool operator==(const BlockedState& other) const {

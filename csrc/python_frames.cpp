@@ -16,6 +16,8 @@
 
 #include "python_frames.h"
 
+#include <tuple>
+
 #include "clock.h"
 
 namespace gilmon {
@@ -275,22 +277,25 @@ bool FrameReader::resolve_frame(const RawFrame& raw, PythonStack& stack) {
   if (!index) return false;
   if (*index < 0) return true;
 
-  // The allocator may hand a new code object and its parts the addresses of a freed one, so even
-  // an entry that looks the same is trusted only briefly.
-  constexpr int64_t kTrustFor = 20 * kMillisecond;
+  // The allocator may hand a new code object and its parts the addresses of a freed one. So an
+  // entry that looks the same is trusted only for a fraction of the time that it has proved stable.
+  constexpr int64_t kLongestTrust = 50 * kMillisecond;
   const std::array<uintptr_t, 4> identity{
       address_of(header.co_filename), address_of(header.co_name), address_of(header.co_linetable),
       static_cast<uintptr_t>(header.co_firstlineno)};
   const int64_t now = monotonic_ns();
   Code& code = codes_[raw.code];
-  if (code.identity != identity || now - code.read_ns > kTrustFor) {
-    code.identity = {};
-    if (!read_text(header.co_filename, code.file) || !read_text(header.co_name, code.function) ||
-        !read_bytes(header.co_linetable, code.line_table)) {
+  if (code.identity != identity || now > code.trusted_until_ns) {
+    Code fresh{identity, now, now, {}, {}, {}};
+    if (!read_text(header.co_filename, fresh.file) || !read_text(header.co_name, fresh.function) ||
+        !read_bytes(header.co_linetable, fresh.line_table)) {
       return false;
     }
-    code.identity = identity;
-    code.read_ns = now;
+    if (std::tie(code.identity, code.file, code.function, code.line_table) !=
+        std::tie(identity, fresh.file, fresh.function, fresh.line_table)) {
+      code = std::move(fresh);
+    }
+    code.trusted_until_ns = now + std::min((now - code.first_seen_ns) / 32, kLongestTrust);
   }
   if (stack.frames.empty()) stack.instruction = static_cast<uint32_t>(*index);
   const int line = line_at(code.line_table, header.co_firstlineno, *index);
@@ -307,6 +312,8 @@ std::optional<PythonStack> FrameReader::resolve(const std::vector<RawFrame>& raw
   }
   return stack;
 }
+
+bool is_inside_gil(uintptr_t address) { return address - g_gil < sizeof(_gil_runtime_state); }
 
 bool is_interpreter_loop(uintptr_t function) {
   return function == reinterpret_cast<uintptr_t>(&_PyEval_EvalFrameDefault) ||

@@ -54,7 +54,8 @@ class FrameReader {
  private:
   struct Code {
     std::array<uintptr_t, 4> identity{};
-    int64_t read_ns = 0;
+    int64_t first_seen_ns = 0;
+    int64_t trusted_until_ns = 0;
     std::string file;
     std::string function;
     std::string line_table;
@@ -70,6 +71,7 @@ class FrameReader {
 // Safe in a signal handler: the innermost frame of the thread that holds the GIL.
 RawFrame innermost_frame_of_holder();
 
+bool is_inside_gil(uintptr_t address);
 // Where a native stack meets the innermost Python frame.
 bool is_interpreter_loop(uintptr_t function);
 // A name for the few functions that matter in an interpreter stripped of its symbols, or null.

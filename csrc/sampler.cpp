@@ -70,6 +70,8 @@ void Sampler::sample_holder() {
   // Blocked after the hold has ended means blocked without the GIL, which is no evidence.
   const std::optional<BlockedState> blocked = reader_.states.blocked_state(hold.tid);
   const bool blocked_in_hold = blocked && g_events.hold().since == hold.since;
+  // It is trying to release the GIL, so its line is not to blame.
+  if (blocked_in_hold && is_inside_gil(blocked->first_argument)) return;
 
   const bool unmoved = last_.hold.since == hold.since && last_.frames == *frames;
   Sample sample{when, hold.tid, last_.sample.python_stack, 0, last_.sample.instruction, kRunning};

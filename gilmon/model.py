@@ -53,6 +53,11 @@ class NativeFrame(Struct, frozen=True, gc=False):
     def is_named(self) -> bool:
         return not self.function.startswith(f"{self.library}+0x")
 
+    @property
+    def is_destructor(self) -> bool:
+        """Whether it is named as a Python type's tp_dealloc is."""
+        return re.search("dealloc(?!at)", self.function.lower()) is not None
+
 
 def user_frame(stack: Sequence[Frame]) -> Frame | None:
     """The innermost frame outside the standard library and installed packages."""
@@ -74,13 +79,18 @@ class Site(Struct, frozen=True):
         return user_frame(self.stack) or next(iter(self.stack), None)
 
     @property
+    def native_path(self) -> list[NativeFrame]:
+        """Outermost first. Freeing begins at the destructor nearest to the work."""
+        path = list(self.native[::-1])
+        destructors = [i for i, frame in enumerate(path) if frame.is_destructor]
+        return path[destructors[-1] :] if destructors and self.cause == "dealloc" else path
+
+    @property
     def native_call(self) -> str:
         """The native stack in a few words, as in "THPStorage_dealloc > munmap"."""
-        if not self.native:
-            return ""
-        named = [frame for frame in self.native if frame.is_named] or [self.native[-1]]
-        ends = [named[-1].function, named[0].function] if self.syscall else [named[-1].function]
-        return " > ".join(dict.fromkeys(ends))
+        path = [frame for frame in self.native_path if frame.is_named] or self.native_path[:1]
+        ends = path[:1] + (path[-1:] if self.syscall else [])
+        return " > ".join(dict.fromkeys(frame.function for frame in ends))
 
 
 UNKNOWN_SITE = 0

@@ -1,5 +1,6 @@
 """What to do about the GIL's worst holders. tests/test_advice.py tries each piece of advice."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -102,16 +103,14 @@ def _advice_on_freeing(culprit: Culprit) -> str:
 def _advice_on_native_call(site: Site) -> str:
     advice = "Make the call from another process"
     advice += "." if site.cause == "blocked" else ", or split it into calls of under a millisecond."
-    if not site.native:
+    if not site.native or not site.native[-1].library:
         return advice
     entry = site.native[-1]
-    if entry.library.startswith(("libc.", "libc-")) or not entry.library:
-        return f"{advice} If it is made through ctypes, use `CDLL`, which releases the GIL, not `PyDLL`."
-    if (
-        "python" in entry.library.partition("_")[0].partition(".")[0]
-        and "torch" not in entry.library
-    ):
-        return advice  # The interpreter's own functions work on Python objects, and need the GIL.
+    if entry.library.startswith(("libc.", "libc-")):
+        return f"{advice} Through ctypes, use `CDLL`, which releases the GIL, and not `PyDLL`."
+    in_python = entry.library.startswith(("python", "libpython"))
+    if in_python or entry.library.partition(".")[0] in sys.stdlib_module_names:
+        return f"{site.native_call} is part of Python and does not release the GIL. {advice}"
     chain = " > ".join(frame.function for frame in site.native[::-1][:6])
     return (
         f'{advice} For a bug report: "{entry.function} in {entry.library} keeps the GIL ({chain}). '

@@ -1,11 +1,13 @@
 """The victim's side: where it waited, and which of torch's ops and regions paid for it."""
 
+from typing import Any
+
 import numpy as np
 
 from gilmon.analysis.ledger import Ledger
 from gilmon.analysis.steps import on_threads
 from gilmon.analysis.summary import OpCost, WaitSite
-from gilmon.intervals import Coverage, group, sum_by
+from gilmon.intervals import Coverage, containing, group, run_starts, sum_by
 from gilmon.model import Ints, Rank, Spans
 
 _KEPT = 40
@@ -31,24 +33,27 @@ def op_costs(rank: Rank, ledger: Ledger) -> tuple[list[OpCost], list[str]]:
     all_ops = on_threads(rank, torch.ops)
     regions = on_threads(rank, torch.regions[~torch.named(torch.regions, "ProfilerStep#")])
     followed = np.full(len(waits), -1)
-    op_rows, region_rows = [], []
+    op_totals, region_totals = _Totals(names), _Totals(names)
     for thread in np.flatnonzero(ledger.victims).tolist():
         ops, own_regions = all_ops[all_ops.thread == thread], regions[regions.thread == thread]
         if not len(ops) and not len(own_regions):
             continue
         ops, rows = _outermost(ops), np.flatnonzero(waits.thread == thread)
         label = np.where(torch.named(ops, "autograd::engine::"), backward, ops.label)
-        op = _op_before(ops, waits[rows], holds[holds.thread == thread])
-        followed[rows] = np.append(label, -1)[op]
+        within = containing(ops, waits.start[rows] + _CLOCK_SLACK_NS)
+        op = np.where(within < 0, _op_before(ops, waits[rows], holds[holds.thread == thread]), -1)
+        followed[rows] = np.append(label, -1)[np.maximum(op, within)]
         waiting = Coverage(waits[rows])
         inside = waiting.within(ops)
         after = sum_by(op[op >= 0], waits.duration[rows][op >= 0], len(ops))
-        op_rows.append(Spans.of(0, inside, ops.duration, label, inside + after))
+        # The nodes of one backward pass are one call.
+        calls = (label != backward) | run_starts(label)
+        op_totals.add(label, calls, ops.duration - inside, inside + after)
         inside = waiting.within(own_regions)
-        region_rows.append(Spans.of(0, inside, own_regions.duration, own_regions.label, inside))
-    costs = _totals(Spans.join(op_rows), names, False) + _totals(
-        Spans.join(region_rows), names, True
-    )
+        region_totals.add(
+            own_regions.label, np.ones(len(inside)), own_regions.duration - inside, inside
+        )
+    costs = op_totals.costliest(False) + region_totals.costliest(True)
     return costs, [names[label] for label in followed.tolist()]
 
 
@@ -59,15 +64,20 @@ def _op_before(ops: Spans, waits: Spans, holds: Spans) -> Ints:
     return np.where(np.append(ops.end, 0)[op] > released, op, -1)
 
 
-def _totals(rows: Spans, names: list[str], are_regions: bool) -> list[OpCost]:
-    """Each row's duration is work and its value is wait."""
-    calls = np.bincount(rows.label, minlength=len(names))
-    work, wait = (sum_by(rows.label, column, len(names)) for column in (rows.duration, rows.value))
-    return [
-        OpCost(names[label], are_regions, int(calls[label]), int(work[label]), int(wait[label]))
-        for label in np.lexsort((-work, -wait))[:_KEPT].tolist()
-        if calls[label]
-    ]
+class _Totals:
+    def __init__(self, names: list[str]) -> None:
+        self._names, self._sums = names, np.zeros((3, len(names)))
+
+    def add(self, label: Ints, *calls_work_and_wait: Any) -> None:
+        self._sums += [sum_by(label, column, len(self._names)) for column in calls_work_and_wait]
+
+    def costliest(self, are_regions: bool) -> list[OpCost]:
+        calls, work, wait = self._sums.astype(np.int64)
+        return [
+            OpCost(self._names[i], are_regions, int(calls[i]), int(work[i]), int(wait[i]))
+            for i in np.lexsort((-work, -wait))[:_KEPT].tolist()
+            if calls[i]
+        ]
 
 
 def wait_sites(ledger: Ledger, followed: list[str]) -> list[WaitSite]:

@@ -79,8 +79,9 @@ def main(arguments: argparse.Namespace) -> int:
         tracing._note_error(type(error), frames)
         sys.excepthook(type(error), error.with_traceback(frames), frames)
         if isinstance(error, KeyboardInterrupt):
-            # Python then ends by SIGINT, as the program would have. It has been shown already.
-            sys.excepthook = lambda *_: None
+            # Python ends by SIGINT only if no code is compiled after this, as a stop at exit would.
+            tracing.stop()
+            sys.excepthook = lambda *_: None  # It has been shown.
             raise
         return 1
     return 0

@@ -9,7 +9,7 @@ from gilmon.formats.attribution import overlay
 from gilmon.formats.layout import Mark
 from gilmon.formats.marks import Marks
 from gilmon.formats.stacks import SiteTable, Stacks
-from gilmon.model import GRID_NS, NativeFrame, Site, Spans
+from gilmon.model import GRID_NS, Cause, NativeFrame, Site, Spans
 
 # Blame uses every call. The trace shows the longest so many.
 CALL_BUDGET = 300_000
@@ -19,6 +19,7 @@ class Calls:
     def __init__(self, marks: Marks, spool_notes: notes.Notes, stacks: Stacks) -> None:
         self._marks = marks.of_kind(Mark.CALL_ENTER, Mark.CALL_LEAVE, Mark.CALLS_LOST)
         self._nodes = {call.id: call for call in spool_notes.of(notes.Call)}
+        self._callers = {call.parent for call in self._nodes.values()}
         self._stacks = stacks
         self._site = functools.cache(self._make_site)
 
@@ -50,13 +51,15 @@ class Calls:
         if node is None:
             return Site()
         native = () if node.file is not None else (NativeFrame(node.function, ""),)
+        # One that calls back into Python, as sum() does for a generator, lets the GIL be taken.
+        cause: Cause = "native" if native and node_id not in self._callers else "python"
         places, line = [], node.first_line
         while node is not None:
             if node.file is not None:
                 places.append((node.file, line, node.function))
             line = node.line
             node = self._nodes.get(node.parent) if node.parent < node.id else None
-        return Site(self._stacks.frames(places), native, "native" if native else "python")
+        return Site(self._stacks.frames(places), native, cause)
 
     def slices(self, start: int, end: int) -> tuple[Spans, list[str]]:
         """The calls that began and ended in this time, with thread ids, and their names."""

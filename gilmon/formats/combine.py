@@ -16,7 +16,7 @@ from gilmon.model import GRID_NS, Process, Rank
 
 # Above Linux's pids, for those that two ranks share: device numbers, or pids of different hosts.
 _FIRST_SPARE_PID = 1 << 22
-# Flow ids are global in Perfetto. Each rank after the first gets a range, and so does gilmon.
+# Flow ids are global in Perfetto. Each file after the first gets a range, and so does gilmon.
 _FLOW_RANGE = 1 << 36
 _DAY_NS = 86400 * 10**9
 
@@ -66,14 +66,14 @@ class Timeline:
 
     def parts(self) -> Iterator[Iterable[bytes | bytearray]]:
         """The GIL comes first, so that a file that gets cut off still has a report in it."""
-        flow_ids = itertools.count(_FLOW_RANGE * (len(self._numbers) + 1))
+        flow_ids = itertools.count(_FLOW_RANGE * len(self._files) + _FLOW_RANGE // 2)
         for rank, pid, process in self._processes():
             base_ns = self.base_ns - self._shifts[rank.number]
             drawn = GilEvents(process, int(self._pid(rank.number, pid)), base_ns, flow_ids)
             yield from ([batch] for batch in drawn.batches())
-        for file in self._files:
+        for index, file in enumerate(self._files):
             with reading(file.source.path):
-                yield from self._torch_events(file)
+                yield from self._torch_events(file, index * _FLOW_RANGE)
         yield [msgspec.json.encode(list(self._labels()))[1:-1]]
 
     def _processes(self) -> Iterator[tuple[Rank, int, Process]]:
@@ -104,7 +104,9 @@ class Timeline:
             for (number, _), merged_pid in self._pids.items():
                 yield _metadata(events.RANK_EVENT, merged_pid, rank=number)
 
-    def _torch_events(self, file: TraceFile) -> Iterator[Iterable[bytes | bytearray]]:
+    def _torch_events(
+        self, file: TraceFile, first_flow: int
+    ) -> Iterator[Iterable[bytes | bytearray]]:
         source, own_base = file.source, events.base_time(file.source.header)
         pids = sorted(file.pids, key=str)
         merged_pids = [self._pid(file.rank_of_pid.get(pid, file.rank), pid) for pid in pids]
@@ -113,7 +115,7 @@ class Timeline:
             and not file.has_gil_events
             and not file.rank_of_pid
             and own_base + self._shifts[file.rank] == self.base_ns
-            and file.rank == self._numbers[0]
+            and not first_flow
         )
         if untouched and isinstance(source, JsonTrace) and not source.mended:
             yield source.verbatim()
@@ -122,11 +124,14 @@ class Timeline:
             if untouched:
                 yield [batch.text]
                 continue
-            moved = (self._moved(event, file, own_base) for event in events.as_dicts(batch.text))
+            moved = (
+                self._moved(event, file, own_base, first_flow)
+                for event in events.as_dicts(batch.text)
+            )
             yield [msgspec.json.encode([event for event in moved if event])[1:-1]]
 
     def _moved(
-        self, event: dict[str, Any], file: TraceFile, own_base: int
+        self, event: dict[str, Any], file: TraceFile, own_base: int, first_flow: int
     ) -> dict[str, Any] | None:
         """The event in its new place, or None for one of gilmon's, which are drawn afresh."""
         tid, pid = event.get("tid"), event.get("pid")
@@ -145,8 +150,8 @@ class Timeline:
         if shift_ns and isinstance(ts := event.get("ts"), int | float):
             whole_us, rest_ns = divmod(shift_ns, 1000)
             event["ts"] = round(ts + whole_us + rest_ns / 1000, 3) if rest_ns else ts + whole_us
-        if isinstance(event.get("id"), int) and number in self._numbers and not file.rank_of_pid:
-            event["id"] += _FLOW_RANGE * self._numbers.index(number)
+        if isinstance(event.get("id"), int) and event.get("ph") in ("s", "t", "f"):
+            event["id"] += first_flow
         return event
 
 

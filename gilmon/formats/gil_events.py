@@ -265,8 +265,8 @@ class GilEvents:
 
     def _row_name(self, row: int, index: int, title: str) -> Iterator[str]:
         thread = self._process.threads[index]
-        # Perfetto before v53 sorts rows by name, and torch's begin with "thread TID".
-        name = f"thread {thread.tid} {title}: {thread.name}"
+        # Perfetto before v53 ignores the sort index, so the name has to say whose row it is.
+        name = f"{thread.name} {title}"
         yield self._metadata_event("thread_name", row, {"name": name})
         yield self._metadata_event("thread_sort_index", row, {"sort_index": thread.tid})
 

@@ -151,7 +151,7 @@ class GilReader:
             if row not in by_row and tid not in by_tid:
                 by_tid[tid] = len(process.threads)
                 name = self._thread_names.get((pid, row)) or self._thread_names.get((pid, tid), "")
-                name = name.partition(" GIL: ")[2] or name or f"thread {tid}"
+                name = name.removesuffix(" GIL") or f"thread {tid}"
                 process.threads.append(Thread(tid, name, process.start, process.end))
             threads[number] = by_row[row] if row in by_row else by_tid[tid]
         for name, spans in tables.items():

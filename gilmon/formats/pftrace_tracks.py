@@ -81,13 +81,11 @@ class Tracks:
         rows = {uuid for uuid in self._used if lane_of(uuid)[1]}
         own_rows = {uuid for uuid in rows if FIRST_ROW <= lane_of(uuid)[1] <= LAST_ROW}
         parents = {row: _uuid(lane_of(row)[0], lane_of(row)[1] % _ROW_STEP) for row in own_rows}
-        python_names = {parents[row]: self._names[row].partition(": ")[2] for row in own_rows}
+        python_names = {parents[row]: self._names[row].rpartition(" ")[0] for row in own_rows}
         for uuid in sorted(rows - own_rows | set(python_names)):
             yield self._row_descriptor(uuid, python_names.get(uuid) or self._names.get(uuid, ""))
         for uuid in sorted(own_rows):
-            # "thread 7 GIL: MainThread" is under its thread here, and needs no number.
-            title = self._names[uuid].split(" ", 2)[-1]
-            yield TrackDescriptor(uuid=uuid, parent_uuid=parents[uuid], name=title)
+            yield TrackDescriptor(uuid=uuid, parent_uuid=parents[uuid], name=self._names[uuid])
         for uuid, layer in sorted(self._layers):
             layered = _uuid(*lane_of(uuid), layer)
             yield TrackDescriptor(uuid=layered, parent_uuid=uuid, name=self._names[uuid])

@@ -27,7 +27,7 @@ _BINDING_PLUMBING = re.compile(
     r"|pybind11::detail::argument_loader|__Pyx_\w*Call|__Pyx_CyFunction_|std::_Function_handler"
     r"|std::_Sp_counted|c10::intrusive_ptr|c10::impl::wrap_kernel|_*(internal_)?syscall_cancel"
 )
-_DESTRUCTOR = re.compile(r"dealloc(?!at)")
+_SYSTEM_LIBRARIES = ("libc.", "libc-", "libm.", "libm-", "libpthread", "ld-", "[vdso]")
 _FREEING = ("munmap", "free")
 
 
@@ -116,24 +116,36 @@ class Stacks:
             if symbol is None or (symbol.interpreter and _INTERPRETER_LOOP.match(symbol.function)):
                 break
             symbols.append(symbol)
-        frames: list[NativeFrame] = []
-        for symbol in symbols:
-            frame = NativeFrame(symbol.function, symbol.library)
-            plumbing = _INTERPRETER_PLUMBING if symbol.interpreter else _BINDING_PLUMBING
-            if plumbing.match(symbol.function) or symbol.library.startswith("libffi"):
-                continue
-            if frame in frames:  # A recursion is shown once, at its outermost.
-                del frames[frames.index(frame) + 1 :]
-            else:
-                frames.append(frame)
-        frees = any(_DESTRUCTOR.search(symbol.function.lower()) for symbol in symbols)
-        return NativeStack(
-            tuple(frames),
-            native.syscall or None,
-            frees or (bool(symbols) and symbols[0].function in _FREEING),
-            # The interpreter calls libc for its own ends: malloc, memcpy, pow.
-            any(
-                not s.interpreter and not s.library.startswith(("libc.", "libc-", "libm.", "ld-"))
-                for s in symbols
-            ),
+        frees = any(
+            NativeFrame(symbol.function, symbol.library).is_destructor for symbol in symbols
         )
+        frees |= bool(symbols) and symbols[0].function in _FREEING
+        leaves_interpreter = any(map(_is_extension, symbols))
+        return NativeStack(_folded(symbols), native.syscall or None, frees, leaves_interpreter)
+
+
+def _is_extension(symbol: notes.Symbol) -> bool:
+    """The interpreter calls libc for its own ends: malloc, memcpy, pow."""
+    return not symbol.interpreter and not symbol.library.startswith(_SYSTEM_LIBRARIES)
+
+
+def _folded(symbols: list[notes.Symbol]) -> tuple[NativeFrame, ...]:
+    """The frames that do the work, without those that only lead there."""
+    through_ffi = [i for i, symbol in enumerate(symbols) if symbol.library.startswith("libffi")]
+    extensions = [i for i, symbol in enumerate(symbols) if _is_extension(symbol)]
+    if through_ffi:
+        symbols = symbols[: through_ffi[0]]
+    elif extensions:
+        symbols = symbols[: extensions[-1] + 1]
+    frames: list[NativeFrame] = []
+    for symbol in symbols:
+        frame = NativeFrame(symbol.function, symbol.library)
+        if (_INTERPRETER_PLUMBING if symbol.interpreter else _BINDING_PLUMBING).match(
+            frame.function
+        ):
+            continue
+        if frame in frames:  # A recursion is shown once.
+            del frames[frames.index(frame) + 1 :]
+        else:
+            frames.append(frame)
+    return tuple(frames)

@@ -12,7 +12,7 @@ import torch
 from gilmon.errors import GilmonError, reason_of
 from gilmon.formats.spool_folder import SpoolFolder
 from gilmon.messages import notify
-from gilmon.record import auto_profiler
+from gilmon.record import auto_profiler, torch_state
 from gilmon.record.core import native, own_work
 from gilmon.record.patches import patched
 
@@ -36,7 +36,7 @@ class UserProfiler:
 
     def start(self) -> None:
         auto_profiler.give_way()
-        if auto_profiler.user_has_profiler():
+        if torch_state.user_has_profiler():
             raise GilmonError("another torch profiler is running, and torch crashes if they nest.")
         profile = self._profile
         with ExitStack() as stack:

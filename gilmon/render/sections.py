@@ -62,7 +62,7 @@ def _where(site: Site) -> Cell:
     if site.stack and site.stack[0] != own:
         lines.append(("" if own else "strong", _line(site.stack[0])))
         lines.append(("code", "" if own else site.stack[0].source))
-    functions = [frame.function for frame in site.native[::-1]]
+    functions = [frame.function for frame in site.native_path]
     if len(functions) > _NATIVE_FRAMES_SHOWN:
         functions[2:-2] = ["…"]
     lines.append(("faint", " > ".join(functions)))
@@ -199,7 +199,9 @@ def _wait_sites(job: Job, top: int) -> Section:
         if job.share_of_wait(site.waited_ns) < _MINOR_SHARE:
             break
         count: Cell = [("", f"{site.waits:,}")]
-        count += [("faint", f"{site.waits / steps:.2g} a step")] if steps else []
+        count += (
+            [("faint", f"{site.waits / steps:,.1f} a step")] if site.waits >= steps / 10 > 0 else []
+        )
         where = _where(Site(site.stack))[:2] if site.stack else [("faint", "too brief to sample")]
         section.rows.append([duration(site.waited_ns), count, site.thread, where, site.after_op])
     return section

@@ -1,0 +1,143 @@
+"""The real Perfetto UI shows all that we wrote."""
+
+import gzip
+import http.client
+import json
+import re
+from collections import Counter
+from urllib.parse import unquote, urlsplit
+
+import pytest
+from support import made_up, public_traces
+from support.browser import Perfetto
+from support.sandbox import ROOT
+
+FORMATS = ["trace.json", "trace.json.gz", "trace.pftrace"]
+COUNTS = "select category, count(*) from slice where dur >= 0 and category not null group by 1"
+
+
+@pytest.fixture(scope="module")
+def traced(module_box):
+    module_box.run("""
+        import gc, torch
+        model = torch.nn.Linear(64, 64)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        loader = torch.utils.data.DataLoader(torch.ones(80, 64), batch_size=4, num_workers=1)
+        with gilmon.trace(calls=True) as t, beside(lambda: holding.usleep(8000), "it's \\"odd\\"", 0.004):
+            for batch in loader:
+                model(batch).sum().backward()
+                optimizer.step()
+                gc.collect(0)
+                t.step()
+    """)
+    for name in FORMATS[1:]:
+        module_box.gilmon("merge", "trace.json", "-o", name)
+    return module_box
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_slice_arrow_and_count_is_there(traced, ui, name):
+    events = traced.events()
+    ui.open(traced / name)
+    assert ui.import_errors() == {}
+    shown = dict(ui.rows(COUNTS))
+    shown.pop("gil_metadata", None)
+    if name == "trace.json.gz":
+        del shown["gil_call"], shown["gil"]
+        assert shown["cpu_op"] == sum(event.get("cat") == "cpu_op" for event in events)
+    else:
+        assert shown == Counter(event["cat"] for event in events if event["ph"] == "X")
+    assert ui.value("select max(depth) from slice where category = 'gil'") == 0
+
+    arrows = ui.rows("""
+        select a.category, a.name like 'GIL held: %', b.name like 'GIL held%', a.ts < b.ts, a.track_id != b.track_id, count(*)
+        from flow join slice a on a.id = slice_out join slice b on b.id = slice_in group by 1, 2, 3, 4, 5""")
+    written = Counter(event["cat"] for event in events if event["ph"] == "s")
+    assert [row for row in arrows if row[0] == "gil"] == [
+        ("gil", 1, 1, 1, 1, written["gil_handoff"])
+    ]
+    assert sum(row[-1] for row in arrows if row[0] == "cpu_op") == written["fwdbwd"] > 0
+    assert (
+        ui.value(
+            "select max(value) from counter join counter_track t on t.id = track_id where t.name = 'GIL waiters'"
+        )
+        >= 1
+    )
+    longest = (
+        "select extract_arg(arg_set_id, '{}.stack') from slice where name like '%usleep%' limit 1"
+    )
+    assert "<lambda> (program.py:" in ui.value(
+        longest.format("debug" if "pftrace" in name else "args")
+    )
+
+
+def test_in_perfettos_format_each_gil_track_is_under_its_thread(traced, ui):
+    rows = ui.open(
+        traced / "trace.pftrace"
+    ).rows("""
+        select distinct thread.name, track.name, thread.tid = extract_arg(arg_set_id, 'debug.tid')
+        from slice join thread_track track on track.id = track_id join thread using (utid) where category = 'gil'""")
+    assert ('it\'s "odd"', 'it\'s "odd" GIL', 1) in rows
+    assert all(row[1:] == (f"{row[0]} GIL", 1) for row in rows)
+    assert traced.report("trace.pftrace") == traced.report("trace.json")
+
+
+@pytest.mark.parametrize("name", ["trace.json", "trace.pftrace"])
+def test_the_documented_queries(traced, ui, name):
+    queries = re.findall("```sql\n(.*?)```", (ROOT / "docs/perfetto.md").read_text(), re.S)
+    answers = [ui.open(traced / name).rows(queries[0]), *map(ui.rows, queries[1:])]
+    assert len(answers) >= 4
+    assert all(answers)
+    main = next(thread for thread in traced.report()["threads"] if thread["victim"])
+    assert next(row for row in answers[0] if row[0] == main["tid"])[-1] == pytest.approx(
+        main["waited_ms"], rel=0.2
+    )
+
+
+@public_traces.needed
+@public_traces.each
+def test_a_public_trace_gains_no_import_error(box, ui, public_trace):
+    made_up.write(
+        box / "gil.json",
+        public_traces.recording_for(json.loads(gzip.decompress(public_trace.read_bytes()))),
+    )
+    box.gilmon("merge", public_trace, "gil.json", "-o", "merged.json")
+    before = ui.open(public_trace).import_errors(), dict(ui.rows(COUNTS)) | {"gil": 3}
+    assert (ui.open(box / "merged.json").import_errors(), dict(ui.rows(COUNTS))) == before
+
+
+def serve(box, *arguments):
+    made_up.write(box / "trace.json", made_up.stalled_loop())
+    box.env |= {"DISPLAY": "", "WAYLAND_DISPLAY": "", "BROWSER": ""}
+    process = box.start("-m", "gilmon", "open", "trace.json", "--port", "0", *arguments)
+    address = process.stdout.readline().strip()
+    return process, address, urlsplit(unquote(address.partition("?url=")[2]))
+
+
+def test_open_hands_the_trace_to_the_ui(box, browser, site):
+    process, address, served = serve(box, "--ui", site)
+    # The UI's own policy allows only port 9001, which a test cannot count on being free.
+    ui = Perfetto(browser, site, f"http://{served.netloc}", bypass_csp=True)
+    ui.page.goto(address)
+    assert ui.loaded().value("select count(*) from slice where category = 'gil'") == 30
+    box.finish(process)
+    ui.close()
+
+
+def test_open_serves_one_file_to_one_origin(box):
+    process, address, served = serve(box)
+
+    def status(path, **headers):
+        connection = http.client.HTTPConnection(served.netloc, timeout=30)
+        connection.request("GET", path, headers=headers)
+        response = connection.getresponse()
+        response.read()
+        return response.status, response.getheader("Access-Control-Allow-Origin")
+
+    origin = "https://ui.perfetto.dev"
+    assert address.startswith(f"{origin}/#!/?url=http://127.0.0.1:")
+    assert status(served.path) == (403, None)
+    assert status(served.path, Origin="https://example.org") == (403, None)
+    assert status("/trace.json", Origin=origin) == (404, None)
+    assert status(served.path, Origin=origin) == (200, origin)
+    box.finish(process)

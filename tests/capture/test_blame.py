@@ -1,0 +1,123 @@
+"""Programs with a known answer get that answer."""
+
+import pytest
+from support import reports
+from support.sandbox import PROGRAMS
+
+
+def stalls(box, *arguments):
+    result = box.python(PROGRAMS / "stalls.py", *arguments)
+    return result, box.report("trace.json", "--victim", "victim")
+
+
+@pytest.mark.parametrize(
+    ("case", "cause", "finding"),
+    [
+        ("blocking_call", "blocked", "long_hold"),
+        ("full_pipe", "blocked", "long_hold"),
+        ("brief_holds", "native", "long_hold"),
+        ("json_parse", "native", "long_hold"),
+        ("pickle_plan", "native", "long_hold"),
+        ("regex", "native", "long_hold"),
+        ("collection", "gc", "gc"),
+        ("convoy", "python", "convoy"),
+    ],
+)
+@pytest.mark.parametrize("mode", ["samples", "calls"])
+def test_the_line_the_cause_and_the_finding(box, case, cause, finding, mode):
+    _, report = stalls(box, case, mode)
+    top = report["holders"][0]
+    assert report["verdict"] == "contended"
+    assert reports.share(report) >= 0.9
+    assert (top["thread"], top["cause"]) == ("worker", cause)
+    assert reports.kinds(report)[0] == finding
+
+
+def test_holds_shorter_than_the_sampling_interval_are_not_left_unknown(box):
+    _, report = stalls(box, "holds_between_samples")
+    assert reports.is_culprit(report["holders"][0])
+    assert reports.share(report) >= 0.7
+
+
+def test_rank_is_by_wait_caused_not_by_time_held(box):
+    result, report = stalls(box, "decoy")
+    assert reports.thread(report, "decoy")["held_ms"] > reports.thread(report, "worker")["held_ms"]
+    assert reports.share(report, lambda holder: holder["thread"] == "decoy") == 0
+    assert not result.json["interrupted"]
+    # The victim's clock also counts its wake-up from sleep.
+    assert reports.thread(report, "victim")["waited_ms"] == pytest.approx(
+        result.json["late_ms"], rel=0.1
+    )
+
+
+def test_a_collection_has_its_generation_and_its_own_slices(box):
+    _, report = stalls(box, "collection")
+    assert report["holders"][0]["generation"] == 2
+    assert any(event["name"] == "GC, generation 2" for event in box.events())
+
+
+def test_the_victims_side_counts_reacquires_by_line(box):
+    _, report = stalls(box, "convoy")
+    site = report["wait_sites"][0]
+    assert "time.sleep" in reports.source(site["stack"][0])
+    assert site["waits"] >= 0.7 * reports.thread(report, "victim")["waits"]
+    assert "reacquires x 5.0 ms" in reports.message(report, "convoy")
+
+
+def test_an_ordinary_lock_is_not_the_gil(box):
+    box.python(PROGRAMS / "stalls.py", "ordinary_lock")
+    assert box.report()["verdict"] == "not_contended"
+    assert box.gilmon("report", "trace.json").out.startswith("The GIL is not the problem")
+
+
+def test_the_run_queue_is_not_the_gil(box):
+    box.python(PROGRAMS / "stalls.py", "one_core")
+    report = box.report()
+    assert report["verdict"] == "not_contended"
+    assert "cpu_starved" in reports.kinds(report)
+    assert len(report["processes"][0]["cpus"]) == 1
+
+
+def test_lines_are_right_in_generators_coroutines_and_odd_files(box):
+    box.run("""
+        import asyncio
+        def generator():
+            yield holding.usleep(
+                30_000)
+        async def coroutine():
+            await asyncio.sleep(0)
+            holding.usleep(20_000)
+        padding = "\\n" * 700
+        exec(compile(f"def größe():{padding} holding.usleep(10_000)", "<模块 😀>", "exec"))
+        with gilmon.trace(profiler=None):
+            stall(lambda: (list(generator()), asyncio.run(coroutine()), größe()), 5)
+    """)
+    holders = box.report("trace.json", "--victim", "victim")["holders"]
+    places = {(h["stack"][0]["function"], h["stack"][0]["line"]) for h in holders[:3]}
+    assert places == {("generator", 5), ("coroutine", 9), ("größe", 701)}
+    assert "<模块 😀>" in {holder["stack"][0]["file"] for holder in holders[:3]}
+
+
+def test_a_deep_recursion_keeps_both_its_ends(box):
+    box.run("""
+        def dive(depth):
+            return dive(depth - 1) if depth else holding.usleep(30_000)
+        with gilmon.trace(profiler=None):
+            stall(lambda: dive(900), 3)
+    """)
+    stack = box.report("trace.json", "--victim", "victim")["holders"][0]["stack"]
+    assert (stack[0]["function"], stack[-1]["function"]) == ("dive", "_bootstrap")
+
+
+def test_code_that_is_freed_and_made_again_is_never_mistaken(box):
+    box.run("""
+        def act(count=[0]):
+            count[0] += 1
+            source = "\\n" * count[0] + "holding.usleep(8000)"
+            exec(compile(source, f"<made {count[0]}>", "exec"))
+        with gilmon.trace(profiler=None):
+            stall(act, 40)
+    """)
+    holders = box.report("trace.json", "--victim", "victim")["holders"]
+    made = {(f["file"], f["line"]) for h in holders for f in h["stack"][:1] if "<made" in f["file"]}
+    assert made == {(f"<made {number}>", number + 1) for number in range(1, 41)}

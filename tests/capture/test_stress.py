@@ -1,0 +1,20 @@
+"""GILMON_STRESS_SECONDS and GILMON_STRESS_SEED make a longer or another run of it."""
+
+import os
+
+from support.sandbox import PROGRAMS, TIMEOUT
+
+
+def test_no_crash_hang_or_growth(box, misbehaving):
+    seconds = float(os.environ.get("GILMON_STRESS_SECONDS", "12"))
+    seed = os.environ.get("GILMON_STRESS_SEED", "1")
+    result = box.python(
+        PROGRAMS / "stress.py", misbehaving, seconds, seed, timeout=seconds + TIMEOUT
+    )
+    print(result.json)
+    early, late = result.json["early"], result.json["late"]
+    assert "Traceback" not in result.err
+    assert "not written" not in result.err
+    assert late["descriptors"] == early["descriptors"]
+    assert late["mib"] - early["mib"] < 40
+    assert box.report("last.json")["verdict"] == "contended"

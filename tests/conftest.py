@@ -1,0 +1,22 @@
+import pytest
+from support.compiler import build_library
+from support.sandbox import Sandbox
+
+
+@pytest.fixture
+def box(tmp_path):
+    sandbox = Sandbox(tmp_path)
+    yield sandbox
+    sandbox.kill_all()
+
+
+@pytest.fixture(scope="module")
+def module_box(tmp_path_factory):
+    sandbox = Sandbox(tmp_path_factory.mktemp("module"))
+    yield sandbox
+    sandbox.kill_all()
+
+
+@pytest.fixture(scope="session")
+def misbehaving(tmp_path_factory):
+    return build_library(tmp_path_factory.mktemp("native") / "libmisbehaving.so", "misbehaving.cpp")

@@ -1,0 +1,218 @@
+"""The analysis, on a fake clock."""
+
+import gzip
+import json
+import re
+
+import pytest
+from support import made_up, public_traces, reports
+from support.made_up import site, stalled_loop
+
+import gilmon
+from gilmon.model import Activity
+
+TWO = {"MainThread": 100, "logger": 101}
+
+
+def report_of(path, process):
+    return gilmon.load(made_up.write(path / "trace.json", process)).to_dict()
+
+
+@pytest.mark.parametrize(
+    ("duration", "stalls", "verdict"),
+    [
+        (10_000, [21], "contended"),
+        (10_000, [19] * 10, "not_contended"),
+        (10_000, [19] * 11, "contended"),
+    ],
+)
+def test_the_verdict(tmp_path, duration, stalls, verdict):
+    spans = [(100 * index, 100 * index + stall) for index, stall in enumerate(stalls)]
+    holds = [("logger", *span, site(7)) for span in spans]
+    process = made_up.process(TWO, duration, holds, [("MainThread", *span) for span in spans])
+    assert report_of(tmp_path, process)["verdict"] == verdict
+
+
+def test_hand_off_alone_is_not_contention(tmp_path):
+    process = made_up.process(TWO, 1000, [("logger", 0, 2, site(7))], [("MainThread", 1, 500)])
+    report = report_of(tmp_path, process)
+    assert (report["verdict"], round(report["handoff_ms"])) == ("not_contended", 498)
+
+
+def test_the_profilers_own_work_is_nobodys_wait(tmp_path):
+    own_work = [("logger", 10, 90, Activity.OWN_WORK)]
+    process = made_up.process(
+        TWO, 1000, [("logger", 0, 100, site(7))], [("MainThread", 5, 100)], activities=own_work
+    )
+    report = report_of(tmp_path, process)
+    assert round(report["holders"][0]["caused_wait_ms"]) == 15
+    assert round(reports.thread(report, "MainThread")["waited_ms"]) == 15
+
+
+def test_the_headline_and_the_estimates(tmp_path):
+    report = report_of(tmp_path, stalled_loop())
+    assert report["headline"] == (
+        "MainThread lost 75% of its time to the GIL. 100% of that was logger in native code "
+        "(crunch, train.py:7), up to 30 ms at a time."
+    )
+    assert report["estimates"]["step_without_top_holder_ms"] == pytest.approx(10, abs=0.01)
+
+
+def test_rare_stalls_are_projected_to_hit_every_step_of_a_large_job(tmp_path):
+    steps = list(range(100, 10_001, 100))
+    process = made_up.process(
+        TWO, 10_000, [("logger", 10, 60, site(7))], [("MainThread", 10, 60)], steps=steps
+    )
+    projection = report_of(tmp_path, process)["estimates"]["projection"]
+    assert {row["ranks"]: round(row["gil_wait_ms"], 2) for row in projection} == {
+        ranks: round(50 * (1 - 0.99**ranks), 2) for ranks in (8, 64, 512)
+    }
+
+
+def test_fixing_one_rank_gains_only_until_the_next_is_last(tmp_path):
+    """Rank 0 stalls for 30 ms and rank 1 for 20 ms, and then both meet."""
+    for rank, stall in enumerate((30, 20)):
+        process = made_up.process(
+            TWO,
+            50,
+            [("logger", 0, stall, site(7 + rank))],
+            [("MainThread", 0, stall)],
+            steps=[45],
+            activities=[("MainThread", stall + 10, 42, Activity.COLLECTIVE)],
+            rank=rank,
+            world_size=2,
+            backend="gloo",
+            recording=str(rank),
+        )
+        made_up.write(tmp_path / f"trace.rank{rank}.json", process)
+    report = gilmon.load(tmp_path).to_dict()
+    assert report["stragglers"] == [
+        {"step": 0, "rank": 0, "late_ms": pytest.approx(10), "cause": "gil"}
+    ]
+    assert report["estimates"]["step_without_top_holder_ms"] == pytest.approx(35, abs=0.01)
+    assert report["estimates"]["step_without_gil_wait_ms"] == pytest.approx(15, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    "moved",
+    [
+        site(90),
+        site(90, file="/elsewhere/renamed.py"),
+        site(90, source="work(faster=True)"),
+        site(90, source=""),
+    ],
+)
+def test_diff_follows_moved_code_across_runs_of_different_length(box, moved):
+    made_up.write(box / "before.json", stalled_loop(10, 30, holder="Thread-1 (log)"))
+    made_up.write(box / "after.json", stalled_loop(70, 12, moved, holder="Thread-5 (log)"))
+    result = json.loads(box.gilmon("diff", "before.json", "after.json", "--json").out)
+    (change,) = result["holders"]
+    assert (result["per"], round(change["change_ms"])) == ("step", -18)
+    assert [change[side]["stack"][0]["line"] for side in ("before", "after")] == [7, 90]
+    assert "from 30 ms to 12 ms a step" in box.gilmon("diff", "before.json", "after.json").out
+
+
+def test_diff_keeps_different_code_apart(box):
+    made_up.write(box / "before.json", stalled_loop())
+    made_up.write(
+        box / "after.json", stalled_loop(place=site(7, "other()", "python", function="other"))
+    )
+    changes = json.loads(box.gilmon("diff", "before.json", "after.json", "--json").out)["holders"]
+    assert sorted(round(change["change_ms"]) for change in changes) == [-30, 30]
+
+
+@pytest.mark.parametrize(("limit", "status"), [("74", 1), ("76", 0)])
+def test_the_gate(box, limit, status):
+    made_up.write(box / "trace.json", stalled_loop())
+    result = box.gilmon("report", "trace.json", "--json", "--fail-over", limit, status=status)
+    assert json.loads(result.out)["wait_percent"] == pytest.approx(75, abs=0.01)
+    assert bool(result.err) == bool(status)
+
+
+def test_names_cannot_steer_the_terminal(box):
+    name = "[bold red]x[/] \x1b[2J \u202e :smile:"
+    made_up.write(box / "trace.json", stalled_loop(holder=name, place=site(7, name, function=name)))
+    box.env |= {"PYTHONIOENCODING": "ascii"}
+    printed = box.gilmon("report", "trace.json").out
+    assert "[bold red]x[/] \\x1b[2J \\u202e :smile:" in printed
+    assert not re.search("[\x00-\x09\x0b-\x1f]", printed)
+    assert box.report()["holders"][0]["thread"] == name
+
+
+def test_a_report_needs_neither_torch_nor_the_native_core(box):
+    made_up.write(box / "trace.json", stalled_loop())
+    result = box.run("""
+        sys.modules["torch"] = sys.modules["gilmon._native"] = None
+        try:
+            gilmon.trace().start()
+        except gilmon.GilmonError as error:
+            say([str(error), gilmon.load("trace.json", victim="Main").to_dict()["verdict"]])
+    """)
+    assert "native core" in result.json[0]
+    assert result.json[1] == "contended"
+
+
+def public(name):
+    return json.loads(gzip.decompress((public_traces.FOLDER / name).read_bytes()))
+
+
+@public_traces.needed
+def test_only_a_wait_before_the_next_launch_explains_a_bubble(box):
+    name = "2021_v100_resnet50.json.gz"
+    trace = public(name)
+    origin = public_traces.profiler_steps(trace)[0]["ts"]
+    launches = {
+        e["args"]["correlation"]: e for e in trace["traceEvents"] if e.get("cat") == "Runtime"
+    }
+    work = sorted(
+        (e for e in trace["traceEvents"] if e.get("cat") in ("Kernel", "Memcpy", "Memset")),
+        key=lambda e: e["ts"],
+    )
+    busy_until, bubbles = work[0]["ts"], []
+    for kernel in work:
+        launch = launches[kernel["args"]["correlation"]]
+        bubbles.append((launch["ts"] - busy_until, busy_until - origin, launch["tid"]))
+        busy_until = max(busy_until, kernel["ts"] + kernel["dur"])
+    length, start, tid = max(bubbles)
+    # The wait begins 5 ms before the GPU runs dry, and ends half way to the next launch.
+    stall = (start / 1000 - 5, (start + length / 2) / 1000)
+    for waiter, expected in ((tid, length / 2000), (12345, 0)):
+        made_up.write(box / "gil.json", public_traces.recording_for(trace, [stall], waiter))
+        box.gilmon("merge", public_traces.FOLDER / name, "gil.json", "-o", "merged.json")
+        report = box.report("merged.json")
+        assert report["gpu"]["idle_in_gil_wait_ms"] == pytest.approx(expected, abs=0.01)
+        assert [report["holders"][row["holder"]]["thread"] for row in report["gpu"]["holders"]] == [
+            "logger"
+        ] * (expected > 0)
+
+
+@public_traces.needed
+def test_nccl_kernels_tell_who_came_last(box):
+    inside = {}
+    for rank in (0, 1):
+        name = f"2023_nccl_rank{rank}.json.gz"
+        trace = public(name)
+        step = public_traces.profiler_steps(trace)[0]
+        kernels = [e for e in trace["traceEvents"] if e.get("name", "").startswith("ncclKernel")]
+        busy = {
+            us
+            for e in kernels
+            if e["ts"] < step["ts"] + step["dur"]
+            for us in range(e["ts"], e["ts"] + int(e["dur"]))
+        }
+        inside[rank] = len(busy) / 1000
+        made_up.write(
+            box / "gil.json",
+            public_traces.recording_for(trace, [(1, 61)] if rank == 0 else [(1, 2)]),
+        )
+        box.gilmon(
+            "merge", public_traces.FOLDER / name, "gil.json", "-o", f"out/trace.rank{rank}.json"
+        )
+    report = box.report("out")
+    first = report["stragglers"][0]
+    assert (first["step"], first["rank"]) == (551, min(inside, key=inside.get))
+    assert first["late_ms"] == pytest.approx(abs(inside[0] - inside[1]), abs=0.01)
+    assert first["cause"] == ("gil" if first["rank"] == 0 else "other")
+    assert "ranks 2-127" in reports.message(report, "incomplete")
+    box.gilmon("merge", "out", "-o", "job.json")
+    assert box.report("job.json")["stragglers"] == report["stragglers"]

@@ -1,0 +1,127 @@
+"""Whatever is done to a file, reading it gives a report or a GilmonError."""
+
+import contextlib
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import gilmon
+from gilmon.formats import byte_stream
+from gilmon.formats.json_stream import JsonTrace
+from gilmon.merging import merge
+
+DATA = Path(__file__).parents[1] / "data"
+EXAMPLES = int(os.environ.get("GILMON_FUZZ_EXAMPLES", "150"))
+fuzzing = settings(
+    max_examples=EXAMPLES,
+    deadline=None,
+    derandomize="GILMON_FUZZ_EXAMPLES" not in os.environ,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+
+TOKENS = [
+    b'"',
+    b"\\",
+    b"{",
+    b"}",
+    b"[",
+    b"]",
+    b",",
+    b"-",
+    b"null",
+    b"1e400",
+    b"9" * 25,
+    b"\xff" * 8,
+    bytes(8),
+]
+edits = st.lists(
+    st.tuples(
+        st.integers(0, 10**6),
+        st.integers(0, 9),
+        st.sampled_from(TOKENS) | st.binary(max_size=8),
+        st.booleans(),
+    ),
+    min_size=1,
+    max_size=6,
+)
+values = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats(allow_nan=False, allow_infinity=False)
+    | st.text(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
+    max_leaves=6,
+)
+
+
+def use(path, scratch):
+    """True if it was read."""
+    with contextlib.suppress(gilmon.GilmonError):
+        report = gilmon.load(path)
+        assert report.to_dict()["format"] == 1
+        assert str(report)
+        assert report._repr_html_()
+        merge([path, DATA / "v1.json"], scratch / "merged.pftrace")
+        merge([path], scratch / "merged.json")
+        assert json.loads((scratch / "merged.json").read_bytes())
+        return True
+    return False
+
+
+@pytest.mark.parametrize("name", ["v1.json", "v1.pftrace", "v1.json.spool-1/main.gil"])
+@fuzzing
+@given(edits=edits)
+def test_damaged_bytes(tmp_path, name, edits):
+    data = bytearray((DATA / name).read_bytes())
+    for position, removed, inserted, overwrite in edits:
+        start = position % len(data)
+        data[start : start + (len(inserted) if overwrite else removed)] = inserted
+    shutil.copytree(DATA, tmp_path / "data", dirs_exist_ok=True)
+    (tmp_path / "data" / name).write_bytes(data)
+    use(tmp_path / "data" / name.partition("/")[0], tmp_path)
+
+
+def places(value):
+    for key in value if isinstance(value, dict) else range(len(value)):
+        yield value, key
+        if isinstance(value[key], dict | list):
+            yield from places(value[key])
+
+
+@fuzzing
+@given(st.lists(st.tuples(st.integers(0, 10**6), values), min_size=1, max_size=4))
+def test_wrong_values(tmp_path, changes):
+    trace = json.loads((DATA / "v1.json").read_bytes())
+    spots = list(places(trace))
+    for position, value in changes:
+        container, key = spots[position % len(spots)]
+        container[key] = value
+    (tmp_path / "t.json").write_text(json.dumps(trace))
+    use(tmp_path / "t.json", tmp_path)
+
+
+@fuzzing
+@given(
+    events=st.lists(st.dictionaries(st.text(), values | st.just([{"a": "},{"}, {}])), max_size=12),
+    block_bytes=st.integers(8, 200),
+    indent=st.sampled_from([None, 1]),
+)
+def test_valid_json_is_read_exactly_wherever_the_blocks_end(
+    tmp_path, monkeypatch, events, block_bytes, indent
+):
+    monkeypatch.setattr(byte_stream, "BLOCK_BYTES", block_bytes)
+    trace = {"before": [1], "traceEvents": events, "after": [{"a": "]"}, {}]}
+    (tmp_path / "t.json").write_text(json.dumps(trace, indent=indent, ensure_ascii=False), "utf-8")
+    source = JsonTrace(tmp_path / "t.json")
+    assert [e for batch in source.batches() for e in json.loads(b"[%b]" % batch.text)] == events
+    assert source.header | {"traceEvents": events} == trace
+    assert json.loads(b"[%b]" % b"".join(source.verbatim())) == events
+    assert not source.truncated
+    assert not source.mended

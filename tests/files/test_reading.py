@@ -1,0 +1,232 @@
+"""A file as people really have it reads like the clean one; what is no trace is refused."""
+
+import gzip
+import json
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+from support import made_up, public_traces, reports
+
+import gilmon
+from gilmon.formats import byte_stream
+from gilmon.formats.json_stream import JsonTrace
+
+DATA = Path(__file__).parents[1] / "data"
+
+
+@pytest.fixture(scope="module")
+def clean(tmp_path_factory):
+    """Of more than one block."""
+    return made_up.write(
+        tmp_path_factory.mktemp("clean") / "trace.json", made_up.stalled_loop(1500)
+    )
+
+
+def shuffled(trace):
+    random.Random(0).shuffle(trace["traceEvents"])
+    return json.dumps(trace, sort_keys=True).encode()
+
+
+def with_odd_events(trace):
+    trace["traceEvents"][5:5] = [
+        {},
+        {"ph": "X", "ts": "soon"},
+        {"ph": "X", "cat": "gil", "name": 3},
+    ]
+    return json.dumps(trace).encode()
+
+
+VARIANTS = {
+    "gzip under another name": lambda raw: gzip.compress(raw),
+    "gzip in two members": lambda raw: gzip.compress(raw[:999]) + gzip.compress(raw[999:]),
+    "byte-order mark": lambda raw: b"\xef\xbb\xbf" + raw,
+    "utf-16": lambda raw: raw.decode().encode("utf-16"),
+    "crlf after blank lines": lambda raw: b"\n\n" + raw.replace(b"\n", b"\r\n"),
+    "pretty": lambda raw: json.dumps(json.loads(raw), indent=3).encode(),
+    "re-ordered": lambda raw: shuffled(json.loads(raw)),
+    "base last": lambda raw: json.dumps(dict(reversed(json.loads(raw).items()))).encode(),
+    "bare array": lambda raw: json.dumps(json.loads(raw)["traceEvents"]).encode(),
+    "trailing comma": lambda raw: raw.replace(b"\n]}", b",\n]}"),
+    "odd events": lambda raw: with_odd_events(json.loads(raw)),
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_variant_reads_and_merges_like_the_clean_file(clean, box, variant):
+    (box / "saved.txt").write_bytes(VARIANTS[variant](clean.read_bytes()))
+    expected = gilmon.load(clean).to_dict()
+    assert gilmon.load(box / "saved.txt").to_dict() == expected
+    box.gilmon("merge", "saved.txt", "-o", "again.json")
+    assert box.events("again.json")
+    assert gilmon.load(box / "again.json").to_dict() == expected
+
+
+@pytest.mark.parametrize("block_bytes", [64, 1 << 20])
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        (b'say "hi"', 'say "hi"'),
+        (b'a", "b": {"c"}, {"d', 'a", "b": {"c"}, {"d'),
+        (b"C:\\Users\\new", "C:\\Users\\new"),
+        (b"ends in \\", "ends in \\"),
+        (b"tab\there\x01\n", "tab\there\x01\n"),
+        (b"bad \xff\xfe bytes", "bad \ufffd\ufffd bytes"),
+        (b"valid \\u00e9 \xc3\xa9", "valid é é"),
+    ],
+)
+def test_kinetos_invalid_strings(tmp_path, monkeypatch, block_bytes, written, meant):
+    monkeypatch.setattr(byte_stream, "BLOCK_BYTES", block_bytes)
+    event = b'\n {"ph": "X", "cat": "cpu_op", "name": "%b", "pid": 1, "tid": 1,\n "ts": 5, "dur": 1, "args": {"Note": "%b"}}'
+    events = [
+        event % (b"before", b""),
+        event % (written, b'a "quoted" word'),
+        event % (b"after", b""),
+    ]
+    (tmp_path / "t.json").write_bytes(
+        b'{"traceEvents": [%b], "traceName": "C:\\out.json"}' % b",".join(events)
+    )
+    source = JsonTrace(tmp_path / "t.json")
+    read = [event for batch in source.batches() for event in json.loads(b"[%b]" % batch.text)]
+    assert [event["name"] for event in read] == ["before", meant, "after"]
+    assert read[1]["args"] == {"Note": 'a "quoted" word'}
+    assert (source.header, source.truncated) == ({"traceName": "C:\\out.json"}, False)
+
+
+@pytest.mark.parametrize("name", ["cut.json", "cut.json.gz", "cut.pftrace"])
+def test_a_truncated_file_gives_what_it_has_and_says_so(clean, box, name):
+    box.gilmon("merge", clean, "-o", name)
+    data = (box / name).read_bytes()
+    (box / name).write_bytes(data[: len(data) * 9 // 10])
+    report = box.report(name)
+    assert "cut off" in reports.message(report, "incomplete")
+    assert report["holders"][0]["thread"] == "logger"
+
+
+def test_the_stored_summary_is_only_a_cache(clean, tmp_path):
+    trace = json.loads(clean.read_bytes())
+    trace["traceEvents"] = [e for e in trace["traceEvents"] if e["name"] != "GIL wait"]
+    (tmp_path / "edited.json").write_text(json.dumps(trace, separators=(",", ":")))
+    assert gilmon.load(tmp_path / "edited.json").to_dict()["verdict"] == "not_contended"
+
+
+def test_slices_alone_are_enough_and_their_cause_is_unknown(tmp_path):
+    def gil(name, tid, ts, dur):
+        return {
+            "ph": "X",
+            "cat": "gil",
+            "name": name,
+            "pid": 1,
+            "tid": 50 + tid,
+            "ts": ts,
+            "dur": dur,
+            "args": {"tid": tid},
+        }
+
+    events = [
+        gil("GIL held", 2, 0, 30_000),
+        gil("GIL wait", 1, 5_000, 26_000),
+        gil("GIL held", 1, 31_000, 9),
+    ]
+    (tmp_path / "t.json").write_text(json.dumps(events))
+    report = gilmon.load(tmp_path / "t.json").to_dict()
+    (holder,) = report["holders"]
+    assert (holder["cause"], holder["stack"], holder["caused_wait_ms"]) == ("unknown", [], 25)
+    assert report["handoff_ms"] == 1
+
+
+def endless(piece):
+    member = gzip.compress(piece * ((16 << 20) // len(piece)))
+    return gzip.compress(b'{"traceEvents": [') + member * 400
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (lambda: b"", "empty"),
+        (lambda: b" \n", "empty"),
+        (lambda: b"a,b\n1,2\n", "not a trace"),
+        (lambda: random.Random(1).randbytes(5000), "not a trace"),
+        (lambda: b"\n\x05\x00\x01\x02\x03\x04\xff\xff", "not a trace"),
+        (lambda: b'{"name": "package"}', "not a trace"),
+        (lambda: b"[1, 2, 3]", "not a trace"),
+        (lambda: b'{"traceEvents": []}', "no GIL data"),
+        (lambda: b'{"traceEvents": [{"args":' + b"[" * 200_000, "nested too deeply"),
+        (lambda: b'{"a":' * 200_000 + b'{"traceEvents": []', "nested too deeply"),
+        (lambda: endless(b" "), "without a trace event"),
+        (lambda: endless(b'{"ph":"i","name":"' + b"x" * 900 + b'"},'), "inflates"),
+        (lambda: b'[{"ph":"M","name":"gilmon_process","args":{"format":2}}]', "newer gilmon"),
+        (lambda: b'[{"ph":"M","name":"gilmon_process","args":{"format":1}}]', "damaged"),
+    ],
+)
+def test_what_is_no_trace_gets_one_sentence(box, content, words):
+    (box / "input.json").write_bytes(content())
+    sentence = box.refusal("report", "input.json")
+    assert words in sentence
+    assert "input.json" in sentence
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "report missing.json",
+        "report .",
+        "report /dev/zero",
+        "report CLEAN --victim nobody",
+        "report CLEAN --html CLEAN",
+        "merge CLEAN missing.json -o out.json",
+        "merge CLEAN -o out.txt",
+        "merge CLEAN -o /proc/nowhere/out.json",
+        "diff CLEAN missing.json",
+        "open missing.json",
+    ],
+)
+def test_other_bad_input(box, clean, command):
+    box.refusal(*command.replace("CLEAN", str(clean)).split())
+    assert box.files() == []
+
+
+def test_a_newer_spool_is_refused(box):
+    shutil.copytree(DATA / "v1.json.spool-1", box / "trace.json.spool-1")
+    spool = box / "trace.json.spool-1/main.gil"
+    spool.write_bytes(b"GILMON\x02\x00" + spool.read_bytes()[8:])
+    assert "newer gilmon" in box.refusal("report", spool.parent)
+
+
+@pytest.mark.parametrize("name", ["v1.json", "v1.pftrace", "v1.json.spool-1"])
+def test_files_of_format_1_open_whole(name):
+    """Never regenerate these: they stand for what users have stored."""
+    report = gilmon.load(DATA / name, victim="victim").to_dict()
+    holder = report["holders"][0]
+    assert (holder["thread"], holder["cause"], holder["holds"]) == ("worker", "blocked", 3)
+    assert (holder["stack"][0]["function"], holder["stack"][0]["line"]) == ("<lambda>", 4)
+    assert "usleep" in reports.native_names(holder)
+    assert holder["caused_wait_ms"] == pytest.approx(22.157344, abs=0.001)
+    assert [step["step"] for step in report["steps"]] == [0, 1, 2]
+    assert gilmon.load(DATA / name).to_dict()["step_summary"]["count"] == 3
+
+
+@public_traces.needed
+@public_traces.each
+def test_a_torch_trace_alone_is_told_how_to_record(box, public_trace):
+    assert "gilmon.trace()" in box.refusal("report", public_trace)
+
+
+@public_traces.needed
+@public_traces.each
+def test_every_public_trace_merges_with_its_events_unchanged(box, public_trace):
+    original = json.loads(gzip.decompress(public_trace.read_bytes()))
+    made_up.write(box / "gil.json", public_traces.recording_for(original))
+    box.gilmon("merge", public_trace, "gil.json", "-o", "merged.json")
+    merged = json.loads((box / "merged.json").read_bytes())
+    events, torchs = merged.pop("traceEvents"), original.pop("traceEvents")
+    first = events.index(torchs[0])
+    assert events[first : first + len(torchs)] == torchs
+    assert {key: merged[key] for key in original} == original
+    report = box.report("merged.json")
+    assert report["verdict"] == "contended"
+    assert report["steps"]
+    assert (report["gpu"] is None) == ("gloo" in public_trace.name)
+    box.gilmon("merge", "merged.json", "-o", "merged.pftrace")
+    assert box.report("merged.pftrace") == report

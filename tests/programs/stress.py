@@ -1,0 +1,142 @@
+"""Everything that could trip a profiler, at once: `stress.py LIBRARY SECONDS SEED`."""
+
+import asyncio
+import contextlib
+import ctypes
+import faulthandler
+import gc
+import importlib.util
+import os
+import random
+import shutil
+import sys
+import threading
+import time
+import warnings
+
+from staging import beside, busy, holding, say
+
+import gilmon
+
+library, seconds, seed = sys.argv[1], float(sys.argv[2]), int(sys.argv[3])
+native = ctypes.PyDLL(library)
+unloadable = os.fsencode(shutil.copy(library, os.path.abspath("libunloadable.so")))
+
+
+def churn_threads():
+    threads = [threading.Thread(target=time.sleep, args=(0.0002,)) for _ in range(40)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+
+
+def recurse(depth=800):
+    return recurse(depth - 1) if depth else busy(0.002)
+
+
+def generate(depth=20):
+    yield from generate(depth - 1) if depth else range(200)
+
+
+def run_tasks():
+    async def main():
+        await asyncio.gather(*(asyncio.sleep(0.0001) for _ in range(50)))
+
+    asyncio.run(main())
+
+
+def free_code():
+    for index in range(30):
+        names = {}
+        exec(compile(f"def f{index}(): return sum(range(3000))", f"<made {index}>", "exec"), names)
+        names[f"f{index}"]()
+        names.clear()
+
+
+def fork():
+    if (child := os.fork()) == 0:
+        churn_threads()
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+ACTIONS = [
+    churn_threads,
+    recurse,
+    run_tasks,
+    free_code,
+    lambda: list(generate()),
+    lambda: gc.collect(1),
+    lambda: holding.usleep(1000),
+    lambda: native.throw_and_catch(300),
+    lambda: native.load_and_unload(unloadable, 10),
+    lambda: native.spin(5000),
+]
+# asyncio and memray keep state that a fork from another thread would catch half changed.
+not_forking = threading.Lock()
+
+
+def act_at_random(chance):
+    action = chance.choice(ACTIONS)
+    with not_forking if action is run_tasks else contextlib.nullcontext():
+        action()
+
+
+def resources():
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    with open("/proc/self/statm") as statm:
+        resident = int(statm.read().split()[1]) * os.sysconf("SC_PAGESIZE") / 2**20
+    return {"mib": resident, "descriptors": len(os.listdir("/proc/self/fd"))}
+
+
+def one_round(chance, number):
+    with contextlib.ExitStack() as stack:
+        tools = [lambda: gilmon.trace(profiler=None, calls=chance.random() < 0.2)]
+        if chance.random() < 0.3:
+            tools.append(lambda: gilmon.monitor(threshold=None, max_bytes=1 << 20))
+        if chance.random() < 0.2 and importlib.util.find_spec("memray"):
+            import memray
+
+            destination = memray.FileDestination("memray.bin", overwrite=True)
+            tools.append(lambda: memray.Tracker(destination=destination))
+        chance.shuffle(tools)
+        for tool in tools:
+            stack.enter_context(tool())
+        if chance.random() < 0.3:
+            gilmon.listen(lambda *event: None)
+            stack.callback(gilmon.listen, None)
+        stack.callback(sys.setswitchinterval, 0.005)
+        sys.setswitchinterval(chance.choice([1e-6, 1e-4, 0.005]))
+        for index in range(3):
+            own = random.Random(f"{seed} {number} {index}")
+            stack.enter_context(beside(lambda own=own: act_at_random(own), f"actor-{index}"))
+        for _ in range(chance.randrange(8)):
+            act_at_random(chance)
+            with not_forking:
+                fork()
+    report = gilmon.load("trace.json").to_dict()
+    waited = sum(thread["waited_ms"] for thread in report["threads"] if thread["victim"])
+    blamed = sum(holder["caused_wait_ms"] for holder in report["holders"]) + report["handoff_ms"]
+    assert abs(waited - blamed) < 0.01, (waited, blamed)
+
+
+def main():
+    faulthandler.enable()
+    warnings.simplefilter("ignore", DeprecationWarning)
+    chance, began, readings = random.Random(seed), time.monotonic(), []
+    while time.monotonic() - began < seconds or len(readings) < 4:
+        faulthandler.dump_traceback_later(100, exit=True)
+        one_round(chance, len(readings))
+        readings.append(resources())
+    quarter = len(readings) // 4
+    say({"rounds": len(readings), "early": readings[quarter], "late": readings[-1]})
+    # And it ends with a trace running and daemon threads fighting for the GIL.
+    gilmon.trace("last.json", profiler=None).start()
+    for action in (lambda: busy(60), lambda: [holding.usleep(100) for _ in range(10**6)]):
+        threading.Thread(target=action, daemon=True).start()
+    time.sleep(0.05)
+
+
+main()

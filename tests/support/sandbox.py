@@ -1,0 +1,119 @@
+"""Runs programs and commands in subprocesses, with a timeout, in a folder of their own."""
+
+import contextlib
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+PROGRAMS = ROOT / "tests" / "programs"
+# Under emulation everything takes longer.
+TIMEOUT = 120 * float(os.environ.get("GILMON_TEST_SLOWDOWN", "1"))
+
+# Stands before every inline program.
+PRELUDE = (
+    "import ctypes, json, os, signal, sys, threading, time; import gilmon; from staging import *\n"
+)
+
+
+@dataclass
+class Result:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        """What the program printed last."""
+        return json.loads(self.out.splitlines()[-1])
+
+    @property
+    def notices(self):
+        return [line for line in self.err.splitlines() if line.startswith("gilmon: ")]
+
+
+class Sandbox:
+    def __init__(self, folder):
+        self.folder = folder
+        self.env = {"PYTHONPATH": str(PROGRAMS), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+        self._started = []
+
+    def __truediv__(self, name):
+        return self.folder / name
+
+    def start(self, *arguments, command=(sys.executable,)):
+        process = subprocess.Popen(
+            [*command, *map(str, arguments)],
+            cwd=self.folder,
+            env=os.environ | self.env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            errors="replace",
+            start_new_session=True,
+        )
+        self._started.append(process)
+        return process
+
+    def finish(self, process, status=0, timeout=TIMEOUT):
+        out, err = process.communicate(timeout=timeout)
+        if status is not None:
+            assert process.returncode == status, f"{shlex.join(process.args)}\n{out}\n{err}"
+        return Result(process.returncode, out, err)
+
+    def python(self, *arguments, status=0, timeout=TIMEOUT):
+        return self.finish(self.start(*arguments), status, timeout)
+
+    def shell(self, line, status=0, timeout=TIMEOUT):
+        self.env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        return self.finish(self.start(line, command=("bash", "-ec")), status, timeout)
+
+    def write(self, source, name="program.py"):
+        path = self.folder / name
+        path.write_text(PRELUDE + textwrap.dedent(source), "utf-8")
+        return path
+
+    def run(self, source, *arguments, status=0, timeout=TIMEOUT):
+        return self.python(self.write(source), *arguments, status=status, timeout=timeout)
+
+    def gilmon(self, *arguments, status=0, timeout=TIMEOUT):
+        return self.python("-m", "gilmon", *arguments, status=status, timeout=timeout)
+
+    def report(self, *arguments):
+        return json.loads(self.gilmon("report", "--json", *(arguments or ["trace.json"])).out)
+
+    def refusal(self, *arguments):
+        """The one sentence with which a command turns its input down."""
+        result = self.gilmon(*arguments, status=2)
+        assert result.out == ""
+        assert len(result.err.splitlines()) == len(result.notices) == 1, result.err
+        return result.notices[0]
+
+    def events(self, name="trace.json"):
+        return json.loads((self / name).read_bytes())["traceEvents"]
+
+    def files(self):
+        return sorted(
+            p.name for p in self.folder.iterdir() if not p.name.endswith((".py", "__pycache__"))
+        )
+
+    def wait_for(self, *names):
+        deadline = time.monotonic() + TIMEOUT
+        while not all((self / name).exists() for name in names):
+            assert time.monotonic() < deadline
+            assert self._started[-1].poll() is None, self._started[-1].communicate()
+            time.sleep(0.02)
+
+    def kill_all(self):
+        for process in self._started:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()

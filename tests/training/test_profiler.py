@@ -1,0 +1,285 @@
+"""torch.profiler beside gilmon, in every arrangement. The wrong ones crash, so all run apart."""
+
+import gzip
+import json
+
+import pytest
+from support import reports
+
+SETUP = """
+    import torch
+    from torch.profiler import profile, record_function, schedule, tensorboard_trace_handler
+    x = torch.ones(64)
+"""
+
+
+def names(events):
+    return {event["name"] for event in events}
+
+
+def test_torchs_events_are_all_there_unchanged_and_on_our_clock(box):
+    box.run(
+        SETUP
+        + """
+    import shutil
+    export = torch.profiler.profile.export_chrome_trace
+    def keeping_a_copy(self, path):
+        export(self, path)
+        shutil.copy(path, "torch.json")
+    torch.profiler.profile.export_chrome_trace = keeping_a_copy
+    with gilmon.trace():
+        for _ in range(300):
+            x.add_(1)
+            time.sleep(0.003)
+    """
+    )
+    merged, original = (
+        json.loads((box / name).read_text()) for name in ("trace.json", "torch.json")
+    )
+    events, torchs = merged.pop("traceEvents"), original.pop("traceEvents")
+    first = events.index(torchs[0])
+    assert events[first : first + len(torchs)] == torchs
+    assert original.items() <= merged.items()
+    # An op runs with the GIL released, so it lies between two holds.
+    ops = [event for event in torchs if event["name"] == "aten::add_"]
+    holds = [h for h in reports.gil_slices(events, "GIL held") if h["args"]["tid"] == ops[0]["tid"]]
+    assert len(ops) == 300
+    for op in ops:
+        overlap = max(
+            min(h["ts"] + h["dur"], op["ts"] + op["dur"]) - max(h["ts"], op["ts"]) for h in holds
+        )
+        assert overlap < 5
+
+
+def test_the_users_profiler_outside(box):
+    box.run(
+        SETUP
+        + """
+    with profile() as theirs:
+        with gilmon.trace():
+            stall(lambda: holding.usleep(30_000))
+            x.sin()
+    theirs.export_chrome_trace("theirs.json")
+    """
+    )
+    assert "aten::sin" in names(box.events("theirs.json"))
+    assert "gilmon merge" in reports.message(box.report(), "profiler")
+    box.gilmon("merge", "trace.json", "theirs.json", "-o", "both.json")
+    assert {"aten::sin", "GIL wait"} <= names(box.events("both.json"))
+    assert "aten::sin" in names(box.report("both.json")["ops"])
+
+
+@pytest.mark.parametrize("steps_before", [0, 1, 2], ids=["waiting", "warming up", "active"])
+def test_the_users_scheduled_profiler_outside(box, steps_before):
+    box.run(
+        SETUP
+        + f"""
+    with profile(schedule=schedule(wait=1, warmup=1, active=3, repeat=1),
+                 on_trace_ready=lambda p: p.export_chrome_trace("theirs.json")) as theirs:
+        for _ in range({steps_before}):
+            theirs.step()
+        with gilmon.trace():
+            for _ in range(6):
+                x.sin()
+                theirs.step()
+    """
+    )
+    assert [event["name"] for event in box.events("theirs.json")].count("aten::sin") == 3
+    assert box.report()["verdict"] == "not_contended"
+
+
+@pytest.mark.parametrize(
+    "theirs", ["profile()", "torch.autograd.profiler.profile()", "profile(with_stack=True)"]
+)
+def test_the_users_profiler_inside_an_open_region(box, theirs):
+    box.env["MALLOC_PERTURB_"] = "165"
+    box.run(
+        SETUP
+        + f"""
+    with gilmon.trace(calls=True):
+        x.cos()
+        region = record_function("open across the change").__enter__()
+        with {theirs} as theirs:
+            x.sin()
+            region.__exit__(None, None, None)
+        theirs.export_chrome_trace("theirs.json")
+    """
+    )
+    assert "aten::sin" in names(box.events("theirs.json"))
+    assert {"aten::cos", "open across the change"} <= names(box.events())
+
+
+@pytest.mark.parametrize("main_thread", ["busy(0.01)", "thread.join()"])
+def test_the_users_profiler_on_another_thread(box, main_thread):
+    box.run(
+        SETUP
+        + f"""
+    def profile_here():
+        with profile() as theirs:
+            x.sin()
+        theirs.export_chrome_trace("theirs.json")
+    with gilmon.trace():
+        thread = threading.Thread(target=profile_here)
+        thread.start()
+        while thread.is_alive():
+            {main_thread}
+    with gilmon.trace("again.json"):
+        x.cos()
+    """
+    )
+    assert "aten::sin" in names(box.events("theirs.json"))
+    assert "aten::cos" in names(box.events("again.json"))
+
+
+def test_a_profiler_handed_over_with_a_schedule_and_tensorboards_handler(box):
+    box.run(
+        SETUP
+        + """
+    theirs = profile(schedule=schedule(wait=1, warmup=1, active=2, repeat=2), with_stack=True,
+                     on_trace_ready=tensorboard_trace_handler("board", use_gzip=True))
+    with gilmon.trace(profiler=theirs, calls=True) as t, beside(int, "bystander", 0.001):
+        for step in range(9):
+            x.sin()
+            stall(lambda: holding.usleep(25_000))  # CULPRIT
+            t.step()
+    """
+    )
+    cycles = sorted((box / "board").iterdir())
+    assert len(cycles) == 2
+    for path, steps in zip(cycles, ([2, 3], [6, 7]), strict=True):
+        events = json.loads(gzip.decompress(path.read_bytes()))["traceEvents"]
+        assert {f"ProfilerStep#{step}" for step in steps} <= names(events)
+        assert any(event.get("cat") == "python_function" for event in events)
+        report = box.report(path, "--victim", "victim")
+        assert [step["step"] for step in report["steps"]] == steps
+        assert report["holders"][0]["holds"] == 2
+    whole = box.report("trace.json", "--victim", "victim")
+    assert (len(whole["steps"]), whole["holders"][0]["holds"]) == (9, 9)
+    assert {"ProfilerStep#2", "ProfilerStep#7"} <= names(box.events())
+    assert len(box.report(".", "board")["steps"]) == 9
+
+
+def test_a_profiler_handed_over_is_still_the_users_afterwards(box):
+    result = box.run(
+        SETUP
+        + """
+    theirs = profile()
+    with gilmon.trace(profiler=theirs):
+        x.sin()
+    theirs.export_chrome_trace("later.json")
+    try:
+        gilmon.trace(profiler=theirs).start()
+    except gilmon.GilmonError as error:
+        say([[event.key for event in theirs.key_averages()], str(error)])
+    """
+    )
+    assert "aten::sin" in result.json[0]
+    assert "unstarted" in result.json[1]
+    assert {"aten::sin", "GIL held"} <= names(box.events("later.json"))
+
+
+@pytest.mark.parametrize("loop", ["stepping", "no steps", "no steps, on another thread"])
+def test_an_endless_loop_of_tiny_ops_keeps_to_the_budget(box, loop):
+    result = box.run(
+        SETUP
+        + f"""
+    import resource
+    peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
+    def train():
+        with gilmon.trace() as t:
+            for _ in range(2000):
+                for _ in range(1000):
+                    x.add_(1)
+                {"t.step()" if loop == "stepping" else ""}
+            stall(lambda: holding.usleep(30_000), 3)  # CULPRIT
+    before = peak()
+    thread = threading.Thread(target=train)
+    {"thread.start(); thread.join()" if "thread" in loop else "train()"}
+    say(peak() - before)
+    """
+    )
+    assert result.json < 1024
+    assert len(result.notices) == 1
+    assert "schedule" in result.notices[0]
+    report = box.report("trace.json", "--victim", "victim")
+    assert reports.share(report) >= 0.9
+    assert "profiler_budget" in reports.kinds(report)
+    assert max(thread["acquisitions"] for thread in report["threads"]) > 2_000_000
+
+
+def test_the_programs_own_growth_does_not_use_up_the_budget(box):
+    box.env["MALLOC_PERTURB_"] = "165"
+    result = box.run(
+        SETUP
+        + """
+    optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)], lr=1)
+    kept = []
+    with gilmon.trace(), beside(int, "bystander", 0.001), record_function("all of it"):
+        for _ in range(60):
+            kept.append([bytes(1000) + b"x" for _ in range(3000)])
+            time.sleep(0.01)
+            optimizer.step()
+        x.sin()
+    """
+    )
+    events = box.events()
+    assert result.notices == []
+    assert "aten::sin" in names(events)
+    assert sum(event.get("cat") == "Trace" for event in events) > 1
+    # Stopping and exporting hold the GIL, but that is not the program's doing.
+    holders = box.report("trace.json", "--victim", "bystander")["holders"]
+    assert not any(
+        "profiler" in frame["file"] for holder in holders[:1] for frame in holder["stack"]
+    )
+
+
+def test_a_forked_child_neither_collects_for_us_nor_loses_its_own_profiler(box):
+    result = box.run(
+        SETUP
+        + """
+    resident = lambda: int(open("/proc/self/statm").read().split()[1]) * 4096 >> 20
+    with gilmon.trace():
+        if os.fork() == 0:
+            before = resident()
+            for _ in range(400_000):
+                x.add_(1)
+            say(resident() - before)
+            with gilmon.trace("child.json"):
+                x.sin()
+            os._exit(0)
+        assert os.wait()[1] == 0
+    """
+    )
+    assert result.json < 30
+    assert "aten::sin" in names(box.events("child.json"))
+    assert "aten::add_" not in names(box.events("child.json"))
+
+
+def test_run_starts_the_profiler_when_torch_is_imported(box):
+    program = box.write(
+        SETUP
+        + """
+    x.cos()
+    with gilmon.trace("inner.json"):
+        x.sin()
+    """
+    )
+    box.gilmon("run", program)
+    assert "aten::cos" in names(box.events())
+    assert "aten::sin" in names(box.events("inner.json"))
+    box.gilmon("run", "--no-profiler", program)
+    assert "aten::cos" not in names(box.events())
+
+
+def test_an_exception_and_names_that_kineto_does_not_escape(box):
+    box.run(
+        SETUP
+        + r"""
+    with gilmon.trace():
+        with record_function('say "hi", or [bold]not'):
+            x.sin()
+        raise ValueError
+    """,
+        status=1,
+    )
+    assert 'say "hi", or [bold]not' in names(box.events())
