@@ -41,7 +41,10 @@ def load_job(paths: Iterable[str | os.PathLike[str]], victim: str | None, worker
                     raise
                 findings.append(skipped(source, error))
             if source.supersedes:
-                message = f"This is a recording that never finished, newer than {source.path.name} itself."
+                message = (
+                    "This is a recording that never finished, newer than "
+                    f"{source.path.name} itself."
+                )
                 findings.append(Finding("incomplete", message))
             advance(1)
     if not summaries:
@@ -101,7 +104,8 @@ def _summaries(source: Source, selection: Selection) -> list[RankSummary]:
 
 
 def _deduplicated(summary: RankSummary, shared: dict[object, object]) -> RankSummary:
-    """The ranks of a job run the same code. Keeping each stack once keeps a thousand of them small."""
+    """The ranks of a job run the same code. Keeping each stack once keeps a thousand of them
+    small."""
 
     def once(value: T) -> T:
         return shared.setdefault(value, value)  # type: ignore[return-value]

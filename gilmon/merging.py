@@ -86,7 +86,8 @@ def _reduce_to_collectives(rank: Rank) -> tuple[str, list[Syncs]]:
 
 
 def _join_halves(parts: list[Contents]) -> None:
-    """A torch trace and a GIL recording of one process are one rank, though only one may say which."""
+    """A torch trace and a GIL recording of one process are one rank, though only one may say
+    which."""
     recorded = [rank for part in parts for rank in part.ranks if rank.processes]
     for part in parts:
         half, file = part.ranks[0], next(iter(part.files), None)

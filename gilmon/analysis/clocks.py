@@ -46,6 +46,8 @@ def describe_clocks(fixes: dict[int | None, ClockFix]) -> Iterator[str]:
     if moved := [fix for fix in fixes.values() if fix.shift_ns]:
         shift = words.duration(max(abs(fix.shift_ns) for fix in moved))
         error = words.duration(max(fix.error_ns or 0 for fix in moved))
-        yield f"Clocks differed by up to {shift}. Aligned on collectives, the error left is {error}."
+        yield (
+            f"Clocks differed by up to {shift}. Aligned on collectives, the error left is {error}."
+        )
     if adrift := [rank for rank, fix in fixes.items() if fix.error_ns is None and rank is not None]:
         yield f"No collectives matched for {words.ranks(adrift)}, so that clock is not aligned."

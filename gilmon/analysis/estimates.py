@@ -73,7 +73,8 @@ def _slack(ranks: list[RankSummary], steps: Ints) -> Floats | None:
     inside = np.where(torch_knows_more, by_torch, by_marks)
     if not np.isfinite(inside).any():
         return None
-    return np.nan_to_num(inside - np.fmin.reduce(inside, axis=0))
+    slack: Floats = np.nan_to_num(inside - np.fmin.reduce(inside, axis=0))
+    return slack
 
 
 def _project(waits: Floats, size: int) -> list[tuple[int, float]]:

@@ -156,7 +156,8 @@ def _collections(job: Job) -> Iterator[tuple[float, Finding]]:
     place = f" at {words.position(worst.site.stack)}" if worst.site.stack else ""
     message = (
         f"Garbage collection{generation} cost {words.duration(caused_ns)} of waiting, up to "
-        f"{words.duration(worst.max_hold_ns)} at a time. {words.capitalized(words.thread(worst.thread))} "
+        f"{words.duration(worst.max_hold_ns)} at a time. "
+        f"{words.capitalized(words.thread(worst.thread))} "
         f"set it off{place}, but the time goes into walking all long-lived objects. Call "
         "`gc.freeze()` once set-up is done, so that the collector passes them over."
     )

@@ -28,7 +28,8 @@ def gpu_idle(rank: Rank, ledger: Ledger, holder_of_piece: Ints) -> GpuIdle | Non
         idle = gaps(work)[1:-1]
         span_ns += int(work.end.max() - work.start[0])
         idle_ns += int(idle.duration.sum())
-        # Each gap ends with some kernel. Only waits before that kernel's launch can have delayed it.
+        # Each gap ends with some kernel. Only waits before that kernel's launch can have delayed
+        # it.
         wanted = work.value[np.searchsorted(work.start, idle.end)]
         rows = np.searchsorted(launches.value, wanted)
         found = np.append(launches.value, FOREVER)[rows] == wanted

@@ -32,7 +32,7 @@ def find_holders(ledger: Ledger) -> Blame:
     first, pair_of_piece = group(pieces.thread, pieces.label)
     pair_caused = sum_by(pair_of_piece, ledger.caused, len(first))
     pairs = [
-        (thread, process.sites[site], caused)
+        (process.threads[thread].name, process.sites[site], caused)
         for thread, site, caused in zip(
             pieces.thread[first].tolist(),
             pieces.label[first].tolist(),
@@ -53,7 +53,7 @@ def find_holders(ledger: Ledger) -> Blame:
         holders.append(
             Holder(
                 pid=process.facts.pid,
-                thread=process.threads[pairs[rows[0]][0]].name,
+                thread=pairs[rows[0]][0],
                 site=_typical_site(weighted),
                 caused_ns=sum(caused for _, caused in weighted),
                 held_ns=held,
@@ -64,12 +64,11 @@ def find_holders(ledger: Ledger) -> Blame:
                 caused_by_gc_ns=sum(caused for site, caused in weighted if site.cause == "gc"),
             )
         )
-    named = [(process.threads[thread].name, site, caused) for thread, site, caused in pairs]
-    return Blame(holders, holder_of_piece, _flame(named))
+    return Blame(holders, holder_of_piece, _flame(pairs))
 
 
-def _places(pairs: list[tuple[int, Site, float]]) -> list[list[int]]:
-    """Groups the rows of (thread, site, wait) by the user's line.
+def _places(pairs: list[tuple[str, Site, float]]) -> list[list[int]]:
+    """Groups the rows of (thread's name, site, wait) by the user's line.
 
     One line of the user's can stand for a whole framework, so long calls at different lines of a
     library stay apart. Python code, which is spread thinly over many lines, does not.

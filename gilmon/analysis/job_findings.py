@@ -48,15 +48,24 @@ def caveats(job: Job) -> list[Finding]:
         findings.append(Finding("dropped_events", message))
     if cut_short := [rank.rank for rank in job.ranks if not rank.main.facts.complete]:
         whose = f" of {words.ranks(cut_short)}" if job.is_distributed else ""
-        message = f"The recording{whose} is incomplete: the program was killed, ran out of disk, or still runs."
+        message = (
+            f"The recording{whose} is incomplete: the program was killed, ran out of "
+            "disk, or still runs."
+        )
         findings.append(Finding("incomplete", message))
     size = min(max(rank.world_size or 0 for rank in job.ranks), _MAX_WORLD_SIZE)
     missing = set(range(size)) - {rank.rank for rank in job.ranks}
     if missing and job.is_distributed:
-        message = f"There is no trace of {words.ranks(missing)}; the last rank of a step may be among them."
+        message = (
+            f"There is no trace of {words.ranks(missing)}; the last rank of a step may be "
+            "among them."
+        )
         findings.append(Finding("incomplete", message))
     elif missing:
-        message = f"This is {words.ranks([job.ranks[0].rank])} of {size}, with no trace of {words.ranks(missing)}."
+        message = (
+            f"This is {words.ranks([job.ranks[0].rank])} of {size}, with no trace of "
+            f"{words.ranks(missing)}."
+        )
         findings.append(
             Finding("incomplete", f"{message} Report on all ranks' files to compare them.")
         )
@@ -118,7 +127,8 @@ def _stragglers(job: Job) -> Iterator[Finding]:
             yield Finding(
                 "straggler",
                 f"Rank {rank} came last in {times[rank, cause]:,} of "
-                f"{words.counted(len(job.stragglers), 'step')}, by {words.duration(late_ns)} in all "
+                f"{words.counted(len(job.stragglers), 'step')}, by "
+                f"{words.duration(late_ns)} in all "
                 f"({words.percent(late_ns / total_ns)} of the job's time): {_CAUSE_WORDS[cause]}. "
                 f"With {words.counted(others, 'other rank')} waiting, that is "
                 f"{words.duration(late_ns * others)} of idle ranks.",
@@ -177,7 +187,8 @@ def _starved(job: Job) -> Iterator[Finding]:
         ]
         if threads:
             message = (
-                f"{words.counted(len(threads), 'worker')} spent {_queued_share(threads)} of the time "
+                f"{words.counted(len(threads), 'worker')} spent "
+                f"{_queued_share(threads)} of the time "
                 "ready to run but without a core, which is not the GIL. More workers will not help "
                 "without more CPUs."
             )

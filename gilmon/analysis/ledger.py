@@ -4,7 +4,7 @@ import numpy as np
 
 from gilmon.analysis.summary import ProcessSummary, ThreadSummary
 from gilmon.intervals import Coverage, gaps, intersect, max_by, sum_by, union
-from gilmon.model import Activity, Floats, Mask, Process, Spans
+from gilmon.model import Activity, Floats, Ints, Mask, Process, Spans
 
 # gilmon's helper threads are named like this.
 HELPER_PREFIX = "gilmon-"
@@ -47,41 +47,34 @@ class Ledger:
         lengths = sum_by(self.waits.value, self.waits.duration, len(process.waits))
         kept = sum_by(self.waits.value, self._held_during(self.waits), len(process.waits))
         waiter = process.waits.thread
-        columns = zip(
-            sum_by(holds.thread, held, count),
-            sum_by(waiter, lengths, count),
-            sum_by(waiter, kept, count),
-            max_by(waiter, kept, count),
-            sum_by(holds.thread, holds.label, count),
-            np.bincount(waiter[lengths > 0], minlength=count),
-            max_by(waiter, lengths, count),
-            strict=True,
-        )
+        figures = {
+            "held_ns": sum_by(holds.thread, held, count),
+            "waited_ns": sum_by(waiter, lengths, count),
+            "kept_waiting_ns": sum_by(waiter, kept, count),
+            "longest_kept_ns": max_by(waiter, kept, count),
+            "acquisitions": sum_by(holds.thread, holds.label, count),
+            "waits": sum_by(waiter, np.sign(lengths), count),
+            "max_wait_ns": max_by(waiter, lengths, count),
+        }
         lives = Spans.of(0, [t.start for t in process.threads], [t.end for t in process.threads])
+        life = lives.duration - own_work.within(lives)
         threads = [
             ThreadSummary(
-                thread.tid,
-                thread.name,
-                bool(is_victim),
-                int(life),
-                *(round(figure) for figure in figures),  # type: ignore[call-arg]
+                tid=thread.tid,
+                name=thread.name,
+                is_victim=bool(self.victims[index]),
+                life_ns=int(life[index]),
                 run_queue_ns=thread.run_queue_ns,
                 cpu_ns=thread.cpu_ns,
+                **{name: round(column[index]) for name, column in figures.items()},
             )
-            for thread, is_victim, hidden, life, figures in zip(
-                process.threads,
-                self.victims,
-                self._hidden,
-                lives.duration - own_work.within(lives),
-                columns,
-                strict=True,
-            )
-            if not hidden
+            for index, thread in enumerate(process.threads)
+            if not self._hidden[index]
         ]
         own_ns = int(self.own_work.duration.sum())
         return ProcessSummary(process.facts, process.start, process.end, threads, own_ns)
 
-    def _held_during(self, waits: Spans) -> Floats:
+    def _held_during(self, waits: Spans) -> Ints:
         """How long some thread held the GIL in each of these."""
         blame = self.process.blame
         exact = blame.value == blame.duration
@@ -89,6 +82,5 @@ class Ledger:
         folded = blame[~exact]
         before = np.append(0, np.cumsum(folded.value))
         first, last = (np.searchsorted(folded.start, times) for times in (waits.start, waits.end))
-        return (Coverage(blame[exact]).within(waits) + before[last] - before[first]).astype(
-            np.float64
-        )
+        held: Ints = Coverage(blame[exact]).within(waits) + before[last] - before[first]
+        return held

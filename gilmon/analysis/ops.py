@@ -17,7 +17,7 @@ _BACKWARD = "backward"
 
 
 def _outermost(ops: Spans) -> Spans:
-    ops = ops[np.lexsort((-ops.end, ops.start))]
+    ops = ops[np.lexsort((ops.label, -ops.end, ops.start))]
     return ops[ops.start >= np.append(0, np.maximum.accumulate(ops.end)[:-1])[: len(ops)]]
 
 

@@ -12,7 +12,8 @@ from gilmon.analysis.summary import RankSummary, Syncs
 from gilmon.model import Floats, Ints
 
 _CAUSES = ("gil", "gc", "data", "cpu")
-# A cause is named if what the rank lost to it, beyond what the others did, is this much of the delay.
+# A cause is named if what the rank lost to it, beyond what the others did, is this much of the
+# delay.
 _EXPLAINS = 0.4
 
 
@@ -51,7 +52,8 @@ def _compare(numbers: list[int], syncs: list[Syncs]) -> list[tuple[int, Straggle
     steps = np.unique(np.concatenate([np.array(one.step, np.int64) for one in syncs]))
     inside = step_matrix(steps, [(one.step, one.inside) for one in syncs])
     witnesses = np.isfinite(inside).sum(axis=0)
-    steps, inside, witnesses = (a[..., witnesses >= 2] for a in (steps, inside, witnesses))
+    shared = witnesses >= 2
+    steps, inside, witnesses = steps[shared], inside[:, shared], witnesses[shared]
     if not len(steps):
         return []
     last, columns = np.nanargmin(inside, axis=0), np.arange(len(steps))

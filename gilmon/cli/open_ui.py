@@ -56,7 +56,8 @@ def main(arguments: argparse.Namespace) -> int:
             port = server.server_port
             notify(
                 "open that address in a browser; from another machine, forward the port first with "
-                f"`ssh -L {port}:127.0.0.1:{port}`. This ends once the trace is loaded, or on Ctrl-C."
+                f"`ssh -L {port}:127.0.0.1:{port}`. This ends once the trace is "
+                "loaded, or on Ctrl-C."
             )
             server.serve_until_fetched()
     return 0

@@ -68,7 +68,7 @@ _RAW_EVENTS = msgspec.json.Decoder(list[msgspec.Raw])
 
 def decode_events(text: bytes | bytearray, kind: type[E]) -> list[E]:
     """Raises msgspec.DecodeError unless `text` is JSON. Oddly typed events are passed over."""
-    array = b"[%b]" % text
+    array = b"".join((b"[", text, b"]"))
     try:
         return msgspec.json.decode(array, type=list[kind], strict=False)  # type: ignore[valid-type]
     except msgspec.ValidationError:
@@ -82,7 +82,11 @@ def decode_events(text: bytes | bytearray, kind: type[E]) -> list[E]:
 
 def as_dicts(text: bytes | bytearray) -> list[dict[str, Any]]:
     """The events of a batch with all their keys."""
-    return [event for event in _ANY_EVENTS.decode(b"[%b]" % text) if isinstance(event, dict)]
+    return [
+        event
+        for event in _ANY_EVENTS.decode(b"".join((b"[", text, b"]")))
+        if isinstance(event, dict)
+    ]
 
 
 def nanoseconds(microseconds: Floats) -> Ints:

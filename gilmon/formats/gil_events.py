@@ -207,7 +207,10 @@ class GilEvents:
             self._stamps(self._relative(arrival)),
             strict=True,
         ):
-            common = f'"cat":"{events.HANDOFF}","name":"GIL","id":{next(self._flow_ids)},"pid":{self._pid}'
+            common = (
+                f'"cat":"{events.HANDOFF}","name":"GIL","id":{next(self._flow_ids)},'
+                f'"pid":{self._pid}'
+            )
             yield f'{{"ph":"s",{common},"tid":{self._rows[holder]},"ts":{leaves}}}'
             yield f'{{"ph":"f","bp":"e",{common},"tid":{self._rows[waiter]},"ts":{arrives}}}'
 
@@ -231,7 +234,9 @@ class GilEvents:
             self._extra_rows[row] = thread, title
             openings[thread] = self._opening(category, row)
         for (thread, ts, dur), ending in zip(self._times(spans), endings, strict=False):
-            yield f'{openings[thread]}{ts},"dur":{dur},"name":{ending}"tid":{self._tids[thread]}}}}}'
+            yield (
+                f'{openings[thread]}{ts},"dur":{dur},"name":{ending}"tid":{self._tids[thread]}}}}}'
+            )
 
     def _activities(self) -> Iterator[str]:
         spans = self._process.activities
@@ -261,7 +266,10 @@ class GilEvents:
 
     def _metadata_event(self, name: str, tid: int, args: object) -> str:
         ts = next(self._stamps(self._relative(np.array([self._process.start]))))
-        return f'{{"ph":"M","name":"{name}","pid":{self._pid},"tid":{tid},"ts":{ts},"args":{_json(args)}}}'
+        return (
+            f'{{"ph":"M","name":"{name}","pid":{self._pid},"tid":{tid},"ts":{ts},'
+            f'"args":{_json(args)}}}'
+        )
 
     def _row_name(self, row: int, index: int, title: str) -> Iterator[str]:
         thread = self._process.threads[index]

@@ -1,4 +1,5 @@
-"""Makes sense of the invalid JSON that Kineto writes: it does not escape the strings it is given."""
+"""Makes sense of the invalid JSON that Kineto writes: it does not escape the strings it is
+given."""
 
 import json
 import math

@@ -1,5 +1,6 @@
 """Steps and timed spans, from a spool's marks."""
 
+import itertools
 from dataclasses import dataclass
 
 import numpy as np
@@ -37,7 +38,7 @@ def activities(marks: Marks, start: int, end: int) -> Spans:
     marks = marks[np.lexsort((marks.value, marks.tid))]
     bounds = np.append(np.flatnonzero(run_starts(marks.tid, marks.value)), len(marks.time))
     tables = []
-    for first, last in zip(bounds[:-1], bounds[1:], strict=True):
+    for first, last in itertools.pairwise(bounds):
         time = marks.time[first:last]
         depth = np.cumsum(np.where(marks.kind[first:last] == Mark.SPAN_BEGIN, 1, -1))
         depth -= np.minimum(np.minimum.accumulate(depth), 0)  # An end may have no beginning.

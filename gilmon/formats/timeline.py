@@ -108,7 +108,8 @@ def _pair_waits(events: Events) -> tuple[Spans, Ints]:
 
 
 def _fold(holds: Spans, exact: Mask, waiters: Coverage, bucket_ns: int) -> Spans:
-    """Joins each thread's successive holds, other than `exact` ones, while no wait begins or ends."""
+    """Joins each thread's successive holds, other than `exact` ones, while no wait begins or
+    ends."""
     if not len(holds):
         return holds
     stretch = waiters.stretch(holds.start)

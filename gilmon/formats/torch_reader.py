@@ -58,8 +58,11 @@ class TorchReader:
 
     def result(self) -> TorchEvents:
         lanes = [(lane_id(pid), lane_id(tid)) for pid, tid in self._lanes.in_order()]
-        tables = {name: Spans.join(self._tables.pop(name)[::-1]) for name in list(self._tables)}
-        torch = TorchEvents(lanes, self._names.in_order(), **tables)
+        # In alphabetical order, so that no tie is broken by the order of events in a file.
+        names, renumbered = np.unique(np.array(self._names.in_order(), object), return_inverse=True)
+        joined = {name: Spans.join(self._tables.pop(name)) for name in list(self._tables)}
+        tables = {name: replace(t, label=renumbered[t.label]) for name, t in joined.items()}
+        torch = TorchEvents(lanes, names.tolist(), **tables)
         if (are_regions := torch.named(torch.ops, *_REGION_NAMES)).any():
             torch.regions = Spans.join([torch.regions, torch.ops[are_regions]])
             torch.ops = torch.ops[~are_regions]

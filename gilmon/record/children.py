@@ -164,7 +164,8 @@ def note_earlier_children() -> None:
     ):
         message = (
             f"{count} child process{'es' if count > 1 else ''} (persistent DataLoader workers, for "
-            "one) started before the trace and went unrecorded. Start tracing before the first epoch."
+            "one) started before the trace and went unrecorded. Start tracing before "
+            "the first epoch."
         )
         native.add_notes(notice("unrecorded_workers", message))
 

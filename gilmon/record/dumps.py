@@ -15,7 +15,8 @@ _TIMEOUT_SECONDS = 300
 
 
 def dump(source: SpoolFolder, path: Path, since_ns: int) -> None:
-    """The work is done by another process: here it would hold the very GIL that is being watched."""
+    """The work is done by another process: here it would hold the very GIL that is being
+    watched."""
     snapshot = SpoolFolder.create(source.path / "snapshot")
     try:
         with writing(path):

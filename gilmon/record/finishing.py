@@ -28,7 +28,8 @@ def finish(folder: SpoolFolder, path: Path, whole: bool) -> bytes | None:
         kept = _keep(folder)
         if whole:
             notify(
-                f"{path.name} was not written ({reason_of(error)}). The recording and torch's events "
+                f"{path.name} was not written ({reason_of(error)}). The recording and "
+                "torch's events "
                 f"are in {kept}; `gilmon report` and `gilmon merge` read that folder."
             )
         if isinstance(error, Exception):

@@ -1,4 +1,5 @@
-"""From Python 3.12, os.fork() warns if the process has other threads. Ours must not set that off."""
+"""From Python 3.12, os.fork() warns if the process has other threads. Ours must not set that
+off."""
 
 import contextlib
 import os

@@ -23,7 +23,10 @@ def limitations() -> Iterator[str]:
     if able["cpu_stack_obstacle"]:
         yield f"A holder on the CPU has no native stack: {able['cpu_stack_obstacle']}."
     if not able["syscalls"]:
-        yield "A blocked holder has no native stack or system call: /proc/self/task/*/syscall is unreadable."
+        yield (
+            "A blocked holder has no native stack or system call: "
+            "/proc/self/task/*/syscall is unreadable."
+        )
     if not able["scheduler"]:
         yield "There are no CPU or run-queue times: /proc/self/task/*/schedstat is unreadable."
     if able["subinterpreters"]:

@@ -1,4 +1,5 @@
-"""Marks optimizer steps, batches and collectives, so that a job is explained without torch.profiler."""
+"""Marks optimizer steps, batches and collectives, so that a job is explained without
+torch.profiler."""
 
 import contextlib
 import functools

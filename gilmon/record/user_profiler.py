@@ -25,7 +25,8 @@ class UserProfiler:
             raise GilmonError(
                 "the profiler has been started already; hand gilmon an unstarted one."
             )
-        self._profile, self._folder, self._pid = profile, folder, os.getpid()
+        self._profile: Any = profile
+        self._folder, self._pid = folder, os.getpid()
         self._trace_path = trace_path
         self._cleanup = ExitStack()
         self._recording = False
@@ -118,5 +119,6 @@ class UserProfiler:
             write_recording(contents, Path(os.path.abspath(path)))
         except Exception as error:
             notify(
-                f"{path} was not written ({reason_of(error)}); gilmon's own trace will have its events."
+                f"{path} was not written ({reason_of(error)}); gilmon's own trace "
+                "will have its events."
             )

@@ -35,14 +35,19 @@ def page(job: Job, top: int) -> str:
     return (
         '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
-        f'<title>gilmon report</title>{_style()}</head>\n<body class="gilmon">{_body(job, top)}</body></html>\n'
+        '<meta http-equiv="Content-Security-Policy" content="default-src \'none\'; '
+        "style-src 'unsafe-inline'\">"
+        f'<title>gilmon report</title>{_style()}</head>\n<body class="gilmon">'
+        f"{_body(job, top)}</body></html>\n"
     )
 
 
 def fragment(job: Job) -> str:
     """For a notebook."""
-    return f'{_style()}<div class="gilmon tex2jax_ignore mathjax_ignore">{_body(job, DEFAULT_TOP)}</div>'
+    return (
+        f'{_style()}<div class="gilmon tex2jax_ignore mathjax_ignore">'
+        f"{_body(job, DEFAULT_TOP)}</div>"
+    )
 
 
 def _style() -> str:

@@ -25,7 +25,10 @@ def text(name: str) -> str:
 
 
 def _svg(label: str, height: float, parts: list[str]) -> str:
-    return f'<svg role="img" aria-label="{label}" viewBox="0 0 {_WIDTH} {height:.0f}">{"".join(parts)}</svg>'
+    return (
+        f'<svg role="img" aria-label="{label}" viewBox="0 0 {_WIDTH} {height:.0f}">'
+        f"{''.join(parts)}</svg>"
+    )
 
 
 def _rect(
@@ -33,7 +36,8 @@ def _rect(
 ) -> str:
     shade = f' fill-opacity="{opacity:.2f}"' if opacity < 1 else ""
     return (
-        f'<rect class="{kind}" x="{x:.1f}" y="{y:.1f}" width="{width:.1f}" height="{height:.1f}"{shade}>'
+        f'<rect class="{kind}" x="{x:.1f}" y="{y:.1f}" width="{width:.1f}" '
+        f'height="{height:.1f}"{shade}>'
         f"<title>{text(tip)}</title></rect>"
     )
 
@@ -109,7 +113,10 @@ def step_chart(job: Job) -> str:
     ]
     for index, some in enumerate(bins):
         row = some.start + int(duration[some].argmax())
-        tip = f"step {steps[row]}: {words.duration(duration[row])}, GIL wait {words.duration(wait[row])}"
+        tip = (
+            f"step {steps[row]}: {words.duration(duration[row])}, GIL wait "
+            f"{words.duration(wait[row])}"
+        )
         for kind, value in (("step", duration[row]), ("wait", min(wait[row], duration[row]))):
             bar = height * value / tallest
             parts.append(_rect(kind, _MARGIN + index * width, height - bar, width * 0.85, bar, tip))

@@ -1,4 +1,5 @@
-"""A report as headed tables of text, which the terminal and the HTML page each draw in their way."""
+"""A report as headed tables of text, which the terminal and the HTML page each draw in their
+way."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -146,8 +147,10 @@ def _amplification(job: Job) -> Iterator[str]:
         return
     if job.stragglers:
         yield (
-            f"The average rank waits {duration(estimates.own_wait)} a step for the GIL, and the job "
-            f"loses {duration(estimates.step - estimates.without_gil_wait)}, since all wait for the last."
+            f"The average rank waits {duration(estimates.own_wait)} a step for the "
+            "GIL, and the job "
+            f"loses {duration(estimates.step - estimates.without_gil_wait)}, since "
+            "all wait for the last."
         )
     if estimates.projection:
         costs = ", ".join(f"{duration(wait)} on {size:,}" for size, wait in estimates.projection)
@@ -178,8 +181,10 @@ def _gpu(job: Job, top: int) -> Section | None:
         return None
     gpu = job.gpu
     sentence = (
-        f"The GPU was idle for {duration(gpu.idle_ns)} ({percent(gpu.idle_ns / max(gpu.span_ns, 1))}). "
-        f"For {duration(gpu.during_wait_ns)} of that ({percent(gpu.during_wait_ns / max(gpu.idle_ns, 1))}), "
+        f"The GPU was idle for {duration(gpu.idle_ns)} "
+        f"({percent(gpu.idle_ns / max(gpu.span_ns, 1))}). "
+        f"For {duration(gpu.during_wait_ns)} of that "
+        f"({percent(gpu.during_wait_ns / max(gpu.idle_ns, 1))}), "
         "the thread that launched its next kernel was waiting for the GIL."
     )
     section = Section("GPU", [sentence], [">Idle", "Held by", "Where"])

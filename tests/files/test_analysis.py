@@ -176,7 +176,10 @@ def test_only_a_wait_before_the_next_launch_explains_a_bubble(box):
     length, start, tid = max(bubbles)
     # The wait begins 5 ms before the GPU runs dry, and ends half way to the next launch.
     stall = (start / 1000 - 5, (start + length / 2) / 1000)
-    for waiter, expected in ((tid, length / 2000), (12345, 0)):
+    inside = [
+        min(t + n, stall[1] * 1000) - max(t, stall[0] * 1000) for n, t, by in bubbles if by == tid
+    ]
+    for waiter, expected in ((tid, sum(us for us in inside if us > 0) / 1000), (12345, 0)):
         made_up.write(box / "gil.json", public_traces.recording_for(trace, [stall], waiter))
         box.gilmon("merge", public_traces.FOLDER / name, "gil.json", "-o", "merged.json")
         report = box.report("merged.json")

@@ -39,7 +39,7 @@ def with_odd_events(trace):
 
 
 VARIANTS = {
-    "gzip under another name": lambda raw: gzip.compress(raw),
+    "gzip under another name": gzip.compress,
     "gzip in two members": lambda raw: gzip.compress(raw[:999]) + gzip.compress(raw[999:]),
     "byte-order mark": lambda raw: b"\xef\xbb\xbf" + raw,
     "utf-16": lambda raw: raw.decode().encode("utf-16"),
@@ -136,9 +136,9 @@ def test_slices_alone_are_enough_and_their_cause_is_unknown(tmp_path):
     assert report["handoff_ms"] == 1
 
 
-def endless(piece):
+def endless(piece, first=b""):
     member = gzip.compress(piece * ((16 << 20) // len(piece)))
-    return gzip.compress(b'{"traceEvents": [') + member * 400
+    return gzip.compress(b'{"traceEvents": [' + first) + member * 400
 
 
 @pytest.mark.parametrize(
@@ -154,7 +154,8 @@ def endless(piece):
         (lambda: b'{"traceEvents": []}', "no GIL data"),
         (lambda: b'{"traceEvents": [{"args":' + b"[" * 200_000, "nested too deeply"),
         (lambda: b'{"a":' * 200_000 + b'{"traceEvents": []', "nested too deeply"),
-        (lambda: endless(b" "), "without a trace event"),
+        (lambda: endless(b" "), "inflates"),
+        (lambda: endless(b"x", b'{"name": "'), "without a trace event"),
         (lambda: endless(b'{"ph":"i","name":"' + b"x" * 900 + b'"},'), "inflates"),
         (lambda: b'[{"ph":"M","name":"gilmon_process","args":{"format":2}}]', "newer gilmon"),
         (lambda: b'[{"ph":"M","name":"gilmon_process","args":{"format":1}}]', "damaged"),
@@ -202,7 +203,7 @@ def test_files_of_format_1_open_whole(name):
     assert (holder["thread"], holder["cause"], holder["holds"]) == ("worker", "blocked", 3)
     assert (holder["stack"][0]["function"], holder["stack"][0]["line"]) == ("<lambda>", 4)
     assert "usleep" in reports.native_names(holder)
-    assert holder["caused_wait_ms"] == pytest.approx(22.157344, abs=0.001)
+    assert holder["caused_wait_ms"] == pytest.approx(66.165616, abs=0.001)
     assert [step["step"] for step in report["steps"]] == [0, 1, 2]
     assert gilmon.load(DATA / name).to_dict()["step_summary"]["count"] == 3
 

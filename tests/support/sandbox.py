@@ -14,6 +14,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 PROGRAMS = ROOT / "tests" / "programs"
+# The interpreter under test, where that cannot be the one that runs pytest.
+PYTHON = os.environ.get("GILMON_TEST_PYTHON", sys.executable)
 # Under emulation everything takes longer.
 TIMEOUT = 120 * float(os.environ.get("GILMON_TEST_SLOWDOWN", "1"))
 
@@ -48,7 +50,7 @@ class Sandbox:
     def __truediv__(self, name):
         return self.folder / name
 
-    def start(self, *arguments, command=(sys.executable,)):
+    def start(self, *arguments, command=(PYTHON,)):
         process = subprocess.Popen(
             [*command, *map(str, arguments)],
             cwd=self.folder,

@@ -1,0 +1,1 @@
+"""Measures what docs/performance.md states. Run `python -m benchmarks`."""

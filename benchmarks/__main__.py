@@ -1,0 +1,35 @@
+"""Runs the benchmarks and prints their tables as Markdown."""
+
+import argparse
+import os
+import platform
+import tempfile
+from pathlib import Path
+
+from benchmarks import estimates, overhead, peers, reading, scale
+
+SUITES = {
+    "overhead": overhead.run,
+    "peers": peers.run,
+    "reading": reading.run,
+    "scale": scale.run,
+    "estimates": estimates.run,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}")
+    chosen = parser.parse_args().suites or list(SUITES)
+    if unknown := set(chosen) - set(SUITES):
+        parser.error(f"no such suite: {', '.join(unknown)}")
+    print(f"Python {platform.python_version()}, {platform.platform()}, {os.cpu_count()} CPUs")
+    for name in chosen:
+        print(f"\n## {name}\n", flush=True)
+        with tempfile.TemporaryDirectory(prefix="gilmon-bench-") as folder:
+            for cells in SUITES[name](Path(folder)):
+                print(f"| {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,109 @@
+"""What recording costs the program: alternating pairs of untraced and traced runs."""
+
+import statistics
+import time
+from pathlib import Path
+from typing import Any
+
+import gilmon
+from benchmarks import workloads
+from benchmarks.harness import Rows, apart, ratios, spread
+
+
+def pairs(workload: str, count: int, tool: str = "gil") -> list[list[float]]:
+    work = getattr(workloads, workload)
+    workloads.add_idle_thread()
+    work()
+
+    def traced() -> float:
+        if tool == "torch":
+            import torch
+
+            with torch.profiler.profile():
+                return float(work())
+        profiler = "auto" if tool == "both" else None
+        with gilmon.trace(profiler=profiler, calls=tool == "calls") as t:
+            seconds = float(work())
+        if t.report().to_dict()["dropped_events"]:
+            raise RuntimeError("events were dropped")
+        return seconds
+
+    traced()
+    # Each goes first in half of the pairs.
+    return [[work(), traced()] if i % 2 else [traced(), work()][::-1] for i in range(count)]
+
+
+def second_thread() -> list[float]:
+    alone = statistics.median(workloads.bare_release() for _ in range(9))
+    workloads.add_idle_thread()
+    return [workloads.bare_release() - alone for _ in range(9)]
+
+
+def starts() -> list[float]:
+    times = []
+    for _ in range(2):
+        tracing, began = gilmon.trace(), time.perf_counter()
+        tracing.start()
+        times.append(time.perf_counter() - began)
+        tracing.stop()
+    return times
+
+
+def endings(count: int) -> list[list[float]]:
+    """torch's stop and export, and the rest of gilmon's stop(), after small transformer steps."""
+    import torch
+
+    spent = [0.0]
+
+    def timing(method: Any) -> Any:
+        def timed(*arguments: Any) -> Any:
+            spent[0] -= time.perf_counter()
+            result = method(*arguments)
+            spent[0] += time.perf_counter()
+            return result
+
+        return timed
+
+    for name in ("stop_trace", "export_chrome_trace"):
+        setattr(torch.profiler.profile, name, timing(getattr(torch.profiler.profile, name)))
+    model, results = torch.nn.TransformerEncoderLayer(32, 2, 64), []
+    for _ in range(count):
+        with gilmon.trace() as t:
+            for _ in range(150):
+                model(torch.ones(8, 2, 32)).sum().backward()
+                t.step()
+            spent[0], began = 0, time.perf_counter()
+        results.append([spent[0], time.perf_counter() - began - spent[0]])
+    return results
+
+
+def run(folder: Path) -> Rows:
+    def ratio(workload: str, count: int, tool: str = "gil") -> tuple[str, str]:
+        measured = apart(folder, pairs, workload, count, tool).json
+        untraced = statistics.median(pair[0] for pair in measured)
+        size = f"{untraced * 1e9:.0f} ns" if untraced < 1e-5 else f"{untraced * 1e3:.1f} ms"
+        return size, spread(ratios(measured), digits=3)
+
+    yield "Python call loop", *ratio("call_loop", 41)
+    bare = apart(folder, pairs, "bare_release", 21).json
+    added = [1e9 * (traced - untraced) for untraced, traced in bare]
+    untraced = f"{1e9 * statistics.median(pair[0] for pair in bare):.0f} ns"
+    yield "One bare release and acquire, added", untraced, spread(added, " ns", 1)
+    yield "`os.write`, one thread", *ratio("writes", 31)
+    yield "`os.write`, four threads", *ratio("writes_on_four_threads", 21)
+    yield "Training step, GIL only", *ratio("training", 41)
+    yield "Training step, GIL only, contended", *ratio("contended_training", 31)
+    yield "The victim's wait", *ratio("victims_wait", 11)
+    first, later = zip(
+        *([1e3 * s for s in apart(folder, starts).json] for _ in range(7)), strict=True
+    )
+    yield "`start()`, first in a process", "", spread(first, " ms", 1)
+    yield "`start()`, later", "", spread(later, " ms", 1)
+    ended = apart(folder, endings, 7).json
+    torchs = f"{statistics.median(pair[0] for pair in ended):.2f} s"
+    yield "Our work at the end, against torch's", torchs, spread(ratios(ended))
+    yield "Training step, torch.profiler alone", *ratio("training", 15, "torch")
+    yield "Training step, default (both)", *ratio("training", 15, "both")
+    yield "Python call loop, `calls=True`", *ratio("call_loop", 3, "calls")
+    thread = [1e9 * seconds for seconds in apart(folder, second_thread).json]
+    yield "A second thread, for each release and acquire", "", spread(thread, " ns", 1)

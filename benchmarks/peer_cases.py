@@ -1,0 +1,89 @@
+"""Programs for the peers to profile: `peer_cases.py CASE TOOL`.
+
+In both stalls the function `guilty` keeps the victim waiting, and nothing else does.
+"""
+
+import contextlib
+import ctypes
+import json
+import random
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from benchmarks import workloads
+
+libc = ctypes.PyDLL(None)
+
+
+def _with_victim(guilty: Callable[[], object], rounds: int, pause: float) -> None:
+    def work() -> None:
+        for _ in range(rounds):
+            guilty()
+            time.sleep(pause)
+
+    worker = threading.Thread(target=work)
+    worker.start()
+    while worker.is_alive():
+        time.sleep(0.0005)
+
+
+def decoy() -> None:
+    """The longest holder harms nobody."""
+
+    def harmless() -> None:
+        libc.usleep(1_000_000)
+
+    def guilty() -> None:
+        libc.usleep(20_000)
+
+    harmless()
+    _with_victim(guilty, 25, 0.005)
+
+
+def short_holds() -> None:
+    """The GIL is released on the innocent line that follows."""
+    numbers = [random.Random(seed).random() for seed in range(15_000)]
+
+    def guilty() -> None:
+        sorted(numbers)
+
+    _with_victim(guilty, 300, 0.002)
+
+
+@contextlib.contextmanager
+def profiled(tool: str) -> Iterator[None]:
+    """Tools that attach from outside need nothing here."""
+    with contextlib.ExitStack() as stack:
+        if tool == "gilmon":
+            import gilmon
+
+            stack.enter_context(gilmon.trace("profile.json", profiler=None))
+        elif tool == "viztracer":
+            import viztracer
+
+            stack.enter_context(viztracer.VizTracer(output_file="profile.json", verbose=0))
+        elif tool == "gilknocker":
+            import gilknocker
+
+            knocker = gilknocker.KnockKnock(1000)
+            knocker.start()
+            stack.callback(knocker.stop)
+        elif tool == "with_stack":
+            import torch
+
+            profile = torch.profiler.profile(with_stack=True)
+            if sys.argv[1] != "cost":
+                stack.callback(profile.export_chrome_trace, "profile.json")
+            stack.enter_context(profile)
+        yield
+
+
+if __name__ == "__main__":
+    workloads.add_idle_thread()
+    with profiled(sys.argv[2]):
+        if sys.argv[1] == "cost":
+            print(json.dumps([workloads.call_loop(), workloads.writes()]), flush=True)
+        else:
+            globals()[sys.argv[1]]()

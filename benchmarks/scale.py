@@ -1,0 +1,88 @@
+"""Time and memory at ten times the size: events, ranks, and the profiler's budget."""
+
+import copy
+import os
+import resource
+import threading
+import time
+from pathlib import Path
+
+import gilmon
+from benchmarks import workloads
+from benchmarks.harness import Rows, apart, python
+
+
+def _peak_mib() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def record_events(millions: int, threads: int) -> list[float]:
+    with gilmon.trace(f"events-{millions}-{threads}.json") as t:
+        for _ in range(round(millions * 1e6 / 800_000)):
+            workloads.writes(threads)
+        recording, began = _peak_mib(), time.perf_counter()
+    seconds, dropped = time.perf_counter() - began, t.report().to_dict()["dropped_events"]
+    return [recording, seconds, _peak_mib(), t.path.stat().st_size / 1e6, dropped]
+
+
+def tiny_ops(millions: int) -> list[float]:
+    import torch
+
+    x, before = torch.ones(8), _peak_mib()
+    with gilmon.trace():
+        for _ in range(millions * 10**6):
+            x.add_(1)
+    return [_peak_mib() - before]
+
+
+def simulate_ranks(counts: list[int]) -> list[int]:
+    """Records one real rank of 200 steps, and writes it out again under every rank's number."""
+    import torch
+
+    from gilmon.formats.contents import read_contents
+    from gilmon.merging import write_recording
+
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64))
+    with gilmon.trace("one.json", profiler=None) as t, workloads.holder(2000, 0.005):
+        for _ in range(200):
+            model(torch.ones(64)).sum().backward()
+            threading.Event().wait(0.001)
+            t.step()
+    contents = read_contents(t.path)
+    contents.files = []
+    rank = contents.ranks[0]
+    main = rank.processes[0]
+    for count in counts:
+        os.mkdir(f"ranks-{count}")
+        for number in range(count):
+            main.facts = copy.copy(main.facts)
+            main.facts.rank, main.facts.world_size, main.facts.backend = number, count, "gloo"
+            main.facts.recording, main.facts.host = str(number), f"host {number // 8}"
+            rank.number, rank.world_size = number, count
+            write_recording(contents, Path(f"ranks-{count}/trace.rank{number}.json"))
+    return counts
+
+
+def run(folder: Path) -> Rows:
+    yield "Events", "Peak while recording", "Writing the trace", "Peak then", "File", "Dropped"
+    for threads in (1, 4):
+        for millions in (5, 50):
+            during, seconds, peak, size, dropped = apart(
+                folder, record_events, millions, threads
+            ).json
+            figures = f"{during:.0f} MiB", f"{seconds:.1f} s", f"{peak:.0f} MiB", f"{size:.0f} MB"
+            yield f"{millions} million, {threads} thread(s)", *figures, str(dropped)
+    for millions in (1, 10):
+        added = apart(folder, tiny_ops, millions).json[0]
+        yield f"{millions} million tiny ops, default profiler", f"{added:.0f} MiB added"
+    for count in apart(folder, simulate_ranks, [102, 1024]).json:
+        for title, options in (("stored summaries", []), ("from the events", ["--victim", "Main"])):
+            outcome = python(folder, "-m", "gilmon", "report", f"ranks-{count}", *options)
+            yield (
+                f"{count:,} ranks, {title}",
+                f"{outcome.seconds:.1f} s",
+                f"{outcome.peak_mib:.0f} MiB",
+            )

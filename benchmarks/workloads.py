@@ -1,0 +1,128 @@
+"""The work that is timed. Each returns the seconds that one unit of it took."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+_BARE_LOOP = """
+void *PyEval_SaveThread(void); void PyEval_RestoreThread(void *);
+void cycle(long count) { while (count--) PyEval_RestoreThread(PyEval_SaveThread()); }
+"""
+
+
+def add_idle_thread() -> None:
+    """libc's locks are cheaper in a process that has only ever had one thread."""
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
+
+
+def _timed(work: Callable[[], object], units: int) -> float:
+    began = time.perf_counter()
+    work()
+    return (time.perf_counter() - began) / units
+
+
+def call_loop() -> float:
+    def fibonacci(n: int) -> int:
+        return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+    return _timed(lambda: fibonacci(27), 635_621)
+
+
+@functools.cache
+def _bare_cycle() -> Any:
+    command = ["gcc", "-O2", "-shared", "-fPIC", "-x", "c", "-", "-o", "bare.so"]
+    subprocess.run(command, input=_BARE_LOOP, text=True, check=True)
+    return ctypes.PyDLL("./bare.so").cycle
+
+
+def bare_release() -> float:
+    cycle = _bare_cycle()
+    return _timed(lambda: cycle(ctypes.c_long(1_000_000)), 1_000_000)
+
+
+def writes(threads: int = 1) -> float:
+    count = 400_000 // threads
+
+    def write() -> None:
+        descriptor = os.open(os.devnull, os.O_WRONLY)
+        for _ in range(count):
+            os.write(descriptor, b"x")
+        os.close(descriptor)
+
+    def on_threads() -> None:
+        writers = [threading.Thread(target=write) for _ in range(threads)]
+        for writer in writers:
+            writer.start()
+        for writer in writers:
+            writer.join()
+
+    return _timed(write if threads == 1 else on_threads, count * threads)
+
+
+def writes_on_four_threads() -> float:
+    return writes(4)
+
+
+@contextlib.contextmanager
+def holder(microseconds: int, pause: float) -> Iterator[None]:
+    """Another thread keeps the GIL for a fixed time, again and again."""
+    done, libc = threading.Event(), ctypes.PyDLL(None)
+
+    def hold() -> None:
+        while not done.wait(pause):
+            libc.usleep(microseconds)
+
+    thread = threading.Thread(target=hold)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+@functools.cache
+def _trainer() -> tuple[Any, Any, Any]:
+    import torch
+
+    from examples.train import BATCH, Stripes, make_model
+
+    model = make_model()
+    images = torch.utils.data.Subset(Stripes(), range(45 * BATCH))
+    loader = torch.utils.data.DataLoader(images, batch_size=BATCH, num_workers=1)
+    return model, torch.optim.SGD(model.parameters(), lr=0.01), loader
+
+
+def training() -> float:
+    """The model of examples/train.py. The first steps, in which the worker starts, do not count."""
+    import torch
+
+    model, optimizer, loader = _trainer()
+    stamps = []
+    for images, labels in loader:
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(images), labels).backward()
+        optimizer.step()
+        stamps.append(time.perf_counter())
+    return (stamps[-1] - stamps[4]) / (len(stamps) - 5)
+
+
+def contended_training() -> float:
+    with holder(5000, 0.01):
+        return training()
+
+
+def victims_wait() -> float:
+    """How late a sleeper is, by its own clock, for each 10 ms hold of another thread."""
+    late: list[float] = []
+    with holder(10_000, 0.003):
+        while len(late) < 25:
+            if (overslept := _timed(lambda: time.sleep(0.001), 1) - 0.001) > 0.005:
+                late.append(overslept)
+    return sum(late) / len(late)

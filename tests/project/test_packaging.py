@@ -1,0 +1,93 @@
+"""gilmon installs and runs outside the checkout."""
+
+import shutil
+import subprocess
+import sys
+import tarfile
+
+import pytest
+from support.sandbox import ROOT
+
+BUILD_SECONDS = 900
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, timeout=BUILD_SECONDS, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The working tree as a repository of its own, with nothing that git ignores."""
+    folder = tmp_path_factory.mktemp("repository")
+    for name in run(
+        "git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT
+    ).splitlines():
+        if (ROOT / name).is_file():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, folder / name)
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.org"]
+    for arguments in (["init"], ["add", "."], [*identity, "commit", "-m", "Copy"]):
+        run("git", *arguments, cwd=folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def dist(repository, tmp_path_factory):
+    """`build` makes the wheel from the sdist, so this installs the sdist as pip would."""
+    folder = tmp_path_factory.mktemp("dist")
+    run(sys.executable, "-m", "build", "--outdir", folder, repository)
+    return folder
+
+
+def install_and_use(box, requirement):
+    run(sys.executable, "-m", "venv", box / "env")
+    run(box / "env/bin/pip", "install", requirement)
+    program = box.write("stall(lambda: holding.usleep(30_000))")
+    gilmon = (box / "env/bin/gilmon",)
+    box.finish(box.start("run", "-o", "trace.pftrace", program, command=gilmon))
+    report = box.finish(box.start("report", "trace.pftrace", "--html", "page.html", command=gilmon))
+    assert "worker blocked in" in " ".join(report.out.split())
+    assert "<style>" in (box / "page.html").read_text()
+
+
+def test_from_a_git_url(box, repository):
+    install_and_use(box, f"git+file://{repository}")
+
+
+def test_from_a_wheel_that_auditwheel_has_passed(box, dist):
+    (wheel,) = dist.glob("*.whl")
+    box.shell(f"auditwheel repair --wheel-dir repaired {wheel}")
+    (repaired,) = (box / "repaired").glob("*manylinux*.whl")
+    install_and_use(box, repaired)
+
+
+def test_where_it_cannot_record_it_installs_without_a_compiler(box, dist):
+    with tarfile.open(next(dist.glob("*.tar.gz"))) as archive:
+        archive.extractall(box.folder, filter="data")
+    (source,) = box.folder.glob("gilmon-*")
+    pretend = (
+        "import platform, runpy; platform.machine = lambda: 'mips'; runpy.run_path('setup.py')"
+    )
+    run(sys.executable, "-c", pretend, "build", "--build-lib", box / "built", cwd=source)
+    assert (box / "built/gilmon/cli/report.py").exists()
+    assert not list((box / "built").rglob("*.so"))
+
+
+def test_cibuildwheel_covers_every_supported_interpreter():
+    builds = run(
+        sys.executable,
+        "-m",
+        "cibuildwheel",
+        "--print-build-identifiers",
+        "--platform",
+        "linux",
+        "--archs",
+        "x86_64,aarch64",
+        cwd=ROOT,
+    )
+    wanted = {
+        f"cp3{minor}-manylinux_{cpu}" for minor in range(10, 16) for cpu in ("x86_64", "aarch64")
+    }
+    assert wanted <= set(builds.split())
