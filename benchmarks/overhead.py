@@ -16,6 +16,8 @@ def pairs(workload: str, count: int, tool: str = "gil") -> list[list[float]]:
     work()
 
     def traced() -> float:
+        if tool == "none":
+            return float(work())
         if tool == "torch":
             import torch
 
@@ -50,7 +52,7 @@ def starts() -> list[float]:
 
 
 def endings(count: int) -> list[list[float]]:
-    """torch's stop and export, and the rest of gilmon's stop(), after small transformer steps."""
+    """torch's stop, export and freeing of its events, and the rest of gilmon's stop(), after small transformer steps."""
     import torch
 
     spent = [0.0]
@@ -66,6 +68,8 @@ def endings(count: int) -> list[list[float]]:
 
     for name in ("stop_trace", "export_chrome_trace"):
         setattr(torch.profiler.profile, name, timing(getattr(torch.profiler.profile, name)))
+    # gilmon sets this to None when it is done, and torch's destructors then run.
+    torch.profiler.profile.__setattr__ = timing(object.__setattr__)  # type: ignore[method-assign]
     model, results = torch.nn.TransformerEncoderLayer(32, 2, 64), []
     for _ in range(count):
         with gilmon.trace() as t:
@@ -91,8 +95,10 @@ def run(folder: Path) -> Rows:
     yield "One bare release and acquire, added", untraced, spread(added, " ns", 1)
     yield "`os.write`, one thread", *ratio("writes", 31)
     yield "`os.write`, four threads", *ratio("writes_on_four_threads", 21)
-    yield "Training step, GIL only", *ratio("training", 41)
-    yield "Training step, GIL only, contended", *ratio("contended_training", 31)
+    yield "Training step, no worker", *ratio("uncontended_training", 21)
+    yield "Training step, a worker", *ratio("training", 31)
+    yield "The same, untraced twice: the noise", *ratio("training", 15, "none")
+    yield "Training step, a worker and a holder", *ratio("contended_training", 15)
     yield "The victim's wait", *ratio("victims_wait", 11)
     first, later = zip(
         *([1e3 * s for s in apart(folder, starts).json] for _ in range(7)), strict=True
@@ -102,8 +108,8 @@ def run(folder: Path) -> Rows:
     ended = apart(folder, endings, 7).json
     torchs = f"{statistics.median(pair[0] for pair in ended):.2f} s"
     yield "Our work at the end, against torch's", torchs, spread(ratios(ended))
-    yield "Training step, torch.profiler alone", *ratio("training", 15, "torch")
-    yield "Training step, default (both)", *ratio("training", 15, "both")
+    yield "Training step, torch.profiler alone", *ratio("training", 9, "torch")
+    yield "Training step, default (both)", *ratio("training", 9, "both")
     yield "Python call loop, `calls=True`", *ratio("call_loop", 3, "calls")
     thread = [1e9 * seconds for seconds in apart(folder, second_thread).json]
     yield "A second thread, for each release and acquire", "", spread(thread, " ns", 1)

@@ -88,29 +88,33 @@ def holder(microseconds: int, pause: float) -> Iterator[None]:
 
 
 @functools.cache
-def _trainer() -> tuple[Any, Any, Any]:
+def _trainer(workers: int) -> tuple[Any, Any, Any]:
     import torch
 
-    from examples.train import BATCH, Stripes, make_model
+    from examples.train import BATCH, STEPS, Stripes, make_model
 
     model = make_model()
-    images = torch.utils.data.Subset(Stripes(), range(45 * BATCH))
-    loader = torch.utils.data.DataLoader(images, batch_size=BATCH, num_workers=1)
+    images = torch.utils.data.Subset(Stripes(), range(STEPS * BATCH))
+    loader = torch.utils.data.DataLoader(images, batch_size=BATCH, num_workers=workers)
     return model, torch.optim.SGD(model.parameters(), lr=0.01), loader
 
 
-def training() -> float:
+def training(workers: int = 1) -> float:
     """The model of examples/train.py. The first steps, in which the worker starts, do not count."""
     import torch
 
-    model, optimizer, loader = _trainer()
+    model, optimizer, loader = _trainer(workers)
     stamps = []
     for images, labels in loader:
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(model(images), labels).backward()
         optimizer.step()
         stamps.append(time.perf_counter())
-    return (stamps[-1] - stamps[4]) / (len(stamps) - 5)
+    return (stamps[-1] - stamps[19]) / (len(stamps) - 20)
+
+
+def uncontended_training() -> float:
+    return training(0)
 
 
 def contended_training() -> float:

@@ -89,7 +89,9 @@ class CallTree {
   }
 
   // The thread ran unobserved for a while.
-  void lose_track() { paths_.clear(); }
+  void lose_track() {
+    if (!paths_.empty()) paths_.clear();
+  }
 
   std::unordered_map<PyThreadState*, Py_tracefunc> chained;
 
@@ -167,6 +169,7 @@ CallTree* g_tree = nullptr;
 template <typename Update>
 void update_tree(Update update) {
   if (g_tree == nullptr) return;
+  if (g_marks.in_own_work()) return g_tree->lose_track();  // An export makes millions of calls.
   const int collecting = PyGC_Disable();
   try {
     update(*g_tree);
@@ -177,9 +180,8 @@ void update_tree(Update update) {
 }
 
 int on_profile_event(PyObject* argument, PyFrameObject* frame, int what, PyObject* detail) {
-  Py_tracefunc next = nullptr;
+  const Py_tracefunc next = g_tree != nullptr ? g_tree->chained[PyThreadState_Get()] : nullptr;
   update_tree([&](CallTree& tree) {
-    next = tree.chained[PyThreadState_Get()];
     if (what == PyTrace_CALL) tree.enter_python(frame);
     if (what == PyTrace_RETURN) tree.leave_python(frame);
     if (what == PyTrace_C_CALL) tree.enter_native(frame, detail);
@@ -253,13 +255,12 @@ PyMethodDef g_monitoring_callbacks[] = {
 void start_calls(Outbox& outbox) { g_tree = new CallTree(outbox); }
 
 void chain_profile_functions() {
-  update_tree([](CallTree& tree) {
-    for_each_thread([&](PyThreadState* state) {
-      if (profile_function(state) == kOurProfileFunction) return;
-      if (tree.chained.count(state) != 0) tree.lose_track();
-      tree.chained[state] =
-          reinterpret_cast<Py_tracefunc>(swap_profile_function(state, kOurProfileFunction));
-    });
+  if (g_tree == nullptr) return;
+  for_each_thread([](PyThreadState* state) {
+    if (profile_function(state) == kOurProfileFunction) return;
+    if (g_tree->chained.count(state) != 0) g_tree->lose_track();
+    g_tree->chained[state] =
+        reinterpret_cast<Py_tracefunc>(swap_profile_function(state, kOurProfileFunction));
   });
 }
 

@@ -19,6 +19,7 @@ enum MarkKind : uint32_t {
 
 // The spans of a collection are numbered by its generation; others start above these.
 constexpr uint32_t kGenerations = 3;
+constexpr uint32_t kOwnWork = 3;
 
 struct Mark {
   uint64_t ticks;
@@ -32,10 +33,13 @@ class MarkLog {
   void reset() {
     ring_.reset();
     dropped_ = 0;
+    own_work_depth_ = 0;
   }
 
   bool record(MarkKind kind, uint32_t value) {
     if (!enabled.load(std::memory_order_relaxed)) return false;
+    if (kind == kSpanBegin && value == kOwnWork) ++own_work_depth_;
+    if (kind == kSpanEnd && value == kOwnWork && own_work_depth_ > 0) --own_work_depth_;
     if (ring_.free_space() < decltype(ring_)::kCapacity * 7 / 8) g_events.backlog_bell.ring();
     if (!ring_.has_room_for(1)) {
       dropped_.fetch_add(1, std::memory_order_relaxed);
@@ -56,12 +60,15 @@ class MarkLog {
 
   uint64_t dropped() const { return dropped_.load(std::memory_order_relaxed); }
 
+  bool in_own_work() const { return own_work_depth_ > 0; }
+
   std::atomic<bool> enabled{false};
   std::atomic<int64_t> last_step_ns{0};
 
  private:
   Ring<Mark, 1 << 20> ring_;
   std::atomic<uint64_t> dropped_{0};
+  int own_work_depth_ = 0;
 };
 
 inline MarkLog g_marks;

@@ -279,7 +279,7 @@ bool FrameReader::resolve_frame(const RawFrame& raw, PythonStack& stack) {
 
   // The allocator may hand a new code object and its parts the addresses of a freed one. So an
   // entry that looks the same is trusted only for a fraction of the time that it has proved stable.
-  constexpr int64_t kLongestTrust = 50 * kMillisecond;
+  constexpr int64_t kLongestTrust = kSecond;
   const std::array<uintptr_t, 4> identity{
       address_of(header.co_filename), address_of(header.co_name), address_of(header.co_linetable),
       static_cast<uintptr_t>(header.co_firstlineno)};
@@ -297,6 +297,7 @@ bool FrameReader::resolve_frame(const RawFrame& raw, PythonStack& stack) {
     }
     code.trusted_until_ns = now + std::min((now - code.first_seen_ns) / 32, kLongestTrust);
   }
+  stack.trusted_until_ns = std::min(stack.trusted_until_ns, code.trusted_until_ns);
   if (stack.frames.empty()) stack.instruction = static_cast<uint32_t>(*index);
   const int line = line_at(code.line_table, header.co_firstlineno, *index);
   stack.frames.push_back({code.file, code.function, static_cast<uint32_t>(std::max(line, 0))});

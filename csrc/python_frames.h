@@ -22,6 +22,9 @@ struct RawFrame {
   bool operator==(const RawFrame& other) const {
     return code == other.code && instruction == other.instruction;
   }
+  bool operator<(const RawFrame& other) const {
+    return code != other.code ? code < other.code : instruction < other.instruction;
+  }
 };
 
 struct PythonFrame {
@@ -33,6 +36,8 @@ struct PythonFrame {
 struct PythonStack {
   std::vector<PythonFrame> frames;  // Innermost first.
   uint32_t instruction = 0;
+  // Until then, the same raw frames may be taken for this stack without another look.
+  int64_t trusted_until_ns = INT64_MAX;
 };
 
 struct PythonThread {

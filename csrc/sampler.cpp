@@ -10,8 +10,9 @@ namespace {
 
 constexpr int64_t kInterval = 300 * kMicrosecond;
 constexpr int64_t kIdleInterval = 100 * kMillisecond;
-// Waits come in bursts. Staying awake through one spares each waiter the system call to wake us.
-constexpr int kTurnsBeforeSleep = 3;
+// Most waits are over within one sample. Only one in so many of those is worth a timer and a look
+// at the waiter.
+constexpr uint32_t kBriefWaitsPerLook = 4;
 
 // A short time slice lets the scheduler run us as soon as we wake (Linux 6.12 on), at no more
 // than our share of the CPU. A late sample is a missed hold.
@@ -46,15 +47,15 @@ int64_t Sampler::turn() {
     holder_frames_.clear();
   }
   const int64_t contended_ns = contended_hold_ != 0 ? monotonic_ns() - contended_since_ns_ : 0;
-  if (contended && hold.since != 0) timer_.request(hold.tid);
-  if (contended) sample_waiters();
+  if (contended && hold.since != 0 && (was_contended_ || ++wakeups_ % kBriefWaitsPerLook == 0)) {
+    timer_.request(hold.tid);
+    sample_waiters();
+  }
   watchdog_.check(contended_ns, holder_frames_);
 
-  idle_turns_ = contended ? 0 : idle_turns_ + 1;
+  was_contended_ = contended;
   // A hold of a week must not fill the disk: past 90 ms, each sample stands for 1/300 of it.
-  if (idle_turns_ < kTurnsBeforeSleep)
-    return std::clamp(contended_ns / 300, kInterval, kIdleInterval);
-  idle_turns_ = kTurnsBeforeSleep;
+  if (contended) return std::clamp(contended_ns / 300, kInterval, kIdleInterval);
   timer_.cancel();
   g_events.ring_on_wait = true;
   return g_events.anyone_waits() ? 0 : kIdleInterval;
@@ -76,10 +77,10 @@ void Sampler::sample_holder() {
   const bool unmoved = last_.hold.since == hold.since && last_.frames == *frames;
   Sample sample{when, hold.tid, last_.sample.python_stack, 0, last_.sample.instruction, kRunning};
   if (!unmoved) {
-    const std::optional<PythonStack> stack = reader_.frames.resolve(*frames);
-    if (!stack) return;
-    sample.python_stack = table_.id_of(*stack);
-    sample.instruction = static_cast<uint16_t>(stack->instruction);
+    const auto place = table_.place_of(*frames, reader_.frames);
+    if (!place) return;
+    sample.python_stack = place->stack;
+    sample.instruction = place->instruction;
   }
   if (blocked_in_hold) {
     sample.kind = kBlocked;
@@ -121,8 +122,8 @@ void Sampler::sample_waiters() {
     newest_waiter_ = waiter.since;
     const auto frames = reader_.frames.raw_frames(reinterpret_cast<uintptr_t>(waiter.thread_state));
     if (!frames || !g_events.still_waits(waiter)) continue;
-    if (const std::optional<PythonStack> stack = reader_.frames.resolve(*frames)) {
-      outbox_.add({waiter.since, waiter.tid, table_.id_of(*stack), 0, 0, kWaiter});
+    if (const auto place = table_.place_of(*frames, reader_.frames)) {
+      outbox_.add({waiter.since, waiter.tid, place->stack, 0, 0, kWaiter});
     }
   }
 }

@@ -36,7 +36,8 @@ class Sampler {
   uint64_t contended_hold_ = 0;
   int64_t contended_since_ns_ = 0;
   uint64_t newest_waiter_ = 0;
-  int idle_turns_ = 0;
+  uint32_t wakeups_ = 0;
+  bool was_contended_ = false;
   bool tuned_ = false;
 };
 

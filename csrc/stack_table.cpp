@@ -19,15 +19,28 @@ uint32_t intern(Outbox& outbox, Table& table, const typename Table::key_type& ke
 
 bool StackTable::renew() {
   constexpr size_t kMaxStacks = 8192;
-  if (epoch_ == outbox_.epoch && python_stacks_.size() + native_stacks_.size() < kMaxStacks) {
+  if (epoch_ == outbox_.epoch &&
+      places_.size() + python_stacks_.size() + native_stacks_.size() < kMaxStacks) {
     return false;
   }
   epoch_ = outbox_.epoch;
   python_functions_.clear();
   native_functions_.clear();
+  places_.clear();
   python_stacks_.clear();
   native_stacks_.clear();
   return true;
+}
+
+std::optional<StackTable::Place> StackTable::place_of(const std::vector<RawFrame>& frames,
+                                                      FrameReader& reader) {
+  Place& place = places_[frames];
+  if (monotonic_ns() > place.trusted_until_ns) {
+    const std::optional<PythonStack> stack = reader.resolve(frames);
+    if (!stack) return std::nullopt;
+    place = {id_of(*stack), static_cast<uint16_t>(stack->instruction), stack->trusted_until_ns};
+  }
+  return place;
 }
 
 uint32_t StackTable::id_of(const PythonStack& stack) {

@@ -139,7 +139,7 @@ def _folded(symbols: list[notes.Symbol]) -> tuple[NativeFrame, ...]:
         symbols = symbols[: extensions[-1] + 1]
     frames: list[NativeFrame] = []
     for symbol in symbols:
-        frame = NativeFrame(symbol.function, symbol.library)
+        frame = NativeFrame(_without_cython_mangling(symbol.function), symbol.library)
         if (_INTERPRETER_PLUMBING if symbol.interpreter else _BINDING_PLUMBING).match(
             frame.function
         ):
@@ -149,3 +149,18 @@ def _folded(symbols: list[notes.Symbol]) -> tuple[NativeFrame, ...]:
         else:
             frames.append(frame)
     return tuple(frames)
+
+
+def _without_cython_mangling(function: str) -> str:
+    """__pyx_pw_4h5py_3h5d_9DatasetID_3write is h5py.h5d.DatasetID.write."""
+    prefix = re.match("__pyx_(pw|pf|f)_(?=[1-9])", function)
+    if prefix is None:
+        return function
+    parts, rest = [], function[prefix.end() :]
+    while digits := re.match("[0-9]{1,3}", rest):
+        end = digits.end() + int(digits[0])
+        if rest[end : end + 1] != "_" or end + 1 == len(rest):
+            break
+        parts.append(rest[digits.end() : end])
+        rest = rest[end + 1 :]
+    return ".".join([*parts, rest.lstrip("0123456789")])

@@ -45,6 +45,19 @@ def installed() -> Iterator[None]:
         yield
 
 
+def _waiting_calls() -> list[tuple[Any, str, int]]:
+    """Where a rank waits for the others. Not all_reduce and its kin, which torch.compile knows by
+    identity; they wait through Work.wait."""
+    dist: Any = torch.distributed
+    return [
+        (torch.autograd, "_engine_run_backward", layout.BACKWARD),
+        (dist.Work, "wait", layout.COLLECTIVE),
+        (dist, "_broadcast_coalesced", layout.COLLECTIVE),  # DDP's buffers, before each forward.
+        (dist.Reducer, "_rebuild_buckets", layout.COLLECTIVE),
+        (dist.ProcessGroup, "barrier", layout.BARRIER),
+    ]
+
+
 @contextlib.contextmanager
 def _collectives_marked() -> Iterator[None]:
     """From the moment that there is a process group."""
@@ -54,11 +67,8 @@ def _collectives_marked() -> Iterator[None]:
             if not engine.is_distributed:
                 engine.is_distributed = True
                 stack.callback(setattr, engine, "is_distributed", False)
-                stack.enter_context(_timed(torch.autograd, "_engine_run_backward", layout.BACKWARD))
-                stack.enter_context(_timed(torch.distributed.Work, "wait", layout.COLLECTIVE))
-                stack.enter_context(
-                    _timed(torch.distributed.ProcessGroup, "barrier", layout.BARRIER)
-                )
+                for owner, name, kind in _waiting_calls():
+                    stack.enter_context(_timed(owner, name, kind))
                 native.mark_run_queue()
 
         def noticing(set_default_group: Callable[[Any], None]) -> Callable[[Any], None]:

@@ -64,6 +64,7 @@ def test_the_victims_side_counts_reacquires_by_line(box):
     assert "reacquires x 5.0 ms" in reports.message(report, "convoy")
 
 
+@pytest.mark.emulated
 def test_an_ordinary_lock_is_not_the_gil(box):
     box.python(PROGRAMS / "stalls.py", "ordinary_lock")
     assert box.report()["verdict"] == "not_contended"
@@ -78,6 +79,7 @@ def test_the_run_queue_is_not_the_gil(box):
     assert len(report["processes"][0]["cpus"]) == 1
 
 
+@pytest.mark.emulated
 def test_lines_are_right_in_generators_coroutines_and_odd_files(box):
     box.run("""
         import asyncio
@@ -98,6 +100,7 @@ def test_lines_are_right_in_generators_coroutines_and_odd_files(box):
     assert "<模块 😀>" in {holder["stack"][0]["file"] for holder in holders[:3]}
 
 
+@pytest.mark.emulated
 def test_a_deep_recursion_keeps_both_its_ends(box):
     box.run("""
         def dive(depth):

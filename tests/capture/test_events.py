@@ -7,6 +7,7 @@ import pytest
 from support import reports
 
 
+@pytest.mark.emulated
 def test_every_acquisition_is_counted(box):
     box.run("""
         def release(times):
@@ -25,6 +26,7 @@ def test_every_acquisition_is_counted(box):
     assert report["dropped_events"] == 0
 
 
+@pytest.mark.emulated
 def test_threads_that_ran_before_start_later_or_are_made_by_cpp(box, misbehaving):
     box.run(f"""
         callback = ctypes.CFUNCTYPE(None)(lambda: holding.usleep(5000))
@@ -81,6 +83,7 @@ def test_a_reused_thread_id_is_another_thread(box):
     assert all(thread["held_ms"] >= 5 for thread in same)
 
 
+@pytest.mark.emulated
 def test_holds_never_overlap_and_waits_add_up(box):
     box.run("""
         sys.setswitchinterval(1e-6)
@@ -97,6 +100,7 @@ def test_holds_never_overlap_and_waits_add_up(box):
     )
 
 
+@pytest.mark.emulated
 def test_one_long_wait_is_one_wait_not_one_for_each_switch_interval(box):
     box.run("""
         with gilmon.trace(profiler=None):
@@ -149,6 +153,7 @@ def test_an_overflow_is_counted_and_shown(box, misbehaving):
     assert seen + report["dropped_events"] == pytest.approx(40_000_000, rel=0.001)
 
 
+@pytest.mark.emulated
 def test_past_the_budget_holds_are_folded_and_the_totals_stay_exact(box):
     box.run("""
         getpid = ctypes.CDLL(None).getpid

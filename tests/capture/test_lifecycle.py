@@ -114,6 +114,7 @@ def test_the_self_test_fails_loudly_if_the_hooks_are_cut_off(box, interposers):
     assert box.files() == []
 
 
+@pytest.mark.emulated
 def test_errno_survives_the_hooks(box, misbehaving):
     result = box.run(f"""
         import errno
@@ -124,6 +125,7 @@ def test_errno_survives_the_hooks(box, misbehaving):
     assert result.json is True
 
 
+@pytest.mark.emulated
 def test_start_and_stop_again_and_again_while_threads_wait(box):
     box.run("""
         with beside(lambda: busy(0.001), "a"), beside(lambda: holding.usleep(500), "b"):
@@ -136,6 +138,7 @@ def test_start_and_stop_again_and_again_while_threads_wait(box):
 
 
 @pytest.mark.parametrize("error", ["ValueError", "KeyboardInterrupt"])
+@pytest.mark.emulated
 def test_an_exception_propagates_and_the_trace_is_written(box, error):
     raising = (
         "os.kill(os.getpid(), signal.SIGINT); time.sleep(9)"
@@ -201,6 +204,7 @@ def test_a_second_trace_raises_and_the_first_goes_on(box):
     assert box.report()["verdict"] == "contended"
 
 
+@pytest.mark.emulated
 def test_a_trace_left_running_is_written_at_exit_among_daemon_threads(box):
     result = box.run("""
         gilmon.trace().start()

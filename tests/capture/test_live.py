@@ -8,6 +8,7 @@ import pytest
 from support import reports
 
 
+@pytest.mark.emulated
 def test_a_listener_gets_each_event_in_order(box):
     result = box.run("""
         events, began = [], time.time_ns()
@@ -158,6 +159,7 @@ def test_a_monitors_disk_is_bounded_and_a_dump_still_has_names_and_stacks(box):
     assert reports.thread(report, "MainThread")
 
 
+@pytest.mark.emulated
 def test_calls_are_exact(box):
     box.run("""
         def leaf():

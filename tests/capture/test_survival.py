@@ -41,6 +41,7 @@ def test_the_spool_is_private(box):
     assert stat.S_IMODE((folder / "main.gil").stat().st_mode) == 0o600
 
 
+@pytest.mark.emulated
 def test_a_hold_that_never_ended_is_there_up_to_the_kill(box):
     program = box.write("""
         def hold():

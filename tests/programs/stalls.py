@@ -138,12 +138,12 @@ def large_free(fixed):
     """The last reference goes away on a line that makes no call."""
     fill, size, kept = ctypes.CDLL(None).memset, 128 << 20, {}
 
+    reused = (ctypes.c_char * size)() if fixed else None
+
     def act():
-        if not (fixed and kept):
-            kept[0] = (ctypes.c_char * size)()
+        kept[0] = reused if fixed else (ctypes.c_char * size)()
         fill(kept[0], 1, size)
-        if not fixed:
-            del kept[0]  # CULPRIT
+        del kept[0]  # CULPRIT
 
     ctypes.CDLL(None).prctl(41, 1, 0, 0, 0)  # PR_SET_THP_DISABLE: huge pages are freed at once.
     return act, 6

@@ -18,7 +18,7 @@ from support.sandbox import PROGRAMS, ROOT
         ),
         ("shared_descriptors", "blocked", ["THPStorage_newSharedFd", "dup"], 0.5),
         ("tensor_tolist", "native", ["THPVariable_tolist"], 0.9),
-        ("hdf5_write", "native", ["H5Dwrite"], 0.8),
+        ("hdf5_write", "native", ["h5py.h5d.DatasetID.write"], 0.8),
         ("torch_save", "python", [], 0.9),
     ],
 )
