@@ -52,7 +52,8 @@ def starts() -> list[float]:
 
 
 def endings(count: int) -> list[list[float]]:
-    """torch's stop, export and freeing of its events, and the rest of gilmon's stop(), after small transformer steps."""
+    """torch's stop, export and freeing of its events, and the rest of gilmon's stop(), after
+    small transformer steps."""
     import torch
 
     spent = [0.0]

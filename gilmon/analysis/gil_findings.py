@@ -111,9 +111,9 @@ def _advice_on_native_call(site: Site) -> str:
     in_python = entry.library.startswith(("python", "libpython"))
     if in_python or entry.library.partition(".")[0] in sys.stdlib_module_names:
         return f"{site.native_call} is part of Python and does not release the GIL. {advice}"
-    chain = " > ".join(frame.function for frame in site.native[::-1][:6])
     return (
-        f'{advice} For a bug report: "{entry.function} in {entry.library} keeps the GIL ({chain}). '
+        f'{advice} For a bug report: "{entry.function} in {entry.library} keeps the '
+        f"GIL ({words.native_chain(site)}). "
         'It should release it around any part that touches no Python objects."'
     )
 

@@ -178,7 +178,7 @@ def _flame(named: list[tuple[str, Site, float]]) -> list[tuple[str, float]]:
 
 
 def who_blocks_whom(ledger: Ledger) -> list[tuple[str, str, float]]:
-    threads, waits = ledger.process.threads, ledger.waits
+    threads, waits = ledger.process.threads, ledger.waits[~ledger.hidden[ledger.waits.thread]]
     waited = sum_by(waits.thread, waits.duration, len(threads))
     totals: Counter[tuple[str, str]] = Counter()
     for waiter in np.argsort(-waited, kind="stable")[:_BLOCKING_THREADS].tolist():

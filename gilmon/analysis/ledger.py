@@ -19,13 +19,13 @@ class Ledger:
         self.process = process
         names = [thread.name for thread in process.threads]
         helpers = np.array([name.startswith(HELPER_PREFIX) for name in names], bool)
-        self._hidden = helpers & np.array([name != LISTENER for name in names], bool)
+        self.hidden = helpers & np.array([name != LISTENER for name in names], bool)
         self.victims = victims & ~helpers
         self.own_work = union(
             Spans.join(
                 [
                     process.activities.labelled(Activity.OWN_WORK),
-                    process.holds[self._hidden[process.holds.thread]],
+                    process.holds[self.hidden[process.holds.thread]],
                 ]
             )
         )
@@ -69,7 +69,7 @@ class Ledger:
                 **{name: round(column[index]) for name, column in figures.items()},
             )
             for index, thread in enumerate(process.threads)
-            if not self._hidden[index]
+            if not self.hidden[index]
         ]
         own_ns = int(self.own_work.duration.sum())
         return ProcessSummary(process.facts, process.start, process.end, threads, own_ns)

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from gilmon.model import Frame, Site, user_frame
 
+_NATIVE_FRAMES_SHOWN = 6
+
 
 def duration(nanoseconds: float) -> str:
     for unit, size, limit in (("µs", 1e3, 99.5e3), ("ms", 1e6, 999.5e6), ("s", 1e9, float("inf"))):
@@ -60,6 +62,13 @@ def where(site: Site) -> str:
     """The native function and the line, as far as they are known."""
     native = f"generation {site.generation}" if site.cause == "gc" else site.native_call
     return ", ".join(filter(None, (native, site.frame.place if site.frame else "")))
+
+
+def native_chain(site: Site) -> str:
+    functions = [frame.function for frame in site.native_path]
+    if len(functions) > _NATIVE_FRAMES_SHOWN:
+        functions[3:-2] = ["…"]
+    return " > ".join(functions)
 
 
 def activity(site: Site) -> str:

@@ -10,6 +10,9 @@ from gilmon.formats.spool import Spool
 from gilmon.intervals import run_starts
 from gilmon.model import GRID_NS, Activity, Ints, Mask, Spans
 
+# Blame uses every collection. The trace shows the longest so many.
+COLLECTION_BUDGET = 50_000
+
 
 @dataclass
 class Marks:
@@ -52,6 +55,14 @@ def activities(marks: Marks, start: int, end: int) -> Spans:
         )
     spans = Spans.join(tables)
     return spans[spans.duration > 0].by_start()
+
+
+def with_fewer_collections(spans: Spans) -> Spans:
+    """A program can collect its youngest generation thousands of times a second."""
+    collections = np.flatnonzero(spans.label <= Activity.GC_2)
+    keep = np.ones(len(spans.start), bool)
+    keep[collections[np.argsort(-spans.duration[collections])[COLLECTION_BUDGET:]]] = False
+    return spans[keep]
 
 
 def steps(marks: Marks, spans: Spans, began: int) -> tuple[Spans, bool]:

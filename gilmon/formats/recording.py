@@ -81,6 +81,7 @@ def read_process(path: Path, window: Window | None = None) -> Process:
     )
     process.waits = _with_wait_sites(spool, waits, stacks, table)
     process.blame = _blame(spool, process, stacks, table, calls)
+    process.activities = marks.with_fewer_collections(process.activities)
     if calls:
         slices, process.call_names = calls.slices(start, end)
         process.calls = threads.indexed(slices)

@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, ExitStack
 
 from gilmon.errors import GilmonError, reason_of
 from gilmon.formats import layout
+from gilmon.messages import notify
 from gilmon.record import fork_warning, signals, thread_names
 from gilmon.record.core import native
 from gilmon.record.patches import when_imported
@@ -78,9 +79,12 @@ class _Engine:
             os.register_at_fork(after_in_child=self._reset_after_fork)
 
     def _watch_torch(self, starting: ExitStack) -> None:
-        from gilmon.record import torch_marks
+        try:
+            from gilmon.record import torch_marks
 
-        (self._running if self._users else starting).enter_context(torch_marks.installed())
+            (self._running if self._users else starting).enter_context(torch_marks.installed())
+        except Exception as error:  # This may run inside the program's own `import torch`.
+            notify(f"cannot mark this torch's steps and collectives ({reason_of(error)}).")
 
     def stop_all(self) -> None:
         for stop in self._users[::-1]:

@@ -14,7 +14,6 @@ from gilmon.analysis.words import duration, percent
 from gilmon.model import Frame, Site, user_frame
 
 DEFAULT_TOP = 5
-_NATIVE_FRAMES_SHOWN = 5
 _MINOR_SHARE = 0.01
 # Findings of these kinds say what the recording could not see, and come last.
 _CAVEATS = ("profiler_budget", "profiler", "degraded", "unrecorded_workers", "skipped_file")
@@ -63,10 +62,7 @@ def _where(site: Site) -> Cell:
     if site.stack and site.stack[0] != own:
         lines.append(("" if own else "strong", _line(site.stack[0])))
         lines.append(("code", "" if own else site.stack[0].source))
-    functions = [frame.function for frame in site.native_path]
-    if len(functions) > _NATIVE_FRAMES_SHOWN:
-        functions[2:-2] = ["…"]
-    lines.append(("faint", " > ".join(functions)))
+    lines.append(("faint", words.native_chain(site)))
     return [line for line in lines if line[1]] or [("faint", "no sample")]
 
 

@@ -219,3 +219,20 @@ def test_nccl_kernels_tell_who_came_last(box):
     assert "ranks 2-127" in reports.message(report, "incomplete")
     box.gilmon("merge", "out", "-o", "job.json")
     assert box.report("job.json")["stragglers"] == report["stragglers"]
+
+
+def test_slow_work_shows_progress_on_a_terminal_and_nowhere_else(box):
+    for rank in range(3):
+        process = stalled_loop(rank=rank, world_size=3, recording=str(rank))
+        made_up.write(box / f"trace.rank{rank}.json", process)
+    box.env["TERM"] = "xterm"
+    program = box.write("""
+        import gilmon.messages
+        gilmon.messages._QUIET_SECONDS = 0
+        gilmon.load(".")
+    """)
+    assert box.python(program).err == ""
+    on_terminal = box.python(
+        "-c", f"import pty, sys; pty.spawn([sys.executable, {str(program)!r}])"
+    )
+    assert "Reading ranks" in on_terminal.out

@@ -24,3 +24,9 @@ def test_hooks_and_rings(box, sanitizer, linking):
     # Older sanitizer runtimes cannot cope with a recent kernel's address randomisation.
     result = box.finish(box.start(check, command=("setarch", platform.machine(), "-R")))
     assert (result.out, result.err) == ("all hold\n", "")
+
+
+def test_a_non_pie_executable_whose_own_plt_entry_is_the_functions_address(box):
+    sources = [NATIVE / "hooks_check.cpp", NATIVE / "toy_gil.cpp", *SOURCES]
+    check = build(box / "check", "-fno-pie", "-no-pie", "-I", ROOT / "csrc", *sources)
+    assert box.finish(box.start(command=(check,))).out == "all hold\n"

@@ -25,6 +25,10 @@ PRELUDE = (
 )
 
 
+class ProgramError(Exception):
+    """Not an AssertionError, so that a crash is never tried again."""
+
+
 @dataclass
 class Result:
     status: int
@@ -67,8 +71,9 @@ class Sandbox:
 
     def finish(self, process, status=0, timeout=TIMEOUT):
         out, err = process.communicate(timeout=timeout)
-        if status is not None:
-            assert process.returncode == status, f"{shlex.join(process.args)}\n{out}\n{err}"
+        if status is not None and process.returncode != status:
+            command = shlex.join(map(str, process.args))
+            raise ProgramError(f"{command} ended with {process.returncode}\n{out}\n{err}")
         return Result(process.returncode, out, err)
 
     def python(self, *arguments, status=0, timeout=TIMEOUT):

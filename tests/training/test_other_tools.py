@@ -1,7 +1,8 @@
 import gzip
 import json
 
-from support import made_up, public_traces
+import pytest
+from support import made_up, public_traces, reports
 
 
 @public_traces.needed
@@ -51,3 +52,26 @@ def test_a_compiled_optimizer_keeps_its_graphs(box):
             say([untraced, graphs()])
     """)
     assert result.json[0] == result.json[1] > 0
+
+
+def test_the_native_core_loads_after_torch_has_taken_the_static_tls(box):
+    box.run("""
+        import torch
+        assert "gilmon._native" not in sys.modules
+        with gilmon.trace(profiler=None):
+            stall(lambda: holding.usleep(30_000))
+    """)
+    assert box.report()["verdict"] == "contended"
+
+
+@pytest.mark.parametrize("order", ["tracker, trace", "trace, tracker"])
+def test_beside_memray(box, order):
+    result = box.run(f"""
+        import memray
+        tracker, trace = memray.Tracker("memray.bin", native_traces=True), gilmon.trace()
+        with {order}:
+            stall(lambda: (bytearray(3 << 20), holding.usleep(30_000)), 3)  # CULPRIT
+        say(sum(record.size >= 3 << 20 for record in memray.FileReader("memray.bin").get_allocation_records()))
+    """)
+    assert result.json >= 3
+    assert reports.share(box.report("trace.json", "--victim", "victim")) >= 0.9
