@@ -119,6 +119,13 @@ void bind_records(py::module_& module) {
     if (!callable) throw py::error_already_set();
     return callable;
   });
+  module.def("frozen_instances", [](const py::type& type) {
+    py::list instances;
+    for (void* object : instances_beside(type.ptr())) {
+      instances.append(py::handle(static_cast<PyObject*>(object)));
+    }
+    return instances;
+  });
   module.def("start_calls", [] {
     if (*g_recorder) start_calls((*g_recorder)->outbox);
   });

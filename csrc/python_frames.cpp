@@ -344,6 +344,26 @@ bool gil_is_disabled() {
 #endif
 }
 
+std::vector<void*> instances_beside([[maybe_unused]] void* type) {
+  std::vector<void*> found;
+#ifndef Py_GIL_DISABLED
+  // PyGC_Head, which stands before each object. The list's own head is followed by other fields
+  // of the interpreter, which never equal `type`.
+  struct Link {
+    uintptr_t next_and_flags;
+    uintptr_t previous;
+  };
+  if (PyObject_GC_IsTracked(static_cast<PyObject*>(type)) == 0) return found;
+  Link* const first = static_cast<Link*>(type) - 1;
+  Link* link = first;
+  do {
+    if (reinterpret_cast<PyObject*>(link + 1)->ob_type == type) found.push_back(link + 1);
+    link = reinterpret_cast<Link*>(link->next_and_flags & ~uintptr_t{3});
+  } while (link != first);
+#endif
+  return found;
+}
+
 int last_instruction(void* frame_object) {
 #if PY_VERSION_HEX >= 0x030B0000
   return PyFrame_GetLasti(static_cast<PyFrameObject*>(frame_object));

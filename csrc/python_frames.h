@@ -84,6 +84,9 @@ const char* builtin_function_name(uintptr_t function);
 
 // The rest need the GIL.
 bool gil_is_disabled();
+// The instances of `type` in the same list of the collector as the type itself. After gc.freeze()
+// that is the permanent generation, which the gc module does not show.
+std::vector<void*> instances_beside(void* type);
 int last_instruction(void* frame_object);
 // Sets a thread's C profile function without touching its argument. Only before Python 3.12.
 void* swap_profile_function(void* thread_state, void* function);

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import msgspec
 
-from gilmon.analysis import job_findings
+from gilmon.analysis import job_findings, words
 from gilmon.analysis.copies import without_copies
 from gilmon.analysis.gil_findings import gil_findings
 from gilmon.analysis.job import Finding, Job, analyze
@@ -40,22 +40,37 @@ def load_job(paths: Iterable[str | os.PathLike[str]], victim: str | None, worker
                 if not source.incidental and rank_in_name(source.path) is None:
                     raise
                 findings.append(skipped(source, error))
-            if source.supersedes:
-                message = (
-                    "This is a recording that never finished, newer than "
-                    f"{source.path.name} itself."
+            if source.superseded:
+                what = (
+                    source.path.name
+                    if isinstance(source.location, Path)
+                    else "an unfinished recording"
                 )
+                message = f"This reads {what}, which is newer than {source.superseded.name} itself."
                 findings.append(Finding("incomplete", message))
             advance(1)
     if not summaries:
         raise errors[0]
-    job = build_job(without_copies(summaries, lambda summary: summary.main), findings)
+    summaries = without_copies(summaries, lambda summary: summary.main)
+    if all(source.incidental for source in sources):
+        summaries = _of_latest_job(summaries, findings)
+    job = build_job(summaries, findings)
     if victim is not None and not job.victims and job.verdict != "gil_disabled":
         names = dict.fromkeys(t.name for r in summaries for p in r.processes for t in p.threads)
         raise GilmonError(
             f"no victim's name contains {victim!r}; the threads are {', '.join([*names][:20])}."
         )
     return job
+
+
+def _of_latest_job(summaries: list[RankSummary], findings: list[Finding]) -> list[RankSummary]:
+    """A job leaves the files of a larger one's higher ranks lying in its folder."""
+    sized = [summary for summary in summaries if summary.world_size]
+    size = max(sized, key=lambda summary: summary.main.end).world_size if sized else None
+    if stale := [summary.rank for summary in sized if summary.world_size != size]:
+        message = f"Left out: {words.ranks(stale)} of an earlier job of another size."
+        findings.append(Finding("skipped_file", message))
+    return [summary for summary in summaries if summary.world_size in (None, size)]
 
 
 def skipped(source: Source, error: GilmonError) -> Finding:

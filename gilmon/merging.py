@@ -30,12 +30,9 @@ def write_recording(contents: Contents, path: Path) -> bytes:
 def merge(paths: Iterable[str | os.PathLike[str]], output: str | os.PathLike[str]) -> None:
     target = prepare_output(output)
     sources = find_sources(paths)
-    # The result of an earlier merge into the same folder is not an input.
-    sources = [
-        s for s in sources if not (s.incidental and os.path.abspath(s.path) == str(target))
-    ] or sources
     parts: list[Contents] = []
-    ways: list[tuple[str, list[Syncs]]] = []
+    ways: dict[int, tuple[str, list[Syncs]]] = {}
+    suspects: list[Contents] = []
     with progress("Reading", len(sources) if len(sources) > 1 else 0) as advance:
         for source in sources:
             try:
@@ -46,16 +43,21 @@ def merge(paths: Iterable[str | os.PathLike[str]], output: str | os.PathLike[str
                 notify(skipped(source, error).message)
                 continue
             if len(sources) > 1:
-                ways += map(_reduce_to_collectives, parts[-1].ranks)
+                ways |= {id(rank): _reduce_to_collectives(rank) for rank in parts[-1].ranks}
+            is_output = os.path.abspath(source.path) == str(target)
+            if source.incidental and (is_output or len(parts[-1].ranks) > 1):
+                suspects.append(parts[-1])
             advance(1)
     for file in (file for part in parts for file in part.files if file.source.truncated):
         notify(f"{file.source.path} is cut off; merging what it has.")
     if len(sources) == 1:
         write_recording(parts[0], target)
         return
+    for suspect in suspects:
+        parts = _without_earlier_merge(parts, suspect)
     _join_halves(parts)
     ranks = [rank for part in parts for rank in part.ranks]
-    fixes = _clock_fixes(ranks, ways)
+    fixes = _clock_fixes(ranks, [ways[id(rank)] for rank in ranks])
     recorded = without_copies([r for r in ranks if r.processes], lambda rank: rank.processes[0])
     ranks = recorded + [rank for rank in ranks if not rank.processes]
     ranks.sort(key=lambda rank: (rank.number is None, rank.number or 0))
@@ -83,6 +85,17 @@ def _reduce_to_collectives(rank: Rank) -> tuple[str, list[Syncs]]:
     ways = [collectives.torch_syncs(rank, steps, none), collectives.own_syncs(rank, steps, none)]
     rank.torch = TorchEvents()
     return rank.processes[0].facts.host if rank.processes else "", ways
+
+
+def _without_earlier_merge(parts: list[Contents], suspect: Contents) -> list[Contents]:
+    """A file in the folder is no input if all its recordings are there beside it."""
+
+    def recordings(part: Contents) -> set[str]:
+        return {process.facts.recording for rank in part.ranks for process in rank.processes}
+
+    others = [part for part in parts if part is not suspect]
+    covered = set().union(*map(recordings, others))
+    return others if recordings(suspect) and recordings(suspect) <= covered else parts
 
 
 def _join_halves(parts: list[Contents]) -> None:

@@ -101,8 +101,11 @@ def _advice_on_freeing(culprit: Culprit) -> str:
 
 
 def _advice_on_native_call(site: Site) -> str:
-    advice = "Make the call from another process"
-    advice += "." if site.cause == "blocked" else ", or split it into calls of under a millisecond."
+    advice = "Make the call from another process, or give it less to do."
+    if site.cause != "blocked":
+        advice += (
+            " If you split it into short calls, the stalls get shorter but their total may not."
+        )
     if not site.native or not site.native[-1].library:
         return advice
     entry = site.native[-1]

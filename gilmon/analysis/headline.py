@@ -35,8 +35,8 @@ def headline(job: Job) -> str:
 
 def _innocence(job: Job, name: str) -> str:
     thread = job.victims[0].thread
-    if not thread.waited_ns:
-        return f"{name} never waited for it." if len(job.victims) == 1 else "nobody waited for it."
+    if not thread.kept_waiting_ns:
+        return f"no thread kept {name} waiting."
     share = words.percent(thread.kept_waiting_ns / max(thread.life_ns, 1))
     return (
         f"other threads kept {name} waiting for {share} of its time, and never for more than "

@@ -32,7 +32,7 @@ def trouble(job: Job) -> list[Finding]:
         for process in rank.processes
         for text in process.facts.hangs
     ]
-    return [*_stopped_ranks(job), *hangs]
+    return [*_mixed_runs(job), *_stopped_ranks(job), *hangs]
 
 
 def other_causes(job: Job) -> list[Finding]:
@@ -75,6 +75,15 @@ def caveats(job: Job) -> list[Finding]:
 
 def _of(job: Job, rank: RankSummary, text: str) -> str:
     return words.capitalized(f"{words.ranks([rank.rank])}: {text}") if job.is_distributed else text
+
+
+def _mixed_runs(job: Job) -> Iterator[Finding]:
+    runs = Counter(rank for rank, _ in {(r.rank, r.main.facts.recording) for r in job.ranks})
+    if (most := max(runs.values())) > 1:
+        message = (
+            f"These are {most} separate runs, added together. To compare two, use `gilmon diff`."
+        )
+        yield Finding("mixed_runs", message)
 
 
 def _stopped_ranks(job: Job) -> Iterator[Finding]:

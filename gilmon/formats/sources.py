@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gilmon.errors import GilmonError, UnreadableError, reason_of
@@ -16,8 +16,13 @@ class Source:
     location: Path | SpoolFolder
     # Found in a folder, which may hold other files too, and not named by the user.
     incidental: bool = False
-    # An older trace stands where this recording's would have gone.
-    supersedes: bool = False
+    # An older trace at the path that the user named, which is passed over for this.
+    superseded: Path | None = None
+
+    @property
+    def modified_ns(self) -> int:
+        where = self.location
+        return where.modified_ns if isinstance(where, SpoolFolder) else where.stat().st_mtime_ns
 
     @property
     def path(self) -> Path:
@@ -58,15 +63,17 @@ def _find(path: Path) -> list[Source]:
     except OSError:
         siblings, spools = [], []
     own = [spool for spool in spools if spool.target.name == path.name]
-    if path.exists() or own:
-        return _newest([path] if path.exists() else [], own, False)
+    single = _newest([path] if path.exists() else [], own, False)
     # The path that a job of several ranks was given.
     stem, suffix = split_suffix(path)
     ranked = re.compile(rf"{re.escape(stem)}\.rank\d+{re.escape(suffix)}").fullmatch
     files = [path.with_name(name) for name in siblings if ranked(name)]
-    if found := _newest(files, [spool for spool in spools if ranked(spool.target.name)], True):
-        return found
-    raise UnreadableError(path, "there is no such file")
+    job = _newest(files, [spool for spool in spools if ranked(spool.target.name)], True)
+    if not single and not job:
+        raise UnreadableError(path, "there is no such file")
+    if single and job and single[0].modified_ns < max(source.modified_ns for source in job):
+        return [replace(job[0], superseded=path), *job[1:]]
+    return single or job
 
 
 def _newest(files: list[Path], spools: list[SpoolFolder], incidental: bool) -> list[Source]:
@@ -75,7 +82,7 @@ def _newest(files: list[Path], spools: list[SpoolFolder], incidental: bool) -> l
     for spool in sorted(spools, key=lambda spool: spool.modified_ns):
         target = spool.target
         if not target.is_file() or target.stat().st_mtime_ns < spool.modified_ns:
-            sources[target.name] = Source(spool, incidental, supersedes=target.is_file())
+            sources[target.name] = Source(spool, incidental, target if target.is_file() else None)
     return [sources[name] for name in sorted(sources, key=_natural_order)]
 
 

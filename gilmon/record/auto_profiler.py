@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -22,6 +23,7 @@ from gilmon.record.patches import patched
 # So many interrupts look for a place at which another window could follow.
 _PATIENT_TRIES = 10
 _HAND_OVER_SECONDS = 2.0
+_RETRY_SECONDS = 0.02
 
 _BUDGET_NOTICE = (
     "torch.profiler used up its budget after {seconds:.1f} s; from there on the GIL alone is "
@@ -44,6 +46,7 @@ class AutoProfiler:
         self._profile: Any = None
         self._budget: budget.Budget | None = None
         self._busy = False
+        self._is_abandoned = False
         self._began = time.monotonic()
         self._windows = 0
         self._cleanup = ExitStack()
@@ -63,7 +66,6 @@ class AutoProfiler:
                 self._cleanup.enter_context(patched(module, name, self._giving_way))
         self._cleanup.enter_context(signals.optimizer_stepped.connected(self.step))
         self._budget = budget.Budget(self._thread, self._end_window_if_due)
-        self._cleanup.callback(self._budget.close)
 
     def recording_started(self) -> None:
         native.add_notes(self._notes)
@@ -74,37 +76,68 @@ class AutoProfiler:
         self._end_window_if_due(0)
 
     def stop(self) -> None:
+        watch, self._budget = self._budget, None
         if self._pid != os.getpid():
             # A forked worker inherits the running profiler and would collect for ever. Stopping it
             # would process all the parent's events, so that waits until another needs the room.
-            self._budget = None
             if self._profile is not None:
+                self._abandon()
                 torch.autograd._enable_record_function(False)
             return
-        with self._ending():
-            if self._profile is not None and threading.get_ident() != self._thread:
-                self._close_from_another_thread()
-            else:
-                self._close_window()
+        if watch is not None:
+            watch.close()
+        if self._profile is not None and threading.get_ident() != self._thread:
+            self._close_from_another_thread()
+        elif not torch_state.in_backward():
+            self._close_window()
+        if self._profile is not None:
+            self._abandon()
+            notify("torch.profiler cannot be stopped from here, so its events are missing.")
+            threading.Thread(
+                target=self._keep_trying_to_drop, name="gilmon-stop", daemon=True
+            ).start()
+        elif not self._is_abandoned:
+            self._step_aside()
 
     def make_room(self) -> None:
-        if self._pid == os.getpid():
+        if self._is_abandoned and threading.get_ident() == self._thread:
+            self._drop(wanted_now=True)
+        else:
             self.stop()
-            return
-        with self._ending():
-            inherited, self._profile = self._profile, None
-            if inherited is not None:
-                torch.autograd._enable_record_function(True)
-                torch_state.drop_running_profiler()
-                inherited.profiler.entered = False
 
-    @contextlib.contextmanager
-    def _ending(self) -> Iterator[None]:
+    def _step_aside(self) -> None:
         if AutoProfiler.running is self:
             AutoProfiler.running = None
-        self._budget = None
-        with self._cleanup:
-            yield
+        self._cleanup.close()
+
+    def _abandon(self) -> None:
+        """It runs on, but is never exported: that would crash once another profiler has run."""
+        self._profile.profiler.entered = False
+        self._profile, self._is_abandoned = None, True
+
+    def _drop(self, wanted_now: bool = False) -> None:
+        """On the profiler's own thread."""
+        if not self._is_abandoned or torch_state.in_backward():
+            return
+        # Stopping ours would also stop one that another thread has started since.
+        must_wait = not wanted_now and torch_state.any_profiler_is_prepared()
+        torch.autograd._enable_record_function(not must_wait)
+        if not must_wait:
+            self._is_abandoned = False
+            torch_state.drop_running_profiler()
+            self._step_aside()
+
+    def _keep_trying_to_drop(self) -> None:
+        tried = threading.Semaphore(0)
+
+        def attempt() -> None:
+            self._drop()
+            tried.release()
+
+        while self._is_abandoned and self._thread in sys._current_frames():
+            with interrupts.requested(self._thread, attempt):
+                tried.acquire(timeout=_HAND_OVER_SECONDS)
+            time.sleep(_RETRY_SECONDS)
 
     def _giving_way(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
@@ -188,13 +221,6 @@ class AutoProfiler:
         with interrupts.requested(self._thread, close):
             if not closed.wait(_HAND_OVER_SECONDS) and self._busy:
                 closed.wait()
-        if self._profile is not None:
-            # Its thread is blocked or gone. Exporting after another profiler has run would crash.
-            abandoned, self._profile = self._profile, None
-            abandoned.profiler.entered = False
-            notify("torch.profiler could not be stopped from this thread; its events are missing.")
-            if self._thread == threading.main_thread().ident:
-                native.call_on_main_thread(torch_state.drop_running_profiler)
 
 
 def give_way() -> None:

@@ -13,6 +13,11 @@ def finish(folder: SpoolFolder, path: Path, whole: bool) -> bytes | None:
 
     `whole` is false if the disk cut the recording short, of which the user has been warned.
     """
+    if not folder.main.exists():
+        notify(
+            f"{path} was not written: its recording, in {folder.path}, was deleted during the run."
+        )
+        return None
     with contextlib.suppress(OSError):
         folder.update(target=path.name)
     if not whole and path.exists():

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from gilmon.record.core import native
+
 _TORCH = re.escape(os.path.dirname(torch.__file__))
 # Python code that torch calls from inside an op, whose slice is open and out of our reach.
 _INSIDE_AN_OP = re.compile(
@@ -18,13 +20,15 @@ _INSIDE_AN_OP = re.compile(
 
 
 def user_has_profiler() -> bool:
-    profiler = torch.autograd.profiler
-    if torch.autograd._profiler_enabled() or getattr(profiler, "_is_profiler_enabled", False):
-        return True
-    # While a schedule warms up, torch's flags are off though its profiler is already prepared.
+    flag = getattr(torch.autograd.profiler, "_is_profiler_enabled", False)
+    return torch.autograd._profiler_enabled() or flag or any_profiler_is_prepared()
+
+
+def any_profiler_is_prepared() -> bool:
+    """On any thread. While a schedule warms up, torch's own flags are still off."""
     return any(
         getattr(other, "entered", False) and other.kineto_results is None
-        for other in _instances(profiler.profile)
+        for other in _instances(torch.autograd.profiler.profile)
     )
 
 
@@ -76,4 +80,7 @@ def _instances(kind: type) -> list[Any]:
     kinds = [kind]
     for known in kinds:
         kinds.extend(known.__subclasses__())
-    return [other for other in gc.get_referrers(*kinds) if type(other) in kinds]
+    found = [other for other in gc.get_referrers(*kinds) if type(other) in kinds]
+    if gc.get_freeze_count():
+        found += (other for known in kinds for other in native.frozen_instances(known))
+    return found

@@ -61,6 +61,11 @@ class UserProfiler:
             if self._pid == os.getpid():
                 self._profile.__exit__(None, None, None)
         self._profile.export_chrome_trace = self._export_later
+        if self._pid == os.getpid() and self._profile.profiler is None:
+            notify(
+                f"the profiler's schedule never got to an active step in {self._profile.step_num} "
+                "calls of `step()`, so torch recorded nothing."
+            )
 
     def _export_later(self, path: str, *_: object, **__: object) -> None:
         """torch can export a cycle only once, and we have. So this copies gilmon's trace."""

@@ -147,3 +147,12 @@ def test_a_hang_that_is_not_the_gil_says_where_each_thread_stands(box):
     assert "Nobody is waiting for the GIL" in result.err
     assert "deadlocked" in result.err.partition("loader")[2]
     assert "program.py:10" in result.err
+
+
+def test_a_program_that_deletes_its_output_folder_is_told(box):
+    result = box.run("""
+        import shutil
+        with gilmon.trace("out/trace.json"):
+            shutil.rmtree("out")
+    """)
+    assert "was deleted during the run" in result.notices[0]

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import random
 import shutil
 from pathlib import Path
@@ -231,3 +232,29 @@ def test_every_public_trace_merges_with_its_events_unchanged(box, public_trace):
     assert (report["gpu"] is None) == ("gloo" in public_trace.name)
     box.gilmon("merge", "merged.json", "-o", "merged.pftrace")
     assert box.report("merged.pftrace") == report
+
+
+def test_the_newest_run_at_an_output_path_is_the_one_read(tmp_path):
+    def run(name, second, **facts):
+        process = made_up.stalled_loop(
+            start=made_up.START + second * 10**9, recording=name, **facts
+        )
+        os.utime(made_up.write(tmp_path / name, process), (second, second))
+
+    run("t.json", 1)
+    for size, second in ((4, 10), (2, 20)):
+        for rank in range(size):
+            run(f"t.rank{rank}.json", second, rank=rank, world_size=size)
+    report = gilmon.load(tmp_path / "t.json").to_dict()
+    assert [process["rank"] for process in report["processes"]] == [0, 1]
+    assert "newer than t.json" in reports.message(report, "incomplete")
+    assert "ranks 2-3" in reports.message(report, "skipped_file")
+
+
+def test_separate_runs_are_called_so_and_merging_over_one_loses_nothing(box):
+    for pid, name in enumerate(("a.json", "b.json"), 1):
+        made_up.write(box / name, made_up.stalled_loop(recording=name, pid=pid))
+    assert "gilmon diff" in reports.message(box.report("."), "mixed_runs")
+    for _ in range(2):
+        box.gilmon("merge", ".", "-o", "a.json")
+        assert len(box.report("a.json")["processes"]) == 2

@@ -78,6 +78,7 @@ def test_the_users_scheduled_profiler_outside(box, steps_before):
                  on_trace_ready=lambda p: p.export_chrome_trace("theirs.json")) as theirs:
         for _ in range({steps_before}):
             theirs.step()
+        import gc; gc.freeze()  # Which hides the profiler from the gc module.
         with gilmon.trace():
             for _ in range(6):
                 x.sin()
@@ -283,3 +284,35 @@ def test_an_exception_and_names_that_kineto_does_not_escape(box):
         status=1,
     )
     assert 'say "hi", or [bold]not' in names(box.events())
+
+
+def test_stopping_inside_backward_leaves_no_profiler_behind(box):
+    result = box.run(
+        SETUP
+        + """
+    weight = torch.ones(2, requires_grad=True)
+    for then in ("wait", "profile at once"):
+        t = gilmon.trace().start()
+        hook = weight.register_hook(lambda gradient: t.stop())
+        weight.sum().backward()
+        hook.remove()
+        while then == "wait" and torch.autograd._profiler_enabled():
+            time.sleep(0.01)
+    with profile() as theirs:
+        x.sin()
+    theirs.export_chrome_trace("theirs.json")
+    """
+    )
+    assert len(result.notices) == 2
+    assert "aten::sin" in names(box.events("theirs.json"))
+
+
+def test_a_schedule_that_is_never_stepped_is_mentioned(box):
+    result = box.run(
+        SETUP
+        + """
+    with gilmon.trace(profiler=profile(schedule=schedule(wait=1, warmup=1, active=1))):
+        x.sin()
+    """
+    )
+    assert "step()" in result.notices[0]
