@@ -41,6 +41,9 @@ class EventLog {
  public:
   // Only while no hook records and nothing drains.
   void reset();
+  void release_memory() {
+    for (ThreadRing& ring : rings_) ring.words.clear();
+  }
 
   void record_acquire(uint32_t tid) {
     if (waiter_count_.load(std::memory_order_relaxed) != 0) forget_waiter(tid);

@@ -106,15 +106,14 @@ bool is_writable(void* address) {
                  FUTEX_OP(FUTEX_OP_OR, 0, FUTEX_OP_CMP_EQ, 0)) >= 0;
 }
 
-void write_slot(void** slot, void* value) {
+bool write_slot(void** slot, void* value) {
   const auto page_size = static_cast<uintptr_t>(sysconf(_SC_PAGESIZE));
   auto* page = reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(slot) & ~(page_size - 1));
-  const bool read_only = !is_writable(slot);
-  if (read_only && mprotect(page, page_size, PROT_READ | PROT_WRITE) != 0) {
-    throw std::system_error(errno, std::generic_category(), "mprotect of the interpreter's GOT");
-  }
+  const bool read_only = !is_writable(static_cast<void*>(slot));
+  if (read_only && mprotect(page, page_size, PROT_READ | PROT_WRITE) != 0) return false;
   __atomic_store_n(slot, value, __ATOMIC_SEQ_CST);
   if (read_only) mprotect(page, page_size, PROT_READ);
+  return true;
 }
 
 // An address inside the patched module is no place to forward to: a lazy stub overwrites the hook
@@ -150,21 +149,18 @@ void ImportPatch::install(const void* address_in_module) {
   forward_->store(real_function(module, *addresses.front(), linked_, symbol_));
   for (void** address : addresses) {
     void* original = *address;
-    write_slot(address, hook_);
+    if (!write_slot(address, hook_)) {
+      throw std::system_error(errno, std::generic_category(), "mprotect of the interpreter's GOT");
+    }
     slots_.push_back({address, original});
   }
 }
 
 void ImportPatch::remove() {
-  std::vector<Slot> patched_over;
-  for (const Slot& slot : slots_) {
-    if (*slot.address == hook_) {
-      write_slot(slot.address, slot.original);
-    } else {
-      patched_over.push_back(slot);
-    }
-  }
-  slots_ = std::move(patched_over);
+  const auto restored = [&](const Slot& slot) {
+    return *slot.address == hook_ && write_slot(slot.address, slot.original);
+  };
+  slots_.erase(std::remove_if(slots_.begin(), slots_.end(), restored), slots_.end());
 }
 
 }  // namespace gilmon

@@ -36,6 +36,8 @@ class MarkLog {
     own_work_depth_ = 0;
   }
 
+  void release_memory() { ring_.clear(); }
+
   bool record(MarkKind kind, uint32_t value) {
     if (!enabled.load(std::memory_order_relaxed)) return false;
     if (kind == kSpanBegin && value == kOwnWork) ++own_work_depth_;

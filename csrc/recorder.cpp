@@ -6,13 +6,13 @@ Recorder::Recorder() {
   g_events.reset();
   g_marks.reset();
   g_marks.last_step_ns = 0;
-  writer_thread_.emplace(
+  writer_thread_ = std::make_unique<Worker>(
       "gilmon-writer", g_events.backlog_bell, [this] { return writer_turn(); },
       [this] { writer_.close_all(); });
-  inspector_thread_.emplace(
+  inspector_thread_ = std::make_unique<Worker>(
       "gilmon-inspect", inspector_bell_, [this] { return inspector_.turn(); }, [] {});
   if (gil_is_disabled()) return;
-  sampler_thread_.emplace(
+  sampler_thread_ = std::make_unique<Worker>(
       "gilmon-sampler", g_events.wait_bell, [this] { return sampler_.turn(); },
       [this] { sampler_.finish(); });
   install_hooks(kCPython);
@@ -27,8 +27,8 @@ Recorder::~Recorder() {
   inspector_thread_.reset();
   writer_thread_.reset();
   CpuTimer::remove_handler();
-  g_events.reset();
-  g_marks.reset();
+  g_events.release_memory();
+  g_marks.release_memory();
 }
 
 void Recorder::abandon_after_fork() {

@@ -37,9 +37,9 @@ class Recorder {
   Sampler sampler_{outbox, inspector_, threads};
   Doorbell inspector_bell_;
   bool had_consumers_ = false;
-  std::optional<Worker> writer_thread_;
-  std::optional<Worker> inspector_thread_;
-  std::optional<Worker> sampler_thread_;
+  std::unique_ptr<Worker> writer_thread_;
+  std::unique_ptr<Worker> inspector_thread_;
+  std::unique_ptr<Worker> sampler_thread_;
 };
 
 }  // namespace gilmon

@@ -18,19 +18,22 @@ class Ring {
  public:
   static constexpr uint64_t kCapacity = Capacity;
 
-  // Empties the ring and returns its pages. Neither side may be using it. The address range is
-  // never unmapped, so a straggling producer cannot fault.
+  // Neither side may be using the ring in these two. The address range is never unmapped, so a
+  // straggling producer cannot fault.
   void reset() {
-    if (records_ == nullptr) {
-      void* memory = mmap(nullptr, kBytes, PROT_READ | PROT_WRITE,
-                          MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-      if (memory == MAP_FAILED) throw std::system_error(errno, std::generic_category(), "mmap");
-      // A huge page would cost a quiet thread 2 MiB, and zeroing it would stall a hook.
-      madvise(memory, kBytes, MADV_NOHUGEPAGE);
-      records_ = static_cast<Record*>(memory);
-    } else if (head() != 0) {
-      madvise(records_, kBytes, MADV_DONTNEED);
-    }
+    clear();
+    if (records_ != nullptr) return;
+    void* memory = mmap(nullptr, kBytes, PROT_READ | PROT_WRITE,
+                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (memory == MAP_FAILED) throw std::system_error(errno, std::generic_category(), "mmap");
+    // A huge page would cost a quiet thread 2 MiB, and zeroing it would stall a hook.
+    madvise(memory, kBytes, MADV_NOHUGEPAGE);
+    records_ = static_cast<Record*>(memory);
+  }
+
+  // Empties it and returns its pages.
+  void clear() {
+    if (head() != 0) madvise(records_, kBytes, MADV_DONTNEED);
     head_.store(0);
     tail_.store(0);
   }

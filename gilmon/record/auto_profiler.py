@@ -47,6 +47,7 @@ class AutoProfiler:
         self._budget: budget.Budget | None = None
         self._busy = False
         self._is_abandoned = False
+        self._has_session = True
         self._began = time.monotonic()
         self._windows = 0
         self._cleanup = ExitStack()
@@ -55,7 +56,7 @@ class AutoProfiler:
     def start(self) -> None:
         """Before the recording, if torch is there by then: this can take seconds."""
         give_way()
-        if torch_state.user_has_profiler():
+        if AutoProfiler.running is not None or torch_state.user_has_profiler():
             self._notes = _YIELD_NOTICE
             return
         self._open_window()
@@ -100,10 +101,13 @@ class AutoProfiler:
             self._step_aside()
 
     def make_room(self) -> None:
+        if not self._is_abandoned:
+            self.stop()
         if self._is_abandoned and threading.get_ident() == self._thread:
             self._drop(wanted_now=True)
-        else:
-            self.stop()
+        elif self._is_abandoned and self._has_session:
+            self._has_session = False
+            torch_state.end_session()
 
     def _step_aside(self) -> None:
         if AutoProfiler.running is self:
@@ -124,8 +128,8 @@ class AutoProfiler:
         torch.autograd._enable_record_function(not must_wait)
         if not must_wait:
             self._is_abandoned = False
-            torch_state.drop_running_profiler()
             self._step_aside()
+            torch_state.drop_running_profiler(self._has_session)
 
     def _keep_trying_to_drop(self) -> None:
         tried = threading.Semaphore(0)

@@ -61,11 +61,21 @@ def end_open_regions() -> None:
                 torch.ops.profiler._record_function_exit._RecordFunction(region.record)
 
 
-def drop_running_profiler() -> None:
+def end_session() -> None:
+    """Ends the process-wide half of another thread's profiler, which would block a new one."""
+    with contextlib.suppress(RuntimeError):
+        torch.autograd.profiler.profile(use_kineto=True)._start_trace()
+        torch.autograd._disable_profiler()
+        set_enabled_flag(False)
+
+
+def drop_running_profiler(has_session: bool) -> None:
     """Stops this thread's profiler and throws its events away."""
     with contextlib.suppress(RuntimeError):
         if torch.autograd._profiler_enabled():
             end_open_regions()
+            if not has_session:  # Stopping without one crashes.
+                torch.autograd.profiler.profile(use_kineto=True)._prepare_trace()
             torch.autograd._disable_profiler()
             set_enabled_flag(False)
 

@@ -12,7 +12,9 @@ BUILD_SECONDS = 900
 
 
 def run(*command, **options):
-    done = subprocess.run(command, capture_output=True, text=True, timeout=BUILD_SECONDS, **options)
+    done = subprocess.run(
+        command, check=False, capture_output=True, text=True, timeout=BUILD_SECONDS, **options
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 

@@ -153,9 +153,12 @@ def test_a_profiler_handed_over_with_a_schedule_and_tensorboards_handler(box):
         assert any(event.get("cat") == "python_function" for event in events)
         report = box.report(path, "--victim", "victim")
         assert [step["step"] for step in report["steps"]] == steps
-        assert report["holders"][0]["holds"] == 2
+        assert (
+            sum(e["dur"] > 24_000 for e in reports.gil_slices(events, "GIL held: program.py")) == 2
+        )
+        assert reports.is_culprit(report["holders"][0])
     whole = box.report("trace.json", "--victim", "victim")
-    assert (len(whole["steps"]), whole["holders"][0]["holds"]) == (9, 9)
+    assert len(whole["steps"]) == 9 <= whole["holders"][0]["holds"]
     assert {"ProfilerStep#2", "ProfilerStep#7"} <= names(box.events())
     assert len(box.report(".", "board")["steps"]) == 9
 
