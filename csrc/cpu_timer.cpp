@@ -108,7 +108,7 @@ bool CpuTimer::thread_accepts_signal(uint32_t tid, int64_t now) {
   }
   const auto [entry, is_new] = accepts_.try_emplace(tid);
   if (is_new) {
-    const uint64_t blocked = status_field(read_thread_file(tid, "status"), "SigBlk:", 16);
+    const uint64_t blocked = status_field(files_.read(tid, "status"), "SigBlk:", 16);
     entry->second = (blocked >> (kSignal - 1) & 1) == 0;
   }
   return entry->second;

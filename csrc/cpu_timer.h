@@ -21,6 +21,8 @@ struct CpuSnapshot {
 // For the sampler thread. Only one may exist at a time.
 class CpuTimer {
  public:
+  explicit CpuTimer(FileReader& files) : files_(files) {}
+
   // Why this method would be unsafe or useless here; null if it works.
   static const char* obstacle();
   static void install_handler();
@@ -35,6 +37,7 @@ class CpuTimer {
  private:
   bool thread_accepts_signal(uint32_t tid, int64_t now);
 
+  FileReader& files_;
   timer_t timer_{};
   uint32_t timer_tid_ = 0;
   std::unordered_map<uint32_t, bool> accepts_;

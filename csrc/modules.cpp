@@ -4,7 +4,6 @@
 #include <cstring>
 
 #include "clock.h"
-#include "procfs.h"
 #include "python_frames.h"
 
 namespace gilmon {
@@ -50,7 +49,7 @@ std::shared_ptr<Module> ModuleMap::load(std::string path, uintptr_t base) {
 
 void ModuleMap::refresh() {
   ranges_.clear();
-  const std::string maps = read_file("/proc/self/maps");
+  const std::string maps = files_.read("/proc/self/maps");
   std::string_view first_path;
   uintptr_t first_start = 0;
   // start-end rwxp offset device inode path

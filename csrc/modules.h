@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "cfi.h"
+#include "procfs.h"
 #include "safe_memory.h"
 
 namespace gilmon {
@@ -26,7 +27,7 @@ struct Module {
 
 class ModuleMap {
  public:
-  explicit ModuleMap(SafeMemory& memory) : memory_(memory) {}
+  ModuleMap(SafeMemory& memory, FileReader& files) : memory_(memory), files_(files) {}
   std::shared_ptr<Module> find(uintptr_t address);
 
  private:
@@ -40,6 +41,7 @@ class ModuleMap {
   void refresh();
 
   SafeMemory& memory_;
+  FileReader& files_;
   std::vector<CodeRange> ranges_;
   int64_t next_refresh_ns_ = 0;
 };

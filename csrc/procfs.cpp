@@ -11,20 +11,45 @@
 
 namespace gilmon {
 
-std::string read_file(const std::string& path) {
+namespace {
+
+std::string read_whole(int descriptor) {
   std::string contents;
-  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC);
-  if (descriptor < 0) return contents;
   char buffer[4096];
-  for (ssize_t count; (count = read(descriptor, buffer, sizeof buffer)) > 0;) {
+  for (ssize_t count; (count = pread(descriptor, buffer, sizeof buffer,
+                                     static_cast<off_t>(contents.size()))) > 0;) {
     contents.append(buffer, static_cast<size_t>(count));
   }
-  close(descriptor);
   return contents;
 }
 
+std::string thread_path(uint32_t tid, const char* name) {
+  return "/proc/self/task/" + std::to_string(tid) + "/" + name;
+}
+
+}  // namespace
+
+std::string read_file(const std::string& path) {
+  Descriptor file;
+  file.reset(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  return read_whole(file.get());
+}
+
 std::string read_thread_file(uint32_t tid, const char* name) {
-  return read_file("/proc/self/task/" + std::to_string(tid) + "/" + name);
+  return read_file(thread_path(tid, name));
+}
+
+std::string FileReader::read(const std::string& path) {
+  std::string contents = path == path_ ? read_whole(file_.get()) : "";
+  if (!contents.empty()) return contents;
+  file_.reset();
+  file_.reset(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  path_ = path;
+  return read_whole(file_.get());
+}
+
+std::string FileReader::read(uint32_t tid, const char* name) {
+  return read(thread_path(tid, name));
 }
 
 uint64_t status_field(const std::string& status, const char* key, int base) {
@@ -46,15 +71,14 @@ bool ThreadStateReader::can_see_syscalls() {
 }
 
 std::optional<BlockedState> ThreadStateReader::blocked_state(uint32_t tid) {
-  if (!sees_syscalls_) sees_syscalls_ = can_see_syscalls();
-  if (!*sees_syscalls_) {
-    const std::string stat = read_thread_file(tid, "stat");
+  if (!sees_syscalls_) {
+    const std::string stat = files_.read(tid, "stat");
     const size_t state = stat.rfind(") ");
     if (state == std::string::npos || stat[state + 2] == 'R') return std::nullopt;
     return BlockedState{-1, 0, 0, 0};
   }
   // "running", or the call's number, its arguments, the stack pointer and the program counter.
-  const std::string text = read_thread_file(tid, "syscall");
+  const std::string text = files_.read(tid, "syscall");
   std::vector<uint64_t> fields;
   char* end = nullptr;
   for (const char* cursor = text.c_str();; cursor = end) {

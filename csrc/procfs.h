@@ -5,11 +5,26 @@
 #include <optional>
 #include <string>
 
+#include "descriptor.h"
+
 namespace gilmon {
 
 // Empty if the file cannot be read.
 std::string read_file(const std::string& path);
 std::string read_thread_file(uint32_t tid, const char* name);
+
+// For the sampler. A holder may be stuck in growing the descriptor table, and then any open() that
+// needs a new slot is stuck with it. This keeps a slot, by keeping the last file open.
+class FileReader {
+ public:
+  FileReader() { read("/proc/self/statm"); }
+  std::string read(const std::string& path);
+  std::string read(uint32_t tid, const char* name);
+
+ private:
+  Descriptor file_;
+  std::string path_;
+};
 
 // The number after `key` in a `status` file.
 uint64_t status_field(const std::string& status, const char* key, int base);
@@ -33,11 +48,13 @@ struct BlockedState {
 // Tells whether a thread is off the CPU of its own accord, without disturbing it.
 class ThreadStateReader {
  public:
+  explicit ThreadStateReader(FileReader& files) : files_(files) {}
   static bool can_see_syscalls();
   std::optional<BlockedState> blocked_state(uint32_t tid);
 
  private:
-  std::optional<bool> sees_syscalls_;
+  FileReader& files_;
+  bool sees_syscalls_ = can_see_syscalls();
 };
 
 std::string syscall_name(long number);

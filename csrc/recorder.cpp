@@ -6,15 +6,13 @@ Recorder::Recorder() {
   g_events.reset();
   g_marks.reset();
   g_marks.last_step_ns = 0;
-  writer_thread_ = std::make_unique<Worker>(
-      "gilmon-writer", g_events.backlog_bell, [this] { return writer_turn(); },
-      [this] { writer_.close_all(); });
-  inspector_thread_ = std::make_unique<Worker>(
-      "gilmon-inspect", inspector_bell_, [this] { return inspector_.turn(); }, [] {});
+  writer_thread_ = std::make_unique<Worker>("gilmon-writer", g_events.backlog_bell,
+                                            [this] { return writer_turn(); });
+  inspector_thread_ = std::make_unique<Worker>("gilmon-inspect", inspector_bell_,
+                                               [this] { return inspector_.turn(); });
   if (gil_is_disabled()) return;
-  sampler_thread_ = std::make_unique<Worker>(
-      "gilmon-sampler", g_events.wait_bell, [this] { return sampler_.turn(); },
-      [this] { sampler_.finish(); });
+  sampler_thread_ = std::make_unique<Worker>("gilmon-sampler", g_events.wait_bell,
+                                             [this] { return sampler_.turn(); });
   install_hooks(kCPython);
   CpuTimer::install_handler();
   g_marks.enabled = true;
@@ -24,6 +22,7 @@ Recorder::~Recorder() {
   g_marks.enabled = false;
   remove_hooks();
   sampler_thread_.reset();
+  sampler_.finish();
   inspector_thread_.reset();
   writer_thread_.reset();
   CpuTimer::remove_handler();

@@ -25,21 +25,21 @@ bool kernel_reads_work() {
   return kernel_read(reinterpret_cast<uintptr_t>(&source), &copy, 1) == 1;
 }
 
-void SafeMemory::close_pipe() {
-  for (int& descriptor : pipe_) {
-    if (descriptor >= 0) close(descriptor);
-    descriptor = -1;
-  }
-}
-
 size_t SafeMemory::pipe_read(uintptr_t address, char* out, size_t size) {
-  if (pipe_[0] < 0 && pipe2(pipe_, O_CLOEXEC | O_NONBLOCK) != 0) return 0;
+  int ends[2] = {pipe_out_.get(), pipe_in_.get()};
+  if (ends[0] < 0 || ends[1] < 0) {
+    if (pipe2(ends, O_CLOEXEC | O_NONBLOCK) == 0) {
+      pipe_out_.reset(ends[0]);
+      pipe_in_.reset(ends[1]);
+    }
+    return 0;
+  }
   constexpr size_t kPage = 4096;
   size_t done = 0;
   while (done < size) {
     const size_t piece = std::min(size - done, kPage - (address + done) % kPage);
-    const long count = syscall(SYS_write, pipe_[1], address + done, piece);
-    if (count <= 0 || ::read(pipe_[0], out + done, static_cast<size_t>(count)) != count) break;
+    const long count = syscall(SYS_write, ends[1], address + done, piece);
+    if (count <= 0 || ::read(ends[0], out + done, static_cast<size_t>(count)) != count) break;
     done += static_cast<size_t>(count);
   }
   return done;

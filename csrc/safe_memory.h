@@ -5,6 +5,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "descriptor.h"
+
 namespace gilmon {
 
 // Safe in a signal handler. Returns how many bytes could be read.
@@ -15,7 +17,6 @@ bool kernel_reads_work();
 class SafeMemory {
  public:
   SafeMemory() : use_pipe_(!kernel_reads_work()) {}
-  void close_pipe();
 
   size_t read_some(uintptr_t address, void* out, size_t size);
 
@@ -38,7 +39,8 @@ class SafeMemory {
   size_t pipe_read(uintptr_t address, char* out, size_t size);
 
   bool use_pipe_;
-  int pipe_[2] = {-1, -1};
+  Descriptor pipe_in_;
+  Descriptor pipe_out_;
   std::array<Block, 32> blocks_;
 };
 

@@ -128,9 +128,4 @@ void Sampler::sample_waiters() {
   }
 }
 
-void Sampler::finish() {
-  timer_.cancel();
-  reader_.memory.close_pipe();
-}
-
 }  // namespace gilmon

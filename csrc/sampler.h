@@ -12,7 +12,7 @@ class Sampler {
       : outbox_(outbox), table_(outbox, inspector), watchdog_(outbox, reader_, table_, threads) {}
 
   int64_t turn();
-  void finish();
+  void finish() { timer_.cancel(); }
   Watchdog& watchdog() { return watchdog_; }
 
  private:
@@ -30,7 +30,7 @@ class Sampler {
   StackReader reader_;
   StackTable table_;
   Watchdog watchdog_;
-  CpuTimer timer_;
+  CpuTimer timer_{reader_.files};
   Sighting last_;
   std::vector<NativeFrame> holder_frames_;
   uint64_t contended_hold_ = 0;

@@ -1,7 +1,6 @@
 #include "spool.h"
 
 #include <fcntl.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cstdio>
@@ -13,6 +12,7 @@ namespace gilmon {
 namespace {
 
 constexpr std::string_view kMagic{"GILMON\x01\x00", 8};  // Ends in the format version.
+constexpr int kFlags = O_WRONLY | O_APPEND | O_CLOEXEC;
 
 int write_all(int descriptor, std::string_view bytes) {
   while (!bytes.empty()) {
@@ -38,33 +38,16 @@ Spool::Spool(std::string path, std::string preamble, uint64_t size_limit)
   create();
 }
 
-Spool::~Spool() { close_file(); }
-
 void Spool::create() {
-  descriptor_ = open(path_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_APPEND | O_CLOEXEC, 0600);
-  if (descriptor_ < 0) throw std::system_error(errno, std::generic_category(), path_);
-  struct stat status{};
-  fstat(descriptor_, &status);
-  device_ = status.st_dev;
-  inode_ = status.st_ino;
+  const int number = open(path_.c_str(), kFlags | O_CREAT | O_EXCL, 0600);
+  if (number < 0) throw std::system_error(errno, std::generic_category(), path_);
+  file_.reset(number);
   std::string start(kMagic);
   append_chunk(start, kNotes, preamble_.data(), preamble_.size());
   size_ = start.size();
-  if (const int error = write_all(descriptor_, start)) {
-    close_file();
+  if (const int error = write_all(file_.get(), start)) {
     throw std::system_error(error, std::generic_category(), path_);
   }
-}
-
-// Where the descriptor table is shared, the program may have closed our number and reused it.
-bool Spool::owns_descriptor() const {
-  struct stat status{};
-  return fstat(descriptor_, &status) == 0 && status.st_dev == device_ && status.st_ino == inode_;
-}
-
-void Spool::close_file() {
-  if (owns_descriptor()) close(descriptor_);
-  descriptor_ = -1;
 }
 
 void Spool::fail(int error) {
@@ -75,13 +58,13 @@ void Spool::fail(int error) {
 
 void Spool::append(std::string_view chunks) {
   if (failed_) return;
-  if (const int error = owns_descriptor() ? write_all(descriptor_, chunks) : EBADF) fail(error);
+  if (file_.get() < 0) file_.reset(open(path_.c_str(), kFlags));
+  if (const int error = write_all(file_.get(), chunks)) fail(error);
   size_ += chunks.size();
 }
 
 void Spool::rotate() {
   if (failed_) return;
-  close_file();
   std::rename(path_.c_str(), (path_ + ".old").c_str());
   try {
     create();
@@ -90,8 +73,12 @@ void Spool::rotate() {
   }
 }
 
-bool Spool::is_wanted() const {
-  return !failed_ && (access(path_.c_str(), F_OK) == 0 || errno != ENOENT);
+bool Spool::is_wanted() {
+  // Seldom, because a large job's every process asks this of one file server.
+  const int64_t now = monotonic_ns();
+  if (failed_ || now - looked_for_ns_ < kSecond) return !failed_;
+  looked_for_ns_ = now;
+  return access(path_.c_str(), F_OK) == 0 || errno != ENOENT;
 }
 
 }  // namespace gilmon

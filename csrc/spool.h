@@ -1,11 +1,11 @@
 // One append-only spool file. docs/formats.md describes the layout.
 #pragma once
 
-#include <sys/types.h>
-
 #include <cstdint>
 #include <string>
 #include <string_view>
+
+#include "descriptor.h"
 
 namespace gilmon {
 
@@ -18,9 +18,6 @@ class Spool {
   // `preamble` starts every file. With a `size_limit`, a full file becomes PATH.old and a new one
   // begins. Throws std::system_error if the file cannot be made.
   Spool(std::string path, std::string preamble, uint64_t size_limit);
-  ~Spool();
-  Spool(const Spool&) = delete;
-  Spool& operator=(const Spool&) = delete;
 
   // After one failure, which is reported on stderr, the spool takes no more.
   void append(std::string_view chunks);
@@ -28,22 +25,19 @@ class Spool {
   void rotate();
 
   // False once writing failed or the file was deleted, which is how a parent stops its children.
-  bool is_wanted() const;
+  bool is_wanted();
   bool has_failed() const { return failed_; }
 
  private:
   void create();
-  void close_file();
   void fail(int error);
-  bool owns_descriptor() const;
 
   std::string path_;
   std::string preamble_;
   uint64_t size_limit_;
   uint64_t size_ = 0;
-  int descriptor_ = -1;
-  dev_t device_ = 0;
-  ino_t inode_ = 0;
+  Descriptor file_;
+  int64_t looked_for_ns_ = 0;
   bool failed_ = false;
 };
 

@@ -10,9 +10,10 @@ namespace gilmon {
 class StackReader {
  public:
   SafeMemory memory;
+  FileReader files;
   FrameReader frames{memory};
-  Unwinder unwinder{memory};
-  ThreadStateReader states;
+  Unwinder unwinder{memory, files};
+  ThreadStateReader states{files};
 
   std::optional<PythonStack> python_stack(uintptr_t thread_state) {
     const auto raw = frames.raw_frames(thread_state);

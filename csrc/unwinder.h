@@ -21,7 +21,7 @@ struct NativeFrame {
 
 class Unwinder {
  public:
-  explicit Unwinder(SafeMemory& memory) : memory_(memory), modules_(memory) {}
+  Unwinder(SafeMemory& memory, FileReader& files) : memory_(memory), modules_(memory, files) {}
 
   // Innermost first. Stops short where it would have to guess.
   std::vector<NativeFrame> unwind(const StackSnapshot& stack);

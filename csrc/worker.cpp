@@ -6,24 +6,9 @@
 #include <climits>
 
 namespace gilmon {
-namespace {
 
-// Gives this thread a descriptor table of its own, with only stderr in it. The program then cannot
-// close or inherit our files, and we neither take its descriptor numbers nor make the kernel wait
-// for an RCU grace period when its table grows. Before Linux 5.9 the table stays shared.
-void leave_descriptor_table() {
-  constexpr long kCloseRange = 436;
-  constexpr unsigned kUnshare = 2;
-  if (syscall(kCloseRange, 3, ~0U, kUnshare) != 0) return;
-  close(STDIN_FILENO);
-  close(STDOUT_FILENO);
-}
-
-}  // namespace
-
-Worker::Worker(const char* name, Doorbell& bell, std::function<int64_t()> turn,
-               std::function<void()> finish)
-    : bell_(bell), turn_(std::move(turn)), finish_(std::move(finish)) {
+Worker::Worker(const char* name, Doorbell& bell, std::function<int64_t()> turn)
+    : bell_(bell), turn_(std::move(turn)) {
   // The thread inherits this mask, so no signal meant for the program is ever delivered to it.
   struct AllSignalsBlocked {
     sigset_t previous{};
@@ -56,7 +41,6 @@ void Worker::call(std::function<void()> job) {
 
 void Worker::run(const char* name) {
   pthread_setname_np(pthread_self(), name);
-  leave_descriptor_table();
   while (!stopping_) {
     std::vector<std::packaged_task<void()>> jobs;
     {
@@ -72,7 +56,6 @@ void Worker::run(const char* name) {
     }
     bell_.wait(pause);
   }
-  finish_();
 }
 
 void print_to_stderr(const std::string& text) {

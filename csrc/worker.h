@@ -14,9 +14,7 @@ namespace gilmon {
 class Worker {
  public:
   // Runs `turn`, sleeps for the nanoseconds that it returns or until `bell` rings, and repeats.
-  // `finish` runs last, on the same thread: descriptors opened there are not valid elsewhere.
-  Worker(const char* name, Doorbell& bell, std::function<int64_t()> turn,
-         std::function<void()> finish);
+  Worker(const char* name, Doorbell& bell, std::function<int64_t()> turn);
   ~Worker();
   Worker(const Worker&) = delete;
   Worker& operator=(const Worker&) = delete;
@@ -29,7 +27,6 @@ class Worker {
 
   Doorbell& bell_;
   std::function<int64_t()> turn_;
-  std::function<void()> finish_;
   std::mutex mutex_;
   std::vector<std::packaged_task<void()>> jobs_;
   std::atomic<bool> stopping_{false};

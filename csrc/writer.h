@@ -22,7 +22,6 @@ class Writer {
   void open(const std::string& path, const std::string& preamble, uint64_t size_limit);
   // False if the spool had stopped taking data.
   bool close(const std::string& path, const std::string& last_notes);
-  void close_all() { spools_.clear(); }
   bool has_consumers() const { return !spools_.empty() || tally || feed; }
 
   // Called by EventLog::drain.

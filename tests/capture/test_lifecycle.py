@@ -237,21 +237,20 @@ def test_a_fork_does_not_warn_of_our_threads_but_still_warns_of_the_programs(box
     assert result.json == [False, True]
 
 
-@pytest.mark.parametrize("shared_table", [False, True])
-def test_closing_every_descriptor_never_sends_our_data_to_the_programs_files(
-    box, misbehaving, shared_table
-):
+def test_closing_every_descriptor_never_sends_our_data_to_the_programs_files(box, misbehaving):
     box.run(f"""
-        if {shared_table}:
-            assert ctypes.CDLL({str(misbehaving)!r}).forbid_close_range() == 0
+        assert ctypes.CDLL({str(misbehaving)!r}).forbid_process_vm_readv() == 0  # So we have a pipe too.
         with gilmon.trace():
+            stall(lambda: holding.usleep(20_000))
             for descriptor in range(3, 64):
                 holding.close(descriptor)
-            files = [open(f"own{{index}}", "wb") for index in range(8)]
-            stall(lambda: holding.usleep(100_000), 2)
+            files = [holding.creat(f"own{{index}}".encode(), 0o600) for index in range(8)]
+            stall(lambda: holding.usleep(100_000), 2)  # CULPRIT
     """)
     assert all((box / f"own{index}").read_bytes() == b"" for index in range(8))
-    assert ("incomplete" in reports.kinds(box.report())) == shared_table
+    report = box.report("trace.json", "--victim", "victim")
+    assert reports.is_culprit(report["holders"][0])
+    assert "incomplete" not in reports.kinds(report)
 
 
 def test_importing_gilmon_loads_nothing_heavy(box):

@@ -111,5 +111,4 @@ int forbid(int number) {
          prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program);
 }
 int forbid_process_vm_readv() { return forbid(SYS_process_vm_readv); }
-int forbid_close_range() { return forbid(436); }
 }
