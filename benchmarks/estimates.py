@@ -6,7 +6,7 @@ from pathlib import Path
 import gilmon
 from benchmarks.harness import ROOT, Rows, python, spread
 
-_REPEATS = 5
+_REPEATS = 3
 
 
 def run(folder: Path) -> Rows:

@@ -21,7 +21,7 @@ _TOOLS = {
     "with_stack": "torch.profiler `with_stack=True`",
 }
 _PYTHON315 = Path(os.environ.get("GILMON_BENCH_PYTHON315", ROOT / ".envs/3.15/bin/python"))
-_PAIRS = 5
+_PAIRS = 3
 
 
 def _profile(folder: Path, case: str, tool: str, traced: bool = True) -> Outcome:

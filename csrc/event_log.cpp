@@ -65,13 +65,20 @@ bool EventLog::still_waits(const Waiter& waiter) const {
 }
 
 EventLog::ThreadRing& EventLog::ring_for(uint32_t tid) {
+  // The first ring that has lain idle for some milliseconds is preferred to an untouched one, so
+  // that a stream of short threads does not make the whole pool resident.
+  constexpr uint64_t kIdleTicks = 1 << 25;
+  const uint64_t now = last_ticks_.load(std::memory_order_relaxed) + 1;
+  const auto idleness = [&](const ThreadRing& ring) {
+    return ring.last_used == 0 ? kIdleTicks : std::min(now - ring.last_used, kIdleTicks);
+  };
   ThreadRing* chosen = nullptr;
   for (ThreadRing& ring : rings_) {
     if (ring.owner == tid) {
       chosen = &ring;
       break;
     }
-    if (&ring != holder_ring_ && (chosen == nullptr || ring.last_used < chosen->last_used)) {
+    if (&ring != holder_ring_ && (chosen == nullptr || idleness(ring) > idleness(*chosen))) {
       chosen = &ring;
     }
   }
@@ -79,7 +86,7 @@ EventLog::ThreadRing& EventLog::ring_for(uint32_t tid) {
     chosen->owner = tid;
     chosen->unchecked_until = 0;
   }
-  chosen->last_used = last_ticks_.load(std::memory_order_relaxed) + 1;
+  chosen->last_used = now;
   return *chosen;
 }
 

@@ -1,8 +1,8 @@
 // The GIL's events on their way from the hooks to the writer, and who holds or awaits it now.
 //
 // Every record_* call runs under the GIL's own mutex. That gives the events one total order and
-// lets a fixed pool of rings serve any number of threads: a newcomer takes over the ring that has
-// been idle longest, so thread churn needs neither allocation nor an exit handler.
+// lets a fixed pool of rings serve any number of threads: a newcomer takes over an
+// idle ring, so thread churn needs neither allocation nor an exit handler.
 #pragma once
 
 #include <pthread.h>

@@ -8,7 +8,8 @@ from typing import BinaryIO
 
 from gilmon.errors import UnreadableError
 
-BLOCK_BYTES = 1 << 20
+# Small enough for a block's events to stay in the CPU's cache while they are sorted into columns.
+BLOCK_BYTES = 1 << 19
 # Real traces shrink 10 to 30 times.
 MAX_INFLATION = 250
 INFLATION_GRACE_BYTES = 256 << 20

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from gilmon.errors import UnreadableError
-from gilmon.formats.byte_stream import BLOCK_BYTES, read_blocks
+from gilmon.formats.byte_stream import read_blocks
 from gilmon.formats.events import BASE_KEY, RANK_KEY, Batch, Event, decode_events
 from gilmon.formats.json_repair import decode_at, repaired
 from gilmon.messages import progress
@@ -17,6 +17,7 @@ from gilmon.messages import progress
 # For one event, and for what stands before or after the events. Real ones are thousands of
 # times smaller.
 MAX_PIECE_BYTES = 64 << 20
+_CUT_SEARCH_BYTES = 8 << 10
 _MAX_REPAIR_CHARS = 1 << 16
 _MAX_REPAIR_ATTEMPTS = 8
 
@@ -61,8 +62,10 @@ class JsonTrace:
             buffer += block or b""
             if len(buffer) < needed and not at_end:
                 continue
-            batch = None if at_end else self._take_sound_events(buffer)
-            if batch is None:
+            batch = self._take_sound_events(buffer)
+            if batch is not None and at_end:
+                yield batch
+            if batch is None or at_end:
                 batch, closed = self._take_events_one_by_one(buffer, at_end)
             if batch.text:
                 yield batch
@@ -123,7 +126,7 @@ class JsonTrace:
 
     def _take_sound_events(self, buffer: bytearray) -> Batch | None:
         """The fast way: cut between two events. A cut anywhere else does not parse."""
-        cuts = list(_BETWEEN_EVENTS.finditer(buffer, max(len(buffer) - BLOCK_BYTES // 64, 0)))
+        cuts = list(_BETWEEN_EVENTS.finditer(buffer, max(len(buffer) - _CUT_SEARCH_BYTES, 0)))
         if not cuts:
             return None
         text = buffer[: cuts[-1].start() + 1]

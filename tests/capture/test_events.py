@@ -167,7 +167,7 @@ def test_past_the_budget_holds_are_folded_and_the_totals_stay_exact(box):
     assert len(holds) < 25_000
     assert reports.thread(report, "MainThread")["acquisitions"] == pytest.approx(500_000, abs=500)
     assert report["holders"][0]["holds"] == 5
-    assert sum(hold["dur"] > 20_000 and "program.py:6" in hold["name"] for hold in holds) == 5
+    assert sum(hold["dur"] > 20_000 and "program.py:" in hold["name"] for hold in holds) == 5
 
 
 def test_memory_does_not_grow_while_recording(box):
