@@ -96,10 +96,10 @@ def run(folder: Path) -> Rows:
     yield "One bare release and acquire, added", untraced, spread(added, " ns", 1)
     yield "`os.write`, one thread", *ratio("writes", 31)
     yield "`os.write`, four threads", *ratio("writes_on_four_threads", 21)
-    yield "Training step, no worker", *ratio("uncontended_training", 21)
-    yield "Training step, a worker", *ratio("training", 31)
-    yield "The same, untraced twice: the noise", *ratio("training", 15, "none")
-    yield "Training step, a worker and a holder", *ratio("contended_training", 15)
+    yield "Training step, loading in process", *ratio("brief_training", 301)
+    yield "The same with a holder", *ratio("contended_training", 151)
+    yield "Training step with a worker", *ratio("training", 31)
+    yield "The same untraced twice: its noise", *ratio("training", 15, "none")
     yield "The victim's wait", *ratio("victims_wait", 11)
     first, later = zip(
         *([1e3 * s for s in apart(folder, starts).json] for _ in range(7)), strict=True
@@ -109,8 +109,8 @@ def run(folder: Path) -> Rows:
     ended = apart(folder, endings, 7).json
     torchs = f"{statistics.median(pair[0] for pair in ended):.2f} s"
     yield "Our work at the end, against torch's", torchs, spread(ratios(ended))
-    yield "Training step, torch.profiler alone", *ratio("training", 9, "torch")
-    yield "Training step, default (both)", *ratio("training", 9, "both")
+    yield "Training step, torch.profiler alone", *ratio("brief_training", 61, "torch")
+    yield "Training step, default (both)", *ratio("brief_training", 61, "both")
     yield "Python call loop, `calls=True`", *ratio("call_loop", 3, "calls")
     thread = [1e9 * seconds for seconds in apart(folder, second_thread).json]
     yield "A second thread, for each release and acquire", "", spread(thread, " ns", 1)

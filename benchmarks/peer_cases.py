@@ -84,6 +84,9 @@ if __name__ == "__main__":
     workloads.add_idle_thread()
     with profiled(sys.argv[2]):
         if sys.argv[1] == "cost":
-            print(json.dumps([workloads.call_loop(), workloads.writes()]), flush=True)
+            # Tracers keep every call in memory, and are far too slow to be mistaken for noise.
+            repeats = range(1 if sys.argv[2] in ("viztracer", "with_stack") else 7)
+            works = workloads.call_loop, workloads.writes
+            print(json.dumps([min(work() for _ in repeats) for work in works]), flush=True)
         else:
             globals()[sys.argv[1]]()

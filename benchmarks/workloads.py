@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import itertools
 import os
 import subprocess
 import threading
@@ -99,27 +100,28 @@ def _trainer(workers: int) -> tuple[Any, Any, Any]:
     return model, torch.optim.SGD(model.parameters(), lr=0.01), loader
 
 
-def training(workers: int = 1) -> float:
-    """The model of examples/train.py. The first steps, in which the worker starts, do not count."""
+def training(workers: int = 1, steps: int = 120) -> float:
+    """The model of examples/train.py. The first sixth, in which a worker starts, does not count."""
     import torch
 
     model, optimizer, loader = _trainer(workers)
     stamps = []
-    for images, labels in loader:
+    for images, labels in itertools.islice(loader, steps):
         optimizer.zero_grad()
         torch.nn.functional.cross_entropy(model(images), labels).backward()
         optimizer.step()
         stamps.append(time.perf_counter())
-    return (stamps[-1] - stamps[19]) / (len(stamps) - 20)
+    return (stamps[-1] - stamps[steps // 6]) / (steps - 1 - steps // 6)
 
 
-def uncontended_training() -> float:
-    return training(0)
+def brief_training() -> float:
+    """So brief that the machine's speed hardly drifts within a pair."""
+    return training(0, 7)
 
 
 def contended_training() -> float:
-    with holder(5000, 0.01):
-        return training()
+    with holder(2000, 0.002):
+        return brief_training()
 
 
 def victims_wait() -> float:
