@@ -2,14 +2,11 @@
 
 import argparse
 
+from gilmon.cli.options import add_paths
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "paths",
-        nargs="+",
-        metavar="PATH",
-        help="a trace, a folder of traces, or the output path of a killed run",
-    )
+    add_paths(parser)
     parser.add_argument(
         "-o", "--output", required=True, metavar="OUT", help="ends in .json, .json.gz or .pftrace"
     )

@@ -6,7 +6,7 @@ import os
 import sys
 from pathlib import Path
 
-from gilmon.cli.options import at_least
+from gilmon.cli.options import PATH_HELP, at_least
 from gilmon.errors import GilmonError, reason_of
 from gilmon.messages import notify
 
@@ -16,11 +16,7 @@ _PORT = 9001
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "path",
-        metavar="PATH",
-        help="a trace, a folder of traces, or the output path of a killed run",
-    )
+    parser.add_argument("path", metavar="PATH", help=PATH_HELP)
     parser.add_argument(
         "--ui", default=_UI, metavar="URL", help=f"a Perfetto UI of your own (default: {_UI})"
     )

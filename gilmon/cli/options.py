@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Callable
 from typing import TypeVar
 
+PATH_HELP = "a trace, a folder of traces, or the output path of a killed run"
 Number = TypeVar("Number", int, float)
 
 
@@ -20,6 +21,10 @@ def at_least(
         return value
 
     return number
+
+
+def add_paths(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paths", nargs="+", metavar="PATH", help=PATH_HELP)
 
 
 def add_victim_options(parser: argparse.ArgumentParser) -> None:

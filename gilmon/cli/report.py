@@ -3,17 +3,12 @@
 import argparse
 import sys
 
-from gilmon.cli.options import add_victim_options, at_least
+from gilmon.cli.options import add_paths, add_victim_options, at_least
 from gilmon.messages import notify
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "paths",
-        nargs="+",
-        metavar="PATH",
-        help="a trace, a folder of traces, or the output path of a killed run",
-    )
+    add_paths(parser)
     parser.add_argument("--json", action="store_true", help="print JSON")
     add_victim_options(parser)
     parser.add_argument(

@@ -54,7 +54,8 @@ class GilReader:
             ].name
         elif event.name == events.PROCESS_EVENT:
             try:
-                if msgspec.json.decode(event.args, type=_Version).format > events.FORMAT_VERSION:
+                version = msgspec.json.decode(event.args, type=_Version, strict=False)
+                if version.format > events.FORMAT_VERSION:
                     raise UnreadableError(self._path, "a newer gilmon wrote it; upgrade gilmon")
                 stored = msgspec.json.decode(event.args, type=StoredProcess, strict=False)
             except msgspec.ValidationError as error:

@@ -75,7 +75,7 @@ def use(path, scratch):
     return False
 
 
-@pytest.mark.parametrize("name", ["v1.json", "v1.pftrace", "v1.json.spool-1/main.gil"])
+@pytest.mark.parametrize("name", ["v1.json", "v1.pftrace", "v1-killed.json.spool-1/main.gil"])
 @fuzzing
 @given(edits=edits)
 def test_damaged_bytes(tmp_path, name, edits):

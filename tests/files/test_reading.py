@@ -190,13 +190,13 @@ def test_other_bad_input(box, clean, command):
 
 
 def test_a_newer_spool_is_refused(box):
-    shutil.copytree(DATA / "v1.json.spool-1", box / "trace.json.spool-1")
+    shutil.copytree(DATA / "v1-killed.json.spool-1", box / "trace.json.spool-1")
     spool = box / "trace.json.spool-1/main.gil"
     spool.write_bytes(b"GILMON\x02\x00" + spool.read_bytes()[8:])
     assert "newer gilmon" in box.refusal("report", spool.parent)
 
 
-@pytest.mark.parametrize("name", ["v1.json", "v1.pftrace", "v1.json.spool-1"])
+@pytest.mark.parametrize("name", ["v1.json", "v1.pftrace", "v1-killed.json.spool-1"])
 def test_files_of_format_1_open_whole(name):
     """Never regenerate these: they stand for what users have stored."""
     report = gilmon.load(DATA / name, victim="victim").to_dict()
