@@ -3,6 +3,7 @@
 import functools
 
 import numpy as np
+from msgspec.structs import replace
 
 from gilmon.formats import notes
 from gilmon.formats.attribution import overlay
@@ -39,7 +40,9 @@ class Calls:
                 # In a C call the line is known, and a sample adds the native stack. In a Python
                 # function only a sample can tell the line.
                 if exact.native and seen == known and sampled.cause != "python":
-                    return sampled_number
+                    if sampled.native and sampled.native[-1].is_named:
+                        return sampled_number
+                    return table.number(replace(sampled, native=sampled.native + exact.native))
                 if not exact.native and (seen.file, seen.function) == (known.file, known.function):
                     return sampled_number
             return table.number(exact)
