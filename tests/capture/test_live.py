@@ -188,9 +188,9 @@ def test_calls_are_exact(box):
 
 def test_calls_blame_what_is_too_brief_to_sample(box):
     box.run("""
-        numbers = list(range(300))
+        numbers = list(range(5000))
         def act():
-            for _ in range(300):
+            for _ in range(20):
                 sum(numbers)  # CULPRIT
         with gilmon.trace(calls=True):
             stall(act, 300, 0.0003)
