@@ -1,5 +1,6 @@
 """Arithmetic on columns of intervals."""
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -41,6 +42,15 @@ def run_starts(*keys: Ints) -> Mask:
     for key in keys:
         starts[1:] |= key[1:] != key[:-1]
     return starts
+
+
+def split(spans: Spans, part: Ints, count: int) -> list[Spans]:
+    """The rows of each part from 0 to `count` - 1, in one pass however many there are."""
+    if count == 1 and not part.any():
+        return [spans]
+    order = np.argsort(part, kind="stable")
+    bounds = np.searchsorted(part[order], np.arange(count + 1))
+    return [spans[order[first:last]] for first, last in itertools.pairwise(bounds)]
 
 
 def union(spans: Spans) -> Spans:

@@ -17,8 +17,12 @@ _BACKWARD = "backward"
 
 
 def _outermost(ops: Spans) -> Spans:
+    # Breaking ties is slow, so it is left until the ops inside an earlier one are gone.
+    order = np.argsort(ops.start, kind="stable")
+    start, reach = ops.start[order], np.append(0, np.maximum.accumulate(ops.end[order]))
+    ops = ops[order[start >= reach[np.searchsorted(start, start)]]]
     ops = ops[np.lexsort((ops.label, -ops.end, ops.start))]
-    return ops[ops.start >= np.append(0, np.maximum.accumulate(ops.end)[:-1])[: len(ops)]]
+    return ops[run_starts(ops.start)]
 
 
 def op_costs(rank: Rank, ledger: Ledger) -> tuple[list[OpCost], list[str]]:

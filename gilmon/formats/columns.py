@@ -1,20 +1,28 @@
 """Collects events into columns while a file is read, before its base time is known."""
 
 import itertools
+import struct
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
-from operator import attrgetter
 from typing import Any, Generic, TypeVar
 
 import msgspec
 import numpy as np
 
 from gilmon.formats.events import Event, nanoseconds
-from gilmon.model import Ints, Spans
+from gilmon.model import Ints
 
 Key = TypeVar("Key", bound=Hashable)
 Args = TypeVar("Args")
-_LANE, _TS, _DUR, _ARGS = attrgetter("pid", "tid"), *map(attrgetter, ("ts", "dur", "args"))
+
+
+def _array(values: list[int] | list[float], code: str) -> Any:
+    """Packing a list takes half the time that numpy needs to convert it."""
+    return np.frombuffer(struct.pack(f"{len(values)}{code}", *values), code)
+
+
+def integers(values: list[int]) -> Ints:
+    return _array(values, "q").view(np.int64)  # type: ignore[no-any-return]
 
 
 class Numbering(Generic[Key]):
@@ -27,17 +35,27 @@ class Numbering(Generic[Key]):
         return self._numbers[key]
 
     def of(self, keys: Iterable[Key]) -> Ints:
-        return np.fromiter(map(self._numbers.__getitem__, keys), np.int64)
+        return integers(list(map(self._numbers.__getitem__, keys)))
+
+    def of_rows(self: "Numbering[Any]", *columns: list[Any]) -> Ints:
+        """For keys that are tuples. Traces come sorted by thread, so most batches have just one."""
+        count = len(columns[0])
+        if count and all(column.count(column[0]) == count for column in columns):
+            return np.full(count, self.number(tuple(column[0] for column in columns)))
+        return self.of(zip(*columns, strict=True))
 
     def in_order(self) -> list[Key]:
         return list(self._numbers)
 
 
-def spans_of(events: list[Event], lanes: Numbering[Any], label: Any = 0, value: Any = 0) -> Spans:
-    start = nanoseconds(np.fromiter(map(_TS, events), np.float64, len(events)))
-    duration = nanoseconds(np.fromiter(map(_DUR, events), np.float64, len(events)))
-    end = start + np.clip(duration, 0, 10**17)
-    return Spans.of(lanes.of(map(_LANE, events)), start, end, label, value)
+def lanes_of(events: list[Event]) -> tuple[list[int | str], list[int | str]]:
+    return [event.pid for event in events], [event.tid for event in events]
+
+
+def times_of(events: list[Event]) -> tuple[Ints, Ints]:
+    start = nanoseconds(_array([event.ts for event in events], "d"))
+    duration = nanoseconds(_array([event.dur for event in events], "d"))
+    return start, start + np.clip(duration, 0, 10**17)
 
 
 def args_decoder(kind: type[Args]) -> Callable[[list[Event]], list[Args]]:
@@ -53,7 +71,7 @@ def args_decoder(kind: type[Args]) -> Callable[[list[Event]], list[Args]]:
 
     def decode(events: list[Event]) -> list[Args]:
         try:
-            return many.decode(b"[%b]" % b",".join(map(_ARGS, events)))
+            return many.decode(b"[%b]" % b",".join([event.args for event in events]))
         except msgspec.ValidationError:
             return [lenient(event) for event in events]
 

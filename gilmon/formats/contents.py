@@ -18,7 +18,7 @@ from gilmon.formats.json_stream import JsonTrace
 from gilmon.formats.paths import rank_in_name
 from gilmon.formats.recording import Window, read_folder
 from gilmon.formats.spool_folder import SpoolFolder
-from gilmon.formats.torch_reader import TorchReader, of_processes
+from gilmon.formats.torch_reader import TorchReader, by_rank
 from gilmon.model import Process, Rank, TorchEvents
 
 Pid = int | str
@@ -84,9 +84,9 @@ def read_contents(source: Path | SpoolFolder) -> Contents:
             process.facts.notices.append(notice)
     ranks = _group(processes, torch.result(), info)
     if file.rank_of_pid:
+        shares = by_rank(ranks[0].torch, file.rank_of_pid)
         for rank in ranks:
-            pids = {pid for pid, number in file.rank_of_pid.items() if number == rank.number}
-            rank.torch = of_processes(rank.torch, pids)
+            rank.torch = shares.get(rank.number, TorchEvents())
     else:
         file.rank = ranks[0].number
     return Contents(ranks, [file])

@@ -91,7 +91,8 @@ def as_dicts(text: bytes | bytearray) -> list[dict[str, Any]]:
 
 def nanoseconds(microseconds: Floats) -> Ints:
     """Exact also for microseconds since 1970, which overflow a double's digits as nanoseconds."""
-    microseconds = np.clip(np.nan_to_num(microseconds), -LATEST_US, LATEST_US)
+    if not (abs(microseconds) < LATEST_US).all():
+        microseconds = np.clip(np.nan_to_num(microseconds), -LATEST_US, LATEST_US)
     whole = np.floor(microseconds)
     return whole.astype(np.int64) * 1000 + np.rint((microseconds - whole) * 1000).astype(np.int64)
 

@@ -1,7 +1,7 @@
 """Rebuilds processes from the events that gil_events.py wrote."""
 
-from collections import defaultdict
-from dataclasses import replace
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import msgspec
@@ -9,10 +9,10 @@ import numpy as np
 
 from gilmon.errors import UnreadableError
 from gilmon.formats import events
-from gilmon.formats.columns import Numbering, args_decoder, spans_of
+from gilmon.formats.columns import Numbering, args_decoder, integers, lanes_of, times_of
 from gilmon.formats.events import Event, lane_id
 from gilmon.formats.schema import SliceArgs, StoredProcess
-from gilmon.intervals import contended_parts, hold_of
+from gilmon.intervals import contended_parts, hold_of, split
 from gilmon.model import GRID_NS, Activity, Ints, Process, ProcessFacts, Site, Spans, Thread
 
 _decode_args = args_decoder(SliceArgs)
@@ -32,6 +32,22 @@ class _Name(msgspec.Struct):
 _decode_names = args_decoder(_Name)
 
 
+@dataclass
+class _Slices:
+    """Those of one pid. The tables' `thread` indexes `owners`: a row and the real thread id."""
+
+    owners: list[tuple[int | str, int]] = field(default_factory=list)
+    tables: dict[str, Spans] = field(default_factory=dict)
+
+    def during(self, process: Process) -> "_Slices":
+        """For a pid that was traced more than once."""
+        tables = {
+            name: spans[(spans.start >= process.start) & (spans.start < process.end)]
+            for name, spans in self.tables.items()
+        }
+        return _Slices(self.owners, tables)
+
+
 def _on_grid(times: Ints) -> Ints:
     return (times + GRID_NS // 2) // GRID_NS * GRID_NS
 
@@ -49,9 +65,8 @@ class GilReader:
 
     def add_metadata(self, event: Event) -> None:
         if event.name == "thread_name":
-            self._thread_names[lane_id(event.pid), lane_id(event.tid)] = _decode_names([event])[
-                0
-            ].name
+            (args,) = _decode_names([event])
+            self._thread_names[lane_id(event.pid), lane_id(event.tid)] = args.name
         elif event.name == events.PROCESS_EVENT:
             try:
                 version = msgspec.json.decode(event.args, type=_Version, strict=False)
@@ -65,7 +80,10 @@ class GilReader:
 
     def add(self, category: str | None, slices: list[Event]) -> None:
         if category == events.GIL:
-            self._add_holds([event for event in slices if event.name.startswith(events.HELD)])
+            holds = [event for event in slices if event.name.startswith(events.HELD)]
+            self._add_holds(holds)
+            if len(holds) == len(slices):
+                return
             slices = [event for event in slices if event.name.startswith(events.WAIT)]
         elif category != events.CALL and category not in _TABLES:
             return
@@ -80,16 +98,15 @@ class GilReader:
             self._tables[table].append(Spans.of(spans.thread, spans.start, spans.end, label, value))
 
     def _spans(self, slices: list[Event], args: list[SliceArgs]) -> Spans:
-        spans = spans_of(slices, Numbering())
-        owners = self._owners.of((e.pid, e.tid, a.tid) for e, a in zip(slices, args, strict=True))
-        return Spans.of(owners, _on_grid(spans.start), _on_grid(spans.end))
+        owners = self._owners.of_rows(*lanes_of(slices), [a.tid for a in args])
+        return Spans.of(owners, *map(_on_grid, times_of(slices)))
 
     def _add_holds(self, slices: list[Event]) -> None:
         args = _decode_args(slices)
         spans = self._spans(slices, args)
-        held = np.array([-1 if a.held_ns is None else a.held_ns for a in args], np.int64)
+        held = integers([-1 if a.held_ns is None else a.held_ns for a in args])
         held = np.where(held < 0, spans.duration, np.minimum(held, spans.duration))
-        counts = [a.holds for a in args]
+        counts = integers([a.holds for a in args])
         self._tables["holds"].append(Spans.of(spans.thread, spans.start, spans.end, counts, held))
 
         blamed = [row for row, a in enumerate(args) if a.blame]
@@ -110,8 +127,8 @@ class GilReader:
 
     def processes(self, base_ns: int) -> list[tuple[int | str, Process]]:
         """Each process with the pid that its events carry."""
-        tables = {name: Spans.join(parts).shifted(base_ns) for name, parts in self._tables.items()}
-        owners = [(lane_id(pid), lane_id(row), tid) for pid, row, tid in self._owners.in_order()]
+        slices = self._slices_by_pid(base_ns)
+        recordings = Counter(pid for pid, _, _ in self._stored)
         result = []
         for pid, start, stored in self._stored:
             try:
@@ -121,50 +138,58 @@ class GilReader:
             process = _bare_process(
                 stored.facts, start + base_ns, stored.duration_ns, threads, sites
             )
-            result.append((pid, self._fill(process, pid, stored.rows, owners, tables)))
-        described = {pid for pid, _ in result}
-        for pid in dict.fromkeys(pid for pid, _, _ in owners if pid not in described):
+            own = slices.get(pid, _Slices())
+            self._fill(
+                process, pid, stored.rows, own.during(process) if recordings[pid] > 1 else own
+            )
+            result.append((pid, process))
+        for pid in (pid for pid in slices if pid not in recordings):
             process = _bare_process(
                 ProcessFacts(pid if isinstance(pid, int) else 0), 0, 0, [], [Site()]
             )
-            self._fill(process, pid, [], owners, tables)
-            if len(slices := Spans.join([process.holds, process.waits])):
-                process.start, process.end = int(slices.start.min()), int(slices.end.max())
+            self._fill(process, pid, [], slices[pid])
+            if len(spans := Spans.join([process.holds, process.waits])):
+                process.start, process.end = int(spans.start.min()), int(spans.end.max())
                 for thread in process.threads:
                     thread.start, thread.end = process.start, process.end
                 result.append((pid, process))
         return result
 
-    def _fill(
-        self,
-        process: Process,
-        pid: int | str,
-        rows: list[int],
-        owners: list[_Owner],
-        tables: dict[str, Spans],
-    ) -> Process:
+    def _slices_by_pid(self, base_ns: int) -> dict[int | str, _Slices]:
+        result: dict[int | str, _Slices] = defaultdict(_Slices)
+        pids: Numbering[int | str] = Numbering()
+        part_of_owner = pids.of(lane_id(pid) for pid, _, _ in self._owners.in_order())
+        index_of_owner = []
+        for pid, row, tid in self._owners.in_order():
+            owners = result[lane_id(pid)].owners
+            index_of_owner.append(len(owners))
+            owners.append((lane_id(row), tid))
+        for name in list(self._tables):
+            spans = Spans.join(self._tables.pop(name)).shifted(base_ns)
+            part = part_of_owner[spans.thread]
+            spans = replace(spans, thread=integers(index_of_owner)[spans.thread])
+            for own, table in zip(result.values(), split(spans, part, len(result)), strict=True):
+                own.tables[name] = table
+        return dict(result)
+
+    def _fill(self, process: Process, pid: int | str, rows: list[int], slices: _Slices) -> None:
         by_row: dict[int | str, int] = dict(zip(rows, range(len(process.threads)), strict=False))
         by_tid = {thread.tid: index for index, thread in enumerate(process.threads)}
-        threads = np.full(len(owners), -1)
-        for number, (owner_pid, row, tid) in enumerate(owners):
-            if owner_pid != pid:
-                continue
+        threads = []
+        for row, tid in slices.owners:
             if row not in by_row and tid not in by_tid:
                 by_tid[tid] = len(process.threads)
                 name = self._thread_names.get((pid, row)) or self._thread_names.get((pid, tid), "")
                 name = name.removesuffix(" GIL") or f"thread {tid}"
                 process.threads.append(Thread(tid, name, process.start, process.end))
-            threads[number] = by_row[row] if row in by_row else by_tid[tid]
-        for name, spans in tables.items():
-            own = replace(spans, thread=threads[spans.thread])
-            wanted = own.thread >= 0
-            if sum(pid == other for other, _, _ in self._stored) > 1:  # Traced more than once.
-                wanted &= (own.start >= process.start) & (own.start < process.end)
-            setattr(process, name, own[wanted].by_start())
+            threads.append(by_row[row] if row in by_row else by_tid[tid])
+        for name, spans in slices.tables.items():
+            setattr(
+                process, name, replace(spans, thread=integers(threads)[spans.thread]).by_start()
+            )
         process.call_names = self._call_names.in_order()
         process.activities = process.activities[process.activities.label <= max(Activity)]
         _complete_blame(process)
-        return process
 
 
 def _bare_process(

@@ -1,14 +1,14 @@
 """Keeps what the analysis needs of torch's events."""
 
 from dataclasses import replace
-from operator import attrgetter
 
 import msgspec
 import numpy as np
 
-from gilmon.formats.columns import Numbering, args_decoder, spans_of
+from gilmon.formats.columns import Numbering, args_decoder, integers, lanes_of, times_of
 from gilmon.formats.events import Event, lane_id
 from gilmon.formats.schema import Natural
+from gilmon.intervals import split
 from gilmon.model import Lane, Spans, TorchEvents
 
 # The capitalised categories are those of 2021.
@@ -23,7 +23,6 @@ _TABLE_OF_CATEGORY = {
 DEVICE_CATEGORIES = {c for c, table in _TABLE_OF_CATEGORY.items() if table == "kernels"}
 # Older traces do not tell regions from ops.
 _REGION_NAMES = ("ProfilerStep#", "enumerate(DataLoader)", "Optimizer.", "gloo:", "nccl:")
-_NAME = attrgetter("name")
 
 
 class _LaunchArgs(msgspec.Struct, gc=False):
@@ -48,8 +47,9 @@ class TorchReader:
             return
         on_device = table in ("kernels", "launches")
         value = [args.correlation for args in _decode_launch_args(events)] if on_device else 0
-        spans = spans_of(events, self._lanes, self._names.of(map(_NAME, events)), value)
-        self._undated.append((table, spans))
+        lanes = self._lanes.of_rows(*lanes_of(events))
+        names = self._names.of([event.name for event in events])
+        self._undated.append((table, Spans.of(lanes, *times_of(events), names, value)))
 
     def end_file(self, base_ns: int) -> None:
         while self._undated:
@@ -69,7 +69,16 @@ class TorchReader:
         return torch
 
 
-def of_processes(torch: TorchEvents, pids: set[int | str]) -> TorchEvents:
-    wanted = np.array([pid in pids for pid, _ in torch.lanes], bool)
-    tables = {name: getattr(torch, name) for name in set(_TABLE_OF_CATEGORY.values())}
-    return replace(torch, **{name: spans[wanted[spans.thread]] for name, spans in tables.items()})
+def by_rank(
+    torch: TorchEvents, rank_of_pid: dict[int | str, int | None]
+) -> dict[int | None, TorchEvents]:
+    ranks: Numbering[int | None] = Numbering()
+    part_of_pid = {pid: ranks.number(rank) for pid, rank in rank_of_pid.items()}
+    part_of_lane = integers([part_of_pid.get(pid, -1) for pid, _ in torch.lanes])
+    result = {rank: replace(torch) for rank in ranks.in_order()}
+    for name in set(_TABLE_OF_CATEGORY.values()):
+        spans = getattr(torch, name)
+        parts = split(spans, part_of_lane[spans.thread], len(result))
+        for own, part in zip(result.values(), parts, strict=True):
+            setattr(own, name, part)
+    return result
