@@ -62,21 +62,22 @@ def merge(paths: Iterable[str | os.PathLike[str]], output: str | os.PathLike[str
     ranks = recorded + [rank for rank in ranks if not rank.processes]
     ranks.sort(key=lambda rank: (rank.number is None, rank.number or 0))
     placed = [Placed(rank, fixes[rank.number].shift_ns) for rank in ranks]
-    _write(Timeline(placed, [file for part in parts for file in part.files]), target, b"")
+    _write(Timeline(placed, [file for part in parts for file in part.files]), target)
 
 
-def _write(timeline: Timeline, path: Path, summary: bytes) -> None:
+def _write(timeline: Timeline, path: Path, summary: bytes | None = None) -> None:
     with replacing(path) as draft:
         if path.name.endswith(".pftrace"):
             from gilmon.formats.pftrace_writer import write_pftrace
 
             write_pftrace(draft, timeline.header(), timeline.parts())
-        elif path.name.endswith(".gz"):
-            plain = draft.with_suffix(".json")
-            json_writer.write_json(plain, timeline.header(), timeline.parts(), summary)
-            json_writer.compress(plain, draft)
-        else:
-            json_writer.write_json(draft, timeline.header(), timeline.parts(), summary)
+            return
+        json_writer.write_json(draft, timeline.header(), timeline.parts(), summary or b"")
+        if summary is None:
+            # Read back, because the inputs' own summaries predate the joining and the shifts.
+            json_writer.add_summary(draft, encode_summaries(read_contents(draft).ranks))
+        if path.name.endswith(".gz"):
+            json_writer.compress(draft)
 
 
 def _reduce_to_collectives(rank: Rank) -> tuple[str, list[Syncs]]:

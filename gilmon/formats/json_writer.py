@@ -1,10 +1,12 @@
 """Writes Chrome JSON, plain or gzipped."""
 
+import contextlib
 import gzip
 import json
-from collections.abc import Iterable
+import shutil
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from gilmon.formats import summary_cache
 from gilmon.formats.byte_stream import BLOCK_BYTES
@@ -35,12 +37,28 @@ def write_json(
             file.write(summary_cache.opening(summary, size))
 
 
-def compress(plain: Path, packed: Path) -> None:
+def add_summary(path: Path, summary: bytes) -> None:
+    """To a file that `write_json` wrote with none."""
+    with _rewriting(path) as (source, target):
+        source.seek(len(b"{"))
+        size = len(summary_cache.opening(summary, 0)) + path.stat().st_size - source.tell()
+        target.write(summary_cache.opening(summary, size))
+        shutil.copyfileobj(source, target, BLOCK_BYTES)
+
+
+def compress(path: Path) -> None:
     with (
-        plain.open("rb") as source,
-        packed.open("wb") as raw,
+        _rewriting(path) as (source, raw),
         gzip.GzipFile("", "wb", compresslevel=2, fileobj=raw) as target,
-        progress("Compressing", plain.stat().st_size) as advance,
+        progress("Compressing", path.stat().st_size) as advance,
     ):
         while block := source.read(BLOCK_BYTES):
             advance(target.write(block))
+
+
+@contextlib.contextmanager
+def _rewriting(path: Path) -> Iterator[tuple[BinaryIO, BinaryIO]]:
+    rewritten = path.with_suffix(".new")
+    with path.open("rb") as source, rewritten.open("wb") as target:
+        yield source, target
+    rewritten.replace(path)

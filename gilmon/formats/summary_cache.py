@@ -11,6 +11,7 @@ from pathlib import Path
 
 from gilmon.formats.byte_stream import is_gzip, read_blocks
 from gilmon.formats.events import SUMMARY_KEY
+from gilmon.formats.json_stream import MAX_PIECE_BYTES
 from gilmon.version import VERSION
 
 _MAX_BYTES = 256 << 20
@@ -22,6 +23,8 @@ _SIZE = re.compile(rb"(\d{%d}) " % _SIZE_DIGITS)
 def opening(summary: bytes, file_size: int) -> bytes:
     """The start of a JSON object. Its length does not depend on `file_size`."""
     packed = base64.b64encode(zlib.compress(summary, 1))
+    if len(packed) > MAX_PIECE_BYTES // 2:  # The reader of the events would refuse such a head.
+        return b"{"
     return b'%b%0*d %b",\n' % (_START, _SIZE_DIGITS, file_size, packed)
 
 

@@ -11,7 +11,7 @@ import pytest
 from support import made_up, public_traces, reports
 
 import gilmon
-from gilmon.formats import byte_stream
+from gilmon.formats import byte_stream, summary_cache
 from gilmon.formats.json_stream import JsonTrace
 
 DATA = Path(__file__).parents[1] / "data"
@@ -110,6 +110,28 @@ def test_the_stored_summary_is_only_a_cache(clean, tmp_path):
     trace["traceEvents"] = [e for e in trace["traceEvents"] if e["name"] != "GIL wait"]
     (tmp_path / "edited.json").write_text(json.dumps(trace, separators=(",", ":")))
     assert gilmon.load(tmp_path / "edited.json").to_dict()["verdict"] == "not_contended"
+
+
+@pytest.mark.parametrize("name", ["merged.json", "merged.json.gz"])
+def test_a_merged_file_stores_the_summary_that_its_events_give(box, name):
+    for rank in range(3):
+        loop = made_up.stalled_loop(stall=10 + rank, rank=rank, world_size=3, recording=str(rank))
+        made_up.write(box / f"trace.rank{rank}.json", loop)
+    box.gilmon("merge", ".", "-o", name)
+    assert summary_cache.read_summary(box / name) is not None
+    text = b"".join(byte_stream.read_blocks(box / name))
+    (box / "edited.json").write_bytes(text + b"\n")
+    assert summary_cache.read_summary(box / "edited.json") is None
+    report = box.report(name)
+    assert report == box.report("edited.json")
+    assert [holder["rank"] for holder in report["holders"]] == [2, 1, 0]
+
+
+def test_a_summary_too_large_to_read_past_is_not_stored(tmp_path, monkeypatch):
+    monkeypatch.setattr(summary_cache, "MAX_PIECE_BYTES", 100)
+    path = made_up.write(tmp_path / "trace.json", made_up.stalled_loop())
+    assert "gilmonSummary" not in json.loads(path.read_bytes())
+    assert gilmon.load(path).to_dict()["holders"][0]["thread"] == "logger"
 
 
 def test_slices_alone_are_enough_and_their_cause_is_unknown(tmp_path):
