@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -94,19 +93,6 @@ class Site(Struct, frozen=True):
 
 
 UNKNOWN_SITE = 0
-
-
-class Activity(enum.IntEnum):
-    """The labels of `Process.activities`."""
-
-    GC_0 = 0
-    GC_1 = 1
-    GC_2 = 2
-    OWN_WORK = 3
-    DATA = 4
-    BACKWARD = 5
-    COLLECTIVE = 6
-    BARRIER = 7
 
 
 @dataclass(frozen=True)
@@ -215,6 +201,7 @@ class Process:
     waits: Spans
     # Covers the part of each hold in which someone waited. label: the site. value: the time held.
     blame: Spans
+    # label: an `Activity`.
     activities: Spans = field(default_factory=Spans.empty)
     # label: the step's number. value: the thread's time on the run queue during it.
     steps: Spans = field(default_factory=Spans.empty)

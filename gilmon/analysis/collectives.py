@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gilmon.activities import Activity
 from gilmon.analysis.steps import on_threads
 from gilmon.analysis.summary import Ending, Syncs
 from gilmon.intervals import FOREVER, Coverage, containing, run_starts, sum_by, union
-from gilmon.model import Activity, Ints, Rank, Spans
+from gilmon.model import Ints, Rank, Spans
 
 _CPU_COLLECTIVES = ("gloo:", "mpi:")
 _GPU_COLLECTIVES = ("ncclKernel", "ncclDevKernel", "rccl")
@@ -100,7 +101,6 @@ def ending(rank: Rank, steps: Spans) -> Ending:
     stepping = main.threads[steps.thread[-1]] if len(steps) else next(iter(main.threads), None)
     return Ending(
         idle_ns=main.end - last_step,
-        reached_barrier=bool(len(barriers)),
         reached_collective=seen_by_torch
         or bool(len(before_barrier.labelled(Activity.BACKWARD, Activity.COLLECTIVE))),
         collective=collective or ("barrier" if len(barriers) else ""),

@@ -1,4 +1,4 @@
-"""What to do about the GIL's worst holders. tests/test_advice.py tries each piece of advice."""
+"""What to do about the GIL's worst holders. The tests follow each piece of advice."""
 
 import sys
 from collections import defaultdict

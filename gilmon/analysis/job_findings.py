@@ -196,10 +196,9 @@ def _starved(job: Job) -> Iterator[Finding]:
         ]
         if threads:
             message = (
-                f"{words.counted(len(threads), 'worker')} spent "
-                f"{_queued_share(threads)} of the time "
-                "ready to run but without a core, which is not the GIL. More workers will not help "
-                "without more CPUs."
+                f"{words.counted(len(threads), 'worker')} spent {_queued_share(threads)} of the "
+                "time ready to run but without a core, which is not the GIL. More workers will "
+                "not help without more CPUs."
             )
             yield Finding("cpu_starved", _of(job, rank, message))
             return

@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from gilmon.activities import Activity
 from gilmon.analysis.summary import ProcessSummary, ThreadSummary
 from gilmon.intervals import Coverage, gaps, intersect, max_by, sum_by, union
-from gilmon.model import Activity, Floats, Ints, Mask, Process, Spans
+from gilmon.model import Floats, Ints, Mask, Process, Spans
 
 # gilmon's helper threads are named like this.
 HELPER_PREFIX = "gilmon-"

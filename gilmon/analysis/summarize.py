@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from gilmon.activities import COLLECTIONS
 from gilmon.analysis import collectives, ops
 from gilmon.analysis.collectives import Losses
 from gilmon.analysis.gpu import gpu_idle
@@ -10,7 +11,7 @@ from gilmon.analysis.ledger import Ledger
 from gilmon.analysis.steps import find_steps, training_threads
 from gilmon.analysis.summary import RankSummary, Selection, Steps
 from gilmon.intervals import Coverage, gaps, group, intersect, run_starts, sum_by, union
-from gilmon.model import Activity, Ints, Mask, Process, Rank, Spans
+from gilmon.model import Ints, Mask, Process, Rank, Spans
 
 # Each step keeps its own worst holders, and the rank's worst holders are kept for every step.
 _HOLDERS_PER_STEP = 3
@@ -64,7 +65,7 @@ def _losses(rank: Rank, ledger: Ledger, training: Mask | None, waits: Spans) -> 
     """Each moment counts once: as a collection if one ran, else as a wait, else as data."""
     if training is None:
         return Losses.none()
-    collections = ledger.process.activities.labelled(Activity.GC_0, Activity.GC_1, Activity.GC_2)
+    collections = ledger.process.activities.labelled(*COLLECTIONS)
     waited_out, _, _ = intersect(waits, union(collections))
     gc = union(Spans.join([collections[training[collections.thread]], waited_out]))
     gil = union(intersect(waits, gaps(gc))[0])

@@ -102,7 +102,6 @@ class Ending(Struct):
     """How far a rank got after its last step."""
 
     idle_ns: int = 0
-    reached_barrier: bool = False
     reached_collective: bool = False
     collective: str = ""
     stack: tuple[Frame, ...] = ()

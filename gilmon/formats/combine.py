@@ -18,7 +18,6 @@ from gilmon.model import GRID_NS, Process, Rank
 _FIRST_SPARE_PID = 1 << 22
 # Flow ids are global in Perfetto. Each file after the first gets a range, and so does gilmon.
 _FLOW_RANGE = 1 << 36
-_DAY_NS = 86400 * 10**9
 
 
 @dataclass
@@ -48,7 +47,7 @@ class Timeline:
         bases = [events.base_time(file.source.header) for file in files]
         if bases and min(bases) <= min(starts, default=min(bases)):
             return min(bases)
-        return max(min(starts), 0) // _DAY_NS * _DAY_NS
+        return events.start_of_day(max(min(starts), 0))
 
     def header(self) -> dict[str, Any]:
         header: dict[str, Any] = {events.BASE_KEY: self.base_ns}

@@ -104,6 +104,11 @@ def base_time(header: dict[str, Any]) -> int:
     return int(base) if isinstance(base, int | float) and 0 <= base < LATEST_US * 1000 else 0
 
 
+def start_of_day(unix_ns: int) -> int:
+    """A base time for events that came with none."""
+    return unix_ns - unix_ns % (86400 * 10**9)
+
+
 def lane_id(value: int | str) -> int | str:
     """Traces of 2021 write numeric ids as strings."""
     return int(value) if isinstance(value, str) and value.isdecimal() and len(value) < 19 else value

@@ -8,10 +8,11 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from gilmon.activities import Activity
 from gilmon.formats import events
 from gilmon.formats.schema import StoredProcess
 from gilmon.intervals import Coverage, group, hold_of, run_starts, sum_by
-from gilmon.model import GRID_NS, Activity, Ints, Mask, Process, Site, Spans
+from gilmon.model import GRID_NS, Ints, Mask, Process, Site, Spans
 
 # Past these, only the longest get an arrow, a place in the count of waiters, or a written stack.
 ARROW_BUDGET = 50_000

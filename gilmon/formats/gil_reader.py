@@ -7,13 +7,14 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from gilmon.activities import Activity
 from gilmon.errors import UnreadableError
 from gilmon.formats import events
 from gilmon.formats.columns import Numbering, args_decoder, integers, lanes_of, times_of
 from gilmon.formats.events import Event, lane_id
 from gilmon.formats.schema import SliceArgs, StoredProcess
 from gilmon.intervals import contended_parts, hold_of, split
-from gilmon.model import GRID_NS, Activity, Ints, Process, ProcessFacts, Site, Spans, Thread
+from gilmon.model import GRID_NS, Ints, Process, ProcessFacts, Site, Spans, Thread
 
 _decode_args = args_decoder(SliceArgs)
 _TABLES = {events.GC: "activities", events.ACTIVITY: "activities", events.STEP: "steps"}

@@ -25,12 +25,8 @@ class Mark(enum.IntEnum):
     STEP = 1
     OPTIMIZER_STEP = 2
     RUN_QUEUE = 3
-    SPAN_BEGIN = 4
+    SPAN_BEGIN = 4  # The value of both is an `Activity`.
     SPAN_END = 5
     CALL_ENTER = 6
     CALL_LEAVE = 7
     CALLS_LOST = 8
-
-
-# The values of span marks, after the three generations of the collector. See model.Activity.
-OWN_WORK, DATA, BACKWARD, COLLECTIVE, BARRIER = range(3, 8)

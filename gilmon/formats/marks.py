@@ -5,10 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gilmon.activities import Activity
 from gilmon.formats.layout import Mark
 from gilmon.formats.spool import Spool
 from gilmon.intervals import run_starts
-from gilmon.model import GRID_NS, Activity, Ints, Mask, Spans
+from gilmon.model import GRID_NS, Ints, Mask, Spans
 
 # Blame uses every collection. The trace shows the longest so many.
 COLLECTION_BUDGET = 50_000

@@ -1,11 +1,11 @@
 """The lines of JSON in a spool: everything that is rare or of no fixed size."""
 
 from collections import defaultdict
-from typing import Annotated, TypeVar, cast
+from typing import TypeVar, cast
 
 import msgspec
 
-Natural = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
+from gilmon.formats.schema import Natural
 
 
 class Note(msgspec.Struct, tag_field="note", tag=str.lower):

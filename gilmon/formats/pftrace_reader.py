@@ -19,7 +19,6 @@ from gilmon.formats.pftrace_writer import HEADER_EVENT, METADATA
 from gilmon.messages import progress
 
 _PACKET_TAG = 0x0A
-_DAY_NS = 86400 * 10**9
 
 
 def _whole_packets(data: bytes) -> int:
@@ -80,7 +79,7 @@ class _Translator:
                 yield from self._track(packet.track_descriptor)
             elif packet.HasField("track_event"):
                 if self.base_ns is None:
-                    self.base_ns = packet.timestamp // _DAY_NS * _DAY_NS
+                    self.base_ns = events.start_of_day(packet.timestamp)
                 yield from self._event(packet.timestamp - self.base_ns, packet.track_event)
 
     def _track(self, track: Any) -> Iterator[dict[str, Any]]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from gilmon.activities import COLLECTIONS, Activity
 from gilmon.errors import UnreadableError
 from gilmon.formats import attribution, layout, marks, notes, timeline
 from gilmon.formats.calls import Calls
@@ -15,7 +16,7 @@ from gilmon.formats.stacks import SiteTable, Stacks
 from gilmon.formats.threads import Threads, parse_cpu_list
 from gilmon.intervals import FOREVER, Coverage, contended_parts, run_starts
 from gilmon.messages import progress
-from gilmon.model import GRID_NS, Activity, Process, ProcessFacts, Site, Spans
+from gilmon.model import GRID_NS, Process, ProcessFacts, Site, Spans
 
 
 @dataclass(frozen=True)
@@ -149,7 +150,7 @@ def _blame(
     samples = spool.samples[spool.samples["kind"] != layout.WAITER]
     samples = samples[np.lexsort((samples["ticks"], samples["tid"]))]
     tids, times = samples["tid"].astype(np.int64), spool.clock.times(samples["ticks"])
-    collections = process.activities.labelled(Activity.GC_0, Activity.GC_1, Activity.GC_2)
+    collections = process.activities.labelled(*COLLECTIONS)
     own_work = process.activities.labelled(Activity.OWN_WORK)
     boundaries = Coverage(Spans.join([process.waits, own_work]))
 

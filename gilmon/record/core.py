@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from gilmon.activities import Activity
 from gilmon.errors import GilmonError, reason_of
 from gilmon.formats import layout
 
@@ -52,8 +53,8 @@ def notice(kind: str, message: str) -> bytes:
 @contextlib.contextmanager
 def own_work() -> Iterator[None]:
     """Keeps what gilmon and torch.profiler do with the GIL out of the user's figures."""
-    native.mark(layout.Mark.SPAN_BEGIN, layout.OWN_WORK)
+    native.mark(layout.Mark.SPAN_BEGIN, Activity.OWN_WORK)
     try:
         yield
     finally:
-        native.mark(layout.Mark.SPAN_END, layout.OWN_WORK)
+        native.mark(layout.Mark.SPAN_END, Activity.OWN_WORK)

@@ -33,9 +33,8 @@ def finish(folder: SpoolFolder, path: Path, whole: bool) -> bytes | None:
         kept = _keep(folder)
         if whole:
             notify(
-                f"{path.name} was not written ({reason_of(error)}). The recording and "
-                "torch's events "
-                f"are in {kept}; `gilmon report` and `gilmon merge` read that folder."
+                f"{path.name} was not written ({reason_of(error)}). The recording and torch's "
+                f"events are in {kept}; `gilmon report` and `gilmon merge` read that folder."
             )
         if isinstance(error, Exception):
             return None

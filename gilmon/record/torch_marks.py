@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from gilmon.activities import Activity
 from gilmon.formats import layout
 from gilmon.record import ranks, signals
 from gilmon.record.core import native
@@ -39,7 +40,7 @@ def installed() -> Iterator[None]:
         optimizers = importlib.import_module("torch.optim.optimizer")
         stack.callback(optimizers.register_optimizer_step_post_hook(_after_optimizer_step).remove)
         loaders = torch.utils.data.dataloader
-        stack.enter_context(_timed(loaders._BaseDataLoaderIter, "__next__", layout.DATA))
+        stack.enter_context(_timed(loaders._BaseDataLoaderIter, "__next__", Activity.DATA))
         if torch.distributed.is_available():
             stack.enter_context(_collectives_marked())
         yield
@@ -50,11 +51,11 @@ def _waiting_calls() -> list[tuple[Any, str, int]]:
     identity; they wait through Work.wait."""
     dist: Any = torch.distributed
     return [
-        (torch.autograd, "_engine_run_backward", layout.BACKWARD),
-        (dist.Work, "wait", layout.COLLECTIVE),
-        (dist, "_broadcast_coalesced", layout.COLLECTIVE),  # DDP's buffers, before each forward.
-        (dist.Reducer, "_rebuild_buckets", layout.COLLECTIVE),
-        (dist.ProcessGroup, "barrier", layout.BARRIER),
+        (torch.autograd, "_engine_run_backward", Activity.BACKWARD),
+        (dist.Work, "wait", Activity.COLLECTIVE),
+        (dist, "_broadcast_coalesced", Activity.COLLECTIVE),  # DDP's buffers, before each forward.
+        (dist.Reducer, "_rebuild_buckets", Activity.COLLECTIVE),
+        (dist.ProcessGroup, "barrier", Activity.BARRIER),
     ]
 
 

@@ -9,7 +9,7 @@ from support import made_up, public_traces, reports
 from support.made_up import site, stalled_loop
 
 import gilmon
-from gilmon.model import Activity
+from gilmon.activities import Activity
 
 TWO = {"MainThread": 100, "logger": 101}
 
