@@ -86,6 +86,10 @@ def _mixed_runs(job: Job) -> Iterator[Finding]:
         yield Finding("mixed_runs", message)
 
 
+def _ended_well(rank: RankSummary) -> bool:
+    return rank.main.facts.complete and not rank.main.facts.error
+
+
 def _stopped_ranks(job: Job) -> Iterator[Finding]:
     ranks = list({rank.rank: rank for rank in job.ranks if rank.rank is not None}.values())
     if len(ranks) < 2 or not any(rank.steps.number for rank in ranks):
@@ -97,6 +101,9 @@ def _stopped_ranks(job: Job) -> Iterator[Finding]:
     furthest = max(map(progress, ranks))
     ahead = [rank for rank in ranks if progress(rank) == furthest]
     behind = [rank for rank in ranks if progress(rank) < furthest]
+    if all(map(_ended_well, ranks)):
+        # Under DDP's `join()`, a rank out of data takes part in the others' collectives.
+        behind = [rank for rank in behind if not rank.ending.reached_collective]
     if not behind or not any(r.main.facts.complete or r.ending.idle_ns >= _STUCK_NS for r in ahead):
         return
     first = min(behind, key=progress)

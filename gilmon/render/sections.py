@@ -143,10 +143,9 @@ def _amplification(job: Job) -> Iterator[str]:
         return
     if job.stragglers:
         yield (
-            f"The average rank waits {duration(estimates.own_wait)} a step for the "
-            "GIL, and the job "
-            f"loses {duration(estimates.step - estimates.without_gil_wait)}, since "
-            "all wait for the last."
+            f"The average rank waits {duration(estimates.own_wait)} a step for the GIL, and the "
+            f"job loses {duration(estimates.step - estimates.without_gil_wait)}, since all wait "
+            "for the last."
         )
     if estimates.projection:
         costs = ", ".join(f"{duration(wait)} on {size:,}" for size, wait in estimates.projection)

@@ -68,14 +68,15 @@ def train(rank, t):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     go, started = threading.Semaphore(0), threading.Semaphore(0)
     threading.Thread(target=hog, args=(go, started), name="hog", daemon=True).start()
-    for step, batch in enumerate(torch.utils.data.DataLoader(Batches(rank), batch_size=None)):
-        if SCENARIO.startswith("leave") and (rank, step) == (1, 5):
-            return
-        misbehave(rank, step, go, started)
-        model(batch).sum().backward()  # WAITS
-        optimizer.step()
-        if "unmarked" not in OPTIONS:
-            t.step()
+    with model.join() if "join" in OPTIONS else contextlib.nullcontext():
+        for step, batch in enumerate(torch.utils.data.DataLoader(Batches(rank), batch_size=None)):
+            if SCENARIO.startswith("leave") and (rank, step) == (1, 5):
+                return
+            misbehave(rank, step, go, started)
+            model(batch).sum().backward()  # WAITS
+            optimizer.step()
+            if "unmarked" not in OPTIONS:
+                t.step()
 
 
 def main(rank, rendezvous):

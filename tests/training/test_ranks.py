@@ -107,6 +107,14 @@ def test_a_rank_that_leaves_and_exits(box, options):
     assert "catch" in options or "ddp.py:" in text
 
 
+@pytest.mark.parametrize("options", [[], ["gil-only"]])
+def test_a_rank_that_leaves_through_ddps_join_stops_nobody(box, options):
+    box.python(DDP, "leave", "join", *options)
+    report = box.report("out")
+    assert [sum(step["rank"] == rank for step in report["steps"]) for rank in (0, 1)] == [15, 5]
+    assert "rank_stopped" not in reports.kinds(report)
+
+
 def test_a_rank_that_leaves_while_the_others_hang_until_they_are_killed(box):
     box.start(DDP, "leave-and-hang")
     box.wait_for("left")

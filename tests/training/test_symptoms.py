@@ -1,6 +1,7 @@
 """Symptoms from real training get their true answers."""
 
 import json
+import os
 
 import pytest
 from support import reports
@@ -145,17 +146,46 @@ def test_workers_that_share_one_core(box, method):
     assert "getting batches" in report["headline"]
 
 
-def test_more_workers_than_cores(box):
-    box.run(
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two CPUs")
+def test_undoing_the_affinity_as_advised_frees_the_workers(box):
+    program = box.write(
+        LOADER
+        + """
+    def start_worker(worker):
+        pin_to_one_core(worker)
+        exec(sys.argv[1])
+    with gilmon.trace(profiler=None) as t:
+        for _ in torch.utils.data.DataLoader(Slow(), num_workers=2, worker_init_fn=start_worker):
+            t.step()
+    """
+    )
+
+    def queued_after(line):
+        box.python(program, line)
+        report = box.report()
+        workers = {process["pid"] for process in report["processes"][1:]}
+        return report, sum(t["run_queue_ms"] for t in report["threads"] if t["tid"] in workers)
+
+    report, before = queued_after("pass")
+    report, after = queued_after(reports.message(report, "shared_core").split("`")[-2])
+    assert "shared_core" not in reports.kinds(report)
+    assert after < before / 2
+
+
+def test_more_workers_than_cores_and_then_fewer(box):
+    program = box.write(
         LOADER
         + """
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
     with gilmon.trace(profiler=None) as t:
-        for _ in torch.utils.data.DataLoader(Slow(), num_workers=6):
+        for _ in torch.utils.data.DataLoader(Slow(), num_workers=int(sys.argv[1])):
             t.step()
     """
     )
+    box.python(program, 6)
     assert "workers spent" in reports.message(box.report(), "cpu_starved")
+    box.python(program, 1)
+    assert "cpu_starved" not in reports.kinds(box.report())
 
 
 def test_persistent_workers_from_before_the_trace(box):
