@@ -13,6 +13,8 @@ from typing import Any
 
 from gilmon.errors import GilmonError
 from gilmon.formats.spool_folder import SpoolFolder
+from gilmon.record import signals
+from gilmon.record.after_fork import Action, LastForkHandler
 from gilmon.record.core import native, notice
 from gilmon.record.engine import engine
 from gilmon.record.patches import patched, when_imported
@@ -39,10 +41,11 @@ class _Family:
         self._hooks = ExitStack()
         self._as_child = ExitStack()
         self._own_spools: list[Path] = []
-        engine.around_fork = self._around_fork
+        self._fork_handler: LastForkHandler | None = None
 
     @contextlib.contextmanager
     def inviting(self, invitation: Invitation) -> Iterator[None]:
+        self._fork_handler = self._fork_handler or LastForkHandler(self._before_fork)
         if not self.invitations:
             self._hooks.enter_context(when_imported("multiprocessing.process", self._wrap_start))
         self.invitations.append(invitation)
@@ -70,21 +73,24 @@ class _Family:
         base = sys.modules["multiprocessing.process"].BaseProcess
         self._hooks.enter_context(patched(base, "start", carrying_ticket))
 
-    @contextlib.contextmanager
-    def _around_fork(self) -> Iterator[None]:
-        """In the child, around the clearing away of all that belongs to the parent."""
-        invitations, name = tuple(self.invitations), self.starting_name or "forked child"
-        self._own_spools, self.starting_name = [], ""
+    def _before_fork(self) -> Action | None:
+        if not self.invitations or _is_about_to_exec():
+            return None
+        name = self.starting_name or "forked child"
+        return functools.partial(self.accept, tuple(self.invitations), name)
+
+    def _abandon(self) -> None:
+        """In the child of a child, where these spools belong to its parent."""
+        self._own_spools = []
         self.leave()
-        yield
-        if invitations and not _is_about_to_exec():
-            self.accept(invitations, name)
 
     def accept(self, invitations: tuple[Invitation, ...], name: str) -> None:
+        self.starting_name = ""  # A forked child never returns from `start`.
         self.ancestors_targets.update(invitation.target for invitation in invitations)
         # Where it fails, the parent's trace has ended meanwhile. The child just runs.
         with contextlib.suppress(GilmonError), ExitStack() as stack:
             stack.enter_context(engine.use(self.leave))
+            stack.enter_context(signals.forked.connected(self._abandon))
             for invitation in invitations:
                 path = invitation.folder.child(os.getpid())
                 stack.callback(Spooling(path, invitation.recording, worker_name=name).close)
@@ -137,9 +143,7 @@ def _accept(invitations: tuple[Invitation, ...], name: str) -> None:
 def _is_about_to_exec() -> bool:
     """subprocess runs the fork handlers too, if it has a preexec_fn."""
     frame: Any = sys._getframe()
-    while frame is not None and frame.f_globals.get("__name__", "").startswith(
-        ("gilmon.", "contextlib")
-    ):
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("gilmon."):
         frame = frame.f_back
     return frame is not None and frame.f_globals.get("__name__") == "subprocess"
 

@@ -6,7 +6,7 @@ import gc
 import os
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 
 from gilmon.errors import GilmonError, reason_of
 from gilmon.formats import layout
@@ -24,7 +24,6 @@ class _Engine:
         self._handlers_registered = False
         self._hang_limits: list[float] = []
         self.is_distributed = False
-        self.around_fork: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
 
     @contextlib.contextmanager
     def use(self, stop: Callable[[], None]) -> Iterator[None]:
@@ -94,9 +93,8 @@ class _Engine:
         self._lock = threading.RLock()
         if self._users:
             self._users, self._hang_limits = [], []
-            with self.around_fork():
-                self._running.close()
-                signals.forked.emit()
+            self._running.close()
+            signals.forked.emit()
 
 
 @contextlib.contextmanager

@@ -105,6 +105,23 @@ def test_a_child_that_traces_takes_over_and_overwrites_nothing(box, method):
     assert box.report(f"trace.pid{result.json}.json")["verdict"] == "contended"
 
 
+def test_a_child_has_no_threads_of_ours_until_all_fork_handlers_have_run(box):
+    """memray's handler is what frees the lock that its malloc takes on any other thread."""
+    result = box.run("""
+        counts = []
+        def count_threads():
+            counts.append(len(os.listdir("/proc/self/task")))
+        with gilmon.trace():
+            for _ in range(3):
+                os.register_at_fork(after_in_child=count_threads)
+                if os.fork() == 0:
+                    os._exit(max(counts))
+                print(os.waitstatus_to_exitcode(os.wait()[1]))
+    """)
+    assert result.out.split() == ["1"] * 3
+    assert len(box.report()["processes"]) == 4
+
+
 def test_forking_under_contention(box):
     box.run("""
         with gilmon.trace(), beside(lambda: holding.usleep(300), "a"), beside(lambda: busy(0.001), "b"):
