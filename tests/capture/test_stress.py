@@ -16,5 +16,8 @@ def test_no_crash_hang_or_growth(box, misbehaving):
     assert "Traceback" not in result.err
     assert "not written" not in result.err
     assert late["descriptors"] == early["descriptors"]
+    assert late["heap_mib"] - early["heap_mib"] < 4
+    assert late["objects"] < 1.1 * early["objects"]
+    # Looser, since each of glibc's per-thread arenas keeps a few MiB that are free.
     assert late["mib"] - early["mib"] < 40
     assert box.report("last.json")["verdict"] == "contended"

@@ -83,12 +83,25 @@ def act_at_random(chance):
         action()
 
 
+class MallocInfo(ctypes.Structure):
+    """glibc's `struct mallinfo`."""
+
+    _fields_ = [("before", ctypes.c_int * 7), ("in_use", ctypes.c_int), ("after", ctypes.c_int * 2)]
+
+
 def resources():
     gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
+    libc = ctypes.CDLL(None)
+    libc.malloc_trim(0)
+    libc.mallinfo.restype = MallocInfo
     with open("/proc/self/statm") as statm:
         resident = int(statm.read().split()[1]) * os.sysconf("SC_PAGESIZE") / 2**20
-    return {"mib": resident, "descriptors": len(os.listdir("/proc/self/fd"))}
+    return {
+        "mib": resident,
+        "heap_mib": libc.mallinfo().in_use / 2**20,
+        "objects": sys.getallocatedblocks(),
+        "descriptors": len(os.listdir("/proc/self/fd")),
+    }
 
 
 def one_round(chance, number):
@@ -125,13 +138,15 @@ def one_round(chance, number):
 def main():
     faulthandler.enable()
     warnings.simplefilter("ignore", DeprecationWarning)
-    chance, began, readings = random.Random(seed), time.monotonic(), []
-    while time.monotonic() - began < seconds or len(readings) < 4:
+    chance, began, rounds = random.Random(seed), time.monotonic(), 0
+    while (elapsed := time.monotonic() - began) < seconds or rounds < 4:
         faulthandler.dump_traceback_later(100, exit=True)
-        one_round(chance, len(readings))
-        readings.append(resources())
-    quarter = len(readings) // 4
-    say({"rounds": len(readings), "early": readings[quarter], "late": readings[-1]})
+        one_round(chance, rounds)
+        rounds += 1
+        late = resources()
+        if elapsed < seconds / 4 or rounds <= 2:
+            early = late
+    say({"rounds": rounds, "early": early, "late": late})
     # And it ends with a trace running and daemon threads fighting for the GIL.
     gilmon.trace("last.json", profiler=None).start()
     for action in (lambda: busy(60), lambda: [holding.usleep(100) for _ in range(10**6)]):
