@@ -21,7 +21,7 @@ CAN_RECORD = (
 def native_core() -> Pybind11Extension:
     headers = sysconfig.get_path("include")
     # As system headers, so that the warnings are about our code alone.
-    flags = ["-O2", "-Wall", "-Wextra", "-isystem", headers]
+    flags = ["-O2", "-fno-plt", "-Wall", "-Wextra", "-isystem", headers]
     flags += ["-isystem", os.path.join(headers, "internal")]
     if os.environ.get("GILMON_WERROR"):
         flags.append("-Werror")

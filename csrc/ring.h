@@ -36,6 +36,7 @@ class Ring {
     if (head() != 0) madvise(records_, kBytes, MADV_DONTNEED);
     head_.store(0);
     tail_.store(0);
+    resident_ = false;
   }
 
   uint64_t head() const { return head_.load(std::memory_order_acquire); }
@@ -57,10 +58,18 @@ class Ring {
     // left behind. A fast one keeps them: it would pay a page fault for each on its next lap.
     const uint64_t from = tail();
     if (position - from < kBlock && position / kBlock != from / kBlock) {
-      const uint64_t block_start = from / kBlock * kBlock;
-      madvise(records_ + (block_start & (Capacity - 1)), kBlock * sizeof(Record), MADV_DONTNEED);
+      advise_block(from, MADV_DONTNEED);
+      resident_ = false;
     }
     tail_.store(position, std::memory_order_release);
+    if (position - from >= Capacity / 8 && !resident_) {
+      // The fastest are spared the faults of their first lap too. A block at a time, because the
+      // program's own mmap and munmap must wait for each call.
+      for (uint64_t ahead = 0; ahead < Capacity; ahead += kBlock) {
+        advise_block(position + ahead, kPopulateWrite);
+      }
+      resident_ = true;
+    }
   }
 
   // Producers stay this far behind the consumer, so the block being dropped is never in use.
@@ -69,9 +78,17 @@ class Ring {
 
  private:
   static constexpr size_t kBytes = Capacity * sizeof(Record);
+  // MADV_POPULATE_WRITE, which older headers lack. Before Linux 5.14 it fails and does no harm.
+  static constexpr int kPopulateWrite = 23;
+
+  void advise_block(uint64_t position, int advice) {
+    madvise(records_ + (position & (Capacity - kBlock)), kBlock * sizeof(Record), advice);
+  }
+
   Record* records_ = nullptr;
   std::atomic<uint64_t> head_{0};
   alignas(64) std::atomic<uint64_t> tail_{0};
+  bool resident_ = false;
 };
 
 }  // namespace gilmon
