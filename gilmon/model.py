@@ -37,7 +37,7 @@ class Frame(Struct, frozen=True, omit_defaults=True, gc=False):
 
     @property
     def file_name(self) -> str:
-        return self.file.rpartition("/")[2]
+        return "/".join(self.file.split("/")[-2 if self.file.endswith("/__init__.py") else -1 :])
 
     @property
     def place(self) -> str:

@@ -25,7 +25,7 @@ class Estimates:
     projection: list[tuple[int, float]]
 
 
-def estimate(ranks: list[RankSummary], top: Culprit | None) -> Estimates | None:
+def estimate(ranks: list[RankSummary], top: Culprit | None, first_step: int) -> Estimates | None:
     stepping = {index: rank for index, rank in enumerate(ranks) if rank.steps.number}
     if not stepping:
         return None
@@ -47,6 +47,9 @@ def estimate(ranks: list[RankSummary], top: Culprit | None) -> Estimates | None:
             by_top[rows[rank_index], columns] += caused[own]
 
     slack = _slack(list(stepping.values()), steps)
+    steady = steps >= first_step
+    duration, wait, by_top = duration[:, steady], wait[:, steady], by_top[:, steady]
+    slack = slack if slack is None else slack[:, steady]
     typical = np.nanmean(duration, axis=0)
 
     def without(saved: Floats) -> float:

@@ -12,6 +12,13 @@ from gilmon.model import Site
 # A holder gets a finding if it caused this much of the wait, or a stall that is long by itself.
 _NOTABLE_SHARE = 0.1
 _MAX_FINDINGS = 5
+# Native calls this short are part of ordinary Python work.
+_BRIEF_HOLD_NS = 300_000
+GC_ADVICE = (
+    "The time goes into walking every live object. If most date from set-up, call `gc.freeze()` "
+    "after it. If they are made later, `gc.set_threshold(700, 10, 1000)` makes full collections "
+    "rare."
+)
 # These never block for any other reason; the rest also wait for disks and peers.
 _ONLY_ADD_A_DESCRIPTOR = (
     "dup",
@@ -24,6 +31,7 @@ _ONLY_ADD_A_DESCRIPTOR = (
     "eventfd2",
     "memfd_create",
 )
+_FORKS = ("clone", "fork")
 _MAY_ADD_A_DESCRIPTOR = ("fcntl", "open", "openat", "recvmsg", "accept", "accept4")
 
 
@@ -46,7 +54,11 @@ def _is_convoy(culprit: Culprit) -> bool:
     """Python code gives the GIL up when asked. So does a loop of short native calls."""
     cause = culprit.holder.site.cause
     forced_out = culprit.waits_of_one_interval >= max(0.6 * culprit.waits, 5)
-    return cause == "python" or (cause in ("native", "dealloc") and forced_out)
+    holder = culprit.holder
+    brief = holder.held_ns < _BRIEF_HOLD_NS * holder.holds and (
+        holder.caused_ns > 20 * holder.max_hold_ns or holder.max_hold_ns < 2 * _BRIEF_HOLD_NS
+    )
+    return cause == "python" or (cause in ("native", "dealloc") and (forced_out or brief))
 
 
 def _long_holds(job: Job) -> Iterator[tuple[float, Finding]]:
@@ -101,6 +113,11 @@ def _advice_on_freeing(culprit: Culprit) -> str:
 
 
 def _advice_on_native_call(site: Site) -> str:
+    if site.syscall in _FORKS:
+        return (
+            "A fork copies the page tables, so its time grows with the process's memory. Keep the "
+            "children instead of making new ones; for a DataLoader, `persistent_workers=True`."
+        )
     advice = "Make the call from another process, or give it less to do."
     if site.cause != "blocked":
         advice += (
@@ -161,7 +178,6 @@ def _collections(job: Job) -> Iterator[tuple[float, Finding]]:
         f"Garbage collection{generation} cost {words.duration(caused_ns)} of waiting, up to "
         f"{words.duration(worst.max_hold_ns)} at a time. "
         f"{words.capitalized(words.thread(worst.thread))} "
-        f"set it off{place}, but the time goes into walking all long-lived objects. Call "
-        "`gc.freeze()` once set-up is done, so that the collector passes them over."
+        f"set it off{place}. {GC_ADVICE}"
     )
     yield caused_ns, Finding("gc", message)

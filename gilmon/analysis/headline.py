@@ -50,6 +50,7 @@ def _elsewhere(job: Job) -> str:
     shares = {"waiting for a CPU": queued_ns / life_ns}
     if job.steps:
         shares["getting batches"] = job.steps.data_share
+        shares["garbage collection"] = job.steps.gc_share
         shares["collectives"] = job.steps.collective_share
     ranked = sorted(shares.items(), key=lambda item: -item[1])
     parts = [f"{words.percent(min(share, 1))} to {what}" for what, share in ranked if share >= 0.1]

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from gilmon.analysis.clocks import ClockFix, align_clocks
 from gilmon.analysis.culprits import Culprit, find_culprits, thread_role
 from gilmon.analysis.estimates import Estimates, estimate
+from gilmon.analysis.start_up import first_steady_step
 from gilmon.analysis.stragglers import Straggler, find_stragglers
 from gilmon.analysis.summary import Holder, OpCost, RankSummary, ThreadSummary, WaitSite
 from gilmon.model import Ints, user_frame
@@ -56,8 +57,11 @@ class StepStatistics:
     # (p50, p99)
     duration_ns: tuple[float, float]
     gil_wait_ns: tuple[float, float]
+    # The shares, like the estimates, are of the steps from this number on.
+    first_steady: int
     gil_share: float
     data_share: float
+    gc_share: float
     collective_share: float
     worst: list[SlowStep]
 
@@ -115,6 +119,8 @@ def analyze(ranks: list[RankSummary]) -> Job:
         verdict = "gil_disabled"
     else:
         verdict = "contended" if victims and victims[0].is_contended else "not_contended"
+    first_steady = first_steady_step(ranks)
+    top = next((culprit for culprit in culprits if culprit.holder.site.cause != "unknown"), None)
     return Job(
         ranks=ranks,
         verdict=verdict,
@@ -124,10 +130,8 @@ def analyze(ranks: list[RankSummary]) -> Job:
         handoff_ns=max(waited_ns - sum(culprit.caused_ns for culprit in culprits), 0),
         wait_percent=100 * waited_ns / max(sum(victim.thread.life_ns for victim in victims), 1),
         dropped_events=sum(process.facts.dropped_events for _, process in processes),
-        steps=_step_statistics(ranks),
-        estimates=estimate(
-            ranks, next((c for c in culprits if c.holder.site.cause != "unknown"), None)
-        ),
+        steps=_step_statistics(ranks, first_steady),
+        estimates=estimate(ranks, top, first_steady),
         stragglers=find_stragglers(ranks),
         clocks=align_clocks([(r.main.facts.host, [r.torch_syncs, r.own_syncs]) for r in ranks]),
         gpu=_gpu_totals(ranks, culprits),
@@ -146,13 +150,13 @@ def top_holders(rank: RankSummary) -> dict[int, Holder]:
     }
 
 
-def _step_statistics(ranks: list[RankSummary]) -> StepStatistics | None:
+def _step_statistics(ranks: list[RankSummary], first_steady: int) -> StepStatistics | None:
     ranks = [rank for rank in ranks if rank.steps.number]
     if not ranks:
         return None
-    number, duration, wait, data = (
+    number, duration, wait, data, gc = (
         np.concatenate([getattr(rank.steps, column) for rank in ranks])
-        for column in ("number", "duration", "gil_wait", "data")
+        for column in ("number", "duration", "gil_wait", "data", "gc")
     )
     ends = np.cumsum([len(rank.steps.number) for rank in ranks])
     # The ranks of a step take equally long, so each step is shown by the one that waited most.
@@ -171,10 +175,25 @@ def _step_statistics(ranks: list[RankSummary]) -> StepStatistics | None:
     def percentiles(values: Ints) -> tuple[float, float]:
         return float(np.percentile(values, 50)), float(np.percentile(values, 99))
 
-    total = max(int(duration.sum()), 1)
-    inside = sum(sum(rank.torch_syncs.inside) for rank in ranks)
-    shares = (int(wait.sum()) / total, int(data.sum()) / total, inside / total)
-    return StepStatistics(len(distinct), percentiles(duration), percentiles(wait), *shares, worst)
+    steady = number >= first_steady
+    total = max(int(duration[steady].sum()), 1)
+    inside = sum(
+        spent
+        for syncs in (rank.torch_syncs for rank in ranks)
+        for step, spent in zip(syncs.step, syncs.inside, strict=True)
+        if step >= first_steady
+    )
+    return StepStatistics(
+        count=len(distinct),
+        duration_ns=percentiles(duration),
+        gil_wait_ns=percentiles(wait),
+        first_steady=first_steady,
+        gil_share=int(wait[steady].sum()) / total,
+        data_share=int(data[steady].sum()) / total,
+        gc_share=int(gc[steady].sum()) / total,
+        collective_share=inside / total,
+        worst=worst,
+    )
 
 
 def _gpu_totals(ranks: list[RankSummary], culprits: list[Culprit]) -> GpuTotals | None:

@@ -4,7 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from gilmon.analysis import words
-from gilmon.analysis.job import Finding, Job
+from gilmon.analysis.gil_findings import GC_ADVICE
+from gilmon.analysis.job import CONTENDED_SHARE, Finding, Job
+from gilmon.analysis.start_up import start_up_share
 from gilmon.analysis.summary import ProcessSummary, RankSummary, ThreadSummary
 
 _STARVED_SHARE = 0.25
@@ -12,6 +14,8 @@ _STARVED_MIN_NS = 50_000_000
 # Some rank is always last. It is a finding once that costs this much of the job's time.
 _STRAGGLER_SHARE = 0.05
 _DATA_SHARE = 0.25
+_GC_SHARE = 0.1
+_START_UP_SHARE = 0.25
 # The ranks of a killed job are all at different points; only those that stood still were stuck.
 _STUCK_NS = 500_000_000
 _MAX_WORLD_SIZE = 1 << 20
@@ -36,11 +40,17 @@ def trouble(job: Job) -> list[Finding]:
 
 
 def other_causes(job: Job) -> list[Finding]:
-    return [*_stragglers(job), *_shared_cores(job), *_starved(job), *_data(job)]
+    return [
+        *_stragglers(job),
+        *_shared_cores(job),
+        *_starved(job),
+        *_data(job),
+        *_own_collections(job),
+    ]
 
 
 def caveats(job: Job) -> list[Finding]:
-    findings = []
+    findings = list(_start_up(job))
     if job.dropped_events:
         message = (
             f"{job.dropped_events:,} events were lost to a full buffer, so the figures are too low."
@@ -129,12 +139,13 @@ def _stopped_ranks(job: Job) -> Iterator[Finding]:
 
 
 def _stragglers(job: Job) -> Iterator[Finding]:
-    if not job.stragglers or job.estimates is None:
+    if job.steps is None or job.estimates is None:
         return
-    total_ns = job.estimates.step * len(job.stragglers)
+    stragglers = [late for late in job.stragglers if late.step >= job.steps.first_steady]
+    total_ns = job.estimates.step * len(stragglers)
     late: Counter[tuple[int, str]] = Counter()
     times: Counter[tuple[int, str]] = Counter()
-    for straggler in job.stragglers:
+    for straggler in stragglers:
         late[straggler.rank, straggler.cause] += straggler.late_ns
         times[straggler.rank, straggler.cause] += 1
     others = len({rank.rank for rank in job.ranks if rank.rank is not None}) - 1
@@ -143,7 +154,7 @@ def _stragglers(job: Job) -> Iterator[Finding]:
             yield Finding(
                 "straggler",
                 f"Rank {rank} came last in {times[rank, cause]:,} of "
-                f"{words.counted(len(job.stragglers), 'step')}, by "
+                f"{words.counted(len(stragglers), 'step')}, by "
                 f"{words.duration(late_ns)} in all "
                 f"({words.percent(late_ns / total_ns)} of the job's time): {_CAUSE_WORDS[cause]}. "
                 f"With {words.counted(others, 'other rank')} waiting, that is "
@@ -218,3 +229,26 @@ def _data(job: Job) -> Iterator[Finding]:
             f"{share} of the step time went to getting the next batch, not counting GIL waits."
         )
         yield Finding("data_wait", message)
+
+
+def _own_collections(job: Job) -> Iterator[Finding]:
+    """Waiting for another thread's collection is a GIL wait, and has its finding there."""
+    if job.steps and (share := job.steps.gc_share - job.steps.gil_share) >= _GC_SHARE:
+        message = (
+            f"At least {words.percent(share)} of the step time went to the training thread's own "
+            f"garbage collections. {GC_ADVICE}"
+        )
+        yield Finding("gc", message)
+
+
+def _start_up(job: Job) -> Iterator[Finding]:
+    if job.steps is None or job.steps.gil_share < CONTENDED_SHARE:
+        return
+    share = max(start_up_share(rank, job.steps.first_steady) for rank in job.ranks)
+    if share >= _START_UP_SHARE:
+        message = (
+            f"{words.percent(share)} of the recording is start-up, which counts in the verdict and "
+            f"in `--fail-over`. After it, {words.percent(job.steps.gil_share)} of the step time is "
+            "GIL wait. To leave it out, wrap only the loop in `gilmon.trace()`."
+        )
+        yield Finding("start_up", message)

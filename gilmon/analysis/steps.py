@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from gilmon.activities import Activity
 from gilmon.intervals import group
 from gilmon.model import Ints, Mask, Process, Rank, Spans
 
@@ -26,11 +27,23 @@ def find_steps(rank: Rank) -> Spans:
         return marked
     torch = rank.torch
     scheduled = on_threads(rank, torch.regions[torch.named(torch.regions, _STEP_PREFIX)]).by_start()
+    scheduled = scheduled[scheduled.end > _hand_over(rank, marked)]
     digits = [torch.names[label].removeprefix(_STEP_PREFIX) for label in scheduled.label.tolist()]
     numbers = np.array([int(d) if d.isdecimal() and len(d) < 18 else -1 for d in digits], np.int64)
     if (numbers >= 0).any():
         return Spans.of(scheduled.thread, scheduled.start, scheduled.end, numbers)[numbers >= 0]
     return marked if len(marked) else _optimizer_steps(rank)
+
+
+def _hand_over(rank: Rank, marked: Spans) -> int:
+    """When gilmon's profiler gave way to the program's own, or 0.
+
+    Until then it saw the ProfilerStep#N of the other's `wait` steps, which stand for no window.
+    """
+    if not len(marked) or all(kind != "profiler" for kind, _ in rank.processes[0].facts.notices):
+        return 0
+    own_work = rank.processes[0].activities.labelled(Activity.OWN_WORK)
+    return int(own_work.end[own_work.start < marked.end[-1]].max(initial=0))
 
 
 def _optimizer_steps(rank: Rank) -> Spans:

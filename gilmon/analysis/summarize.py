@@ -79,7 +79,7 @@ def _step_table(
     steps: Spans, ledger: Ledger, waits: Spans, losses: Losses, holder_of_piece: Ints
 ) -> Steps:
     if not len(steps):
-        return Steps()
+        return Steps(before=0)
     waiting, blamed = Coverage(waits), holder_of_piece >= 0
     blame = ledger.process.blame[blamed]
     disjoint = Spans.of(
@@ -95,10 +95,13 @@ def _step_table(
     place = positions - np.maximum.accumulate(np.where(run_starts(step), positions, 0))
     worst = np.argsort(-sum_by(holder, caused, 0), kind="stable")[:_HOLDERS_PER_STEP]
     kept = ((place < _HOLDERS_PER_STEP) | np.isin(holder, worst)) & (caused > 0)
+    own_work, before = Coverage(ledger.own_work), Spans.of(0, ledger.process.start, steps.start[:1])
     return Steps(
         number=steps.label.tolist(),
-        duration=(steps.duration - Coverage(ledger.own_work).within(steps)).tolist(),
+        duration=(steps.duration - own_work.within(steps)).tolist(),
         gil_wait=waiting.within(steps).tolist(),
         data=Coverage(losses.data).within(steps).tolist(),
+        gc=Coverage(losses.gc).within(steps).tolist(),
+        before=max(int((before.duration - own_work.within(before))[0]), 0),
         caused=(step[kept].tolist(), holder[kept].tolist(), caused[kept].astype(np.int64).tolist()),
     )

@@ -75,12 +75,14 @@ class GpuIdle(Struct):
 
 
 class Steps(Struct):
-    """Columns, one row a step."""
+    """The time recorded `before` the first step, and columns with one row a step."""
 
+    before: int
     number: list[int] = []
     duration: list[int] = []
     gil_wait: list[int] = []
     data: list[int] = []
+    gc: list[int] = []
     # Rows of (step, holder, wait caused) for the holders that mattered in each step.
     caused: tuple[list[int], list[int], list[int]] = ([], [], [])
 

@@ -1,16 +1,19 @@
 """Decides what the holder was doing in each sample."""
 
+from collections import Counter
+
 import numpy as np
 
 from gilmon.formats import layout
 from gilmon.formats.spool import Records
 from gilmon.formats.stacks import NativeStack, SiteTable, Stacks
 from gilmon.intervals import FOREVER, group, sum_by
-from gilmon.model import Cause, Ints, Site
+from gilmon.model import Cause, Ints, NativeFrame, Site
 
 # An instruction is one long call if at least this share of the samples that follow one of its
 # own, in the same hold, are still on it. Bytecode in a loop has moved on by then.
 _STUCK_SHARE = 0.7
+_DRIVER_SHARE = 0.05
 
 
 def sample_sites(
@@ -34,6 +37,7 @@ def sample_sites(
         place[kind != layout.CPU_STACK], hold[kind != layout.CPU_STACK], len(place)
     )
     first, combination = group(place, native.astype(np.int64), kind.astype(np.int64))
+    drivers = _drivers(place[kind == layout.CPU_STACK], samples[kind == layout.CPU_STACK], stacks)
     numbers = []
     for row in first.tolist():
         stack, evidence = stacks.python(int(samples["stack"][row])), stacks.native(int(native[row]))
@@ -41,8 +45,27 @@ def sample_sites(
         if cause == "python":
             numbers.append(table.number(Site(stack, cause=cause) if stack else Site()))
         else:
-            numbers.append(table.number(Site(stack, evidence.frames, cause, evidence.syscall)))
+            driven = (int(place[row]), evidence.with_callers[-1:]) in drivers
+            frames = evidence.with_callers if driven else evidence.frames
+            numbers.append(table.number(Site(stack, frames, cause, evidence.syscall)))
     return np.array(numbers, np.int64)[combination]
+
+
+def _drivers(
+    place: Ints, samples: Records, stacks: Stacks
+) -> set[tuple[int, tuple[NativeFrame, ...]]]:
+    """The interpreter's functions that do real work of their own at a place, each with that place.
+
+    `sorted` calls an extension's comparison a million times, and it is `sorted` that keeps the
+    GIL. `next` only leads to the extension, and is hardly ever caught outside it.
+    """
+    totals = np.bincount(place)
+    outside: Counter[tuple[int, tuple[NativeFrame, ...]]] = Counter()
+    for at, native in zip(place.tolist(), samples["native"].tolist(), strict=True):
+        evidence = stacks.native(native)
+        if evidence.frames and not evidence.leaves_interpreter:
+            outside[at, evidence.frames[-1:]] += 1
+    return {key for key, n in outside.items() if n >= max(_DRIVER_SHARE * totals[key[0]], 2)}
 
 
 _MOVES, _UNTESTED, _STUCK = range(3)

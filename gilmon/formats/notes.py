@@ -109,6 +109,13 @@ class Whereabouts(Note):
     stack: int
 
 
+class Fork(Note):
+    tid: Natural
+    began: Natural  # Both in ticks.
+    ended: Natural
+    stack: list[tuple[str, Natural, str]]
+
+
 class Hang(Note):
     ticks: Natural
     text: str
@@ -116,7 +123,7 @@ class Hang(Note):
 
 _AnyNote = (
     Process | Rank | Stop | Notice | Thread | Exit | Scheduler | Descriptors
-    | Code | Stack | Symbol | Native | Call | Whereabouts | Hang
+    | Code | Stack | Symbol | Native | Call | Whereabouts | Fork | Hang
 )  # fmt: skip
 _DECODER = msgspec.json.Decoder(_AnyNote)
 N = TypeVar("N", bound=Note)

@@ -16,7 +16,9 @@ from gilmon.formats.stacks import SiteTable, Stacks
 from gilmon.formats.threads import Threads, parse_cpu_list
 from gilmon.intervals import FOREVER, Coverage, contended_parts, run_starts
 from gilmon.messages import progress
-from gilmon.model import GRID_NS, Process, ProcessFacts, Site, Spans
+from gilmon.model import GRID_NS, NativeFrame, Process, ProcessFacts, Site, Spans
+
+_FORK = NativeFrame("fork", "libc.so.6")
 
 
 @dataclass(frozen=True)
@@ -151,6 +153,7 @@ def _blame(
     samples = samples[np.lexsort((samples["ticks"], samples["tid"]))]
     tids, times = samples["tid"].astype(np.int64), spool.clock.times(samples["ticks"])
     collections = process.activities.labelled(*COLLECTIONS)
+    forks = _forks(spool, stacks, table)
     own_work = process.activities.labelled(Activity.OWN_WORK)
     boundaries = Coverage(Spans.join([process.waits, own_work]))
 
@@ -163,11 +166,20 @@ def _blame(
         blame = attribution.sampled_blame(parts, samples[own], times[own], stacks, table)
         if calls:
             blame = calls.refine(blame, tid, table)
+        blame = attribution.overlay(blame, forks[forks.thread == tid], lambda _, site: site)
         blame = attribution.with_collections(
             blame, collections[collections.thread == thread], table
         )
         tables.append(blame if blame is parts else attribution.condensed(blame, parts, boundaries))
     return Spans.join(tables).by_start()
+
+
+def _forks(spool: Spool, stacks: Stacks, table: SiteTable) -> Spans:
+    """With thread ids, and each labelled with its site."""
+    forks = spool.notes.of(notes.Fork)
+    sites = [table.number(Site(stacks.frames(f.stack), (_FORK,), "native", "clone")) for f in forks]
+    began, ended = (spool.clock.times([getattr(f, at) for f in forks]) for at in ("began", "ended"))
+    return Spans.of([fork.tid for fork in forks], began, ended, sites).by_start()
 
 
 def _note_last_seen(spool: Spool, process: Process, stacks: Stacks) -> None:

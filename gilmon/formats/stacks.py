@@ -26,6 +26,7 @@ _BINDING_PLUMBING = re.compile(
     r"ffi_call|_ctypes_callproc|_call_function_pointer|PyCFuncPtr_call|pybind11::cpp_function::"
     r"|pybind11::detail::argument_loader|__Pyx_\w*Call|__Pyx_CyFunction_|std::_Function_handler"
     r"|std::_Sp_counted|c10::intrusive_ptr|c10::impl::wrap_kernel|_*(internal_)?syscall_cancel"
+    r"|[\w.]+\.wrapper$"  # A decorator written in Cython.
 )
 _SYSTEM_LIBRARIES = ("libc.", "libc-", "libm.", "libm-", "libpthread", "ld-", "[vdso]")
 _FREEING = ("munmap", "free")
@@ -37,6 +38,8 @@ class NativeStack:
     syscall: str | None = None
     frees: bool = False
     leaves_interpreter: bool = False
+    # `frames` and, outside them, the interpreter's functions that called the extension.
+    with_callers: tuple[NativeFrame, ...] = ()
 
 
 class SiteTable:
@@ -121,7 +124,8 @@ class Stacks:
         )
         frees |= bool(symbols) and symbols[0].function in _FREEING
         leaves_interpreter = any(map(_is_extension, symbols))
-        return NativeStack(_folded(symbols), native.syscall or None, frees, leaves_interpreter)
+        frames, with_callers = _folded(_from_entry(symbols)), _folded(symbols)
+        return NativeStack(frames, native.syscall or None, frees, leaves_interpreter, with_callers)
 
 
 def _is_extension(symbol: notes.Symbol) -> bool:
@@ -129,14 +133,17 @@ def _is_extension(symbol: notes.Symbol) -> bool:
     return not symbol.interpreter and not symbol.library.startswith(_SYSTEM_LIBRARIES)
 
 
-def _folded(symbols: list[notes.Symbol]) -> tuple[NativeFrame, ...]:
-    """The frames that do the work, without those that only lead there."""
+def _from_entry(symbols: list[notes.Symbol]) -> list[notes.Symbol]:
+    """Up to the function by which an extension or a ctypes call was entered."""
     through_ffi = [i for i, symbol in enumerate(symbols) if symbol.library.startswith("libffi")]
     extensions = [i for i, symbol in enumerate(symbols) if _is_extension(symbol)]
     if through_ffi:
-        symbols = symbols[: through_ffi[0]]
-    elif extensions:
-        symbols = symbols[: extensions[-1] + 1]
+        return symbols[: through_ffi[0]]
+    return symbols[: extensions[-1] + 1] if extensions else symbols
+
+
+def _folded(symbols: list[notes.Symbol]) -> tuple[NativeFrame, ...]:
+    """The frames that do the work, without those that only lead there."""
     frames: list[NativeFrame] = []
     for symbol in symbols:
         frame = NativeFrame(_without_cython_mangling(symbol.function), symbol.library)

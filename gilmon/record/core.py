@@ -6,7 +6,8 @@ import contextlib
 import json
 import platform
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from gilmon.activities import Activity
@@ -28,7 +29,7 @@ else:
 
     native = _LazyCore()
 
-__all__ = ["native", "note", "notice", "own_work"]
+__all__ = ["native", "note", "notice", "own_work", "places"]
 
 
 def _why_missing(error: ImportError) -> str:
@@ -43,6 +44,11 @@ def _why_missing(error: ImportError) -> str:
 def note(kind: str, /, **fields: Any) -> bytes:
     """One line for a spool. formats/notes.py has the kinds."""
     return json.dumps({"note": kind, **fields}, ensure_ascii=False).encode(errors="replace") + b"\n"
+
+
+def places(walk: Iterable[tuple[FrameType, int]]) -> list[tuple[str, int, str]]:
+    """A stack as notes have it."""
+    return [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in walk]
 
 
 def notice(kind: str, message: str) -> bytes:

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from gilmon.errors import GilmonError, reason_of
 from gilmon.formats import layout
 from gilmon.messages import notify
-from gilmon.record import fork_warning, signals, thread_names
+from gilmon.record import fork_notes, fork_warning, signals, thread_names
 from gilmon.record.core import native
 from gilmon.record.patches import when_imported
 
@@ -68,6 +68,7 @@ class _Engine:
                 raise GilmonError(f"cannot record the GIL: {reason_of(error)}.") from error
             stack.callback(native.stop)
             stack.enter_context(thread_names.recorded())
+            stack.enter_context(fork_notes.recorded())
             stack.enter_context(fork_warning.silenced())
             stack.enter_context(_collections_marked())
             stack.enter_context(when_imported("torch", lambda: self._watch_torch(stack)))

@@ -21,7 +21,7 @@ from gilmon.record import calls as exact_calls
 from gilmon.record import children as child_processes
 from gilmon.record import ranks, signals
 from gilmon.record.arguments import positive
-from gilmon.record.core import native, own_work
+from gilmon.record.core import native, own_work, places
 from gilmon.record.engine import engine
 from gilmon.record.finishing import finish
 from gilmon.record.patches import when_imported
@@ -194,10 +194,7 @@ class trace:  # noqa: N801
         return Report(build_job(summaries, [])) if summaries else None
 
     def _note_error(self, kind: type[BaseException], where: TracebackType | None) -> None:
-        frames = [
-            (f.f_code.co_filename, line or 0, f.f_code.co_name)
-            for f, line in traceback.walk_tb(where)
-        ]
+        frames = places(traceback.walk_tb(where))
         tid = threading.get_native_id()
         self._ending = {"error": kind.__name__, "tid": tid, "traceback": frames[::-1][:100]}
 

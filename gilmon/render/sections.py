@@ -116,7 +116,8 @@ def _steps(job: Job, top: int) -> Section | None:
     text = [
         f"{words.counted(steps.count, 'step')}: p50 {duration(steps.duration_ns[0])}, p99 "
         f"{duration(steps.duration_ns[1])}. GIL wait: p50 {duration(steps.gil_wait_ns[0])}, p99 "
-        f"{duration(steps.gil_wait_ns[1])}, {percent(steps.gil_share)} of step time."
+        f"{duration(steps.gil_wait_ns[1])}, {percent(steps.gil_share)} of step time"
+        f"{' after step 0, which is start-up' if steps.first_steady else ''}."
     ]
     if job.is_contended:
         text.append(

@@ -19,6 +19,7 @@ def stalls(box, *arguments):
         ("json_parse", "native", "long_hold"),
         ("pickle_plan", "native", "long_hold"),
         ("regex", "native", "long_hold"),
+        ("fork", "native", "long_hold"),
         ("collection", "gc", "gc"),
         ("convoy", "python", "convoy"),
     ],

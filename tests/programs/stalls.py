@@ -28,6 +28,11 @@ BLOB = bytes(4 << 20)
 SUMMED = 1 << (17 if "calls" in sys.argv else 22)
 
 
+def without_huge_pages():
+    """They are freed, and copied by a fork, too quickly to stall anyone."""
+    ctypes.CDLL(None).prctl(41, 1, 0, 0, 0)  # PR_SET_THP_DISABLE
+
+
 def blocking_call(fixed):
     libc = ctypes.CDLL(None) if fixed else holding
 
@@ -116,6 +121,52 @@ def collection(fixed):
     return act, 30
 
 
+def growing_heap(fixed):
+    kept = []
+    if fixed:
+        gc.set_threshold(700, 10, 1000)
+
+    def act():
+        kept.append([[] for _ in range(20_000)])  # CULPRIT
+
+    return act, 100
+
+
+def sort_of_numpy_floats(fixed):
+    import numpy as np
+
+    numbers = list(np.random.default_rng(0).random(300_000))
+
+    def act():
+        sorted(numbers)  # CULPRIT
+
+    return act, 6
+
+
+def fork(fixed):
+    without_huge_pages()
+    ballast = bytearray(b"x") * (768 << 20)
+
+    def act():
+        if (child := os.fork()) == 0:  # CULPRIT
+            os._exit(ballast[0])
+        os.waitpid(child, 0)
+
+    return act, 8
+
+
+def new_workers(fixed):
+    import torch
+
+    without_huge_pages()
+    ballast = bytearray(b"x") * (1 << 30)
+    loader = torch.utils.data.DataLoader(
+        ballast, sampler=[0], num_workers=1, persistent_workers=fixed
+    )
+    list(loader)
+    return lambda: list(loader), 6
+
+
 def checksum():
     return sum((byte * 31) ^ (byte >> 3) for byte in BLOB[:SUMMED])  # CULPRIT
 
@@ -145,7 +196,7 @@ def large_free(fixed):
         fill(kept[0], 1, size)
         del kept[0]  # CULPRIT
 
-    ctypes.CDLL(None).prctl(41, 1, 0, 0, 0)  # PR_SET_THP_DISABLE: huge pages are freed at once.
+    without_huge_pages()
     return act, 6
 
 

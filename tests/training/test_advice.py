@@ -14,6 +14,8 @@ from support.sandbox import PROGRAMS
         ("convoy", "convoy", "setswitchinterval"),
         ("convoy_in_a_process", "convoy", "another process"),
         ("collection", "gc", "gc.freeze()"),
+        ("growing_heap", "gc", "gc.set_threshold(700, 10, 1000)"),
+        ("new_workers", "long_hold", "persistent_workers=True"),
         ("shared_descriptors", "descriptor_table", "F_DUPFD"),
         ("large_free", "large_free", "reuse it"),
     ],

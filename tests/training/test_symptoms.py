@@ -19,6 +19,7 @@ from support.sandbox import PROGRAMS, ROOT
         ),
         ("shared_descriptors", "blocked", ["THPStorage_newSharedFd", "dup"], 0.5),
         ("tensor_tolist", "native", ["THPVariable_tolist"], 0.9),
+        ("sort_of_numpy_floats", "native", ["builtin_sorted"], 0.9),
         ("hdf5_write", "native", ["h5py.h5d.DatasetID.write"], 0.8),
         ("torch_save", "python", [], 0.9),
     ],
@@ -31,6 +32,7 @@ def test_stalls_in_real_libraries(box, case, cause, functions, least):
     assert reports.is_culprit(top)
     assert top["cause"] == cause
     assert all(function in reports.native_names(top) for function in functions)
+    assert "with_phil" not in reports.native_names(top)
 
 
 TRAINING = """
@@ -87,6 +89,24 @@ def test_steps_keep_the_numbers_of_profiler_steps(box):
     steps = box.report()["steps"]
     assert [step["step"] for step in steps] == [6, 7, 8]
     assert max(steps, key=lambda step: step["gil_wait_ms"])["step"] == 7
+
+
+def test_the_programs_own_schedule_does_not_cut_the_steps_short(box):
+    program = box.write(
+        TRAINING
+        + """
+    schedule = torch.profiler.schedule(wait=2, warmup=1, active=3, repeat=1)
+    with torch.profiler.profile(schedule=schedule) as theirs:
+        for step in range(20):
+            train(step)
+            theirs.step()
+    theirs.export_chrome_trace("theirs.json")
+    """
+    )
+    box.gilmon("run", program)
+    assert [step["step"] for step in box.report()["steps"]] == list(range(20))
+    box.gilmon("merge", "trace.json", "theirs.json", "-o", "both.json")
+    assert [step["step"] for step in box.report("both.json")["steps"]] == [3, 4, 5]
 
 
 def test_a_timed_op_is_slow_because_of_the_wait_that_follows_it(box):
