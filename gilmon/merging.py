@@ -55,6 +55,7 @@ def merge(paths: Iterable[str | os.PathLike[str]], output: str | os.PathLike[str
         return
     for suspect in suspects:
         parts = _without_earlier_merge(parts, suspect)
+    parts = _without_copied_parts(parts)
     _join_halves(parts)
     ranks = [rank for part in parts for rank in part.ranks]
     fixes = _clock_fixes(ranks, [ways[id(rank)] for rank in ranks])
@@ -97,6 +98,18 @@ def _without_earlier_merge(parts: list[Contents], suspect: Contents) -> list[Con
     others = [part for part in parts if part is not suspect]
     covered = set().union(*map(recordings, others))
     return others if recordings(suspect) and recordings(suspect) <= covered else parts
+
+
+def _without_copied_parts(parts: list[Contents]) -> list[Contents]:
+    """An input whose recordings are all in others is left out whole, torch's events too."""
+
+    def fullness(part: Contents) -> tuple[int, int]:
+        return len(part.ranks), sum(file.source.path.stat().st_size for file in part.files)
+
+    fullest_first = sorted(parts, key=fullness, reverse=True)
+    recorded = [(part, rank) for part in fullest_first for rank in part.ranks if rank.processes]
+    needed = {id(part) for part, _ in without_copies(recorded, lambda pair: pair[1].processes[0])}
+    return [part for part in parts if id(part) in needed or not part.ranks[0].processes]
 
 
 def _join_halves(parts: list[Contents]) -> None:

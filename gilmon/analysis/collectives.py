@@ -101,6 +101,9 @@ def ending(rank: Rank, steps: Spans) -> Ending:
     stepping = main.threads[steps.thread[-1]] if len(steps) else next(iter(main.threads), None)
     return Ending(
         idle_ns=main.end - last_step,
+        in_collectives_ns=int(
+            union(later.labelled(Activity.COLLECTIVE, Activity.BARRIER)).duration.sum()
+        ),
         reached_collective=seen_by_torch
         or bool(len(before_barrier.labelled(Activity.BACKWARD, Activity.COLLECTIVE))),
         collective=collective or ("barrier" if len(barriers) else ""),

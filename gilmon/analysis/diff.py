@@ -78,6 +78,11 @@ def _keys(culprit: Culprit) -> list[Hashable | None]:
     ]
 
 
+def _unlikeness(pair: tuple[Culprit, Culprit]) -> float:
+    shorter, longer = sorted(max(culprit.max_hold_ns, 1) for culprit in pair)
+    return longer / shorter
+
+
 def _match(
     before: list[Culprit], after: list[Culprit]
 ) -> list[tuple[Culprit | None, Culprit | None]]:
@@ -86,12 +91,13 @@ def _match(
         waiting: dict[Hashable, list[Culprit]] = {}
         for culprit in after:
             waiting.setdefault(_keys(culprit)[level], []).append(culprit)
-        unmatched = []
-        for culprit in before:
-            key = _keys(culprit)[level]
-            if key is not None and waiting.get(key):
-                pairs.append((culprit, waiting[key].pop(0)))
-            else:
-                unmatched.append(culprit)
-        before, after = unmatched, [culprit for rest in waiting.values() for culprit in rest]
+        waiting.pop(None, None)
+        # Lines of the same text are told apart by how long their holds are.
+        candidates = [(old, new) for old in before for new in waiting.get(_keys(old)[level], [])]
+        matched: set[int] = set()
+        for old, new in sorted(candidates, key=_unlikeness):
+            if matched.isdisjoint((id(old), id(new))):
+                matched.update((id(old), id(new)))
+                pairs.append((old, new))
+        before, after = ([c for c in side if id(c) not in matched] for side in (before, after))
     return pairs + [(old, None) for old in before] + [(None, new) for new in after]

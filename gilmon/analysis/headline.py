@@ -14,7 +14,8 @@ def headline(job: Job) -> str:
     if job.is_distributed:
         name += f" of {words.ranks([victim.rank])}"
     if not job.is_contended:
-        return f"The GIL is not the problem: {_innocence(job, name)}{_elsewhere(job)}"
+        caveat = " That holds only for the part that is in the trace." if job.is_incomplete else ""
+        return f"The GIL is not the problem: {_innocence(job, name)}{caveat}{_elsewhere(job)}"
 
     sentence = words.capitalized(
         f"{name} lost {words.percent(victim.share)} of its time to the GIL."

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from gilmon.analysis.clocks import ClockFix, align_clocks
 from gilmon.analysis.culprits import Culprit, find_culprits, thread_role
 from gilmon.analysis.estimates import Estimates, estimate
+from gilmon.analysis.pauses import without_others_pauses
 from gilmon.analysis.start_up import first_steady_step
 from gilmon.analysis.stragglers import Straggler, find_stragglers
 from gilmon.analysis.summary import Holder, OpCost, RankSummary, ThreadSummary, WaitSite
@@ -104,12 +105,17 @@ class Job:
     def is_distributed(self) -> bool:
         return len({rank.rank for rank in self.ranks}) > 1
 
+    @property
+    def is_incomplete(self) -> bool:
+        return any(finding.kind in ("incomplete", "dropped_events") for finding in self.findings)
+
     def share_of_wait(self, caused_ns: float) -> float:
         return caused_ns / max(self.waited_ns, 1)
 
 
 def analyze(ranks: list[RankSummary]) -> Job:
     ranks = sorted(ranks, key=lambda rank: (rank.rank is None, rank.rank or 0, rank.main.start))
+    ranks = without_others_pauses(ranks)
     processes = [(rank, process) for rank in ranks for process in rank.processes]
     victims = [Victim(rank.rank, t) for rank, p in processes for t in p.threads if t.is_victim]
     victims.sort(key=lambda victim: (not victim.is_contended, -victim.thread.waited_ns))

@@ -1,4 +1,4 @@
-"""Findings that are not about who held the GIL: cores, ranks, hangs and gaps in the data."""
+"""Findings that are not about who held the GIL: cores, hangs and gaps in the data."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -6,26 +6,16 @@ from collections.abc import Iterator
 from gilmon.analysis import words
 from gilmon.analysis.gil_findings import GC_ADVICE
 from gilmon.analysis.job import CONTENDED_SHARE, Finding, Job
+from gilmon.analysis.rank_findings import late_at_the_end, stopped_ranks, stragglers
 from gilmon.analysis.start_up import start_up_share
 from gilmon.analysis.summary import ProcessSummary, RankSummary, ThreadSummary
 
 _STARVED_SHARE = 0.25
 _STARVED_MIN_NS = 50_000_000
-# Some rank is always last. It is a finding once that costs this much of the job's time.
-_STRAGGLER_SHARE = 0.05
 _DATA_SHARE = 0.25
 _GC_SHARE = 0.1
 _START_UP_SHARE = 0.25
-# The ranks of a killed job are all at different points; only those that stood still were stuck.
-_STUCK_NS = 500_000_000
 _MAX_WORLD_SIZE = 1 << 20
-_CAUSE_WORDS = {
-    "gil": "it was waiting for the GIL",
-    "gc": "it was collecting garbage",
-    "data": "it was waiting for data",
-    "cpu": "it was waiting for a CPU",
-    "other": "not because of the GIL, garbage collection, data or a busy CPU",
-}
 
 
 def trouble(job: Job) -> list[Finding]:
@@ -36,12 +26,13 @@ def trouble(job: Job) -> list[Finding]:
         for process in rank.processes
         for text in process.facts.hangs
     ]
-    return [*_mixed_runs(job), *_stopped_ranks(job), *hangs]
+    return [*_mixed_runs(job), *stopped_ranks(job), *hangs]
 
 
 def other_causes(job: Job) -> list[Finding]:
     return [
-        *_stragglers(job),
+        *stragglers(job),
+        *late_at_the_end(job),
         *_shared_cores(job),
         *_starved(job),
         *_data(job),
@@ -80,7 +71,9 @@ def caveats(job: Job) -> list[Finding]:
             Finding("incomplete", f"{message} Report on all ranks' files to compare them.")
         )
     notices = (n for rank in job.ranks for process in rank.processes for n in process.facts.notices)
-    return findings + [Finding(*notice) for notice in dict.fromkeys(notices)]
+    # Each rank's budget ends at another time, and one of them is enough to say.
+    distinct = {kind if kind == "profiler_budget" else text: (kind, text) for kind, text in notices}
+    return findings + [Finding(*notice) for notice in distinct.values()]
 
 
 def _of(job: Job, rank: RankSummary, text: str) -> str:
@@ -94,72 +87,6 @@ def _mixed_runs(job: Job) -> Iterator[Finding]:
             f"These are {most} separate runs, added together. To compare two, use `gilmon diff`."
         )
         yield Finding("mixed_runs", message)
-
-
-def _ended_well(rank: RankSummary) -> bool:
-    return rank.main.facts.complete and not rank.main.facts.error
-
-
-def _stopped_ranks(job: Job) -> Iterator[Finding]:
-    ranks = list({rank.rank: rank for rank in job.ranks if rank.rank is not None}.values())
-    if len(ranks) < 2 or not any(rank.steps.number for rank in ranks):
-        return
-
-    def progress(rank: RankSummary) -> tuple[int, bool]:
-        return max(rank.steps.number, default=-1), rank.ending.reached_collective
-
-    furthest = max(map(progress, ranks))
-    ahead = [rank for rank in ranks if progress(rank) == furthest]
-    behind = [rank for rank in ranks if progress(rank) < furthest]
-    if all(map(_ended_well, ranks)):
-        # Under DDP's `join()`, a rank out of data takes part in the others' collectives.
-        behind = [rank for rank in behind if not rank.ending.reached_collective]
-    if not behind or not any(r.main.facts.complete or r.ending.idle_ns >= _STUCK_NS for r in ahead):
-        return
-    first = min(behind, key=progress)
-    last_step = progress(first)[0]
-    if last_step < 0 and not furthest[1]:
-        return  # Only some ranks mark steps.
-    behind = [rank for rank in behind if progress(rank) == progress(first)]
-    message = f"{words.ranks(rank.rank for rank in behind)} stopped "
-    message += f"after step {last_step}" if last_step >= 0 else "before the first step"
-    if first.ending.stack:
-        message += f", and was last seen at {words.position(first.ending.stack)}"
-    if first.main.facts.error:
-        message += f" ({first.main.facts.error})"
-    others, ending = words.capitalized(words.ranks(rank.rank for rank in ahead)), ahead[0].ending
-    if furthest[1] or ending.stack:
-        message += f". {others} went on to step {furthest[0] + 1} and waited"
-        message += f" in {ending.collective or 'a collective'}" if furthest[1] else ""
-        message += f" at {words.position(ending.stack)}" if ending.stack else ""
-    else:
-        message += f". {others} went on to step {furthest[0]}"
-    advice = "Every rank must take the same number of steps; for uneven data use DDP's `join()`."
-    yield Finding("rank_stopped", words.capitalized(f"{message}. {advice}"))
-
-
-def _stragglers(job: Job) -> Iterator[Finding]:
-    if job.steps is None or job.estimates is None:
-        return
-    stragglers = [late for late in job.stragglers if late.step >= job.steps.first_steady]
-    total_ns = job.estimates.step * len(stragglers)
-    late: Counter[tuple[int, str]] = Counter()
-    times: Counter[tuple[int, str]] = Counter()
-    for straggler in stragglers:
-        late[straggler.rank, straggler.cause] += straggler.late_ns
-        times[straggler.rank, straggler.cause] += 1
-    others = len({rank.rank for rank in job.ranks if rank.rank is not None}) - 1
-    for (rank, cause), late_ns in late.most_common(3):
-        if late_ns >= _STRAGGLER_SHARE * total_ns:
-            yield Finding(
-                "straggler",
-                f"Rank {rank} came last in {times[rank, cause]:,} of "
-                f"{words.counted(len(stragglers), 'step')}, by "
-                f"{words.duration(late_ns)} in all "
-                f"({words.percent(late_ns / total_ns)} of the job's time): {_CAUSE_WORDS[cause]}. "
-                f"With {words.counted(others, 'other rank')} waiting, that is "
-                f"{words.duration(late_ns * others)} of idle ranks.",
-            )
 
 
 def _is_starved(thread: ThreadSummary) -> bool:
@@ -233,10 +160,10 @@ def _data(job: Job) -> Iterator[Finding]:
 
 def _own_collections(job: Job) -> Iterator[Finding]:
     """Waiting for another thread's collection is a GIL wait, and has its finding there."""
-    if job.steps and (share := job.steps.gc_share - job.steps.gil_share) >= _GC_SHARE:
+    if job.steps and job.steps.gc_share >= _GC_SHARE:
         message = (
-            f"At least {words.percent(share)} of the step time went to the training thread's own "
-            f"garbage collections. {GC_ADVICE}"
+            f"{words.percent(job.steps.gc_share)} of the step time went to the training thread's "
+            f"own garbage collections. {GC_ADVICE}"
         )
         yield Finding("gc", message)
 

@@ -15,6 +15,7 @@ from gilmon.model import Ints, Mask, Process, Rank, Spans
 
 # Each step keeps its own worst holders, and the rank's worst holders are kept for every step.
 _HOLDERS_PER_STEP = 3
+_NOTICEABLE_PAUSE_NS = 1_000_000
 
 
 def summarize(rank: Rank, selection: Selection) -> RankSummary:
@@ -96,12 +97,17 @@ def _step_table(
     worst = np.argsort(-sum_by(holder, caused, 0), kind="stable")[:_HOLDERS_PER_STEP]
     kept = ((place < _HOLDERS_PER_STEP) | np.isin(holder, worst)) & (caused > 0)
     own_work, before = Coverage(ledger.own_work), Spans.of(0, ledger.process.start, steps.start[:1])
+    pauses = own_work.between(np.append(ledger.process.start, steps.end[:-1]), steps.end)
+    paused = pauses >= _NOTICEABLE_PAUSE_NS
+    collections = ledger.process.activities.labelled(*COLLECTIONS)
+    collections = collections[np.isin(collections.thread, steps.thread)]
     return Steps(
         number=steps.label.tolist(),
         duration=(steps.duration - own_work.within(steps)).tolist(),
         gil_wait=waiting.within(steps).tolist(),
         data=Coverage(losses.data).within(steps).tolist(),
-        gc=Coverage(losses.gc).within(steps).tolist(),
+        gc=Coverage(collections).within(steps).tolist(),
+        pauses=dict(zip(steps.label[paused].tolist(), pauses[paused].tolist(), strict=True)),
         before=max(int((before.duration - own_work.within(before))[0]), 0),
         caused=(step[kept].tolist(), holder[kept].tolist(), caused[kept].astype(np.int64).tolist()),
     )

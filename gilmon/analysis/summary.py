@@ -82,9 +82,11 @@ class Steps(Struct):
     duration: list[int] = []
     gil_wait: list[int] = []
     data: list[int] = []
-    gc: list[int] = []
+    gc: list[int] = []  # The stepping thread's own collections.
     # Rows of (step, holder, wait caused) for the holders that mattered in each step.
     caused: tuple[list[int], list[int], list[int]] = ([], [], [])
+    # By step number, the profiler's own work since the step before, where it is noticeable.
+    pauses: dict[int, int] = {}
 
 
 class Syncs(Struct):
@@ -104,6 +106,7 @@ class Ending(Struct):
     """How far a rank got after its last step."""
 
     idle_ns: int = 0
+    in_collectives_ns: int = 0
     reached_collective: bool = False
     collective: str = ""
     stack: tuple[Frame, ...] = ()

@@ -53,4 +53,6 @@ def main(arguments: argparse.Namespace) -> int:
             f"over the limit of {arguments.fail_over:g}%."
         )
         return 1
+    if arguments.fail_over is not None and job.is_incomplete:
+        notify("the limit is kept, but part of the run is not in the trace; see the findings.")
     return 0

@@ -115,6 +115,15 @@ def with_collections(blame: Spans, collections: Spans, table: SiteTable) -> Span
     return overlay(blame, collections, collecting)
 
 
+def with_forks(blame: Spans, forks: Spans, table: SiteTable) -> Spans:
+    """A fork's span includes other fork handlers, which keep what was sampled in them."""
+
+    def forking(sampled: int, fork: int) -> int:
+        return fork if table.sites[sampled].stack in ((), table.sites[fork].stack) else sampled
+
+    return overlay(blame, forks, forking)
+
+
 def condensed(blame: Spans, parts: Spans, boundaries: Coverage) -> Spans:
     """One piece for each site in each stretch of a hold in which the same threads wait.
 

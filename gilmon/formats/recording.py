@@ -166,7 +166,7 @@ def _blame(
         blame = attribution.sampled_blame(parts, samples[own], times[own], stacks, table)
         if calls:
             blame = calls.refine(blame, tid, table)
-        blame = attribution.overlay(blame, forks[forks.thread == tid], lambda _, site: site)
+        blame = attribution.with_forks(blame, forks[forks.thread == tid], table)
         blame = attribution.with_collections(
             blame, collections[collections.thread == thread], table
         )

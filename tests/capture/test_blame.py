@@ -51,6 +51,19 @@ def test_rank_is_by_wait_caused_not_by_time_held(box):
     )
 
 
+def test_a_slow_fork_handler_is_not_the_fork(box):
+    box.run("""
+        os.register_at_fork(before=lambda: holding.usleep(80_000))  # CULPRIT
+        def fork():
+            if os.fork() == 0:
+                os._exit(0)
+            os.wait()
+        with gilmon.trace(profiler=None):
+            stall(fork, 4)
+    """)
+    assert reports.share(box.report("trace.json", "--victim", "victim")) >= 0.8
+
+
 def test_a_collection_has_its_generation_and_its_own_slices(box):
     _, report = stalls(box, "collection")
     assert report["holders"][0]["generation"] == 2

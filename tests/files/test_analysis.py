@@ -129,6 +129,73 @@ def test_fixing_one_rank_gains_only_until_the_next_is_last(tmp_path):
     assert report["estimates"]["step_without_gil_wait_ms"] == pytest.approx(15, abs=0.01)
 
 
+def write_ranks(folder, *ranks):
+    """Each rank is the arguments of `made_up.process` that differ."""
+    for rank, own in enumerate(ranks):
+        facts = {"rank": rank, "world_size": len(ranks), "backend": "gloo", "recording": str(rank)}
+        holds = [("MainThread", 0, 1, None)]
+        process = made_up.process(TWO, holds=holds, waits=[], **facts, **own)
+        made_up.write(folder / f"trace.rank{rank}.json", process)
+    return gilmon.load(folder).to_dict()
+
+
+def test_one_ranks_profiler_pause_makes_no_straggler_and_no_slow_step(tmp_path):
+    steps = [100, 1200, 1300]
+    syncs = [("MainThread", end - 20, end - 10, Activity.COLLECTIVE) for end in steps]
+    pause = ("MainThread", 101, 1101, Activity.OWN_WORK)
+    waiting = [syncs[0], ("MainThread", 180, 1190, Activity.COLLECTIVE), syncs[2]]
+    report = write_ranks(
+        tmp_path,
+        {"duration": 1300, "steps": steps, "activities": [pause, *syncs]},
+        {"duration": 1300, "steps": steps, "activities": waiting},
+    )
+    assert [round(step["duration_ms"]) for step in report["steps"]] == [100] * 6
+    assert [round(late["late_ms"]) for late in report["stragglers"]] == [0] * 3
+    assert reports.kinds(report) == []
+
+
+def test_a_rank_that_is_late_for_a_barrier_after_the_last_step(tmp_path):
+    def rank(arrival):
+        barrier = ("MainThread", arrival, 2200, Activity.BARRIER)
+        return {"duration": 2200, "steps": [100], "activities": [barrier]}
+
+    assert reports.message(write_ranks(tmp_path, rank(2150), rank(150)), "straggler") == (
+        "After the last step, rank 0 kept the others waiting in barrier for 2.00 s."
+    )
+
+
+@pytest.mark.parametrize(
+    ("facts", "said"),
+    [({}, "`join()`"), ({"complete": False}, "it was killed"), ({"error": "NanError"}, "NanError")],
+)
+def test_only_a_rank_that_left_by_itself_is_told_to_use_join(tmp_path, facts, said):
+    ahead, behind = {"duration": 300, "steps": [100, 200]}, {"duration": 110, "steps": [100]}
+    text = reports.message(write_ranks(tmp_path, ahead, behind | facts), "rank_stopped")
+    assert text.startswith("Rank 1 stopped after step 0")
+    assert said in text
+    assert ("join" in text) == (not facts)
+
+
+def test_an_all_clear_says_so_when_a_rank_is_missing(box):
+    calm = {"duration": 100, "steps": [100]}
+    assert "only for the part" not in write_ranks(box.folder, calm, calm)["headline"]
+    (box / "trace.rank1.json").write_bytes(b"")
+    assert "only for the part" in box.report(".")["headline"]
+    assert "not in the trace" in box.gilmon("report", ".", "--fail-over", "20").err
+
+
+def test_diff_tells_lines_of_the_same_text_apart(box):
+    def run(name, *lines):
+        holds = [("logger", 100 * line, 100 * line + stall, site(line)) for line, stall in lines]
+        waits = [("MainThread", *hold[1:3]) for hold in holds]
+        made_up.write(box / name, made_up.process(TWO, 1000, holds, waits, steps=[1000]))
+
+    run("before.json", (3, 20), (5, 5))
+    run("after.json", (4, 5))
+    changes = json.loads(box.gilmon("diff", "before.json", "after.json", "--json").out)["holders"]
+    assert [round(change["change_ms"]) for change in changes] == [-20, 0]
+
+
 @pytest.mark.parametrize(
     "moved",
     [

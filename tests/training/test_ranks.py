@@ -70,6 +70,12 @@ def test_one_timeline_gives_the_same_report(job, name):
     assert job.report(name) == job.report("out")
 
 
+def test_inputs_that_overlap_are_merged_once(job, box):
+    box.gilmon("merge", job / "out", "-o", "merged.json")
+    box.gilmon("merge", job / "out/trace.rank0.json", "merged.json", "-o", "again.json")
+    assert box.report("again.json") == box.report("merged.json")
+
+
 def test_another_hosts_clock_is_aligned(job, box):
     shutil.copytree(job / "out", box / "out")
     path, skew_ms = box / "out/trace.rank1.json", 3000
