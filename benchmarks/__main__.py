@@ -1,6 +1,8 @@
 """Runs the benchmarks and prints their tables as Markdown."""
 
 import argparse
+import concurrent.futures
+import multiprocessing
 import os
 import platform
 import tempfile
@@ -17,6 +19,12 @@ SUITES = {
 }
 
 
+def run_suite(name: str) -> None:
+    with tempfile.TemporaryDirectory(prefix="gilmon-bench-") as folder:
+        for cells in SUITES[name](Path(folder)):
+            print(f"| {' | '.join(cells)} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}")
@@ -26,9 +34,9 @@ def main() -> None:
     print(f"Python {platform.python_version()}, {platform.platform()}, {os.cpu_count()} CPUs")
     for name in chosen:
         print(f"\n## {name}\n", flush=True)
-        with tempfile.TemporaryDirectory(prefix="gilmon-bench-") as folder:
-            for cells in SUITES[name](Path(folder)):
-                print(f"| {' | '.join(cells)} |", flush=True)
+        # A child's peak memory starts at its parent's, so no suite may raise the next one's.
+        with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+            pool.submit(run_suite, name).result()
 
 
 if __name__ == "__main__":
