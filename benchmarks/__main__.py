@@ -1,6 +1,7 @@
 """Runs the benchmarks and prints their tables as Markdown."""
 
 import argparse
+import compileall
 import concurrent.futures
 import multiprocessing
 import os
@@ -9,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import estimates, overhead, peers, reading, scale
+from benchmarks.harness import ROOT
 
 SUITES = {
     "overhead": overhead.run,
@@ -32,6 +34,8 @@ def main() -> None:
     if unknown := set(chosen) - set(SUITES):
         parser.error(f"no such suite: {', '.join(unknown)}")
     print(f"Python {platform.python_version()}, {platform.platform()}, {os.cpu_count()} CPUs")
+    # As pip would, or with PYTHONDONTWRITEBYTECODE every command compiles the checkout again.
+    compileall.compile_dir(ROOT / "gilmon", quiet=1)
     for name in chosen:
         print(f"\n## {name}\n", flush=True)
         # A child's peak memory starts at its parent's, so no suite may raise the next one's.
