@@ -68,8 +68,8 @@ class _Engine:
                 raise GilmonError(f"cannot record the GIL: {reason_of(error)}.") from error
             stack.callback(native.stop)
             stack.enter_context(thread_names.recorded())
-            stack.enter_context(fork_notes.recorded())
             stack.enter_context(fork_warning.silenced())
+            stack.enter_context(fork_notes.recorded())  # Second, so that it times the former too.
             stack.enter_context(_collections_marked())
             stack.enter_context(when_imported("torch", lambda: self._watch_torch(stack)))
             self._running = stack.pop_all()

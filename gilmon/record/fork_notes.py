@@ -1,6 +1,7 @@
 """Times each fork. The sampler cannot: a fork locks the address space that it reads."""
 
 import contextlib
+import itertools
 import os
 import sys
 import threading
@@ -15,22 +16,27 @@ _forking = threading.local()
 
 
 def _before() -> None:
-    _forking.began = native.ticks() if _state["active"] else None
+    if _state["active"]:
+        # All but the end is encoded now: after the fork each page that we touch must be copied.
+        stack = places(itertools.islice(traceback.walk_stack(sys._getframe()), _MAX_FRAMES))
+        line = note("fork", tid=threading.get_native_id(), stack=stack, began=native.ticks())
+        _forking.opening = line.removesuffix(b"}\n")
 
 
 def _after() -> None:
-    began, _forking.began = getattr(_forking, "began", None), None
-    if began is not None:
-        ended, tid = native.ticks(), threading.get_native_id()
-        stack = places(traceback.walk_stack(sys._getframe()))[:_MAX_FRAMES]
-        native.add_notes(note("fork", tid=tid, began=began, ended=ended, stack=stack))
+    if opening := vars(_forking).pop("opening", None):
+        native.add_notes(b'%b, "ended": %d}\n' % (opening, native.ticks()))
+
+
+def _forget() -> None:
+    vars(_forking).clear()
 
 
 @contextlib.contextmanager
 def recorded() -> Iterator[None]:
     if not _state["registered"]:
         _state["registered"] = True
-        os.register_at_fork(before=_before, after_in_parent=_after)
+        os.register_at_fork(before=_before, after_in_parent=_after, after_in_child=_forget)
     _state["active"] = True
     try:
         yield

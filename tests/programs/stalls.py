@@ -145,10 +145,11 @@ def sort_of_numpy_floats(fixed):
 
 def fork(fixed):
     without_huge_pages()
-    ballast = bytearray(b"x") * (768 << 20)
+    ballast = bytearray(b"x") * (1536 << 20)
 
     def act():
-        if (child := os.fork()) == 0:  # CULPRIT
+        # The victim must be waiting by the fork, or a page fault stops it before the GIL does.
+        if (child := holding.usleep(1200) or os.fork()) == 0:  # CULPRIT
             os._exit(ballast[0])
         os.waitpid(child, 0)
 
