@@ -180,16 +180,11 @@ def test_undoing_the_affinity_as_advised_frees_the_workers(box):
     """
     )
 
-    def queued_after(line):
-        box.python(program, line)
-        report = box.report()
-        workers = {process["pid"] for process in report["processes"][1:]}
-        return report, sum(t["run_queue_ms"] for t in report["threads"] if t["tid"] in workers)
-
-    report, before = queued_after("pass")
-    report, after = queued_after(reports.message(report, "shared_core").split("`")[-2])
+    box.python(program, "pass")
+    box.python(program, reports.message(box.report(), "shared_core").split("`")[-2])
+    report = box.report()
     assert "shared_core" not in reports.kinds(report)
-    assert after < before / 2
+    assert [len(worker["cpus"]) > 1 for worker in report["processes"][1:]] == [True, True]
 
 
 def test_more_workers_than_cores_and_then_fewer(box):
@@ -202,10 +197,16 @@ def test_more_workers_than_cores_and_then_fewer(box):
             t.step()
     """
     )
-    box.python(program, 6)
-    assert "workers spent" in reports.message(box.report(), "cpu_starved")
-    box.python(program, 1)
-    assert "cpu_starved" not in reports.kinds(box.report())
+
+    def queued_with(workers):
+        box.python(program, workers)
+        report = box.report()
+        pids = {worker["pid"] for worker in report["processes"][1:]}
+        return report, sum(t["run_queue_ms"] for t in report["threads"] if t["tid"] in pids)
+
+    report, queued = queued_with(6)
+    assert "workers spent" in reports.message(report, "cpu_starved")
+    assert queued_with(1)[1] < queued
 
 
 def test_persistent_workers_from_before_the_trace(box):
