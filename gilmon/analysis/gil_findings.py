@@ -52,11 +52,10 @@ def _is_notable(job: Job, caused_ns: float, longest_ns: float) -> bool:
 
 def _is_convoy(culprit: Culprit) -> bool:
     """Python code gives the GIL up when asked. So does a loop of short native calls."""
-    cause = culprit.holder.site.cause
-    if culprit.holder.site.syscall in _FORKS:
+    holder, cause = culprit.holder, culprit.holder.site.cause
+    if holder.site.syscall in _FORKS:
         return False
     forced_out = culprit.waits_of_one_interval >= max(0.6 * culprit.waits, 5)
-    holder = culprit.holder
     brief = holder.held_ns < _BRIEF_HOLD_NS * holder.holds and (
         holder.caused_ns > 20 * holder.max_hold_ns or holder.max_hold_ns < 2 * _BRIEF_HOLD_NS
     )

@@ -33,11 +33,10 @@ def sample_sites(
         nearest = _nearest_donors(place, time, hold, donors, receivers)
         native[receivers] = np.append(samples["native"], 0)[nearest]
 
-    movement = _movement(
-        place[kind != layout.CPU_STACK], hold[kind != layout.CPU_STACK], len(place)
-    )
+    on_cpu = kind == layout.CPU_STACK
+    movement = _movement(place[~on_cpu], hold[~on_cpu], len(place))
     first, combination = group(place, native.astype(np.int64), kind.astype(np.int64))
-    drivers = _drivers(place[kind == layout.CPU_STACK], samples[kind == layout.CPU_STACK], stacks)
+    drivers = _drivers(place[on_cpu], samples[on_cpu], stacks)
     numbers = []
     for row in first.tolist():
         stack, evidence = stacks.python(int(samples["stack"][row])), stacks.native(int(native[row]))

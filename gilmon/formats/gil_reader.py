@@ -159,16 +159,17 @@ class GilReader:
     def _slices_by_pid(self, base_ns: int) -> dict[int | str, _Slices]:
         result: dict[int | str, _Slices] = defaultdict(_Slices)
         pids: Numbering[int | str] = Numbering()
-        part_of_owner = pids.of(lane_id(pid) for pid, _, _ in self._owners.in_order())
-        index_of_owner = []
+        parts, indexes = [], []
         for pid, row, tid in self._owners.in_order():
             owners = result[lane_id(pid)].owners
-            index_of_owner.append(len(owners))
+            parts.append(pids.number(lane_id(pid)))
+            indexes.append(len(owners))
             owners.append((lane_id(row), tid))
+        part_of_owner, index_of_owner = integers(parts), integers(indexes)
         for name in list(self._tables):
             spans = Spans.join(self._tables.pop(name)).shifted(base_ns)
             part = part_of_owner[spans.thread]
-            spans = replace(spans, thread=integers(index_of_owner)[spans.thread])
+            spans = replace(spans, thread=index_of_owner[spans.thread])
             for own, table in zip(result.values(), split(spans, part, len(result)), strict=True):
                 own.tables[name] = table
         return dict(result)
@@ -184,10 +185,9 @@ class GilReader:
                 name = name.removesuffix(" GIL") or f"thread {tid}"
                 process.threads.append(Thread(tid, name, process.start, process.end))
             threads.append(by_row[row] if row in by_row else by_tid[tid])
+        thread_of_owner = integers(threads)
         for name, spans in slices.tables.items():
-            setattr(
-                process, name, replace(spans, thread=integers(threads)[spans.thread]).by_start()
-            )
+            setattr(process, name, replace(spans, thread=thread_of_owner[spans.thread]).by_start())
         process.call_names = self._call_names.in_order()
         process.activities = process.activities[process.activities.label <= max(Activity)]
         _complete_blame(process)
