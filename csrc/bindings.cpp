@@ -5,6 +5,7 @@
 
 #include "callbacks.h"
 #include "calls.h"
+#include "op_gate.h"
 #include "recorder.h"
 
 namespace py = pybind11;
@@ -12,13 +13,15 @@ namespace py = pybind11;
 namespace gilmon {
 namespace {
 
-enum Channel { kGrowth, kLongWait, kEventsReady, kChannels };
+enum Channel { kLongWait, kEventsReady, kChannels };
 std::array<Doorbell, kChannels> g_channels;
 
 // Never destroyed at exit, when joining threads is no longer safe. Calls in flight hold a copy.
 std::shared_ptr<Recorder>* g_recorder = new std::shared_ptr<Recorder>();
 
 void after_fork_in_child() {
+  op_gate::abandon_after_fork();
+  forget_interruption();
   if (*g_recorder == nullptr) return;
   Recorder::abandon_after_fork();
   g_recorder = new std::shared_ptr<Recorder>();
@@ -111,13 +114,10 @@ void bind_records(py::module_& module) {
       g_marks.record(kRunQueue, static_cast<uint32_t>(times->run_queue_ns / 1000));
     }
   });
-  module.def("timed", [](const py::object& function, uint32_t span_kind, bool as_method) {
-    auto callable = py::reinterpret_steal<py::object>(timed(function.ptr(), span_kind));
-    if (callable && as_method) {
-      callable = py::reinterpret_steal<py::object>(PyInstanceMethod_New(callable.ptr()));
-    }
-    if (!callable) throw py::error_already_set();
-    return callable;
+  module.def("as_method", [](const py::object& function) {
+    auto method = py::reinterpret_steal<py::object>(PyInstanceMethod_New(function.ptr()));
+    if (!method) throw py::error_already_set();
+    return method;
   });
   module.def("frozen_instances", [](const py::type& type) {
     py::list instances;
@@ -131,19 +131,49 @@ void bind_records(py::module_& module) {
   });
   module.def("stop_calls", &stop_calls);
   module.def("chain_profile_functions", &chain_profile_functions);
-  module.def("call_on_main_thread",
-             [](const py::object& function) { return call_on_main_thread(function.ptr()); });
-  module.def("call_on_thread", [](unsigned long ident, const py::object& function) {
-    return call_on_thread(ident, function.ptr());
-  });
   if (PyModule_AddFunctions(module.ptr(), g_monitoring_callbacks) != 0 ||
-      PyModule_AddFunctions(module.ptr(), g_gc_callbacks) != 0) {
+      PyModule_AddFunctions(module.ptr(), g_callbacks) != 0) {
     throw py::error_already_set();
   }
 }
 
+void bind_threads(py::module_& module) {
+  module.def("start_thread", [](const std::string& name, const py::object& function) {
+    return start_python_thread(name, function.ptr());
+  });
+  module.def("thread_ident", &PyThread_get_thread_ident);
+  module.def("sleep", [](double seconds) {
+    without_gil([&] { Doorbell().wait(static_cast<int64_t>(seconds * kSecond)); });
+  });
+}
+
+// Each hand-over is one call, so that no signal handler's exception can come between its halves.
+void bind_op_gate(py::module_& module) {
+  module.def("start_profiler", [](const py::object& prepare, const py::object& enable,
+                                  const py::object& disable, uint64_t limit, bool records_gpu) {
+    const auto start = [&] {
+      prepare();
+      enable();
+    };
+    if (op_gate::adopt(start, limit, records_gpu)) return;
+    disable();
+    throw std::runtime_error("its callbacks are not laid out as gilmon expects");
+  });
+  module.def("stop_profiler", [](const py::object& disable, const py::object& path) {
+    if (!op_gate::hand_back()) return false;
+    disable().attr("save")(path);
+    return true;
+  });
+  module.def("limit_ops", &op_gate::set_limit);
+  module.def("ops_recorded", &op_gate::ops_recorded);
+  module.def("profiler_switches", [] {
+    py::list times;
+    for (const uint64_t when : op_gate::switches()) times.append(when);
+    return times;
+  });
+}
+
 void bind_live_data(py::module_& module) {
-  module.attr("GROWTH") = static_cast<int>(kGrowth);
   module.attr("LONG_WAIT") = static_cast<int>(kLongWait);
   module.attr("EVENTS_READY") = static_cast<int>(kEventsReady);
   module.def("ring", [](size_t channel) { g_channels.at(channel).ring(); });
@@ -152,10 +182,6 @@ void bind_live_data(py::module_& module) {
       while (!g_channels.at(channel).wait(3600 * kSecond)) {
       }
     });
-  });
-  module.def("watch_growth", [](int64_t bytes, uint64_t events) {
-    Doorbell* bell = bytes > 0 ? &g_channels[kGrowth] : nullptr;
-    with_recorder([&](Recorder& recorder) { recorder.watch_growth(bell, bytes, events); });
   });
   module.def("start_tally", [](uint32_t tid, int64_t threshold_ns) {
     with_writer([&](Writer& writer) {
@@ -205,6 +231,8 @@ PYBIND11_MODULE(checked_native, module, py::mod_gil_not_used()) {
   pthread_atfork(nullptr, nullptr, gilmon::after_fork_in_child);
   gilmon::bind_lifecycle(module);
   gilmon::bind_records(module);
+  gilmon::bind_threads(module);
+  gilmon::bind_op_gate(module);
   gilmon::bind_live_data(module);
 }
 

@@ -1,11 +1,11 @@
 #include "callbacks.h"
 
-#include <frameobject.h>
-
+#include <future>
+#include <memory>
 #include <utility>
 
 #include "marks.h"
-#include "python_frames.h"
+#include "worker.h"
 
 namespace gilmon {
 namespace {
@@ -23,65 +23,98 @@ PyObject* on_collection(PyObject*, PyObject* arguments) {
   Py_RETURN_NONE;
 }
 
-PyObject* call_timed(PyObject* self, PyObject* arguments, PyObject* keywords) {
-  const auto kind = static_cast<uint32_t>(PyLong_AsUnsignedLong(PyTuple_GET_ITEM(self, 1)));
-  g_marks.record(kSpanBegin, kind);
-  PyObject* result = PyObject_Call(PyTuple_GET_ITEM(self, 0), arguments, keywords);
-  g_marks.record(kSpanEnd, kind);
+PyObject* call_timed(PyObject*, PyObject* const* arguments, Py_ssize_t count, PyObject* keywords) {
+  if (count < 2) return PyErr_Format(PyExc_TypeError, "needs an activity and a function");
+  const auto activity = static_cast<uint32_t>(PyLong_AsUnsignedLongMask(arguments[0]));
+  g_marks.record(kSpanBegin, activity);
+  PyObject* result =
+      PyObject_Vectorcall(arguments[1], arguments + 2, static_cast<size_t>(count - 2), keywords);
+  g_marks.record(kSpanEnd, activity);
   return result;
 }
 
-PyMethodDef g_timed_method{"timed",
-                           reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call_timed)),
-                           METH_VARARGS | METH_KEYWORDS, nullptr};
+// What a signal handler raised while one of our fork handlers ran.
+PyObject* g_interruption = nullptr;
 
-int call_and_release(void* function) {
-  PyObject* result = PyObject_CallNoArgs(static_cast<PyObject*>(function));
-  Py_DECREF(static_cast<PyObject*>(function));
-  Py_XDECREF(result);
-  return result != nullptr ? 0 : -1;
+void keep_interruption() {
+  PyObject *type = nullptr, *error = nullptr, *traceback = nullptr;
+  PyErr_Fetch(&type, &error, &traceback);
+  PyErr_NormalizeException(&type, &error, &traceback);
+  if (traceback != nullptr) PyException_SetTraceback(error, traceback);
+  Py_XDECREF(type);
+  Py_XDECREF(traceback);
+  Py_XSETREF(g_interruption, error);
 }
 
-PyObject* g_pending_function = nullptr;
-void* g_displaced_profile_function = nullptr;
+int raise_interruption(void*) {
+  PyObject* error = std::exchange(g_interruption, nullptr);
+  if (error == nullptr) return 0;
+  PyErr_SetObject(PyExceptionInstance_Class(error), error);
+  Py_DECREF(error);
+  return -1;
+}
 
-int run_pending(PyObject* argument, PyFrameObject* frame, int what, PyObject* detail) {
-  const auto displaced = reinterpret_cast<Py_tracefunc>(g_displaced_profile_function);
-  swap_profile_function(PyThreadState_Get(), g_displaced_profile_function);
-  if (displaced != nullptr && displaced(argument, frame, what, detail) != 0) return -1;
-  PyObject* function = std::exchange(g_pending_function, nullptr);
-  return function != nullptr ? call_and_release(function) : 0;
+PyObject* call_before_fork(PyObject*, PyObject* handler) {
+  // A signal that came during the fork is handled now, and does not cut the handler short.
+  if (Py_MakePendingCalls() != 0) keep_interruption();
+  PyObject* result = PyObject_CallNoArgs(handler);
+  if (result == nullptr) keep_interruption();
+  Py_XDECREF(result);
+  Py_RETURN_NONE;
+}
+
+PyObject* call_after_fork(PyObject* module, PyObject* handler) {
+  PyObject* result = call_before_fork(module, handler);
+  if (g_interruption != nullptr) Py_AddPendingCall(raise_interruption, nullptr);
+  return result;
+}
+
+struct ThreadStart {
+  std::string name;
+  PyObject* function;
+  std::promise<uint32_t> tid;
+};
+
+// Not noexcept: at exit the interpreter ends the thread by forced unwinding.
+void run_thread(void* argument) {
+  PyObject* function = nullptr;
+  {
+    const std::unique_ptr<ThreadStart> start(static_cast<ThreadStart*>(argument));
+    function = start->function;
+    pthread_setname_np(pthread_self(), start->name.c_str());
+    start->tid.set_value(current_tid());
+  }
+  const PyGILState_STATE state = PyGILState_Ensure();
+  PyObject* result = PyObject_CallNoArgs(function);
+  if (result == nullptr) PyErr_WriteUnraisable(function);
+  Py_XDECREF(result);
+  Py_DECREF(function);
+  PyGILState_Release(state);
 }
 
 }  // namespace
 
-PyMethodDef g_gc_callbacks[] = {{"on_collection", on_collection, METH_VARARGS, nullptr}, {}};
+PyMethodDef g_callbacks[] = {
+    {"on_collection", on_collection, METH_VARARGS, nullptr},
+    {"call_timed", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call_timed)),
+     METH_FASTCALL | METH_KEYWORDS, nullptr},
+    {"call_before_fork", call_before_fork, METH_O, nullptr},
+    {"call_after_fork", call_after_fork, METH_O, nullptr},
+    {},
+};
 
-PyObject* timed(PyObject* function, uint32_t span_kind) {
-  PyObject* state = Py_BuildValue("(OI)", function, span_kind);
-  PyObject* callable = state != nullptr ? PyCFunction_New(&g_timed_method, state) : nullptr;
-  Py_XDECREF(state);
-  return callable;
-}
+void forget_interruption() { g_interruption = nullptr; }
 
-bool call_on_main_thread(PyObject* function) {
-  if (Py_AddPendingCall(call_and_release, function) != 0) return false;
-  Py_INCREF(function);
-  return true;
-}
-
-bool call_on_thread(unsigned long ident, PyObject* function) {
-  void* const ours = reinterpret_cast<void*>(&run_pending);
-  PyThreadState* target = nullptr;
-  for (PyThreadState* state = PyInterpreterState_ThreadHead(PyInterpreterState_Get());
-       state != nullptr; state = PyThreadState_Next(state)) {
-    if (profile_function(state) == ours) return false;
-    if (state->thread_id == ident) target = state;
+uint32_t start_python_thread(const std::string& name, PyObject* function) {
+  auto* start = new ThreadStart{name, Py_NewRef(function), {}};
+  std::future<uint32_t> tid = start->tid.get_future();
+  const AllSignalsBlocked blocked;
+  if (PyThread_start_new_thread(run_thread, start) == static_cast<unsigned long>(-1)) {
+    Py_DECREF(function);
+    delete start;
+    throw std::runtime_error("cannot start a thread");
   }
-  if (target == nullptr) return false;
-  Py_XSETREF(g_pending_function, Py_NewRef(function));
-  g_displaced_profile_function = swap_profile_function(target, ours);
-  return true;
+  return tid.get();
 }
 
 }  // namespace gilmon

@@ -5,20 +5,17 @@
 #include <Python.h>
 
 #include <cstdint>
+#include <string>
 
 namespace gilmon {
 
-// on_collection, for gc.callbacks; ends in a null entry.
-extern PyMethodDef g_gc_callbacks[];
+// gilmon/_native.pyi describes them. The list ends in a null entry.
+extern PyMethodDef g_callbacks[];
 
-// A new callable that calls `function` and marks the call as a span of this kind.
-PyObject* timed(PyObject* function, uint32_t span_kind);
+// In the child of a fork: what the parent's signal handler raised is for the parent alone.
+void forget_interruption();
 
-// Has the main thread call `function` between two bytecodes. False if the queue is full.
-bool call_on_main_thread(PyObject* function);
-
-// Before Python 3.12: has another thread call `function` at its next call or return. False if the
-// thread is gone or another such call is pending.
-bool call_on_thread(unsigned long ident, PyObject* function);
+// Runs `function` on a real thread, whatever gevent has made of Python's, and returns its id.
+uint32_t start_python_thread(const std::string& name, PyObject* function);
 
 }  // namespace gilmon

@@ -1,6 +1,7 @@
 #include "inspector.h"
 
-#include <algorithm>
+#include <sys/syscall.h>
+
 #include <utility>
 
 #include "procfs.h"
@@ -15,10 +16,6 @@ std::string status_text(const std::string& status, const std::string& key) {
   if (found == std::string::npos) return "";
   const size_t start = found + key.size();
   return status.substr(start, status.find('\n', start) - start);
-}
-
-int64_t kibibytes(const std::string& status, const char* key) {
-  return static_cast<int64_t>(status_field(status, key, 10)) * 1024;
 }
 
 }  // namespace
@@ -83,36 +80,6 @@ void Inspector::note_threads() {
   }
 }
 
-void Inspector::watch_growth(Doorbell* bell, int64_t bytes, uint64_t events) {
-  const std::string status = read_file("/proc/self/status");
-  growth_ = {bell, bytes, writer_.events_written + events, kibibytes(status, "RssAnon:"),
-             kibibytes(status, "VmData:")};
-}
-
-void Inspector::check_growth() {
-  const std::string status = read_file("/proc/self/status");
-  const int64_t resident = kibibytes(status, "RssAnon:"), mapped = kibibytes(status, "VmData:");
-  const int64_t grown = resident - std::exchange(growth_.resident_bytes, resident);
-  const int64_t newly_mapped = mapped - std::exchange(growth_.mapped_bytes, mapped);
-  // A profiler grows a little at a time. A large block is the program's, and so are the pages that
-  // become resident while it is being filled.
-  constexpr int64_t kLargeBlock = 24 << 20;
-  const int64_t now = monotonic_ns();
-  if (now > growth_.excused_until_ns || newly_mapped <= -kLargeBlock) growth_.excused_bytes = 0;
-  if (newly_mapped >= kLargeBlock) {
-    growth_.excused_bytes += newly_mapped;
-    growth_.excused_until_ns = now + kSecond;
-  }
-  const int64_t excused = std::clamp<int64_t>(grown, 0, growth_.excused_bytes);
-  growth_.excused_bytes -= excused;
-  if (excused >= 1 << 20) growth_.excused_until_ns = now + kSecond;
-  if (grown > -kLargeBlock) growth_.bytes_left -= grown - excused;
-  if (growth_.bytes_left <= 0 || writer_.events_written >= growth_.event_limit) {
-    growth_.bell->ring();
-    growth_ = {};
-  }
-}
-
 void Inspector::catch_up() {
   name_functions();
   note_threads();
@@ -120,9 +87,7 @@ void Inspector::catch_up() {
 
 int64_t Inspector::turn() {
   if (monotonic_ns() - threads_noted_ns_ >= kPeriod) catch_up();
-  if (growth_.bell == nullptr) return kPeriod;
-  check_growth();
-  return 20 * kMillisecond;
+  return kPeriod;
 }
 
 }  // namespace gilmon

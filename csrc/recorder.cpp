@@ -80,8 +80,4 @@ void Recorder::set_hang_after(int64_t nanoseconds) {
   }
 }
 
-void Recorder::watch_growth(Doorbell* bell, int64_t bytes, uint64_t events) {
-  inspector_thread_->call([&] { inspector_.watch_growth(bell, bytes, events); });
-}
-
 }  // namespace gilmon

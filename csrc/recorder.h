@@ -3,6 +3,7 @@
 
 #include "sampler.h"
 #include "worker.h"
+#include "writer.h"
 
 namespace gilmon {
 
@@ -19,7 +20,6 @@ class Recorder {
   bool close_spool(const std::string& path, const std::string& last_notes);
   void flush();
   void set_hang_after(int64_t nanoseconds);
-  void watch_growth(Doorbell* bell, int64_t bytes, uint64_t events);
   // Runs `job` on the writer thread, after it has drained the rings.
   void with_writer(const std::function<void(Writer&)>& job);
 
@@ -33,7 +33,7 @@ class Recorder {
   int64_t writer_turn();
 
   Writer writer_{outbox, threads};
-  Inspector inspector_{outbox, threads, writer_};
+  Inspector inspector_{outbox, threads};
   Sampler sampler_{outbox, inspector_, threads};
   Doorbell inspector_bell_;
   bool had_consumers_ = false;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu_timer.h"
+#include "event_log.h"
 #include "watchdog.h"
 
 namespace gilmon {

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <set>
 
+#include "marks.h"
 #include "worker.h"
 
 namespace gilmon {

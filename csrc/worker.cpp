@@ -1,7 +1,6 @@
 #include "worker.h"
 
 #include <poll.h>
-#include <signal.h>
 
 #include <climits>
 
@@ -9,16 +8,7 @@ namespace gilmon {
 
 Worker::Worker(const char* name, Doorbell& bell, std::function<int64_t()> turn)
     : bell_(bell), turn_(std::move(turn)) {
-  // The thread inherits this mask, so no signal meant for the program is ever delivered to it.
-  struct AllSignalsBlocked {
-    sigset_t previous{};
-    AllSignalsBlocked() {
-      sigset_t all;
-      sigfillset(&all);
-      pthread_sigmask(SIG_SETMASK, &all, &previous);
-    }
-    ~AllSignalsBlocked() { pthread_sigmask(SIG_SETMASK, &previous, nullptr); }
-  } blocked;
+  const AllSignalsBlocked blocked;
   thread_ = std::thread([this, name] { run(name); });
 }
 

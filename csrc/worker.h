@@ -1,6 +1,8 @@
 // A native background thread that never needs the GIL and stays out of the program's way.
 #pragma once
 
+#include <signal.h>
+
 #include <functional>
 #include <future>
 #include <mutex>
@@ -10,6 +12,22 @@
 #include "doorbell.h"
 
 namespace gilmon {
+
+// A thread made meanwhile inherits the mask, so no signal meant for the program is delivered to it.
+class AllSignalsBlocked {
+ public:
+  AllSignalsBlocked() {
+    sigset_t all;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &previous_);
+  }
+  ~AllSignalsBlocked() { pthread_sigmask(SIG_SETMASK, &previous_, nullptr); }
+  AllSignalsBlocked(const AllSignalsBlocked&) = delete;
+  AllSignalsBlocked& operator=(const AllSignalsBlocked&) = delete;
+
+ private:
+  sigset_t previous_{};
+};
 
 class Worker {
  public:

@@ -23,7 +23,6 @@ void Writer::begin_events(uint64_t base) {
 
 void Writer::end_events() {
   append_chunk(chunks_, kEvents, words_.data(), words_.size() * sizeof(uint32_t));
-  events_written += words_.size();
   words_.clear();
   previous_ticks_ = 0;
   if (chunks_.size() >= kMaxWords * sizeof(uint32_t)) write_out();

@@ -37,7 +37,6 @@ class Writer {
   TickScale scale;
   std::optional<Tally> tally;
   std::optional<Feed> feed;
-  std::atomic<uint64_t> events_written{0};
 
  private:
   static constexpr uint64_t kMaxDelta = 1 << 30;

@@ -29,7 +29,16 @@ def add_notes(lines: bytes) -> None: ...
 def name_thread(tid: int, name: bytes, is_new: bool) -> None: ...
 def mark(kind: int, value: int) -> None: ...
 def mark_run_queue() -> None: ...
-def timed(function: Callable[..., Any], span_kind: int, as_method: bool) -> Callable[..., Any]: ...
+def call_timed(activity: int, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Marks the call as a span of this activity."""
+
+def as_method(function: Callable[..., Any]) -> Callable[..., Any]: ...
+def call_before_fork(handler: Callable[[], None], /) -> None:
+    """Python would swallow what a signal handler raises in a fork handler. This keeps it."""
+
+def call_after_fork(handler: Callable[[], None], /) -> None:
+    """The same, and has the main thread raise what was kept."""
+
 def on_collection(phase: str, info: dict[str, int]) -> None: ...
 def frozen_instances(kind: type) -> list[Any]:
     """Those that gc.freeze() has hidden, and perhaps others."""
@@ -41,10 +50,34 @@ def on_python_enter(*event: object) -> None: ...
 def on_python_leave(*event: object) -> None: ...
 def on_call(*event: object) -> None: ...
 def on_native_leave(*event: object) -> None: ...
-def call_on_main_thread(function: Callable[[], object]) -> bool: ...
-def call_on_thread(ident: int, function: Callable[[], object]) -> bool: ...
+def start_thread(name: str, function: Callable[[], None]) -> int:
+    """Returns its id. It is a real thread, also under gevent, and blocks all signals."""
 
-GROWTH: int
+def thread_ident() -> int:
+    """What `threading.get_ident` gives unless gevent has replaced it."""
+
+def sleep(seconds: float) -> None:
+    """Without the GIL, and without switching to another greenlet. A signal ends it early."""
+
+def start_profiler(
+    prepare: Callable[[], object],
+    enable: Callable[[], object],
+    disable: Callable[[], object],
+    op_limit: int,
+    records_gpu: bool,
+) -> None:
+    """Starts torch.profiler behind the gate of csrc/op_gate.h. Raises RuntimeError if it cannot."""
+
+def stop_profiler(disable: Callable[[], Any], export_path: str) -> bool:
+    """False if none was running."""
+
+def limit_ops(limit: int) -> None:
+    """The profiler is muted while it has recorded so many ops in all."""
+
+def ops_recorded() -> int: ...
+def profiler_switches() -> list[int]:
+    """The ticks at which it was muted, heard again, was muted, and so on."""
+
 LONG_WAIT: int
 EVENTS_READY: int
 
@@ -52,9 +85,6 @@ def wait(channel: int) -> None:
     """Blocks, without the GIL, until the channel is rung."""
 
 def ring(channel: int) -> None: ...
-def watch_growth(bytes: int, events: int) -> None:
-    """Rings GROWTH when either is reached. Zero bytes cancels."""
-
 def start_tally(tid: int, threshold_ns: int) -> None: ...
 def take_tally() -> tuple[dict[str, int], dict[str, int], int]:
     """The watched thread's totals and all threads' since the last call, and the events dropped."""

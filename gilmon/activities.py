@@ -12,6 +12,7 @@ class Activity(enum.IntEnum):
     BACKWARD = 5
     COLLECTIVE = 6
     BARRIER = 7
+    MUTED = 8  # torch.profiler, on all threads.
 
 
 COLLECTIONS = (Activity.GC_0, Activity.GC_1, Activity.GC_2)

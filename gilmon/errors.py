@@ -1,4 +1,11 @@
-"""The errors that gilmon raises."""
+"""The errors that gilmon raises, and how it tells the program's own from them."""
+
+import contextlib
+import functools
+import signal
+import traceback
+from collections.abc import Iterator
+from types import FrameType
 
 
 class GilmonError(Exception):
@@ -25,3 +32,36 @@ def reason_of(error: BaseException) -> str:
     """What went wrong, as a clause that fits into a sentence."""
     text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
     return " ".join(text.split()).rstrip(".") or type(error).__name__
+
+
+def pass_on_interruption(error: BaseException) -> None:
+    """Raises `error` again if it comes from a signal handler of the program's.
+
+    Python runs those between any two bytecodes, ours too, and they may raise any type. So whatever
+    catches an exception inside the program calls this first.
+    """
+    codes = [_code_of(signal.getsignal(number)) for number in signal.valid_signals()]
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if any(frame.f_code is code for code in codes) or _was_given_its_caller(frame):
+            raise error
+
+
+def _code_of(handler: object) -> object:
+    while isinstance(handler, functools.partial):
+        handler = handler.func
+    return getattr(handler, "__code__", None) or getattr(type(handler).__call__, "__code__", None)
+
+
+def _was_given_its_caller(frame: FrameType) -> bool:
+    """As a handler is. This finds one that has removed itself before it raised."""
+    values = [v for x in frame.f_locals.values() for v in (x if type(x) is tuple else (x,))]
+    return frame.f_back is not None and any(value is frame.f_back for value in values)
+
+
+@contextlib.contextmanager
+def ignoring(*kinds: type[Exception]) -> Iterator[None]:
+    """contextlib.suppress for code that runs inside the program."""
+    try:
+        yield
+    except kinds as error:
+        pass_on_interruption(error)

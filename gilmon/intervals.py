@@ -94,7 +94,9 @@ def hold_of(holds: Spans, parts: Spans) -> Ints:
     """The row of the hold in which each part begins, or -1."""
     rows = np.full(len(parts), -1)
     for thread in np.unique(parts.thread):
-        own, wanted = np.flatnonzero(holds.thread == thread), parts.thread == thread
+        # Where times were cut to microseconds, a hold can have no length and hide the next.
+        own = np.flatnonzero((holds.thread == thread) & (holds.end > holds.start))
+        wanted = parts.thread == thread
         rows[wanted] = np.append(own, -1)[containing(holds[own], parts.start[wanted])]
     return rows
 

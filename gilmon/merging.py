@@ -13,18 +13,23 @@ from gilmon.errors import GilmonError
 from gilmon.formats import json_writer
 from gilmon.formats.combine import Placed, Timeline
 from gilmon.formats.contents import Contents, read_contents
-from gilmon.formats.paths import prepare_output, replacing
+from gilmon.formats.paths import drafting, prepare_output, put_in_place, replacing
 from gilmon.formats.sources import find_sources
 from gilmon.loading import encode_summaries, skipped
 from gilmon.messages import notify, progress
 from gilmon.model import Rank, TorchEvents
 
 
-def write_recording(contents: Contents, path: Path) -> bytes:
-    """Writes one recording with its torch traces, and returns the summary stored with it."""
+def write_recording(
+    contents: Contents, path: Path, unless_newer: tuple[int, Path] | None = None
+) -> tuple[bytes, Path]:
+    """Writes one recording with its torch traces. Returns the summary stored with it, and where
+    `put_in_place` has put it."""
     summary = encode_summaries(contents.ranks)
-    _write(Timeline([Placed(rank) for rank in contents.ranks], contents.files), path, summary)
-    return summary
+    timeline = Timeline([Placed(rank) for rank in contents.ranks], contents.files)
+    with drafting(path) as draft:
+        _write(timeline, draft, path.name, summary)
+        return summary, put_in_place(draft, path, unless_newer)
 
 
 def merge(paths: Iterable[str | os.PathLike[str]], output: str | os.PathLike[str]) -> None:
@@ -63,22 +68,24 @@ def merge(paths: Iterable[str | os.PathLike[str]], output: str | os.PathLike[str
     ranks = recorded + [rank for rank in ranks if not rank.processes]
     ranks.sort(key=lambda rank: (rank.number is None, rank.number or 0))
     placed = [Placed(rank, fixes[rank.number].shift_ns) for rank in ranks]
-    _write(Timeline(placed, [file for part in parts for file in part.files]), target)
+    with replacing(target) as draft:
+        _write(
+            Timeline(placed, [file for part in parts for file in part.files]), draft, target.name
+        )
 
 
-def _write(timeline: Timeline, path: Path, summary: bytes | None = None) -> None:
-    with replacing(path) as draft:
-        if path.name.endswith(".pftrace"):
-            from gilmon.formats.pftrace_writer import write_pftrace
+def _write(timeline: Timeline, draft: Path, name: str, summary: bytes | None = None) -> None:
+    if name.endswith(".pftrace"):
+        from gilmon.formats.pftrace_writer import write_pftrace
 
-            write_pftrace(draft, timeline.header(), timeline.parts())
-            return
-        json_writer.write_json(draft, timeline.header(), timeline.parts(), summary or b"")
-        if summary is None:
-            # Read back, because the inputs' own summaries predate the joining and the shifts.
-            json_writer.add_summary(draft, encode_summaries(read_contents(draft).ranks))
-        if path.name.endswith(".gz"):
-            json_writer.compress(draft)
+        write_pftrace(draft, timeline.header(), timeline.parts())
+        return
+    json_writer.write_json(draft, timeline.header(), timeline.parts(), summary or b"")
+    if summary is None:
+        # Read back, because the inputs' own summaries predate the joining and the shifts.
+        json_writer.add_summary(draft, encode_summaries(read_contents(draft).ranks))
+    if name.endswith(".gz"):
+        json_writer.compress(draft)
 
 
 def _reduce_to_collectives(rank: Rank) -> tuple[str, list[Syncs]]:

@@ -6,6 +6,8 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
+from gilmon.errors import ignoring
+
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _QUIET_SECONDS = 0.5
 _REDRAW_SECONDS = 0.1
@@ -18,7 +20,7 @@ def printable(text: str) -> str:
 
 def notify(message: str) -> None:
     # A closed stderr is no reason to stop a training run.
-    with contextlib.suppress(OSError, ValueError, AttributeError):
+    with ignoring(OSError, ValueError, AttributeError):
         sys.stderr.write(f"gilmon: {printable(message)}\n")
         sys.stderr.flush()
 

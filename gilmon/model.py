@@ -178,6 +178,8 @@ class ProcessFacts(Struct):
     gil_disabled: bool = False
     dropped_events: int = 0
     complete: bool = True
+    # Known to have died before it ended its recording.
+    terminated: bool = False
     explicit_steps: bool = False
     descriptor_doublings: int = 0
     error: str = ""
@@ -224,6 +226,8 @@ class TorchEvents:
     # value, in both: the correlation id that ties work on a device to the call that launched it.
     kernels: Spans = field(default_factory=Spans.empty)
     launches: Spans = field(default_factory=Spans.empty)
+    # From each start of torch.profiler to its stop.
+    windows: Spans = field(default_factory=Spans.empty)
 
     def named(self, spans: Spans, *prefixes: str) -> Mask:
         matches = np.array([name.startswith(prefixes) for name in self.names], bool)

@@ -1,17 +1,19 @@
 """A rank's time in collectives, step by step, and what else it lost on the way to them."""
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
 
 from gilmon.activities import Activity
-from gilmon.analysis.steps import on_threads
+from gilmon.analysis.steps import on_threads, unseen_by_torch
 from gilmon.analysis.summary import Ending, Syncs
 from gilmon.intervals import FOREVER, Coverage, containing, run_starts, sum_by, union
 from gilmon.model import Ints, Rank, Spans
 
 _CPU_COLLECTIVES = ("gloo:", "mpi:")
-_GPU_COLLECTIVES = ("ncclKernel", "ncclDevKernel", "rccl")
+_GPU_COLLECTIVES = re.compile(r"(void )?(nccl\w*Kernel|rccl|mscclKernel)")
+_UNSEEN_SHARE = 0.01
 
 
 @dataclass
@@ -34,14 +36,17 @@ def torch_syncs(rank: Rank, steps: Spans, losses: Losses) -> Syncs:
     the kernel, or in the slice on gloo's own thread."""
     torch = rank.torch
     on_cpu = torch.regions[torch.named(torch.regions, *_CPU_COLLECTIVES)]
-    kernels = torch.kernels[torch.named(torch.kernels, *_GPU_COLLECTIVES)]
+    is_collective = np.array([bool(_GPU_COLLECTIVES.match(name)) for name in torch.names], bool)
+    kernels = torch.kernels[is_collective[torch.kernels.label]]
     # The GPU may be a step behind. A kernel belongs to the step that launched it.
     launches = torch.launches[np.argsort(torch.launches.value, kind="stable")]
     rows = np.searchsorted(launches.value, kernels.value)
     found = np.append(launches.value, FOREVER)[rows] == kernels.value
     launched = np.where(found, np.append(launches.start, 0)[rows], kernels.start)
     issued = np.concatenate((on_cpu.start, launched))
-    return _per_step(Spans.join([on_cpu, kernels]), issued, steps, losses, False)
+    # A step of which torch missed a good part would seem to have spent little time in them.
+    whole = Coverage(unseen_by_torch(rank)).within(steps) <= _UNSEEN_SHARE * steps.duration
+    return _per_step(Spans.join([on_cpu, kernels]), issued, steps[whole], losses, False)
 
 
 def own_syncs(rank: Rank, steps: Spans, losses: Losses) -> Syncs:

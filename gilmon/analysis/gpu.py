@@ -3,9 +3,9 @@
 import numpy as np
 
 from gilmon.analysis.ledger import Ledger
-from gilmon.analysis.steps import on_threads
+from gilmon.analysis.steps import on_threads, unseen_by_torch
 from gilmon.analysis.summary import GpuIdle
-from gilmon.intervals import FOREVER, gaps, intersect, sum_by
+from gilmon.intervals import FOREVER, Coverage, gaps, intersect, sum_by
 from gilmon.model import Ints, Rank, Spans
 
 
@@ -22,11 +22,14 @@ def gpu_idle(rank: Rank, ledger: Ledger, holder_of_piece: Ints) -> GpuIdle | Non
     device = np.array([devices.index(pid) for pid, _ in torch.lanes])[kernels.thread]
 
     span_ns = idle_ns = 0
-    stalls = []
+    stalls, unseen = [], Coverage(unseen_by_torch(rank))
     for index in np.unique(device):
         work = kernels[device == index].by_start()
         idle = gaps(work)[1:-1]
-        span_ns += int(work.end.max() - work.start[0])
+        # The GPU may have been busy all through a gap in which nobody looked.
+        is_known = unseen.within(idle) == 0
+        span_ns += int(work.end.max() - work.start[0] - idle.duration[~is_known].sum())
+        idle = idle[is_known]
         idle_ns += int(idle.duration.sum())
         # Each gap ends with some kernel. Only waits before that kernel's launch can have delayed
         # it.

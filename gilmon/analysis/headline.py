@@ -1,7 +1,7 @@
 """The sentences that open a report."""
 
 from gilmon.analysis import words
-from gilmon.analysis.job import Job
+from gilmon.analysis.job import Job, share_of_lives
 
 
 def headline(job: Job) -> str:
@@ -47,8 +47,7 @@ def _innocence(job: Job, name: str) -> str:
 
 def _elsewhere(job: Job) -> str:
     queued_ns = sum(victim.thread.run_queue_ns for victim in job.victims)
-    life_ns = max(sum(victim.thread.life_ns for victim in job.victims), 1)
-    shares = {"waiting for a CPU": queued_ns / life_ns}
+    shares = {"waiting for a CPU": share_of_lives(job.victims, queued_ns)}
     if job.steps:
         shares["getting batches"] = job.steps.data_share
         shares["garbage collection"] = job.steps.gc_share

@@ -113,14 +113,19 @@ class Job:
         return caused_ns / max(self.waited_ns, 1)
 
 
+def share_of_lives(victims: list[Victim], spent_ns: int) -> float:
+    life_ns = sum(victim.thread.life_ns for victim in victims if not victim.thread.is_stand_in)
+    return min(spent_ns / max(life_ns, 1), 1)
+
+
 def analyze(ranks: list[RankSummary]) -> Job:
     ranks = sorted(ranks, key=lambda rank: (rank.rank is None, rank.rank or 0, rank.main.start))
     ranks = without_others_pauses(ranks)
     processes = [(rank, process) for rank in ranks for process in rank.processes]
-    victims = [Victim(rank.rank, t) for rank, p in processes for t in p.threads if t.is_victim]
+    victims = [Victim(rank.rank, t) for rank, p in processes for t in p.victims]
     victims.sort(key=lambda victim: (not victim.is_contended, -victim.thread.waited_ns))
     culprits = find_culprits(ranks)
-    waited_ns = sum(victim.thread.waited_ns for victim in victims)
+    waited_ns = sum(t.waited_ns for _, p in processes for t in p.threads if t.is_victim)
     if all(process.facts.gil_disabled for _, process in processes):
         verdict = "gil_disabled"
     else:
@@ -134,7 +139,7 @@ def analyze(ranks: list[RankSummary]) -> Job:
         culprits=culprits,
         waited_ns=waited_ns,
         handoff_ns=max(waited_ns - sum(culprit.caused_ns for culprit in culprits), 0),
-        wait_percent=100 * waited_ns / max(sum(victim.thread.life_ns for victim in victims), 1),
+        wait_percent=100 * share_of_lives(victims, sum(v.thread.waited_ns for v in victims)),
         dropped_events=sum(process.facts.dropped_events for _, process in processes),
         steps=_step_statistics(ranks, first_steady),
         estimates=estimate(ranks, top, first_steady),

@@ -47,13 +47,7 @@ def caveats(job: Job) -> list[Finding]:
             f"{job.dropped_events:,} events were lost to a full buffer, so the figures are too low."
         )
         findings.append(Finding("dropped_events", message))
-    if cut_short := [rank.rank for rank in job.ranks if not rank.main.facts.complete]:
-        whose = f" of {words.ranks(cut_short)}" if job.is_distributed else ""
-        message = (
-            f"The recording{whose} is incomplete: the program was killed, ran out of "
-            "disk, or still runs."
-        )
-        findings.append(Finding("incomplete", message))
+    findings += _cut_short(job)
     size = min(max(rank.world_size or 0 for rank in job.ranks), _MAX_WORLD_SIZE)
     missing = set(range(size)) - {rank.rank for rank in job.ranks}
     if missing and job.is_distributed:
@@ -74,6 +68,21 @@ def caveats(job: Job) -> list[Finding]:
     # Each rank's budget ends at another time, and one of them is enough to say.
     distinct = {kind if kind == "profiler_budget" else text: (kind, text) for kind, text in notices}
     return findings + [Finding(*notice) for notice in distinct.values()]
+
+
+def _cut_short(job: Job) -> Iterator[Finding]:
+    for terminated, what in (
+        (
+            True,
+            "was terminated before it could end its trace, by a signal such as SIGTERM, a crash or "
+            "os._exit",
+        ),
+        (False, "was terminated, ran out of disk, or still runs"),
+    ):
+        facts = [(rank.rank, rank.main.facts) for rank in job.ranks]
+        if cut := [rank for rank, f in facts if not f.complete and f.terminated == terminated]:
+            whose = f" of {words.ranks(cut)}" if job.is_distributed else ""
+            yield Finding("incomplete", f"The recording{whose} is incomplete: the program {what}.")
 
 
 def _of(job: Job, rank: RankSummary, text: str) -> str:

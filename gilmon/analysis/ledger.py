@@ -1,8 +1,12 @@
 """The accounts of one process's GIL: who waited, and on whose hold."""
 
+from itertools import compress
+
 import numpy as np
+from msgspec.structs import replace
 
 from gilmon.activities import Activity
+from gilmon.analysis.steps import AUTOGRAD_PREFIX
 from gilmon.analysis.summary import ProcessSummary, ThreadSummary
 from gilmon.intervals import Coverage, gaps, intersect, max_by, sum_by, union
 from gilmon.model import Floats, Ints, Mask, Process, Spans
@@ -11,17 +15,20 @@ from gilmon.model import Floats, Ints, Mask, Process, Spans
 HELPER_PREFIX = "gilmon-"
 # The listener runs the user's callback, so what it does to others is reported.
 LISTENER = "gilmon-listen"
+_ALONE_SHARE = 0.98
 
 
 class Ledger:
     """Leaves out the time in which gilmon or torch.profiler did work of its own."""
 
-    def __init__(self, process: Process, victims: Mask) -> None:
+    def __init__(self, process: Process, victims: Mask, team: Mask) -> None:
+        """The `team` is the threads that train, or without steps autograd's alone."""
         self.process = process
         names = [thread.name for thread in process.threads]
         helpers = np.array([name.startswith(HELPER_PREFIX) for name in names], bool)
         self.hidden = helpers & np.array([name != LISTENER for name in names], bool)
         self.victims = victims & ~helpers
+        self._team = team & self.victims
         self.own_work = union(
             Spans.join(
                 [
@@ -70,10 +77,36 @@ class Ledger:
                 **{name: round(column[index]) for name, column in figures.items()},
             )
             for index, thread in enumerate(process.threads)
-            if not self.hidden[index]
         ]
+        victims = [threads[index] for index in np.flatnonzero(self.victims & ~self._team)]
+        if members := [threads[index] for index in np.flatnonzero(self._team)]:
+            team = self._as_one(members, union(lives[self._team]))
+            if victims and all(
+                t.kernel_name.startswith(AUTOGRAD_PREFIX)
+                for t in compress(process.threads, self._team)
+            ):
+                team.is_stand_in = True
+            victims.append(team)
+        threads = list(compress(threads, ~self.hidden))
         own_ns = int(self.own_work.duration.sum())
-        return ProcessSummary(process.facts, process.start, process.end, threads, own_ns)
+        return ProcessSummary(process.facts, process.start, process.end, threads, own_ns, victims)
+
+    def _as_one(self, members: list[ThreadSummary], lives: Spans) -> ThreadSummary:
+        """A step is held up while any of them waits. Adding up their lives instead would let
+        eight idle threads hide the loss of the ninth."""
+        waiting = union(self.waits[self._team[self.waits.thread]])
+        leader = max(members, key=lambda t: (not t.name.startswith(AUTOGRAD_PREFIX), t.waited_ns))
+        waited_ns = int(waiting.duration.sum())
+        is_alone = leader.waited_ns >= _ALONE_SHARE * waited_ns
+        return replace(
+            leader,
+            name=leader.name if is_alone else f"{leader.name} with the other training threads",
+            life_ns=int((lives.duration - Coverage(self.own_work).within(lives)).sum()),
+            waited_ns=waited_ns,
+            kept_waiting_ns=int(self._held_during(waiting).sum()),
+            longest_kept_ns=max(member.longest_kept_ns for member in members),
+            run_queue_ns=max(member.run_queue_ns for member in members),
+        )
 
     def _held_during(self, waits: Spans) -> Ints:
         """How long some thread held the GIL in each of these."""

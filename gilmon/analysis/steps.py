@@ -3,10 +3,11 @@
 import numpy as np
 
 from gilmon.activities import Activity
-from gilmon.intervals import group
-from gilmon.model import Ints, Mask, Process, Rank, Spans
+from gilmon.intervals import gaps, group, union
+from gilmon.model import Ints, Mask, Rank, Spans
 
 _STEP_PREFIX = "ProfilerStep#"
+AUTOGRAD_PREFIX = "pt_autograd"
 
 
 def on_threads(rank: Rank, spans: Spans) -> Spans:
@@ -18,6 +19,12 @@ def on_threads(rank: Rank, spans: Spans) -> Spans:
     threads: Ints = np.array([index.get(lane, -1) for lane in rank.torch.lanes], np.int64)  # type: ignore[arg-type]
     spans = Spans(threads[spans.thread], spans.start, spans.end, spans.label, spans.value)
     return spans[(spans.thread >= 0) & (spans.end > main.start) & (spans.start < main.end)]
+
+
+def unseen_by_torch(rank: Rank) -> Spans:
+    """When torch.profiler was muted, or between two of its windows."""
+    muted = [process.activities.labelled(Activity.MUTED) for process in rank.processes[:1]]
+    return union(Spans.join([*muted, gaps(rank.torch.windows)[1:-1]]))
 
 
 def find_steps(rank: Rank) -> Spans:
@@ -60,11 +67,20 @@ def _optimizer_steps(rank: Rank) -> Spans:
     )
 
 
+def autograd_threads(rank: Rank) -> Mask:
+    """torch starts one for each device. They work while the caller of backward() sleeps."""
+    names = [thread.kernel_name for thread in rank.processes[0].threads]
+    return np.array([name.startswith(AUTOGRAD_PREFIX) for name in names], bool)
+
+
 def training_threads(rank: Rank, steps: Spans) -> Mask:
     """The threads that step, and autograd's."""
-    main: Process = rank.processes[0]
-    training = np.array([t.kernel_name.startswith("pt_autograd") for t in main.threads], bool)
+    training = autograd_threads(rank)
     backward = rank.torch.ops[rank.torch.named(rank.torch.ops, "autograd::engine::")]
-    training[on_threads(rank, backward).thread] = True
+    # A thread of the program's own that calls backward() is doing other work. Older releases of
+    # torch do not name theirs, and Python knows them only by the kernel's name.
+    threads = rank.processes[0].threads
+    for index in np.unique(on_threads(rank, backward).thread).tolist():
+        training[index] |= threads[index].name == threads[index].kernel_name
     training[steps.thread] = True
     return training

@@ -8,7 +8,7 @@ from gilmon.analysis.collectives import Losses
 from gilmon.analysis.gpu import gpu_idle
 from gilmon.analysis.holders import find_holders, who_blocks_whom
 from gilmon.analysis.ledger import Ledger
-from gilmon.analysis.steps import find_steps, training_threads
+from gilmon.analysis.steps import autograd_threads, find_steps, training_threads
 from gilmon.analysis.summary import RankSummary, Selection, Steps
 from gilmon.intervals import Coverage, gaps, group, intersect, run_starts, sum_by, union
 from gilmon.model import Ints, Mask, Process, Rank, Spans
@@ -21,10 +21,11 @@ _NOTICEABLE_PAUSE_NS = 1_000_000
 def summarize(rank: Rank, selection: Selection) -> RankSummary:
     steps = find_steps(rank)
     training = training_threads(rank, steps) if len(steps) else None
-    ledgers = [
-        Ledger(process, _victims(process, selection, training if index == 0 else None))
-        for index, process in enumerate(rank.processes)
-    ]
+    team = autograd_threads(rank) if training is None else training
+    ledgers = [Ledger(rank.processes[0], _victims(rank.processes[0], selection, training), team)]
+    for worker in rank.processes[1:]:
+        victims = _victims(worker, selection, None)
+        ledgers.append(Ledger(worker, victims, np.zeros_like(victims)))
     main = ledgers[0]
     blames = [find_holders(ledger) for ledger in ledgers]
     op_costs, followed = ops.op_costs(rank, main)
@@ -81,7 +82,8 @@ def _step_table(
 ) -> Steps:
     if not len(steps):
         return Steps(before=0)
-    waiting, blamed = Coverage(waits), holder_of_piece >= 0
+    # Several of the training threads can wait at once, and the step loses that time only once.
+    waiting, blamed = Coverage(union(waits)), holder_of_piece >= 0
     blame = ledger.process.blame[blamed]
     disjoint = Spans.of(
         0, steps.start, np.minimum(steps.end, np.append(steps.start[1:], steps.end[-1]))

@@ -27,6 +27,8 @@ class ThreadSummary(Struct, gc=False):
     max_wait_ns: int
     run_queue_ns: int
     cpu_ns: int
+    # It works only while another victim sleeps in a call to it, so its life is that one's.
+    is_stand_in: bool = False
 
 
 class ProcessSummary(Struct):
@@ -35,6 +37,8 @@ class ProcessSummary(Struct):
     end: int
     threads: list[ThreadSummary]
     own_work_ns: int
+    # The victims as the shares count them: the threads that train together are one.
+    victims: list[ThreadSummary]
 
 
 class Holder(Struct, gc=False):

@@ -10,25 +10,25 @@ import shlex
 import sys
 import types
 from collections.abc import Callable
+from pathlib import Path
 
 from gilmon.cli.options import at_least
 from gilmon.errors import GilmonError, UnreadableError, reason_of
 from gilmon.messages import notify
-from gilmon.record.tracing import trace
+from gilmon.record.session import Options, Session
 
 _displaced: list[types.ModuleType] = []
 
 
-class _WholeProgram(trace):
+class _WholeProgram(Session):
     """Stopped at exit, after the program's threads have been joined."""
 
-    _is_exclusive = False
     first_folder = ""
 
-    def stop(self) -> None:
-        was_running = self._running is not None
-        super().stop()
-        if was_running and self._summary is not None:
+    def stop(self, is_exiting: bool = False) -> None:
+        was_running = self.is_running
+        super().stop(is_exiting)
+        if was_running and self.summary is not None:
             shown = min(str(self.path), os.path.relpath(self.path, self.first_folder), key=len)
             notify(f"wrote {shown}; see `gilmon report {shlex.quote(shown)}`.")
 
@@ -58,11 +58,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     try:
         program = _prepare(arguments)
-        tracing = _WholeProgram(
-            arguments.output,
-            profiler=None if arguments.no_profiler else "auto",
-            hang_after=arguments.hang_after,
-        )
+        profiler = None if arguments.no_profiler else "auto"
+        options = Options(Path(arguments.output), profiler, hang_after=arguments.hang_after)
+        tracing = _WholeProgram(options)
         tracing.first_folder = os.getcwd()
         tracing.start()
     except GilmonError as error:
@@ -76,11 +74,11 @@ def main(arguments: argparse.Namespace) -> int:
         frames = error.__traceback__
         while frames is not None and frames.tb_frame.f_code.co_filename == __file__:
             frames = frames.tb_next
-        tracing._note_error(type(error), frames)
+        tracing.note_error(type(error), frames)
         sys.excepthook(type(error), error.with_traceback(frames), frames)
         if isinstance(error, KeyboardInterrupt):
             # Python ends by SIGINT only if no code is compiled after this, as a stop at exit would.
-            tracing.stop()
+            tracing.stop(is_exiting=True)
             sys.excepthook = lambda *_: None  # It has been shown.
             raise
         return 1
@@ -123,5 +121,24 @@ def _prepare(arguments: argparse.Namespace) -> Callable[[], object]:
 
 def _put_first_on_path(folder: str) -> None:
     """In the place of the entry that Python made for gilmon itself."""
-    if not getattr(sys.flags, "safe_path", False):
-        sys.path[0] = folder
+    if sys.flags.isolated or getattr(sys.flags, "safe_path", False):
+        return
+    sys.path[0] = folder
+    # What gilmon has imported must not stand in for the program's file of the same name. gilmon
+    # keeps its own references. The modules up to `site` are there in any program.
+    names = list(sys.modules)
+    since_start = names[names.index("site") + 1 :] if "site" in names else names
+    packages = {name.partition(".")[0] for name in since_start} - {"gilmon", "__main__"}
+    shadowed = {name for name in packages if _is_found_in(folder, name)}
+    for name in since_start:
+        if name.partition(".")[0] in shadowed:
+            _displaced.append(sys.modules.pop(name))
+
+
+def _is_found_in(folder: str, name: str) -> bool:
+    """Whether a first import would take the module from there."""
+    machinery = importlib.machinery
+    if machinery.BuiltinImporter.find_spec(name) or machinery.FrozenImporter.find_spec(name):
+        return False
+    spec = machinery.PathFinder.find_spec(name, [folder])
+    return spec is not None and spec.origin is not None  # A bare folder yields to any module.

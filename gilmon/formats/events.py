@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Annotated, Any, Protocol, TypeVar
 
 import msgspec
 import numpy as np
@@ -31,6 +31,7 @@ FIRST_ROW = 1_000_000_000
 LAST_ROW = 2**31 - 1
 
 LATEST_US = 4e15
+_Rest = Annotated[int, msgspec.Meta(ge=0, lt=1000)]
 
 
 class Event(msgspec.Struct, gc=False):
@@ -42,6 +43,8 @@ class Event(msgspec.Struct, gc=False):
     ts: float = 0.0
     dur: float = 0.0
     args: msgspec.Raw = msgspec.Raw(b"{}")
+    # The nanoseconds to add to the start and to the end, where `ts` is too large to carry them.
+    rest_ns: tuple[_Rest, _Rest] | None = None
 
 
 @dataclass

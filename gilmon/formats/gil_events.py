@@ -22,7 +22,7 @@ _BATCH = 20_000
 
 # Partly overlapping slices on one tid are dropped, so each kind has a row of its own.
 _GIL_ROW, _REUSED_TID_STEP = events.FIRST_ROW, 10_000_000
-_CALL_ROW, _GC_ROW, _STEP_ROW, _ACTIVITY_ROW = (n * 100_000_000 for n in (15, 16, 17, 18))
+_CALL_ROW, _GC_ROW, _STEP_ROW, _ACTIVITY_ROW, _MUTED_ROW = (n * 100_000_000 for n in range(15, 20))
 _ACTIVITY_NAMES = {
     Activity.OWN_WORK: "profiler's own work",
     Activity.DATA: "next batch",
@@ -100,10 +100,13 @@ class GilEvents:
             )
 
     def _times(self, spans: Spans) -> Iterator[tuple[int, str, str]]:
+        """Each span's thread, and the JSON that follows `"ts":` and `"dur":`."""
         start, end = self._relative(spans.start), self._relative(spans.end)
-        return zip(
-            spans.thread.tolist(), self._stamps(start), self._stamps(end - start), strict=True
-        )
+        durations = self._stamps(end - start)
+        if self._coarse:
+            rests = ((times - self._base) % 1000 for times in (spans.start, spans.end))
+            durations = map('{},"rest_ns":[{},{}]'.format, durations, *(r.tolist() for r in rests))
+        return zip(spans.thread.tolist(), self._stamps(start), durations, strict=True)
 
     def _opening(self, category: str, row: int) -> str:
         return f'{{"ph":"X","cat":"{category}","pid":{self._pid},"tid":{row},"ts":'
@@ -243,7 +246,7 @@ class GilEvents:
         spans = self._process.activities
         collections, others = (
             spans[spans.label <= Activity.GC_2],
-            spans[spans.label > Activity.GC_2],
+            spans.labelled(*_ACTIVITY_NAMES),
         )
         endings = (
             f'"GC, generation {n}","args":{{"label":{n},' for n in collections.label.tolist()
@@ -251,6 +254,9 @@ class GilEvents:
         yield from self._on_extra_rows(collections, events.GC, _GC_ROW, "GC", endings)
         endings = (f'"{_ACTIVITY_NAMES[n]}","args":{{"label":{n},' for n in others.label.tolist())
         yield from self._on_extra_rows(others, events.ACTIVITY, _ACTIVITY_ROW, "phases", endings)
+        muted = spans.labelled(Activity.MUTED)
+        endings = (f'"torch.profiler muted","args":{{"label":{n},' for n in muted.label.tolist())
+        yield from self._on_extra_rows(muted, events.ACTIVITY, _MUTED_ROW, "profiler", endings)
 
     def _steps(self) -> Iterator[str]:
         steps = self._process.steps
@@ -267,6 +273,8 @@ class GilEvents:
 
     def _metadata_event(self, name: str, tid: int, args: object) -> str:
         ts = next(self._stamps(self._relative(np.array([self._process.start]))))
+        if self._coarse:
+            ts += f',"rest_ns":[{(self._process.start - self._base) % 1000},0]'
         return (
             f'{{"ph":"M","name":"{name}","pid":{self._pid},"tid":{tid},"ts":{ts},'
             f'"args":{_json(args)}}}'
@@ -280,8 +288,9 @@ class GilEvents:
         yield self._metadata_event("thread_sort_index", row, {"sort_index": thread.tid})
 
     def _metadata(self) -> Iterator[str]:
-        origin = int(self._relative(np.array([self._process.start]))[0]) + self._base
-        stored = StoredProcess.of(self._process, self._rows, events.FORMAT_VERSION, origin)
+        stored = StoredProcess.of(
+            self._process, self._rows, events.FORMAT_VERSION, self._process.start
+        )
         yield self._metadata_event(events.PROCESS_EVENT, 0, stored)
         for index, row in enumerate(self._rows):
             yield from self._row_name(row, index, "GIL")

@@ -76,7 +76,8 @@ class GilReader:
                 stored = msgspec.json.decode(event.args, type=StoredProcess, strict=False)
             except msgspec.ValidationError as error:
                 raise UnreadableError(self._path, f"its GIL data is damaged ({error})") from None
-            start = int(_on_grid(events.nanoseconds(np.array([event.ts])))[0])
+            rest, _ = event.rest_ns or (0, 0)
+            start = int(_on_grid(events.nanoseconds(np.array([event.ts])) + rest)[0])
             self._stored.append((lane_id(event.pid), start, stored))
 
     def add(self, category: str | None, slices: list[Event]) -> None:
@@ -100,7 +101,11 @@ class GilReader:
 
     def _spans(self, slices: list[Event], args: list[SliceArgs]) -> Spans:
         owners = self._owners.of_rows(*lanes_of(slices), [a.tid for a in args])
-        return Spans.of(owners, *map(_on_grid, times_of(slices)))
+        start, end = times_of(slices)
+        if any(event.rest_ns for event in slices):
+            rest = np.array([event.rest_ns or (0, 0) for event in slices])
+            start, end = start + rest[:, 0], np.maximum(end + rest[:, 1], start + rest[:, 0])
+        return Spans.of(owners, _on_grid(start), _on_grid(end))
 
     def _add_holds(self, slices: list[Event]) -> None:
         args = _decode_args(slices)

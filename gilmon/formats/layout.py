@@ -30,3 +30,7 @@ class Mark(enum.IntEnum):
     CALL_ENTER = 6
     CALL_LEAVE = 7
     CALLS_LOST = 8
+
+
+# The name of a child that came from os.fork and not from multiprocessing.
+PLAIN_FORK = "forked child"

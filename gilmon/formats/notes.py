@@ -116,6 +116,12 @@ class Fork(Note):
     stack: list[tuple[str, Natural, str]]
 
 
+class Muted(Note):
+    tid: Natural
+    began: Natural  # Both in ticks.
+    ended: Natural
+
+
 class Hang(Note):
     ticks: Natural
     text: str
@@ -123,7 +129,7 @@ class Hang(Note):
 
 _AnyNote = (
     Process | Rank | Stop | Notice | Thread | Exit | Scheduler | Descriptors
-    | Code | Stack | Symbol | Native | Call | Whereabouts | Fork | Hang
+    | Code | Stack | Symbol | Native | Call | Whereabouts | Fork | Muted | Hang
 )  # fmt: skip
 _DECODER = msgspec.json.Decoder(_AnyNote)
 N = TypeVar("N", bound=Note)

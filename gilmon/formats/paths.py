@@ -3,11 +3,10 @@
 import contextlib
 import os
 import re
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from gilmon.errors import GilmonError, reason_of
+from gilmon.errors import GilmonError, ignoring, pass_on_interruption, reason_of
 
 SUFFIXES = (".json.gz", ".json", ".pftrace")
 _RANK = re.compile(r"\.rank(\d+)\.")
@@ -35,6 +34,7 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        pass_on_interruption(error)
         raise GilmonError(f"cannot write {path}: {reason_of(error)}.") from error
 
 
@@ -54,11 +54,44 @@ def prepare_output(path: str | os.PathLike[str], suffixes: tuple[str, ...] = SUF
     return target
 
 
+def file_identity(path: Path) -> list[int] | None:
+    """What tells a file from one that has taken its place."""
+    with ignoring(OSError):
+        status = path.stat()
+        return [status.st_ino, status.st_size, status.st_mtime_ns]
+    return None
+
+
+@contextlib.contextmanager
+def drafting(path: Path) -> Iterator[Path]:
+    """Yields a private place to write, from which `put_in_place` can move a file to `path`."""
+    import tempfile
+
+    beside = Path(os.path.realpath(path)).parent
+    with writing(path), tempfile.TemporaryDirectory(prefix=".gilmon-", dir=beside) as folder:
+        yield Path(folder, "draft")
+
+
+def put_in_place(draft: Path, path: Path, unless_newer: tuple[int, Path] | None = None) -> Path:
+    """With `unless_newer`, a file written since that time stays, and the draft takes that path."""
+    with contextlib.ExitStack() as stack:
+        if unless_newer is not None:
+            import fcntl
+
+            # Against two jobs that end together. Some network file systems have no locks.
+            with contextlib.suppress(OSError):
+                folder = os.open(draft.parent.parent, os.O_RDONLY)
+                stack.callback(os.close, folder)
+                fcntl.flock(folder, fcntl.LOCK_EX)
+            if path.is_file() and path.stat().st_ctime_ns > unless_newer[0]:
+                path = unless_newer[1]
+        draft.replace(os.path.realpath(path))
+    return path
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a private place to write, which takes the place of `path` if all goes well."""
-    final = Path(os.path.realpath(path))
-    with writing(path), tempfile.TemporaryDirectory(prefix=".gilmon-", dir=final.parent) as folder:
-        draft = Path(folder, "draft")
+    with drafting(path) as draft:
         yield draft
-        draft.replace(final)
+        put_in_place(draft, path)

@@ -71,7 +71,8 @@ class _Writer:
         return whole * 1000 + round(min(max(microseconds - whole, 0), 1) * 1000)
 
     def add(self, event: _Event) -> None:
-        time, tracks = max(self._base_ns + self._time(event.ts), 0), self._tracks
+        rest, _ = event.rest_ns or (0, 0)
+        time, tracks = max(self._base_ns + self._time(event.ts) + rest, 0), self._tracks
         if event.ph == "M":
             self._add_metadata(time, event)
         elif event.ph == "C":
@@ -87,7 +88,9 @@ class _Writer:
     def _add_to_row(self, time: int, event: _Event) -> None:
         row = self._rows[self._tracks.row(event.pid, event.tid)]
         if event.ph == "X":
-            row.slices.append(_Slice(time, time + max(self._time(event.dur), 0), event))
+            at_start, at_end = event.rest_ns or (0, 0)
+            duration = max(self._time(event.dur) + at_end - at_start, 0)
+            row.slices.append(_Slice(time, time + duration, event))
             if event.cat in DEVICE_CATEGORIES:
                 self._tracks.device_pids.add(self._tracks.pid(event.pid))
         elif event.ph == "B":

@@ -19,6 +19,8 @@ from gilmon.messages import progress
 from gilmon.model import GRID_NS, NativeFrame, Process, ProcessFacts, Site, Spans
 
 _FORK = NativeFrame("fork", "libc.so.6")
+# Processes that are killed together last wrote within this of one another.
+_OUTLIVES_NS = 250_000_000
 
 
 @dataclass(frozen=True)
@@ -33,10 +35,22 @@ def read_folder(folder: SpoolFolder, window: Window | None = None) -> list[Proce
     if window is None and isinstance(since, int):
         window = Window(min(max(since, 0), FOREVER))
     main = read_process(folder.main, window)
+    manifest = folder.manifest()
+    if isinstance(lost := manifest.get("lost"), str):
+        main.facts.notices.append(("incomplete", lost))
+    # The folder is renamed where the disk, and not the program, gave out.
+    has_died = folder.owner_has_died() and not folder.path.name.endswith("-kept")
+    main.facts.terminated = has_died and not main.facts.complete
+    heirs = folder.plain_forks() if manifest.get("is_orphaned") or not main.facts.complete else []
     processes = [main]
     for path in folder.children():
         try:
-            child = read_process(path, Window(main.start, main.end))
+            child = read_process(path) if path in heirs else None
+            if child is not None and child.end > main.end + _OUTLIVES_NS:
+                child.facts.is_worker = False  # A daemon: it is the program now.
+                child.facts.terminated = not child.facts.complete and folder.is_abandoned()
+            else:
+                child = read_process(path, Window(main.start, FOREVER if heirs else main.end))
         except (UnreadableError, FileNotFoundError):
             continue  # It ended before it recorded anything, or went on to a trace of its own.
         if child.end > child.start:
@@ -59,7 +73,9 @@ def read_process(path: Path, window: Window | None = None) -> Process:
 
     holds, waits = _holds_and_waits(spool, start, end)
     all_marks = marks.Marks.read(spool)
-    activities = marks.activities(all_marks, start, end)
+    activities = Spans.join(
+        [marks.activities(all_marks, start, end), _muted(spool, start, end)]
+    ).by_start()
     steps, facts.explicit_steps = marks.steps(all_marks, activities, spool.clock.start)
     # A window that a profiler opened in `step()` begins just after the step does.
     steps = steps[(steps.end > start) & (steps.end <= end)]
@@ -129,6 +145,16 @@ def _holds_and_waits(spool: Spool, start: int, end: int) -> tuple[Spans, Spans]:
                 advance(len(block.time))
 
         return timeline.pair_events(blocks(), start, end, fold=count // 2 > timeline.HOLD_BUDGET)
+
+
+def _muted(spool: Spool, start: int, end: int) -> Spans:
+    muted = spool.notes.of(notes.Muted)
+    began, ended = (
+        np.clip(spool.clock.times([getattr(m, at) for m in muted]), start, end)
+        for at in ("began", "ended")
+    )
+    spans = Spans.of([m.tid for m in muted], began, ended, Activity.MUTED)
+    return spans[spans.duration > 0]
 
 
 def _with_wait_sites(spool: Spool, waits: Spans, stacks: Stacks, table: SiteTable) -> Spans:

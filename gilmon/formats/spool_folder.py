@@ -1,20 +1,32 @@
 """The folder in which a recording lives until it becomes a trace, and after a kill."""
 
-import contextlib
 import json
 import os
-import platform
 import re
 import shutil
-import tempfile
+import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from gilmon.errors import ignoring
 from gilmon.formats.paths import writing
 
 _NAME = re.compile(r"(.+)\.spool-[\w-]+")
 _MANIFEST = "manifest"
+_PLAIN_FORK = ".fork.gil"
+
+
+def _host() -> str:
+    return os.uname().nodename if sys.platform == "linux" else ""
+
+
+def is_alive(pid: int) -> bool:
+    with ignoring(OSError):
+        state = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2]
+        return not state.startswith((b"Z", b"X"))
+    return False
 
 
 @dataclass(frozen=True)
@@ -25,10 +37,13 @@ class SpoolFolder:
     def create(cls, target: Path) -> "SpoolFolder":
         """Beside the trace, where it outlives the machine's /tmp, and private to the user."""
         with writing(target):
-            folder = cls(Path(tempfile.mkdtemp(prefix=f"{target.name}.spool-", dir=target.parent)))
+            folder = cls(target.with_name(f"{target.name}.spool-{os.urandom(4).hex()}"))
             try:
-                folder.update(target=target.name, host=platform.node(), pid=os.getpid())
-            except OSError:
+                folder.path.mkdir(0o700)
+                # By the file system's clock, since it is compared with the times of files.
+                began_ns = folder.path.stat().st_ctime_ns
+                folder.update(target=target.name, host=_host(), pid=os.getpid(), began_ns=began_ns)
+            except BaseException:
                 folder.remove()
                 raise
         return folder
@@ -41,7 +56,7 @@ class SpoolFolder:
     def all_in(cls, folder: Path, prefix: str = "") -> "list[SpoolFolder]":
         found = []
         for name in sorted(os.listdir(folder)):
-            with contextlib.suppress(OSError):  # Another user's, or just finished.
+            with ignoring(OSError):  # Another user's, or just finished.
                 if name.startswith(prefix) and (spool := cls.at(folder / name)):
                     found.append(spool)
         return found
@@ -50,8 +65,23 @@ class SpoolFolder:
     def main(self) -> Path:
         return self.path / "main.gil"
 
-    def child(self, pid: int) -> Path:
-        return self.path / f"child-{pid}-{os.urandom(4).hex()}.gil"
+    def child(self, pid: int, is_plain_fork: bool) -> Path:
+        ending = _PLAIN_FORK if is_plain_fork else ".gil"
+        return self.path / f"child-{pid}-{os.urandom(4).hex()}{ending}"
+
+    @staticmethod
+    def pid_of(child: Path) -> int:
+        digits = child.name.split("-")[1]
+        return int(digits) if digits.isdecimal() else 0
+
+    def plain_forks(self) -> list[Path]:
+        """The children that came from os.fork. Such a one may be a daemon, and outlive the rest."""
+        return [path for path in self.children() if path.name.endswith(_PLAIN_FORK)]
+
+    def running_forks(self) -> list[int]:
+        """But for the one that has asked for the trace to be written."""
+        pids = map(self.pid_of, self.plain_forks())
+        return [pid for pid in pids if is_alive(pid) and pid != self.manifest().get("last_pid")]
 
     def children(self) -> list[Path]:
         return sorted(self.path.glob("child-*.gil"))
@@ -63,10 +93,9 @@ class SpoolFolder:
         return self.path / f"torch-{len(self.torch_traces()):05}.json"
 
     def manifest(self) -> dict[str, Any]:
-        try:
+        manifest = None
+        with ignoring(OSError, ValueError):
             manifest = json.loads((self.path / _MANIFEST).read_bytes())
-        except (OSError, ValueError):
-            return {}
         return manifest if isinstance(manifest, dict) else {}
 
     def update(self, **fields: object) -> None:
@@ -82,19 +111,32 @@ class SpoolFolder:
 
     @property
     def modified_ns(self) -> int:
-        return self.main.stat().st_mtime_ns
+        return max(path.stat().st_mtime_ns for path in (self.main, *self.plain_forks()))
 
-    def is_abandoned(self) -> bool:
-        """Whether its process is known to have ended."""
+    @property
+    def began_ns(self) -> int:
+        began = self.manifest().get("began_ns")
+        return began if isinstance(began, int) else time.time_ns()
+
+    def owner_has_died(self) -> bool:
+        """Whether its first process is known to have ended."""
         manifest = self.manifest()
         pid = manifest.get("pid")
-        on_this_host = manifest.get("host") == platform.node() and isinstance(pid, int)
-        return on_this_host and not os.path.exists(f"/proc/{pid}")
+        return manifest.get("host") == _host() and isinstance(pid, int) and not is_alive(pid)
+
+    def is_orphaned(self) -> bool:
+        """Whether it is left to a forked child to write the trace."""
+        return self.main.exists() and (
+            bool(self.manifest().get("is_orphaned")) or self.owner_has_died()
+        )
+
+    def is_abandoned(self) -> bool:
+        return self.owner_has_died() and not self.running_forks()
 
     def remove(self) -> None:
         # Renamed first, so that no child can start a file in it meanwhile.
         doomed = self.path.with_name(f".{self.path.name}.removing")
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             self.path.rename(doomed)
         for path in (doomed, self.path):
             shutil.rmtree(path, ignore_errors=True)

@@ -15,6 +15,7 @@ from gilmon.model import Lane, Spans, TorchEvents
 _TABLE_OF_CATEGORY = {
     **dict.fromkeys(("cpu_op", "Operator"), "ops"),
     "user_annotation": "regions",
+    "Trace": "windows",
     **dict.fromkeys(
         ("kernel", "gpu_memcpy", "gpu_memset", "Kernel", "Memcpy", "Memset"), "kernels"
     ),

@@ -14,7 +14,7 @@ _SPARE_TOOL_IDS = (3, 4)
 
 
 @contextlib.contextmanager
-def monitoring_tool(name: str) -> Iterator[int]:
+def _monitoring_tool(name: str) -> Iterator[int]:
     monitoring: Any = vars(sys)["monitoring"]
     tool = next((i for i in _SPARE_TOOL_IDS if monitoring.get_tool(i) is None), None)
     if tool is None:
@@ -29,10 +29,9 @@ def monitoring_tool(name: str) -> Iterator[int]:
         monitoring.free_tool_id(tool)
 
 
-def regain_hook() -> None:
+def _regain_hook(*_: object) -> None:
     """Before 3.12 there is one hook a thread, and whoever sets it pushes ours out."""
-    if sys.version_info < (3, 12):
-        native.chain_profile_functions()
+    native.chain_profile_functions()
 
 
 @contextlib.contextmanager
@@ -41,11 +40,11 @@ def recorded() -> Iterator[None]:
         native.start_calls()
         stack.callback(native.stop_calls)
         if sys.version_info < (3, 12):
-            stack.enter_context(signals.thread_started.connected(regain_hook))
-            stack.enter_context(signals.optimizer_stepped.connected(regain_hook))
-            regain_hook()
+            stack.enter_context(signals.thread_started.connected(_regain_hook))
+            stack.enter_context(signals.stepped.connected(_regain_hook))
+            _regain_hook()
         else:
-            tool, events = stack.enter_context(monitoring_tool("gilmon")), sys.monitoring.events
+            tool, events = stack.enter_context(_monitoring_tool("gilmon")), sys.monitoring.events
             callbacks = {
                 **dict.fromkeys(
                     (events.PY_START, events.PY_RESUME, events.PY_THROW), native.on_python_enter

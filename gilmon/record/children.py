@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import pickle
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -11,17 +12,28 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gilmon.errors import GilmonError
-from gilmon.formats.spool_folder import SpoolFolder
-from gilmon.record import signals
-from gilmon.record.after_fork import Action, LastForkHandler
+from gilmon.errors import GilmonError, ignoring
+from gilmon.formats import layout
+from gilmon.formats.spool_folder import SpoolFolder, is_alive
+from gilmon.record import signals, writer
 from gilmon.record.core import native, notice
 from gilmon.record.engine import engine
-from gilmon.record.patches import patched, when_imported
+from gilmon.record.faults import contained
+from gilmon.record.forks import Action, forks
+from gilmon.record.patches import patched, preceded, when_imported
 from gilmon.record.spooling import Spooling
 
-# A child writes every 50 ms.
-_CATCH_UP_SECONDS = 0.25
+_CHILDREN = "child processes"
+# A spawned child may have another path or interpreter, and must run even if gilmon is not there.
+_ACCEPT_IF_ABLE = """
+try:
+    from gilmon.record.children import accept_ticket
+except (ImportError, AttributeError) as error:
+    import sys
+    print(f"gilmon: a child process goes unrecorded: {error}.", file=sys.stderr)
+else:
+    accept_ticket(ticket)
+"""
 
 
 @dataclass(frozen=True)
@@ -37,15 +49,17 @@ class _Family:
         # What a child that starts now is to record into.
         self.invitations: list[Invitation] = []
         self.ancestors_targets: set[Path] = set()
-        self.starting_name = ""
+        # By thread, the name of the multiprocessing.Process that it is starting.
+        self._starting: dict[int, str] = {}
         self._hooks = ExitStack()
         self._as_child = ExitStack()
+        self._accepted: dict[SpoolFolder, ExitStack] = {}
         self._own_spools: list[Path] = []
-        self._fork_handler: LastForkHandler | None = None
+        self._is_plain_fork = False
+        forks.plan_for_child = self._before_fork
 
     @contextlib.contextmanager
     def inviting(self, invitation: Invitation) -> Iterator[None]:
-        self._fork_handler = self._fork_handler or LastForkHandler(self._before_fork)
         if not self.invitations:
             self._hooks.enter_context(when_imported("multiprocessing.process", self._wrap_start))
         self.invitations.append(invitation)
@@ -60,59 +74,68 @@ class _Family:
         def carrying_ticket(start: Callable[[Any], None]) -> Callable[[Any], None]:
             @functools.wraps(start)
             def wrapper(process: Any) -> None:
-                self.starting_name = _describe(process)
-                process._gilmon_ticket = _Ticket(tuple(self.invitations), self.starting_name)
                 try:
+                    with contained(_CHILDREN):
+                        name = self._starting[native.thread_ident()] = _describe(process)
+                        if self.invitations:
+                            vars(process)["_gilmon_ticket"] = _Ticket(tuple(self.invitations), name)
                     start(process)
                 finally:
-                    del process._gilmon_ticket
-                    self.starting_name = ""
+                    vars(process).pop("_gilmon_ticket", None)
+                    self._starting.pop(native.thread_ident(), None)
 
             return wrapper
 
         base = sys.modules["multiprocessing.process"].BaseProcess
-        self._hooks.enter_context(patched(base, "start", carrying_ticket))
+        self._hooks.enter_context(patched(base, "start", carrying_ticket, _CHILDREN))
 
     def _before_fork(self) -> Action | None:
         if not self.invitations or _is_about_to_exec():
             return None
-        name = self.starting_name or "forked child"
+        name = self._starting.get(native.thread_ident(), layout.PLAIN_FORK)
         return functools.partial(self.accept, tuple(self.invitations), name)
 
     def _abandon(self) -> None:
         """In the child of a child, where these spools belong to its parent."""
-        self._own_spools = []
-        self.leave()
+        self._own_spools, self._accepted = [], {}
+        self._as_child.close()
 
     def accept(self, invitations: tuple[Invitation, ...], name: str) -> None:
-        self.starting_name = ""  # A forked child never returns from `start`.
+        self._starting.clear()  # A forked child never returns from `start`.
+        self._is_plain_fork = name == layout.PLAIN_FORK
         self.ancestors_targets.update(invitation.target for invitation in invitations)
-        # Where it fails, the parent's trace has ended meanwhile. The child just runs.
-        with contextlib.suppress(GilmonError), ExitStack() as stack:
+        # A GilmonError says that the parent's trace has ended meanwhile. The child just runs.
+        with contained(_CHILDREN), ignoring(GilmonError), ExitStack() as stack:
             stack.enter_context(engine.use(self.leave))
             stack.enter_context(signals.forked.connected(self._abandon))
             for invitation in invitations:
-                path = invitation.folder.child(os.getpid())
-                stack.callback(Spooling(path, invitation.recording, worker_name=name).close)
+                own = self._accepted[invitation.folder] = stack.enter_context(ExitStack())
+                path = invitation.folder.child(os.getpid(), self._is_plain_fork)
+                own.callback(Spooling(path, invitation.recording, worker_name=name).close)
                 self._own_spools.append(path)
-                stack.enter_context(self.inviting(invitation))
-            stack.enter_context(patched(os, "_exit", self._leaving_first))
+                own.enter_context(self.inviting(invitation))
+            # multiprocessing ends a forked child with os._exit, which skips atexit.
+            leaving_first = preceded(lambda *_: self.leave(), _CHILDREN)
+            stack.enter_context(patched(os, "_exit", leaving_first, _CHILDREN))
             self._as_child = stack.pop_all()
 
-    def _leaving_first(self, exit_now: Callable[[int], None]) -> Callable[[int], None]:
-        """multiprocessing ends a forked child with os._exit, which skips atexit."""
-
-        @functools.wraps(exit_now)
-        def wrapper(status: int) -> None:
-            try:
-                self.leave()
-            finally:
-                exit_now(status)
-
-        return wrapper
+    def leave_folder(self, folder: SpoolFolder) -> bool:
+        """True if this process was the last in it, as a daemon is, and so has written the trace."""
+        if (own := self._accepted.pop(folder, None)) is None:
+            return False
+        own.close()
+        if not self._is_plain_fork or not folder.is_orphaned():
+            return False
+        if set(folder.running_forks()) - {os.getpid()}:
+            return False
+        with ignoring(OSError):
+            folder.update(is_orphaned=True, last_pid=os.getpid())
+        return writer.finish(folder, folder.target, time.time_ns(), True, True) is not None
 
     def leave(self) -> None:
-        self._as_child.close()
+        with self._as_child:
+            for folder in list(self._accepted):
+                self.leave_folder(folder)
 
     def take_over(self) -> None:
         """For a child that starts a trace of its own."""
@@ -132,12 +155,11 @@ class _Ticket:
     name: str
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _accept, (self.invitations, self.name)
+        return exec, (_ACCEPT_IF_ABLE, {"ticket": pickle.dumps((self.invitations, self.name))})
 
 
-def _accept(invitations: tuple[Invitation, ...], name: str) -> None:
-    if invitations:
-        family.accept(invitations, name)
+def accept_ticket(ticket: bytes) -> None:
+    family.accept(*pickle.loads(ticket))
 
 
 def _is_about_to_exec() -> bool:
@@ -163,26 +185,10 @@ def _describe(process: Any) -> str:
 def note_earlier_children() -> None:
     processes = sys.modules.get("multiprocessing.process")
     children = list(getattr(processes, "_children", ()))
-    if count := sum(
-        os.path.exists(f"/proc/{child.pid}") and child.exitcode is None for child in children
-    ):
+    if count := sum(child.pid is not None and is_alive(child.pid) for child in children):
         message = (
             f"{count} child process{'es' if count > 1 else ''} (persistent DataLoader workers, for "
             "one) started before the trace and went unrecorded. Start tracing before "
             "the first epoch."
         )
         native.add_notes(notice("unrecorded_workers", message))
-
-
-def wait_for_children(folder: SpoolFolder, ended_ns: int) -> None:
-    """Lets the children that still run write out what happened before `ended_ns`."""
-    deadline = time.monotonic() + _CATCH_UP_SECONDS
-    for path in folder.children():
-        status = Path("/proc", path.name.split("-")[1], "stat")
-        with contextlib.suppress(OSError):
-            while (
-                path.stat().st_mtime_ns < ended_ns
-                and b") Z" not in status.read_bytes()
-                and time.monotonic() < deadline
-            ):
-                time.sleep(0.005)

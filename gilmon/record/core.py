@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import json
-import platform
+import os
 import sys
 from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from gilmon.activities import Activity
-from gilmon.errors import GilmonError, reason_of
+from gilmon.errors import GilmonError, pass_on_interruption, reason_of
 from gilmon.formats import layout
 
 if TYPE_CHECKING:
@@ -23,17 +23,20 @@ else:
             try:
                 from gilmon import _native
             except ImportError as error:
+                pass_on_interruption(error)
                 raise GilmonError(_why_missing(error)) from error
             value = vars(self)[name] = getattr(_native, name)
             return value
 
     native = _LazyCore()
 
-__all__ = ["native", "note", "notice", "own_work", "places"]
+__all__ = ["PACKAGE", "native", "note", "notice", "own_work", "places"]
+
+PACKAGE = os.path.dirname(os.path.dirname(__file__))
 
 
 def _why_missing(error: ImportError) -> str:
-    if sys.platform == "linux" and platform.machine() in ("x86_64", "aarch64"):
+    if sys.platform == "linux" and os.uname().machine in ("x86_64", "aarch64"):
         return (
             f"cannot load the native core ({reason_of(error)}); recording needs a build of gilmon "
             "for this CPython, 3.10 to 3.15, and its main interpreter."

@@ -4,24 +4,24 @@ import atexit
 import contextlib
 import gc
 import os
-import threading
+from _thread import RLock  # gevent's locks do not keep real threads apart.
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 
-from gilmon.errors import GilmonError, reason_of
+from gilmon.errors import GilmonError, ignoring, pass_on_interruption, reason_of
 from gilmon.formats import layout
-from gilmon.messages import notify
-from gilmon.record import fork_notes, fork_warning, signals, thread_names
+from gilmon.record import faults, signals, termination, thread_names
 from gilmon.record.core import native
+from gilmon.record.forks import forks
 from gilmon.record.patches import when_imported
 
 
 class _Engine:
     def __init__(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = RLock()
         self._users: list[Callable[[], None]] = []
         self._running = ExitStack()
-        self._handlers_registered = False
+        self._stops_at_exit = False
         self._hang_limits: list[float] = []
         self.is_distributed = False
 
@@ -54,47 +54,51 @@ class _Engine:
                 self._hang_limits.remove(hang_after)
                 native.set_hang_after(int(min(self._hang_limits, default=0) * 1e9))
 
-    def mark_step(self, kind: layout.Mark, value: int = 0) -> None:
-        # Reading /proc costs microseconds, and only the comparison of ranks uses it.
-        if self.is_distributed:
-            native.mark_run_queue()
-        native.mark(kind, value)
+    def mark_step(self, kind: layout.Mark, optimizer: int | None) -> None:
+        with faults.contained("steps"):
+            # Reading /proc costs microseconds, and only the comparison of ranks uses it.
+            if self.is_distributed:
+                native.mark_run_queue()
+            native.mark(kind, optimizer or 0)
+            signals.stepped.emit(optimizer)
 
     def _start(self) -> None:
         with ExitStack() as stack:
+            stack.callback(native.stop)
             try:
                 native.start()
             except RuntimeError as error:
+                pass_on_interruption(error)
                 raise GilmonError(f"cannot record the GIL: {reason_of(error)}.") from error
-            stack.callback(native.stop)
+            faults.degradations.clear()
             stack.enter_context(thread_names.recorded())
-            stack.enter_context(fork_warning.silenced())
-            stack.enter_context(fork_notes.recorded())  # Second, so that it times the former too.
+            stack.enter_context(forks.watched(self._leave_in_child))
             stack.enter_context(_collections_marked())
-            stack.enter_context(when_imported("torch", lambda: self._watch_torch(stack)))
+            stack.enter_context(termination.watched(self._stop_all))
+            torch_marks = stack.enter_context(ExitStack())
+            stack.enter_context(when_imported("torch", lambda: self._watch_torch(torch_marks)))
             self._running = stack.pop_all()
-        if not self._handlers_registered:
-            self._handlers_registered = True
-            atexit.register(self.stop_all)
-            os.register_at_fork(after_in_child=self._reset_after_fork)
+        if not self._stops_at_exit:
+            self._stops_at_exit = True
+            atexit.register(self._stop_all)
 
-    def _watch_torch(self, starting: ExitStack) -> None:
+    def _watch_torch(self, until: ExitStack) -> None:
+        with faults.contained("torch's steps, batches and collectives"):
+            from gilmon.record.torch import marks
+
+            until.enter_context(marks.installed(self))
+
+    def _stop_all(self) -> None:
+        with ExitStack() as stack:
+            for stop in self._users:
+                stack.callback(stop)
+
+    def _leave_in_child(self) -> None:
+        self._lock = RLock()
+        self._users, self._hang_limits = [], []
         try:
-            from gilmon.record import torch_marks
-
-            (self._running if self._users else starting).enter_context(torch_marks.installed())
-        except Exception as error:  # This may run inside the program's own `import torch`.
-            notify(f"cannot mark this torch's steps and collectives ({reason_of(error)}).")
-
-    def stop_all(self) -> None:
-        for stop in self._users[::-1]:
-            stop()
-
-    def _reset_after_fork(self) -> None:
-        self._lock = threading.RLock()
-        if self._users:
-            self._users, self._hang_limits = [], []
             self._running.close()
+        finally:
             signals.forked.emit()
 
 
@@ -104,7 +108,7 @@ def _collections_marked() -> Iterator[None]:
     try:
         yield
     finally:
-        with contextlib.suppress(ValueError):
+        with ignoring(ValueError):
             gc.callbacks.remove(native.on_collection)
 
 

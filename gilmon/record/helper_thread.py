@@ -1,47 +1,42 @@
 """A Python thread of gilmon's own. It sleeps outside the GIL until the native core rings."""
 
-import _thread
-import contextlib
+import math
 import os
 import threading
+import time
 from collections.abc import Callable
-from pathlib import Path
 
 from gilmon.record import thread_names
 from gilmon.record.core import native
 
+_POLL_SECONDS = 0.001
+
 
 class HelperThread:
-    """Not a threading.Thread, which the program could find, join or wait for at exit."""
+    """It uses nothing of `threading`'s: the program could find, join or wait for such a thread,
+    and gevent turns them into greenlets."""
 
     def __init__(self, name: str, channel: int, on_ring: Callable[[], None]) -> None:
-        self.stopping = False
+        self._stopping = self._finished = False
         self._channel, self._on_ring, self._pid = channel, on_ring, os.getpid()
-        self._finished = threading.Event()
-        started = threading.Event()
-        _thread.start_new_thread(self._run, (name, started))
-        started.wait()
+        self.tid = native.start_thread(name, self._run)
+        thread_names.announce(self.tid, name, is_new=True)
 
-    def _run(self, name: str, started: threading.Event) -> None:
+    def _run(self) -> None:
         try:
-            self.tid = threading.get_native_id()
-            thread_names.announce(self.tid, name, is_new=True)
-            with contextlib.suppress(OSError):
-                Path(f"/proc/self/task/{self.tid}/comm").write_text(name)
-            started.set()
             last = False
             while not last:
                 native.wait(self._channel)
-                last = self.stopping
+                last = self._stopping
                 self._on_ring()
         finally:
-            started.set()
-            self._finished.set()
+            self._finished = True
 
-    def stop(self, timeout: float | None = None) -> None:
-        """`on_ring` runs once more, with `stopping` set."""
-        self.stopping = True
+    def stop(self, timeout: float = math.inf) -> None:
+        """`on_ring` runs once more."""
+        self._stopping = True
         if self._pid == os.getpid():
             native.ring(self._channel)
-            if threading.get_native_id() != self.tid:
-                self._finished.wait(timeout)
+            deadline, is_caller = time.monotonic() + timeout, threading.get_native_id() == self.tid
+            while not (is_caller or self._finished or time.monotonic() > deadline):
+                native.sleep(_POLL_SECONDS)

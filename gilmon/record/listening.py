@@ -1,5 +1,6 @@
 """`gilmon.listen`."""
 
+import math
 import struct
 import threading
 import time
@@ -36,7 +37,7 @@ class _Listener:
             native.start_feed(self._thread.tid)
             self._cleanup = stack.pop_all()
 
-    def stop(self, timeout: float | None = None) -> None:
+    def stop(self, timeout: float = math.inf) -> None:
         _Listener.current, self._until_ns = None, time.time_ns()
         if threading.get_native_id() == self._thread.tid:  # The callback removes itself.
             self._until_ns = 0

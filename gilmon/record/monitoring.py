@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import threading
 import time
@@ -11,11 +10,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import ClassVar
 
-from gilmon.errors import GilmonError
+from gilmon.errors import GilmonError, ignoring
 from gilmon.formats.paths import prepare_output
 from gilmon.formats.spool_folder import SpoolFolder
 from gilmon.messages import notify
-from gilmon.record import ranks, signals
+from gilmon.record import dumps, ranks, signals
 from gilmon.record.arguments import positive
 from gilmon.record.core import native
 from gilmon.record.engine import engine
@@ -132,11 +131,9 @@ class monitor:  # noqa: N801
             raise GilmonError("the monitor has stopped.")
 
     def _dump(self, path: Path) -> Path:
-        from gilmon.record.dumps import dump
-
         since_ns = time.time_ns() - self._keep_ns
         native.flush()
-        dump(self._folder, path, since_ns)
+        dumps.dump(self._folder, path, since_ns)
         return path
 
     def _on_long_wait(self) -> None:
@@ -164,5 +161,5 @@ class monitor:  # noqa: N801
         if self._pid == os.getpid():
             self._folder.remove()
             if made_folder:
-                with contextlib.suppress(OSError):
+                with ignoring(OSError):
                     self._folder.path.parent.rmdir()

@@ -1,7 +1,7 @@
-"""Reversible changes to other modules."""
+"""Reversible changes to other modules. docs/limits.md lists them all."""
 
 import contextlib
-import importlib.abc
+import functools
 import importlib.util
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -9,32 +9,47 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from gilmon.errors import ignoring
+from gilmon.record.faults import contained
+
 _ABSENT = object()
 
 
 @contextlib.contextmanager
-def patched(owner: Any, name: str, wrap: Callable[[Any], Any]) -> Iterator[None]:
-    """Replaces an attribute with wrap(attribute), if there is one.
+def patched(owner: Any, name: str, wrap: Callable[[Any], Any], loss: str) -> Iterator[bool]:
+    """Replaces an attribute with wrap(attribute). If it cannot, the report names the `loss`, and
+    this yields False.
 
     If someone has wrapped our wrapper by the end, it stays, so wrappers must be harmless then.
     """
-    if not hasattr(owner, name):
-        yield
-        return
-    original = vars(owner).get(name, _ABSENT)
-    replacement = wrap(getattr(owner, name))
-    setattr(owner, name, replacement)
+    original = replacement = _ABSENT
     try:
-        yield
+        with contained(loss):
+            original = vars(owner).get(name, _ABSENT)
+            replacement = wrap(getattr(owner, name))
+            setattr(owner, name, replacement)
+        yield replacement is not _ABSENT and vars(owner).get(name) is replacement
     finally:
-        if vars(owner).get(name) is replacement:
+        if replacement is not _ABSENT and vars(owner).get(name) is replacement:
             if original is _ABSENT:
                 delattr(owner, name)
             else:
                 setattr(owner, name, original)
 
 
-class _ImportWatcher(importlib.abc.MetaPathFinder):
+def preceded(hook: Callable[..., None], loss: str) -> Callable[[Any], Any]:
+    """A `wrap` that shows `hook` the positional arguments of each call first."""
+
+    def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with contained(loss):
+            hook(*args)
+        return function(*args, **kwargs)
+
+    # Like a built-in function, and unlike one of Python's, a partial is no method in a class.
+    return lambda function: functools.update_wrapper(functools.partial(call, function), function)
+
+
+class _ImportWatcher:
     def __init__(self, name: str, callback: Callable[[], None]) -> None:
         self._name, self._callback = name, callback
         self._searching = False
@@ -56,10 +71,11 @@ class _ImportWatcher(importlib.abc.MetaPathFinder):
             execute = loader.exec_module
 
             def execute_then_call_back(module: ModuleType) -> None:
-                loader.exec_module = execute
+                vars(loader).pop("exec_module", None)
                 execute(module)
                 if self.active:
-                    self._callback()
+                    with contained(f"what {fullname} does"):
+                        self._callback()
 
             loader.exec_module = execute_then_call_back
         return spec
@@ -78,5 +94,5 @@ def when_imported(name: str, callback: Callable[[], None]) -> Iterator[None]:
         yield
     finally:
         watcher.active = False
-        with contextlib.suppress(ValueError):
+        with ignoring(ValueError):
             sys.meta_path.remove(watcher)

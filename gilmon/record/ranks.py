@@ -23,16 +23,26 @@ class RankInfo:
 
 
 def from_process_group() -> RankInfo | None:
-    dist = sys.modules.get("torch.distributed")
-    if dist is None or not dist.is_available() or not dist.is_initialized():
+    dist: Any = sys.modules.get("torch.distributed")
+    # Another thread may be half way through importing it.
+    if not hasattr(dist, "is_initialized") or not dist.is_initialized():
         return None
-    backend = str(dist.get_backend())
-    if "nccl" not in backend and (
-        "gloo" in backend or not sys.modules["torch"].cuda.is_initialized()
-    ):
-        backend = "gloo"  # Also what "undefined" means without a GPU.
     store = dist.distributed_c10d._get_default_store()
-    return RankInfo(dist.get_rank(), dist.get_world_size(), backend, store)
+    return RankInfo(dist.get_rank(), dist.get_world_size(), _backend(dist), store)
+
+
+def _backend(dist: Any) -> str:
+    """ "gloo" only if every collective keeps the CPU waiting. A GPU's return at once, and the time
+    in them says nothing of who came last."""
+    from gilmon.record.torch import devices
+
+    given = str(dist.get_backend())
+    configs = getattr(dist.distributed_c10d._world, "pg_backend_config", {}).values()
+    names = {pair.rpartition(":")[2] for config in (given, *configs) for pair in config.split(",")}
+    if not devices.in_use() and len(names) > 1:
+        names.discard("undefined")  # Then torch's choice for each device is among the others.
+    on_cpu = {"gloo"} if devices.in_use() else {"gloo", "mpi", "ucc"}
+    return "gloo" if names <= on_cpu else ",".join(sorted(names - {"gloo"}))
 
 
 def from_launcher() -> RankInfo | None:

@@ -28,8 +28,8 @@ class Signal(Generic[P]):
 
 # On the new thread, before it runs.
 thread_started: Signal[[]] = Signal()
-# On the training thread.
-optimizer_stepped: Signal[[]] = Signal()
+# On the training thread, with the optimizer's number, or None for the program's own mark.
+stepped: Signal[[int | None]] = Signal()
 joined_process_group: Signal[[RankInfo]] = Signal()
 # In the child of a fork, once the parent's hooks and threads have been cleared away.
 forked: Signal[[]] = Signal()

@@ -2,17 +2,14 @@
 
 import contextlib
 import os
-import platform
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from gilmon.errors import GilmonError, reason_of
-from gilmon.record import signals
-from gilmon.record.core import native, note, notice
+from gilmon.errors import GilmonError, ignoring, pass_on_interruption, reason_of
+from gilmon.record import faults, ranks, signals
+from gilmon.record.core import PACKAGE, native, note, notice
 from gilmon.record.ranks import RankInfo
-
-_PACKAGE = str(Path(__file__).parent.parent)
 
 
 def limitations() -> Iterator[str]:
@@ -55,24 +52,23 @@ class Spooling:
         size_limit: int = 0,
     ) -> None:
         self.path, self.rank, self._pid = path, rank, os.getpid()
-        try:
+        cwd = "/"
+        with ignoring(OSError):
             cwd = os.getcwd()
-        except OSError:
-            cwd = "/"
         preamble = note(
             "process",
             pid=self._pid,
             name=worker_name
-            or os.path.basename(next(iter(getattr(sys, "argv", [])), ""))
+            or os.path.basename(str(next(iter(getattr(sys, "argv", [])), "")))
             or "python",
             parent_pid=os.getppid(),
-            host=platform.node(),
+            host=os.uname().nodename,
             recording=recording,
             is_worker=worker_name is not None,
             gil_disabled=native.capabilities()["gil_disabled"],
             switch_interval_ns=_switch_interval_ns(),
             cwd=cwd,
-            package=_PACKAGE,
+            package=PACKAGE,
             calls=calls,
         )
         preamble += _rank_note(rank) if rank else b""
@@ -80,24 +76,40 @@ class Spooling:
         try:
             native.open_spool(os.fsencode(path), preamble, size_limit)
         except (RuntimeError, UnicodeDecodeError) as error:
+            pass_on_interruption(error)
             raise GilmonError(f"cannot write {reason_of(error)}.") from error
         self._cleanup = contextlib.ExitStack()
         self._cleanup.enter_context(signals.joined_process_group.connected(self._note_rank))
+        self._cleanup.enter_context(signals.stepped.connected(self._on_step))
+        self._has_stepped = False
 
     @staticmethod
     def _limitations() -> bytes:
-        return b"".join(notice("degraded", sentence) for sentence in limitations())
+        sentences = [*limitations(), *faults.degradations]
+        return b"".join(notice("degraded", sentence) for sentence in sentences)
 
     def _note_rank(self, info: RankInfo) -> None:
         if info.world_size != 1:
             self.rank = info
             native.add_notes(_rank_note(info))
 
+    def _note_backend(self) -> None:
+        """Which backend does the work shows only once the program has chosen its device."""
+        if self.rank is not None:
+            with faults.contained("its process group's backend"):
+                self._note_rank(ranks.from_process_group() or self.rank)
+
+    def _on_step(self, _: object) -> None:
+        if not self._has_stepped:
+            self._has_stepped = True
+            self._note_backend()
+
     def close(self, **ending: object) -> bool:
         """False if the disk had cut the recording short."""
         self._cleanup.close()
         if self._pid != os.getpid():
             return True
+        self._note_backend()
         last = note(
             "stop", ticks=native.ticks(), switch_interval_ns=_switch_interval_ns(), **ending
         )

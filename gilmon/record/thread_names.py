@@ -9,43 +9,59 @@ from typing import Any
 
 from gilmon.record import signals
 from gilmon.record.core import native
+from gilmon.record.faults import contained
 from gilmon.record.patches import patched
 
+_NAMES = "the names of threads"
 
-def announce(tid: int | None, name: str, is_new: bool = False) -> None:
+
+def announce(tid: int | None, name: object, is_new: bool = False) -> None:
     if tid is not None:
-        native.name_thread(tid, name.encode(errors="replace"), is_new)
+        native.name_thread(tid, str(name).encode(errors="replace"), is_new)
+
+
+def _announce_running() -> None:
+    # Under gevent, greenlets share the id of their thread, which was listed before them.
+    threads = [t for t in threading.enumerate() if not isinstance(t, threading._DummyThread)]
+    for thread in reversed(threads):
+        with contained(_NAMES):
+            # In the child of a fork, older Pythons still have the parent's id.
+            is_caller = thread.ident == threading.get_ident()
+            announce(threading.get_native_id() if is_caller else thread.native_id, thread.name)
+
+
+def _announcing_start(set_native_id: Callable[[Any], None]) -> Callable[[Any], None]:
+    @functools.wraps(set_native_id)
+    def wrapper(thread: threading.Thread) -> None:
+        set_native_id(thread)
+        with contained(_NAMES):
+            is_greenlet = threading.get_ident() != native.thread_ident()
+            if not is_greenlet and not isinstance(thread, threading._DummyThread):
+                signals.thread_started.emit()
+                announce(thread.native_id, thread.name, thread is not threading.main_thread())
+
+    return wrapper
+
+
+def _announcing_rename(name: Any) -> Any:
+    def rename(thread: threading.Thread, value: str) -> None:
+        name.fset(thread, value)
+        with contained(_NAMES):
+            # The id of a thread that has ended may be another's by now.
+            owners = (
+                other for other in threading.enumerate() if other.native_id == thread.native_id
+            )
+            if next(owners, None) is thread:
+                announce(thread.native_id, value)
+
+    return name.setter(rename)
 
 
 @contextlib.contextmanager
 def recorded() -> Iterator[None]:
-    def announcing_start(set_native_id: Callable[[Any], None]) -> Callable[[Any], None]:
-        @functools.wraps(set_native_id)
-        def wrapper(thread: threading.Thread) -> None:
-            set_native_id(thread)
-            if not isinstance(thread, threading._DummyThread):
-                announce(
-                    thread.native_id, thread.name, is_new=thread is not threading.main_thread()
-                )
-                signals.thread_started.emit()
-
-        return wrapper
-
-    def announcing_rename(name: Any) -> Any:
-        def rename(thread: threading.Thread, value: str) -> None:
-            name.fset(thread, value)
-            if thread.ident is not None and thread.is_alive():
-                announce(thread.native_id, thread.name)
-
-        return name.setter(rename)
-
     with (
-        patched(threading.Thread, "_set_native_id", announcing_start),
-        patched(threading.Thread, "name", announcing_rename),
+        patched(threading.Thread, "_set_native_id", _announcing_start, _NAMES),
+        patched(threading.Thread, "name", _announcing_rename, _NAMES),
     ):
-        for thread in threading.enumerate():
-            # In the child of a fork, older Pythons still have the parent's id here.
-            is_caller = thread.ident == threading.get_ident()
-            if not isinstance(thread, threading._DummyThread):
-                announce(threading.get_native_id() if is_caller else thread.native_id, thread.name)
+        _announce_running()
         yield

@@ -12,12 +12,16 @@ import torch
 from gilmon.errors import GilmonError, reason_of
 from gilmon.formats.spool_folder import SpoolFolder
 from gilmon.messages import notify
-from gilmon.record import auto_profiler, torch_state
+from gilmon.record import writer
 from gilmon.record.core import native, own_work
+from gilmon.record.faults import contained
 from gilmon.record.patches import patched
+from gilmon.record.torch import own_profiler
+
+_EVENTS = "torch's events"
 
 
-class UserProfiler:
+class GivenProfiler:
     def __init__(self, profile: Any, folder: SpoolFolder, trace_path: Callable[[], Path]) -> None:
         if not isinstance(profile, torch.profiler.profile):
             raise GilmonError('profiler must be "auto", None or a torch.profiler.profile.')
@@ -29,28 +33,30 @@ class UserProfiler:
         self._folder, self._pid = folder, os.getpid()
         self._trace_path = trace_path
         self._cleanup = ExitStack()
-        self._recording = False
+        self._recording = True
         # The latest cycle: when it began and ended, and where torch's export of it lies.
         self._began_ns = self._ended_ns = 0
         self._exported: Path | None = None
         self._export: Callable[..., None] = profile.export_chrome_trace
 
     def start(self) -> None:
-        auto_profiler.give_way()
-        if torch_state.user_has_profiler():
+        own_profiler.give_way()
+        if own_profiler.program_has_profiler():
             raise GilmonError("another torch profiler is running, and torch crashes if they nest.")
         profile = self._profile
         with ExitStack() as stack:
             stack.enter_context(
-                patched(profile, "export_chrome_trace", lambda _: self._export_with_gil)
+                patched(profile, "export_chrome_trace", lambda _: self._export_with_gil, _EVENTS)
             )
-            stack.enter_context(patched(profile, "on_trace_ready", self._keeping_cycle))
-            stack.enter_context(patched(profile, "_transit_action", self._as_own_work))
+            stack.enter_context(patched(profile, "on_trace_ready", self._keeping_cycle, _EVENTS))
+            stack.enter_context(
+                patched(profile, "_transit_action", self._as_own_work, "the profiler's pauses")
+            )
             profile.__enter__()
             self._cleanup = stack.pop_all()
 
-    def recording_started(self) -> None:
-        self._recording = True
+    def last_notes(self) -> bytes:
+        return b""
 
     def step(self) -> None:
         self._profile.step()
@@ -69,10 +75,7 @@ class UserProfiler:
 
     def _export_later(self, path: str, *_: object, **__: object) -> None:
         """torch can export a cycle only once, and we have. So this copies gilmon's trace."""
-        from gilmon.formats.contents import read_contents
-        from gilmon.merging import write_recording
-
-        write_recording(read_contents(self._trace_path()), Path(os.path.abspath(path)))
+        writer.write("convert", source=self._trace_path(), path=os.path.abspath(path))
 
     def _as_own_work(self, transit: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
         recording = (
@@ -95,10 +98,8 @@ class UserProfiler:
         def on_trace_ready(profile: Any) -> None:
             if handler is not None:
                 handler(profile)
-            try:
+            with contained(_EVENTS):
                 self._torch_export()
-            except Exception as error:
-                notify(f"torch.profiler failed ({reason_of(error)}); its events are missing.")
 
         return on_trace_ready
 
@@ -106,23 +107,24 @@ class UserProfiler:
         if self._exported is None:
             path = self._folder.next_torch_trace()
             self._export(str(path), *args, **kwargs)
+            own_profiler.check_export(self._folder, path)
             self._exported = path
         return self._exported
 
     def _export_with_gil(self, path: str, *args: Any, **kwargs: Any) -> None:
-        from gilmon.formats.contents import read_recording
-        from gilmon.formats.recording import Window
-        from gilmon.merging import write_recording
-
         exported = self._torch_export(*args, **kwargs)
         try:
             if self._recording:
                 native.flush()
-            contents = read_recording(
-                self._folder, [exported], Window(self._began_ns, self._ended_ns)
+            writer.write(
+                "export_cycle",
+                folder=self._folder.path,
+                torch_trace=exported,
+                began_ns=self._began_ns,
+                ended_ns=self._ended_ns,
+                path=os.path.abspath(path),
             )
-            write_recording(contents, Path(os.path.abspath(path)))
-        except Exception as error:
+        except GilmonError as error:
             notify(
                 f"{path} was not written ({reason_of(error)}); gilmon's own trace "
                 "will have its events."

@@ -1,0 +1,121 @@
+"""All that happens around a fork: it is timed, our threads set off no warning, and the child
+leaves its parent's recording and starts its own."""
+
+import contextlib
+import functools
+import itertools
+import os
+import re
+import sys
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from threading import get_native_id
+from typing import Any
+
+from gilmon.errors import ignoring
+from gilmon.record.core import native, note, places
+from gilmon.record.faults import contained
+
+Action = Callable[[], None]
+
+_MAX_FRAMES = 64
+# From Python 3.12, os.fork() warns if the process has other threads.
+_FILTER = ("ignore", re.compile(r"This process .* is multi-threaded"), DeprecationWarning, None, 0)
+
+
+@dataclass
+class _Fork:
+    # Its note but for the end: after the fork, each page that we touch must be copied.
+    opening: bytes
+    in_child: Action | None = None
+
+
+class _Forks:
+    def __init__(self) -> None:
+        # Called before a fork, for what the child is to do once all fork handlers have run.
+        self.plan_for_child: Callable[[], Action | None] = lambda: None
+        self._leave_recording: Action | None = None
+        self._under_way: dict[int, _Fork] = {}
+        self._last_handler: Action | None = None
+        self._last_registered = self._last_called = 0
+
+    @contextlib.contextmanager
+    def watched(self, leave_recording: Action) -> Iterator[None]:
+        """`leave_recording` is the first thing that a child does."""
+        if self._last_handler is None:  # Python cannot remove a fork handler.
+            self._last_handler = functools.partial(native.call_after_fork, self._last_in_child)
+            os.register_at_fork(
+                before=functools.partial(native.call_before_fork, self._before),
+                after_in_parent=functools.partial(native.call_after_fork, self._in_parent),
+                after_in_child=functools.partial(native.call_after_fork, self._first_in_child),
+            )
+        self._leave_recording = leave_recording
+        try:
+            yield
+        finally:
+            self._leave_recording = None
+            self._update_warning_filter()
+
+    def _before(self) -> None:
+        if self._leave_recording is None:
+            return
+        with contained("a fork and its child"):
+            # The sampler cannot see a fork, which locks the address space that it reads.
+            stack = places(itertools.islice(traceback.walk_stack(sys._getframe()), _MAX_FRAMES))
+            line = note("fork", tid=get_native_id(), stack=stack, began=native.ticks())
+            fork = self._under_way[native.thread_ident()] = _Fork(line.removesuffix(b"}\n"))
+            self._update_warning_filter()
+            fork.in_child = self.plan_for_child()
+            if fork.in_child is not None:
+                # Handlers run in the order of registration, so only a new one is sure to be last.
+                # Those of earlier forks just count.
+                os.register_at_fork(after_in_child=self._last_handler)
+                self._last_registered += 1
+
+    def _in_parent(self) -> None:
+        if fork := self._under_way.pop(native.thread_ident(), None):
+            with contained("a fork"):
+                # Again, because OpenBLAS ends its threads during the fork.
+                self._update_warning_filter()
+                native.add_notes(b'%b, "ended": %d}\n' % (fork.opening, native.ticks()))
+
+    def _first_in_child(self) -> None:
+        self._last_called, ident = 0, native.thread_ident()
+        self._under_way = {key: fork for key, fork in self._under_way.items() if key == ident}
+        if self._leave_recording is not None:
+            with contained("a forked child"):
+                self._leave_recording()
+
+    def _last_in_child(self) -> None:
+        """Until now the child must start no thread. An allocator hook such as memray's has its
+        lock repaired by a handler, and a new thread's first malloc would wait for it for ever."""
+        self._last_called += 1
+        if self._last_called == self._last_registered:
+            fork = self._under_way.pop(native.thread_ident(), None)
+            if fork is not None and fork.in_child is not None:
+                fork.in_child()
+
+    def _update_warning_filter(self) -> None:
+        if sys.version_info >= (3, 12):
+            filters: Any = warnings.filters
+            if _FILTER in filters:
+                filters.remove(_FILTER)
+            if self._leave_recording is not None and not _program_has_threads():
+                filters.insert(0, _FILTER)
+
+
+def _program_has_threads() -> bool:
+    count = 0
+    with ignoring(OSError):
+        for task in Path("/proc/self/task").iterdir():
+            with ignoring(OSError):
+                count += not (task / "comm").read_bytes().startswith(b"gilmon-")
+            if count > 1:
+                break
+    return count > 1
+
+
+forks = _Forks()

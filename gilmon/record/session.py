@@ -1,0 +1,183 @@
+"""One trace, from its start until its file is written."""
+
+from __future__ import annotations
+
+import base64
+import os
+import threading
+import time
+import traceback
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
+
+from gilmon.errors import ignoring
+from gilmon.formats import layout
+from gilmon.formats.paths import prepare_output, tagged
+from gilmon.formats.spool_folder import SpoolFolder
+from gilmon.record import calls as exact_calls
+from gilmon.record import ranks, signals, writer
+from gilmon.record.children import Invitation, family, note_earlier_children
+from gilmon.record.core import native, own_work, places
+from gilmon.record.engine import engine
+from gilmon.record.faults import contained
+from gilmon.record.patches import when_imported
+from gilmon.record.spooling import Spooling
+
+if TYPE_CHECKING:
+    from gilmon.record.torch.given_profiler import GivenProfiler
+    from gilmon.record.torch.own_profiler import OwnProfiler
+
+
+@dataclass(frozen=True)
+class Options:
+    path: Path
+    profiler: Any = "auto"
+    children: bool = True
+    calls: bool = False
+    hang_after: float | None = None
+
+
+class Session:
+    def __init__(self, options: Options) -> None:
+        native.capabilities()  # Fails before anything is made, where there is no native core.
+        self.target = self.path = prepare_output(options.path)
+        self.rank: ranks.RankInfo | None = None
+        # Once the trace is written: its summary, and what tells the file from a later one.
+        self.summary: bytes | None = None
+        self.identity: list[int] | None = None
+        self.has_ended = False
+        self._options, self._pid = options, os.getpid()
+        self._profiler: OwnProfiler | GivenProfiler | None = None
+        self._spooling: Spooling | None = None
+        self._running: ExitStack | None = None
+        self._ending: dict[str, Any] = {}
+        self._is_whole = True
+
+    @property
+    def is_running(self) -> bool:
+        return self._running is not None
+
+    @property
+    def job_rank(self) -> ranks.RankInfo | None:
+        return self.rank if self.rank is not None and self.rank.world_size != 1 else None
+
+    def start(self) -> None:
+        family.take_over()
+        self._learn_rank(ranks.from_process_group() or ranks.from_launcher())
+        self._folder = SpoolFolder.create(self.path)
+        try:
+            with ExitStack() as stack:
+                self._begin(stack)
+                self._running = stack.pop_all()
+        except BaseException:
+            self._folder.remove()
+            raise
+
+    def _begin(self, stack: ExitStack) -> None:
+        """Set up in this order, so that the stack undoes it in the right one."""
+        options, recording = self._options, os.urandom(8).hex()
+        stack.enter_context(engine.use(self._stop_at_exit))
+        stack.enter_context(signals.forked.connected(self._abandon))
+        stack.enter_context(signals.joined_process_group.connected(self._on_process_group))
+        stack.callback(self._stop_profiler)
+        if options.profiler is not None:
+            stack.enter_context(when_imported("torch", self._start_profiler))
+        self._spooling = Spooling(
+            self._folder.main, recording, rank=self.job_rank, calls=options.calls
+        )
+        stack.callback(self._close_spool, self._spooling)
+        with own_work():
+            if options.children:
+                note_earlier_children()
+                stack.enter_context(
+                    family.inviting(Invitation(self._folder, recording, self.target))
+                )
+            if options.hang_after is not None:
+                stack.enter_context(engine.watchdog(options.hang_after))
+            if options.calls:
+                stack.enter_context(exact_calls.recorded())
+
+    def step(self) -> None:
+        if self._running is not None:
+            engine.mark_step(layout.Mark.STEP, None)
+            if self._profiler is not None:
+                self._profiler.step()
+
+    def note_error(self, kind: type[BaseException], where: TracebackType | None) -> None:
+        frames = places(traceback.walk_tb(where))
+        tid = threading.get_native_id()
+        self._ending = {"error": kind.__name__, "tid": tid, "traceback": frames[::-1][:100]}
+
+    def stop(self, is_exiting: bool = False) -> None:
+        """If the process `is_exiting`, a child that it forked carries the recording on."""
+        running, self._running = self._running, None
+        if running is None:
+            if self._pid != os.getpid() and not self.has_ended:
+                self.has_ended = family.leave_folder(self._folder)
+            return
+        ended_ns = time.time_ns()
+        try:
+            running.close()
+        finally:
+            self.has_ended = True
+            with own_work():
+                written = writer.finish(
+                    self._folder, self.path, ended_ns, self._is_whole, is_exiting
+                )
+            if written is not None:
+                self.path, self.identity = Path(written["path"]), written["identity"]
+                self.summary = base64.b64decode(written["summary"])
+
+    def _stop_at_exit(self) -> None:
+        self.stop(is_exiting=True)
+
+    def _learn_rank(self, info: ranks.RankInfo | None) -> None:
+        self.rank = info or self.rank
+        if job := self.job_rank:
+            self.path = tagged(self.target, f"rank{job.rank}")
+        elif self.target in family.ancestors_targets:
+            self.path = tagged(self.target, f"pid{self._pid}")
+        else:
+            self.path = self.target
+
+    def _on_process_group(self, info: ranks.RankInfo) -> None:
+        self._learn_rank(info)
+        with ignoring(OSError):
+            self._folder.update(target=self.path.name)
+
+    def _start_profiler(self) -> None:
+        if isinstance(self._options.profiler, str):
+            with own_work(), contained("torch's events"):
+                from gilmon.record.torch.own_profiler import OwnProfiler
+
+                self._profiler = OwnProfiler(self._folder)
+                self._profiler.start()
+        else:
+            from gilmon.record.torch.given_profiler import GivenProfiler
+
+            with own_work():
+                given = GivenProfiler(self._options.profiler, self._folder, lambda: self.path)
+                given.start()
+                self._profiler = given
+
+    def _stop_profiler(self) -> None:
+        profiler, self._profiler = self._profiler, None
+        if profiler is not None:
+            with own_work():
+                profiler.stop()
+
+    def _close_spool(self, spooling: Spooling) -> None:
+        try:
+            if self._profiler is not None and self._pid == os.getpid():
+                native.add_notes(self._profiler.last_notes())
+        finally:
+            self._is_whole = spooling.close(**self._ending)
+
+    def _abandon(self) -> None:
+        """In the child of a fork, where this trace belongs to the parent."""
+        running, self._running = self._running, None
+        if running is not None:
+            running.close()

@@ -1,0 +1,1 @@
+"""What gilmon does inside torch. Only this package imports it."""

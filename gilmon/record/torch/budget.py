@@ -1,0 +1,45 @@
+"""Decides which ops torch.profiler hears. It keeps them all in memory until it stops."""
+
+from gilmon.record.core import native
+
+# Until the first step ends, which in a program without steps is never.
+SET_UP_OPS = 100_000
+# After that it hears whole steps: enough of them to reach both of these,
+_STEADY_OPS, _STEADY_STEPS = 100_000, 3
+# but never more ops than this in all.
+_MOST_OPS = 400_000
+
+
+class Budget:
+    def __init__(self) -> None:
+        self._is_spent = False
+        # The ops recorded by the end of each step.
+        self._ends: list[int] = []
+        self._optimizers: list[int] = []
+        self._ender: int | None = None
+        self._has_marked_steps = False
+
+    def on_step(self, optimizer: int | None) -> None:
+        """`optimizer` is None where the program has marked the step itself."""
+        if self._is_spent or not self._ends_step(optimizer):
+            return
+        ends = self._ends
+        ends.append(native.ops_recorded())
+        if len(ends) > 1:
+            has_enough = len(ends) > _STEADY_STEPS and ends[-1] - ends[0] >= _STEADY_OPS
+            next_would_be_cut = 2 * ends[-1] - ends[-2] > _MOST_OPS
+            self._is_spent = has_enough or next_would_be_cut
+            del ends[1:-_STEADY_STEPS]
+        native.limit_ops(0 if self._is_spent else _MOST_OPS)
+
+    def _ends_step(self, optimizer: int | None) -> bool:
+        """Of several optimizers, the one before the first repeat is the last in a step."""
+        if optimizer is None and not self._has_marked_steps:
+            self._has_marked_steps, self._ends = True, []
+        if optimizer is None or self._has_marked_steps:
+            return optimizer is None
+        if self._ender is None and optimizer in self._optimizers:
+            self._ender = self._optimizers[-1]
+        elif self._ender is None:
+            self._optimizers.append(optimizer)
+        return not self._ends or optimizer == self._ender

@@ -1,0 +1,126 @@
+"""Marks optimizer steps, batches and collectives, so that a job is explained without
+torch.profiler."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any, Protocol
+
+import torch
+
+from gilmon.activities import Activity
+from gilmon.formats import layout
+from gilmon.record import ranks, signals
+from gilmon.record.core import native
+from gilmon.record.faults import contained
+from gilmon.record.patches import patched
+
+_COLLECTIVES = "the time in collectives"
+_is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
+
+
+class Marker(Protocol):
+    is_distributed: bool
+
+    def mark_step(self, kind: layout.Mark, optimizer: int | None) -> None: ...
+
+
+class _OptimizerSteps:
+    """DeepSpeed steps one optimizer once for each group of parameters. Each such turn is marked as
+    an optimizer of its own, and of several optimizers only one ends the training step."""
+
+    def __init__(self, marker: Marker) -> None:
+        self._marker = marker
+        self._round: tuple[int, int] | None = None
+        self._turns: set[tuple[int, ...]] = set()
+
+    def after_step(self, optimizer: Any, *_: object) -> None:
+        if _is_compiling():
+            return  # A call into the native core would break the program's graph.
+        with contained("steps"):
+            # The number goes up with each op of a forward pass.
+            this_round = id(optimizer), torch.autograd._get_sequence_nr()
+            groups = optimizer.param_groups
+            turn = tuple(id(next(iter(group["params"]), None)) for group in groups)
+            if this_round != self._round or turn in self._turns:
+                self._round, self._turns = this_round, set()
+            number = (id(optimizer) >> 4) + (len(self._turns) << 24) & 0xFFFFFFFF
+            self._turns.add(turn)
+            self._marker.mark_step(layout.Mark.OPTIMIZER_STEP, number)
+
+
+def _timed(owner: Any, name: str, kind: int, loss: str) -> contextlib.AbstractContextManager[bool]:
+    def wrap(function: Callable[..., Any]) -> Callable[..., Any]:
+        timed = functools.update_wrapper(
+            functools.partial(native.call_timed, int(kind), function), function
+        )
+        return native.as_method(timed) if isinstance(owner, type) else timed
+
+    return patched(owner, name, wrap, loss)
+
+
+@contextlib.contextmanager
+def installed(marker: Marker) -> Iterator[None]:
+    with ExitStack() as stack:
+        with contained("the optimizer's steps"):
+            register = sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook
+            stack.callback(register(_OptimizerSteps(marker).after_step).remove)
+        with contained("the time spent getting batches"):
+            iterator = torch.utils.data.dataloader._BaseDataLoaderIter
+            stack.enter_context(
+                _timed(iterator, "__next__", Activity.DATA, "the time spent getting batches")
+            )
+        if torch.distributed.is_available():
+            stack.enter_context(_collectives_marked(marker))
+        yield
+
+
+def _waiting_calls() -> list[tuple[Any, str, int]]:
+    """Where a rank waits for the others. Not all_reduce and its kin, which torch.compile knows by
+    identity; they wait through Work.wait."""
+    dist: Any = torch.distributed
+    backward = "backward" if torch.__version__ < "2.3" else "_engine_run_backward"
+    return [
+        (torch.autograd, backward, Activity.BACKWARD),
+        (dist.Work, "wait", Activity.COLLECTIVE),
+        (dist, "_broadcast_coalesced", Activity.COLLECTIVE),  # DDP's buffers, before each forward.
+        (dist.Reducer, "_rebuild_buckets", Activity.COLLECTIVE),
+        (dist.ProcessGroup, "barrier", Activity.BARRIER),
+    ]
+
+
+@contextlib.contextmanager
+def _collectives_marked(marker: Marker) -> Iterator[None]:
+    """From the moment that there is a process group."""
+    with ExitStack() as stack:
+
+        def mark_collectives() -> None:
+            if not marker.is_distributed:
+                marker.is_distributed = True
+                stack.callback(setattr, marker, "is_distributed", False)
+                for owner, name, kind in _waiting_calls():
+                    stack.enter_context(_timed(owner, name, kind, _COLLECTIVES))
+                native.mark_run_queue()
+
+        def noticing(set_default_group: Callable[[Any], None]) -> Callable[[Any], None]:
+            @functools.wraps(set_default_group)
+            def wrapper(group: Any) -> None:
+                set_default_group(group)
+                with contained("its rank"):
+                    if group is not None and listening and (info := ranks.from_process_group()):
+                        signals.joined_process_group.emit(info)
+                        mark_collectives()
+
+            return wrapper
+
+        listening = [True]
+        stack.callback(listening.clear)
+        stack.enter_context(
+            patched(torch.distributed.distributed_c10d, "_update_default_pg", noticing, "its rank")
+        )
+        if torch.distributed.is_initialized():
+            with contained(_COLLECTIVES):
+                mark_collectives()
+        yield

@@ -1,0 +1,243 @@
+"""gilmon's own torch.profiler: one window, muted when its budget is spent, and stopped at the end
+or when the program starts a profiler of its own.
+
+It goes below `torch.profiler.profile`, whose start imports torch.compile's settings and starts the
+GPU's driver, and whose stop synchronises the GPU.
+"""
+
+import functools
+import gc
+import json
+import os
+import threading
+from _thread import RLock  # gevent's locks do not keep real threads apart.
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+
+from gilmon.errors import ignoring
+from gilmon.formats.spool_folder import SpoolFolder
+from gilmon.messages import notify
+from gilmon.record import signals
+from gilmon.record.core import native, note, notice, own_work
+from gilmon.record.faults import contained
+from gilmon.record.patches import patched
+from gilmon.record.torch import devices
+from gilmon.record.torch.budget import SET_UP_OPS, Budget
+
+_EVENTS = "torch's events"
+_MUTED = (
+    "torch.profiler used up its budget, so the trace has torch's ops for part of the run, and the "
+    "GIL for all of it. To choose the steps, pass `profiler=torch.profiler.profile(schedule=...)` "
+    "to `gilmon.trace` and call `step()`."
+)
+_GAVE_WAY = (
+    "The program runs a torch profiler of its own, so gilmon leaves torch's events to it. For one "
+    "timeline, pass that profiler to `gilmon.trace`, or `gilmon merge` the two files."
+)
+_NEVER_STARTED = (
+    "The trace has no torch events. torch.profiler would have started the GPU's driver, so gilmon "
+    "waited for the program to use the GPU or step an optimizer, and it did neither. To record "
+    "them anyway, pass `profiler=torch.profiler.profile()` to `gilmon.trace`."
+)
+_kineto: Any = torch._C._autograd
+
+
+class OwnProfiler:
+    # torch has room for one profiler: a second one stops the first, whose export then crashes.
+    current: ClassVar["OwnProfiler | None"] = None
+
+    def __init__(self, folder: SpoolFolder) -> None:
+        self._folder, self._pid = folder, os.getpid()
+        self._lock = RLock()
+        self._watching, self._waiting_for_gpu = ExitStack(), ExitStack()
+        self._budget: Budget | None = None  # From when it runs.
+        self._notes = b""
+
+    def start(self) -> None:
+        give_way()
+        if program_has_profiler():
+            self._notes = notice("profiler", _GAVE_WAY)
+            return
+        OwnProfiler.current, autograd = self, torch.autograd
+        for module, name in (
+            (autograd, "_prepare_profiler"),
+            (autograd, "_enable_profiler"),
+            (autograd.profiler, "_prepare_profiler"),
+            (autograd.profiler, "_enable_profiler"),
+            (vars(autograd).get("profiler_legacy"), "_enable_profiler_legacy"),
+        ):
+            patch = patched(module, name, _giving_way, _EVENTS)
+            if module is not None and not self._watching.enter_context(patch):
+                self._step_aside()
+                return
+        self._watching.enter_context(signals.stepped.connected(self._on_step))
+        if not devices.driver_is_untouched():
+            self._begin()
+            return
+        self._watching.enter_context(self._waiting_for_gpu)
+        for module in devices.modules().values():
+            patch = patched(module, "_lazy_init", self._then_begin, "the GPU's events")
+            self._waiting_for_gpu.enter_context(patch)
+
+    def step(self) -> None:
+        """It hears of all steps, the optimizers' too, through `signals.stepped`."""
+
+    def last_notes(self) -> bytes:
+        """For the end of the spool."""
+        if OwnProfiler.current is self:
+            self._note_muting()
+            if self._budget is None:
+                self._notes += notice("profiler", _NEVER_STARTED)
+        return self._notes
+
+    def stop(self) -> None:
+        # In a forked child the parent's session is left alone until another needs the room.
+        if self._pid == os.getpid() or self._budget is None:
+            self._end()
+
+    def make_room(self) -> None:
+        if self._pid == os.getpid():
+            self._note_muting()
+            self._notes += notice("profiler", _GAVE_WAY)
+            self._end()
+        else:
+            self._step_aside()
+            # The parent's events stayed behind the gate, so this stop has none to work through.
+            _kineto._enable_profiler(*_settings([]))
+            _kineto._disable_profiler()
+
+    def _then_begin(self, initialise: Callable[[], None]) -> Callable[[], None]:
+        @functools.wraps(initialise)
+        def wrapper() -> None:
+            initialise()
+            if devices.in_use():
+                self._begin()
+
+        return wrapper
+
+    def _on_step(self, optimizer: int | None) -> None:
+        if self._pid != os.getpid():
+            return
+        if self._budget is None and optimizer is not None:
+            self._begin()  # backward() has counted the GPUs by now, which starts the driver.
+        if self._budget is not None:
+            self._budget.on_step(optimizer)
+
+    def _begin(self) -> None:
+        with self._lock, own_work(), contained(_EVENTS):
+            if OwnProfiler.current is not self or self._budget is not None:
+                return
+            self._waiting_for_gpu.close()
+            try:
+                config, activities = _settings(devices.in_use())
+                prepare = functools.partial(_kineto._prepare_profiler, config, activities)
+                enable = functools.partial(_kineto._enable_profiler, config, activities)
+                on_cuda = torch.profiler.ProfilerActivity.CUDA in activities
+                self._budget = Budget()
+                native.start_profiler(
+                    prepare, enable, _kineto._disable_profiler, SET_UP_OPS, on_cuda
+                )
+            except BaseException:
+                self._end()
+                raise
+            _describe_job()
+
+    def _note_muting(self) -> None:
+        switches, tid = native.profiler_switches(), threading.get_native_id()
+        for began, ended in zip(switches[::2], [*switches[1::2], native.ticks()], strict=False):
+            self._notes += note("muted", tid=tid, began=began, ended=ended)
+        if switches:
+            self._notes += notice("profiler_budget", _MUTED)
+            notify(_MUTED)
+
+    def _end(self) -> None:
+        if self._pid != os.getpid():
+            self._step_aside()
+            return
+        with self._lock:
+            if OwnProfiler.current is not self:
+                return
+            path = self._folder.next_torch_trace()
+            try:
+                with contained(_EVENTS):
+                    _describe_job()
+            finally:
+                self._export(path)
+
+    def _export(self, path: Path) -> None:
+        try:
+            with contained(_EVENTS):
+                if native.stop_profiler(_kineto._disable_profiler, str(path)):
+                    check_export(self._folder, path)
+        finally:
+            self._step_aside()
+
+    def _step_aside(self) -> None:
+        if OwnProfiler.current is self:
+            OwnProfiler.current = None
+        self._watching.close()
+
+
+def _settings(device_kinds: list[str]) -> tuple[Any, set[Any]]:
+    kinds = torch.profiler.ProfilerActivity
+    activities = {getattr(kinds, kind.upper()) for kind in device_kinds}
+    if activities:  # Asking counts the GPUs.
+        activities &= _kineto._supported_activities()
+    return torch.autograd.profiler.profile(use_kineto=True).config(), {kinds.CPU, *activities}
+
+
+def _describe_job() -> None:
+    """As torch.profiler does, for the tools that read its traces."""
+    profile: Any = torch.profiler.profile
+    if native.ops_recorded() and (job := profile._get_distributed_info(None)):
+        _kineto._add_metadata_json("distributedInfo", json.dumps(job, default=int))
+
+
+def check_export(folder: SpoolFolder, path: Path) -> bool:
+    """torch says nothing when its export fails. What it left is removed, to leave room for the
+    rest of the trace."""
+    with ignoring(OSError), path.open("rb") as file:
+        file.seek(max(path.stat().st_size - 4096, 0))
+        if b'"traceName"' in (tail := file.read()) and tail.rstrip().endswith(b"}"):
+            return True
+    for remnant in path.parent.glob(f"{path.name}*"):
+        remnant.unlink(missing_ok=True)
+    message = f"torch could not write its events to {folder.path.parent}, whose disk may be full."
+    notify(f"{message} The trace has the GIL without them.")
+    with ignoring(OSError):
+        folder.update(lost=message)
+    return False
+
+
+def _giving_way(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        give_way()
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+def give_way() -> None:
+    """Ends gilmon's own profiler, if it runs, so that another can start."""
+    if (current := OwnProfiler.current) is not None:
+        with own_work(), contained(_EVENTS):
+            current.make_room()
+
+
+def program_has_profiler() -> bool:
+    """On any thread. While a schedule warms up, torch's own flags are still off."""
+    profiler: Any = torch.autograd.profiler
+    if torch.autograd._profiler_enabled() or getattr(profiler, "_is_profiler_enabled", False):
+        return True
+    kinds = [profiler.profile]
+    for known in kinds:
+        kinds.extend(known.__subclasses__())
+    found = [other for other in gc.get_referrers(*kinds) if type(other) in kinds]
+    if gc.get_freeze_count():
+        found += (other for known in kinds for other in native.frozen_instances(known))
+    return any(getattr(other, "entered", False) and other.kineto_results is None for other in found)
