@@ -9,6 +9,7 @@ demo: .venv/gilmon
 	$(BIN)/python examples/train.py
 
 test: .venv/tools
+	$(BIN)/python -m compileall -q gilmon
 	$(BIN)/python -m pytest $(ARGS)
 
 lint: .venv/tools

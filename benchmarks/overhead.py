@@ -56,21 +56,17 @@ def endings(count: int) -> list[list[float]]:
     small transformer steps."""
     import torch
 
-    spent = [0.0]
+    from gilmon.record.core import native
 
-    def timing(method: Any) -> Any:
-        def timed(*arguments: Any) -> Any:
-            spent[0] -= time.perf_counter()
-            result = method(*arguments)
-            spent[0] += time.perf_counter()
-            return result
+    spent, stop = [0.0], native.stop_profiler
 
-        return timed
+    def timed(*arguments: Any) -> bool:
+        spent[0] -= time.perf_counter()
+        stopped = stop(*arguments)
+        spent[0] += time.perf_counter()
+        return stopped
 
-    for name in ("stop_trace", "export_chrome_trace"):
-        setattr(torch.profiler.profile, name, timing(getattr(torch.profiler.profile, name)))
-    # gilmon sets this to None when it is done, and torch's destructors then run.
-    torch.profiler.profile.__setattr__ = timing(object.__setattr__)  # type: ignore[method-assign]
+    vars(native)["stop_profiler"] = timed
     model, results = torch.nn.TransformerEncoderLayer(32, 2, 64), []
     for _ in range(count):
         with gilmon.trace() as t:

@@ -12,8 +12,8 @@ from benchmarks import workloads
 from benchmarks.harness import Rows, apart, python
 
 
-def _peak_mib() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+def _peak_mib(whose: int = resource.RUSAGE_SELF) -> float:
+    return resource.getrusage(whose).ru_maxrss / 1024
 
 
 def record_events(millions: int, threads: int) -> list[float]:
@@ -22,17 +22,24 @@ def record_events(millions: int, threads: int) -> list[float]:
             workloads.writes(threads)
         recording, began = _peak_mib(), time.perf_counter()
     seconds, dropped = time.perf_counter() - began, t.report().to_dict()["dropped_events"]
-    return [recording, seconds, _peak_mib(), t.path.stat().st_size / 1e6, dropped]
+    writer = _peak_mib(resource.RUSAGE_CHILDREN)
+    return [recording, seconds, writer, t.path.stat().st_size / 1e6, dropped]
 
 
-def tiny_ops(millions: int) -> list[float]:
+def tiny_ops(in_a_step: int) -> list[float]:
+    """Three million of them. Returns the memory added, the longest op or `step()`, and the time
+    that `stop()` takes."""
     import torch
 
-    x, before = torch.ones(8), _peak_mib()
-    with gilmon.trace():
-        for _ in range(millions * 10**6):
+    x, before, longest = torch.ones(8), _peak_mib(), 0.0
+    with gilmon.trace() as t:
+        for count in range(1, 3 * 10**6):
+            began = time.perf_counter()
             x.add_(1)
-    return [_peak_mib() - before]
+            if in_a_step and count % in_a_step == 0:
+                t.step()
+            longest = max(longest, time.perf_counter() - began)
+    return [_peak_mib() - before, longest, time.perf_counter() - began]
 
 
 def simulate_ranks(counts: list[int]) -> list[int]:
@@ -67,7 +74,14 @@ def simulate_ranks(counts: list[int]) -> list[int]:
 
 
 def run(folder: Path) -> Rows:
-    yield "Events", "Peak while recording", "Writing the trace", "Peak then", "File", "Dropped"
+    yield (
+        "Events",
+        "Peak while recording",
+        "Writing the trace",
+        "The writer's peak",
+        "File",
+        "Dropped",
+    )
     for threads in (1, 4):
         for millions in (5, 50):
             during, seconds, peak, size, dropped = apart(
@@ -75,9 +89,15 @@ def run(folder: Path) -> Rows:
             ).json
             figures = f"{during:.0f} MiB", f"{seconds:.1f} s", f"{peak:.0f} MiB", f"{size:.0f} MB"
             yield f"{millions} million, {threads} thread(s)", *figures, str(dropped)
-    for millions in (1, 10):
-        added = apart(folder, tiny_ops, millions).json[0]
-        yield f"{millions} million tiny ops, default profiler", f"{added:.0f} MiB added"
+    for in_a_step in (0, 1000, 300_000):
+        added, longest, stop = apart(folder, tiny_ops, in_a_step).json
+        figures = (
+            f"{added:.0f} MiB added",
+            f"{1e3 * longest:.1f} ms at most",
+            f"{stop:.1f} s to stop",
+            "",
+        )
+        yield f"Default profiler, {in_a_step:,} tiny ops in a step", *figures
     for count in apart(folder, simulate_ranks, [102, 1024]).json:
         for title, options in (("stored summaries", []), ("from the events", ["--victim", "Main"])):
             outcome = python(folder, "-m", "gilmon", "report", f"ranks-{count}", *options)

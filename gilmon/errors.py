@@ -54,6 +54,8 @@ def _code_of(handler: object) -> object:
 
 def _was_given_its_caller(frame: FrameType) -> bool:
     """As a handler is. This finds one that has removed itself before it raised."""
+    if str(frame.f_globals.get("__name__")).startswith("gilmon."):
+        return False  # Its locals hold the error, and a copy of them would keep every frame alive.
     values = [v for x in frame.f_locals.values() for v in (x if type(x) is tuple else (x,))]
     return frame.f_back is not None and any(value is frame.f_back for value in values)
 

@@ -26,7 +26,11 @@ T = TypeVar("T")
 
 
 def load_job(paths: Iterable[str | os.PathLike[str]], victim: str | None, workers: bool) -> Job:
-    sources, selection = find_sources(paths), Selection(victim, workers)
+    return load_sources(find_sources(paths), victim, workers)
+
+
+def load_sources(sources: list[Source], victim: str | None, workers: bool) -> Job:
+    selection = Selection(victim, workers)
     summaries: list[RankSummary] = []
     findings: list[Finding] = []
     errors: list[GilmonError] = []

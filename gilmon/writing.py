@@ -24,8 +24,10 @@ def _say(**reply: object) -> None:
         print(json.dumps(reply), flush=True)
 
 
-def finish(folder: str, path: str, ended_ns: int, is_whole: bool, is_exiting: bool) -> Any:
-    """Turns a recording that has ended into its trace. None if it had to stay where it is.
+def finish(
+    folder: str, path: str, ended_ns: int, is_whole: bool, is_exiting: bool
+) -> dict[str, Any]:
+    """Turns a finished recording into its trace, or else says where it is `kept`.
 
     `is_whole` is false if the disk cut it short, of which the user has been warned.
     """
@@ -38,12 +40,11 @@ def finish(folder: str, path: str, ended_ns: int, is_whole: bool, is_exiting: bo
             notice=f"{path} was not written: its recording, in {folder}, was deleted during the "
             "run."
         )
-        return None
+        return {"kept": folder}
     with contextlib.suppress(OSError):
         spool.update(target=target.name)
     if not is_whole and target.exists():
-        _keep(spool)
-        return None
+        return {"kept": str(_keep(spool))}
     _wait_for_children(spool, ended_ns)
     began_ns = spool.began_ns
     elsewhere = tagged(target, f"pid{spool.manifest().get('pid', os.getppid())}")
@@ -65,7 +66,7 @@ def finish(folder: str, path: str, ended_ns: int, is_whole: bool, is_exiting: bo
                 f"torch's events are in {kept}; `gilmon report` and `gilmon merge` read that "
                 "folder."
             )
-        return None
+        return {"kept": str(kept)}
     identity = file_identity(written)
     if written != target:
         _say(notice=f"another run wrote {target} meanwhile, so this trace is {written}.")

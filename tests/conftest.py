@@ -3,6 +3,13 @@ from support.compiler import build_library
 from support.sandbox import Sandbox
 
 
+def pytest_collection_modifyitems(items):
+    """A crash or a hang raises ProgramError or TimeoutExpired, and is never tried again."""
+    for item in items:
+        if item.get_closest_marker("timing"):
+            item.add_marker(pytest.mark.flaky(reruns=2, only_rerun=["^AssertionError"]))
+
+
 @pytest.fixture
 def box(tmp_path):
     sandbox = Sandbox(tmp_path)

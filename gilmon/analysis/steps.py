@@ -81,6 +81,6 @@ def training_threads(rank: Rank, steps: Spans) -> Mask:
     # torch do not name theirs, and Python knows them only by the kernel's name.
     threads = rank.processes[0].threads
     for index in np.unique(on_threads(rank, backward).thread).tolist():
-        training[index] |= threads[index].name == threads[index].kernel_name
+        training[index] |= threads[index].kernel_name in ("", threads[index].name)
     training[steps.thread] = True
     return training

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from gilmon.errors import UnreadableError, reason_of
+from gilmon.errors import UnreadableError, pass_on_interruption, reason_of
 from gilmon.formats import events
 from gilmon.formats.byte_stream import read_blocks
 from gilmon.formats.columns import args_decoder
@@ -56,6 +56,7 @@ def reading(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        pass_on_interruption(error)
         raise UnreadableError(path, reason_of(error)) from error
 
 

@@ -10,7 +10,7 @@ import msgspec
 from google.protobuf.message import DecodeError
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace, TrackEvent
 
-from gilmon.errors import UnreadableError
+from gilmon.errors import UnreadableError, pass_on_interruption
 from gilmon.formats import events
 from gilmon.formats.byte_stream import read_blocks
 from gilmon.formats.json_stream import MAX_PIECE_BYTES
@@ -59,7 +59,8 @@ class PerfettoTrace:
                         raise DecodeError
                     text = msgspec.json.encode(list(translator.translate(packets)))[1:-1]
                     yield events.Batch(text, events.decode_events(text, events.Event))
-            except (DecodeError, ValueError, RecursionError):
+            except (DecodeError, ValueError, RecursionError) as error:
+                pass_on_interruption(error)
                 raise UnreadableError(self.path, "it is not a trace, or is damaged") from None
         self.truncated = bool(pending) or any(translator.begun.values())
         self.header = translator.header | {events.BASE_KEY: translator.base_ns or 0}

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from gilmon.errors import GilmonError, UnreadableError, reason_of
+from gilmon.errors import GilmonError, UnreadableError, pass_on_interruption, reason_of
 from gilmon.formats.paths import SUFFIXES, split_suffix
 from gilmon.formats.spool_folder import SpoolFolder
 
@@ -35,6 +35,7 @@ def find_sources(paths: Iterable[str | os.PathLike[str]]) -> list[Source]:
         try:
             found = _find(path)
         except (OSError, ValueError) as error:
+            pass_on_interruption(error)
             raise UnreadableError(path, reason_of(error)) from error
         for source in found:
             where = source.location

@@ -119,18 +119,19 @@ class _Family:
             stack.enter_context(patched(os, "_exit", leaving_first, _CHILDREN))
             self._as_child = stack.pop_all()
 
-    def leave_folder(self, folder: SpoolFolder) -> bool:
-        """True if this process was the last in it, as a daemon is, and so has written the trace."""
+    def leave_folder(self, folder: SpoolFolder) -> Any:
+        """If this process is the last in it, as a daemon is, it has the trace written, and returns
+        the writer's result."""
         if (own := self._accepted.pop(folder, None)) is None:
-            return False
+            return {}
         own.close()
         if not self._is_plain_fork or not folder.is_orphaned():
-            return False
+            return {}
         if set(folder.running_forks()) - {os.getpid()}:
-            return False
+            return {}
         with ignoring(OSError):
             folder.update(is_orphaned=True, last_pid=os.getpid())
-        return writer.finish(folder, folder.target, time.time_ns(), True, True) is not None
+        return writer.finish(folder, folder.target, time.time_ns(), is_whole=True, is_exiting=True)
 
     def leave(self) -> None:
         with self._as_child:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.util
+import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import ModuleSpec
@@ -37,16 +38,25 @@ def patched(owner: Any, name: str, wrap: Callable[[Any], Any], loss: str) -> Ite
                 setattr(owner, name, original)
 
 
+class _StandIn(functools.partial[Any]):
+    """Like a built-in function, and unlike one of Python's, it is no method in a class."""
+
+    def __get__(self, *_: object) -> Any:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, (self.args, 0)  # It is pickled as the function that it wraps.
+
+
 def preceded(hook: Callable[..., None], loss: str) -> Callable[[Any], Any]:
-    """A `wrap` that shows `hook` the positional arguments of each call first."""
+    """A `wrap` for a built-in function, which shows `hook` the arguments of each call first."""
 
     def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with contained(loss):
             hook(*args)
         return function(*args, **kwargs)
 
-    # Like a built-in function, and unlike one of Python's, a partial is no method in a class.
-    return lambda function: functools.update_wrapper(functools.partial(call, function), function)
+    return lambda function: functools.update_wrapper(_StandIn(call, function), function)
 
 
 class _ImportWatcher:

@@ -45,10 +45,11 @@ class Session:
         native.capabilities()  # Fails before anything is made, where there is no native core.
         self.target = self.path = prepare_output(options.path)
         self.rank: ranks.RankInfo | None = None
-        # Once the trace is written: its summary, and what tells the file from a later one.
+        # Once it has ended: its summary and what tells its file from a later one, or else the
+        # folder in which its recording is kept.
         self.summary: bytes | None = None
         self.identity: list[int] | None = None
-        self.has_ended = False
+        self.kept: Path | None = None
         self._options, self._pid = options, os.getpid()
         self._profiler: OwnProfiler | GivenProfiler | None = None
         self._spooling: Spooling | None = None
@@ -59,6 +60,10 @@ class Session:
     @property
     def is_running(self) -> bool:
         return self._running is not None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.summary is not None or self.kept is not None
 
     @property
     def job_rank(self) -> ranks.RankInfo | None:
@@ -116,20 +121,24 @@ class Session:
         running, self._running = self._running, None
         if running is None:
             if self._pid != os.getpid() and not self.has_ended:
-                self.has_ended = family.leave_folder(self._folder)
+                self._note_result(family.leave_folder(self._folder))
             return
         ended_ns = time.time_ns()
         try:
             running.close()
         finally:
-            self.has_ended = True
+            self.kept = self._folder.path
             with own_work():
-                written = writer.finish(
+                result = writer.finish(
                     self._folder, self.path, ended_ns, self._is_whole, is_exiting
                 )
-            if written is not None:
-                self.path, self.identity = Path(written["path"]), written["identity"]
-                self.summary = base64.b64decode(written["summary"])
+            self._note_result(result)
+
+    def _note_result(self, result: dict[str, Any]) -> None:
+        self.kept = Path(result["kept"]) if "kept" in result else None
+        if "path" in result:
+            self.path, self.identity = Path(result["path"]), result["identity"]
+            self.summary = base64.b64decode(result["summary"])
 
     def _stop_at_exit(self) -> None:
         self.stop(is_exiting=True)

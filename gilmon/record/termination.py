@@ -8,6 +8,7 @@ SIGTERM dies at once, as it would untraced, and leaves its recording.
 import contextlib
 import os
 import signal
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
@@ -38,5 +39,7 @@ def watched(stop_all: Callable[[], None]) -> Iterator[None]:
             )
             senders.enter_context(patched(os, "kill", preceded(before_kill, _LOSS), _LOSS))
 
-    with ExitStack() as senders, patched(signal, "signal", preceded(before_signal, _LOSS), _LOSS):
+    # Not signal.signal itself, which programs import by name and pickle as a pool's initializer.
+    setter = patched(sys.modules["_signal"], "signal", preceded(before_signal, _LOSS), _LOSS)
+    with ExitStack() as senders, setter:
         yield

@@ -15,7 +15,7 @@ from gilmon.messages import notify
 from gilmon.record import ranks
 from gilmon.record.arguments import positive
 from gilmon.record.session import Options, Session
-from gilmon.report import Report, load
+from gilmon.report import Report
 
 
 class trace:  # noqa: N801
@@ -121,15 +121,19 @@ class trace:  # noqa: N801
 
     def report(self, *, victim: str | None = None, workers: bool = False) -> Report:
         """The report of the finished trace. See `gilmon.load` for the arguments."""
-        session = self._ended_session()
-        if session.identity is None or session.identity == file_identity(session.path):
-            return load(session.path, victim=victim, workers=workers)
-        if victim is not None or workers:
-            raise GilmonError(
-                f"{session.path} has been replaced or removed since this trace wrote it."
-            )
-        from gilmon.loading import build_job, decode_summaries
+        from gilmon.formats.sources import Source
+        from gilmon.loading import build_job, decode_summaries, load_job, load_sources
 
+        session = self._ended_session()
+        if session.kept is not None:
+            # An interrupted `stop()` has not heard that the recording became a file.
+            where = session.kept if session.kept.exists() else session.path
+            return Report(load_job([where], victim, workers))
+        if session.identity == file_identity(session.path):
+            # Not by its path, which also stands for the recording of a job that still runs.
+            return Report(load_sources([Source(session.path)], victim, workers))
+        if victim is not None or workers:
+            raise GilmonError(f"{session.path} has been replaced or removed since it was written.")
         return Report(build_job(decode_summaries(session.summary), []))
 
     def job_report(self, *, timeout: float = 60.0) -> Report | None:

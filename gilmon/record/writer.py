@@ -7,6 +7,7 @@ the program controls.
 import json
 import os
 import posix  # Not os's functions, which gevent and eventlet replace with some for one thread only.
+import signal
 import sys
 from pathlib import Path
 from typing import Any
@@ -59,7 +60,7 @@ def finish(folder: SpoolFolder, path: Path, ended_ns: int, is_whole: bool, is_ex
             f"{path.name} was not written ({reason_of(error)}). The recording is in "
             f"{folder.path}; `gilmon report` and `gilmon merge` read that folder."
         )
-        return None
+        return {"kept": str(folder.path)}
 
 
 def _interpreter() -> str:
@@ -90,7 +91,8 @@ def _spawn(request: str, output: int) -> int:
             ],
             # A signal to the program's process group must not lose the trace.
             setpgroup=0,
-            setsigmask=(),
+            # In the background, drawing its progress bar could otherwise suspend it.
+            setsigmask=[signal.SIGTTOU],
         )
     except OSError as error:
         pass_on_interruption(error)

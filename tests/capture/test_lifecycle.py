@@ -6,35 +6,13 @@ import signal
 import pytest
 from support import reports
 from support.compiler import build_library
-from support.sandbox import ROOT
+from support.sandbox import PROGRAMS, ROOT
 
 
-def test_after_stop_the_interpreter_is_as_it_was(box):
-    result = box.run("""
-        import gc, multiprocessing.process, warnings
-        def state():
-            status = open("/proc/self/status").read().split("\\n")
-            maps = [line.split() for line in open("/proc/self/maps") if "python" in line.split("/")[-1]]
-            return repr([
-                [line for line in status if line.startswith(("Threads", "Sig")) and "SigQ" not in line],
-                os.listdir("/proc/self/fd"), maps, open("/proc/self/timers").read() if os.path.exists("/proc/self/timers") else "",
-                gc.callbacks, sys.meta_path, sys.getprofile(), warnings.filters, os._exit, dict(os.environ),
-                dict(vars(threading.Thread)), dict(vars(multiprocessing.process.BaseProcess)),
-            ])
-        def trace():
-            with gilmon.trace(calls=True, hang_after=9), gilmon.monitor():
-                gilmon.listen(print)
-                gilmon.listen(lambda *_: None)
-                stall(lambda: busy(0.02))
-                gilmon.listen(None)
-            time.sleep(0.1)
-        trace()
-        before = state()
-        trace()
-        say([before, state()])
-    """)
-    before, after = result.json
-    assert before == after
+def test_after_the_first_trace_the_interpreter_is_as_it_was(box):
+    during, after = box.python(PROGRAMS / "portrait.py").json
+    assert {"threading.Thread.name", "gc.callbacks", "threads"} <= set(during)
+    assert after == []
     assert box.files() == ["trace.json"]
 
 

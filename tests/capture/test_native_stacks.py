@@ -1,6 +1,7 @@
 """Native stacks are right, and taking them harms nothing."""
 
 import platform
+import shutil
 import subprocess
 
 import pytest
@@ -108,19 +109,19 @@ def test_without_process_vm_readv_it_degrades_and_says_so(box, misbehaving):
 
 def test_without_the_syscall_file_it_still_knows_a_blocked_holder(box, misbehaving):
     result = box.run("""
-        import numpy, tempfile
+        import tempfile
         folder = tempfile.mkdtemp()
-        with gilmon.trace(f"{folder}/warm-up.json", profiler=None) as t:
-            stall(int)
-        t.report().to_dict()  # Imports all that is needed while it can still be read.
+        with gilmon.trace(f"{folder}/warm-up.json"):
+            pass  # Imports all that recording needs while it can still be read.
         if os.geteuid() == 0:
             os.chown(folder, 65534, 65534)
             os.setuid(65534)
         assert holding.prctl(4, 0, 0, 0, 0) == 0  # PR_SET_DUMPABLE, as a setuid program has it.
-        with gilmon.trace(f"{folder}/trace.json", profiler=None) as t:
+        with gilmon.trace(f"{folder}/trace.json", profiler=None):
             stall(lambda: holding.usleep(30_000), 4)
-        say(t.report(victim="victim").to_dict())
-        import shutil; shutil.rmtree(folder)
+        say(folder)
     """)
-    assert result.json["holders"][0]["cause"] == "blocked"
-    assert "syscall is unreadable" in reports.message(result.json, "degraded")
+    report = box.report(f"{result.json}/trace.json", "--victim", "victim")
+    shutil.rmtree(result.json)
+    assert report["holders"][0]["cause"] == "blocked"
+    assert "syscall is unreadable" in reports.message(report, "degraded")

@@ -1,4 +1,4 @@
-"""Whatever is done to a file, reading it gives a report or a GilmonError."""
+"""Whatever is done to a file, reading it gives a report or a GilmonError, and mild damage is read."""
 
 import contextlib
 import json
@@ -76,16 +76,37 @@ def use(path, scratch):
 
 
 @pytest.mark.parametrize("name", ["v1.json", "v1.pftrace", "v1-killed.json.spool-1/main.gil"])
+def test_damaged_bytes(tmp_path, name):
+    shutil.copytree(DATA, tmp_path / "data")
+    were_read = []
+
+    @fuzzing
+    @given(edits=edits)
+    def damage(edits):
+        data = bytearray((DATA / name).read_bytes())
+        for position, removed, inserted, overwrite in edits:
+            start = position % len(data)
+            data[start : start + (len(inserted) if overwrite else removed)] = inserted
+        (tmp_path / "data" / name).write_bytes(data)
+        was_read = use(tmp_path / "data" / name.partition("/")[0], tmp_path)
+        were_read.extend([was_read] * (data != (DATA / name).read_bytes()))
+
+    damage()
+    assert any(were_read)
+    assert not all(were_read)
+
+
 @fuzzing
-@given(edits=edits)
-def test_damaged_bytes(tmp_path, name, edits):
-    data = bytearray((DATA / name).read_bytes())
-    for position, removed, inserted, overwrite in edits:
-        start = position % len(data)
-        data[start : start + (len(inserted) if overwrite else removed)] = inserted
-    shutil.copytree(DATA, tmp_path / "data", dirs_exist_ok=True)
-    (tmp_path / "data" / name).write_bytes(data)
-    use(tmp_path / "data" / name.partition("/")[0], tmp_path)
+@given(st.data())
+def test_a_wrong_value_in_one_of_the_slices_never_costs_the_rest(tmp_path, data):
+    trace = json.loads((DATA / "v1.json").read_bytes())
+    waits = [event for event in trace["traceEvents"] if event["name"] == "GIL wait"]
+    container, key = data.draw(st.sampled_from([spot for wait in waits for spot in places(wait)]))
+    container[key] = data.draw(values)
+    (tmp_path / "t.json").write_text(json.dumps(trace))
+    assert use(tmp_path / "t.json", tmp_path)
+    holders = gilmon.load(tmp_path / "t.json", victim="victim").to_dict()["holders"]
+    assert "worker" in [holder["thread"] for holder in holders]
 
 
 def places(value):
@@ -95,16 +116,22 @@ def places(value):
             yield from places(value[key])
 
 
-@fuzzing
-@given(st.lists(st.tuples(st.integers(0, 10**6), values), min_size=1, max_size=4))
-def test_wrong_values(tmp_path, changes):
-    trace = json.loads((DATA / "v1.json").read_bytes())
-    spots = list(places(trace))
-    for position, value in changes:
-        container, key = spots[position % len(spots)]
-        container[key] = value
-    (tmp_path / "t.json").write_text(json.dumps(trace))
-    use(tmp_path / "t.json", tmp_path)
+def test_wrong_values(tmp_path):
+    were_read = []
+
+    @fuzzing
+    @given(st.lists(st.tuples(st.integers(0, 10**6), values), min_size=1, max_size=4))
+    def damage(changes):
+        trace = json.loads((DATA / "v1.json").read_bytes())
+        spots = list(places(trace))
+        for position, value in changes:
+            container, key = spots[position % len(spots)]
+            container[key] = value
+        (tmp_path / "t.json").write_text(json.dumps(trace))
+        were_read.append(use(tmp_path / "t.json", tmp_path))
+
+    damage()
+    assert len(were_read) / 5 < sum(were_read) < len(were_read)
 
 
 @fuzzing

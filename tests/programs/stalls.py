@@ -190,10 +190,11 @@ def large_free(fixed):
     """The last reference goes away on a line that makes no call."""
     fill, size, kept = ctypes.CDLL(None).memset, 128 << 20, {}
 
-    reused = (ctypes.c_char * size)() if fixed else None
+    # Zeroed bytes come untouched from the kernel, so their page faults are taken without the GIL.
+    reused = bytes(size) if fixed else None
 
     def act():
-        kept[0] = reused if fixed else (ctypes.c_char * size)()
+        kept[0] = reused if fixed else bytes(size)
         fill(kept[0], 1, size)
         del kept[0]  # CULPRIT
 

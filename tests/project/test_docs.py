@@ -88,3 +88,12 @@ def test_the_reference_has_every_json_key(tmp_path):
         made_up.write(tmp_path / f"t.rank{rank}.json", process)
     for key in set(keys(gilmon.load(tmp_path).to_dict())):
         assert re.search(rf"`{key}(\[\])?`", REFERENCE), key
+
+
+def test_all_that_is_patched_is_listed_and_is_put_back(box):
+    during, after = box.python(PROGRAMS / "portrait.py", "torch").json
+    listed = PAGES["limits.md"].read_text().partition("## What gilmon patches")[2]
+    patched = set(during) - {"threads", "descriptors", "timers"}
+    assert len(patched) > 15
+    assert [name for name in patched if name.rpartition(".")[2] not in listed] == []
+    assert after == []

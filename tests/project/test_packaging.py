@@ -1,11 +1,13 @@
 """gilmon installs and runs outside the checkout."""
 
+import re
 import shutil
 import subprocess
 import sys
 import tarfile
 
 import pytest
+import tomllib
 from support.sandbox import ROOT
 
 BUILD_SECONDS = 900
@@ -93,3 +95,13 @@ def test_cibuildwheel_covers_every_supported_interpreter():
         f"cp3{minor}-manylinux_{cpu}" for minor in range(10, 16) for cpu in ("x86_64", "aarch64")
     }
     assert wanted <= set(builds.split())
+
+
+def test_the_oldest_releases_that_are_tested_are_the_oldest_that_are_allowed():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    declared = [*project["dependencies"], *project["optional-dependencies"]["torch"]]
+    allowed = dict(re.match(r"(\w+)>=([\d.]+)", entry).groups() for entry in declared)
+    tested = re.findall(
+        r"^(\w+)==(.*?)(?:\.0)?(?:\.\*)?$", (ROOT / "requirements/oldest.txt").read_text(), re.M
+    )
+    assert dict(tested) == allowed

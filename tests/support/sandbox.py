@@ -26,7 +26,7 @@ PRELUDE = (
 
 
 class ProgramError(Exception):
-    """Not an AssertionError, so that a crash is never tried again."""
+    """A crash or a hang. Not an AssertionError, so that it is never tried again."""
 
 
 @dataclass
@@ -115,8 +115,10 @@ class Sandbox:
     def wait_for(self, *names):
         deadline = time.monotonic() + TIMEOUT
         while not all((self / name).exists() for name in names):
-            assert time.monotonic() < deadline
-            assert self._started[-1].poll() is None, self._started[-1].communicate()
+            if time.monotonic() > deadline:
+                raise ProgramError(f"there is still no {names}")
+            if self._started[-1].poll() is not None:
+                raise ProgramError(f"it ended without {names}: {self._started[-1].communicate()}")
             time.sleep(0.02)
 
     def kill_all(self):

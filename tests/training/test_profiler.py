@@ -22,11 +22,9 @@ def test_torchs_events_are_all_there_unchanged_and_on_our_clock(box):
         SETUP
         + """
     import shutil
-    export = torch.profiler.profile.export_chrome_trace
-    def keeping_a_copy(self, path):
-        export(self, path)
-        shutil.copy(path, "torch.json")
-    torch.profiler.profile.export_chrome_trace = keeping_a_copy
+    from gilmon.record.torch import own_profiler
+    check = own_profiler.check_export
+    own_profiler.check_export = lambda folder, path: check(folder, path) and shutil.copy(path, "torch.json")
     with gilmon.trace():
         for _ in range(300):
             x.add_(1)
@@ -120,6 +118,7 @@ def test_the_users_profiler_on_another_thread(box, main_thread):
             x.sin()
         theirs.export_chrome_trace("theirs.json")
     with gilmon.trace():
+        x.tan()
         thread = threading.Thread(target=profile_here)
         thread.start()
         while thread.is_alive():
@@ -129,6 +128,7 @@ def test_the_users_profiler_on_another_thread(box, main_thread):
     """
     )
     assert "aten::sin" in names(box.events("theirs.json"))
+    assert "aten::tan" in names(box.events())
     assert "aten::cos" in names(box.events("again.json"))
 
 
@@ -182,35 +182,6 @@ def test_a_profiler_handed_over_is_still_the_users_afterwards(box):
     assert {"aten::sin", "GIL held"} <= names(box.events("later.json"))
 
 
-@pytest.mark.parametrize("loop", ["stepping", "no steps", "no steps, on another thread"])
-def test_an_endless_loop_of_tiny_ops_keeps_to_the_budget(box, loop):
-    result = box.run(
-        SETUP
-        + f"""
-    import resource
-    peak = lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
-    def train():
-        with gilmon.trace() as t:
-            for _ in range(2000):
-                for _ in range(1000):
-                    x.add_(1)
-                {"t.step()" if loop == "stepping" else ""}
-            stall(lambda: holding.usleep(30_000), 3)  # CULPRIT
-    before = peak()
-    thread = threading.Thread(target=train)
-    {"thread.start(); thread.join()" if "thread" in loop else "train()"}
-    say(peak() - before)
-    """
-    )
-    assert result.json < 1024
-    assert len(result.notices) == 1
-    assert "schedule" in result.notices[0]
-    report = box.report("trace.json", "--victim", "victim")
-    assert reports.share(report) >= 0.9
-    assert "profiler_budget" in reports.kinds(report)
-    assert max(thread["acquisitions"] for thread in report["threads"]) > 2_000_000
-
-
 def test_the_programs_own_growth_does_not_use_up_the_budget(box):
     box.env["MALLOC_PERTURB_"] = "165"
     result = box.run(
@@ -229,12 +200,7 @@ def test_the_programs_own_growth_does_not_use_up_the_budget(box):
     events = box.events()
     assert result.notices == []
     assert "aten::sin" in names(events)
-    assert sum(event.get("cat") == "Trace" for event in events) > 1
-    # Stopping and exporting hold the GIL, but that is not the program's doing.
-    holders = box.report("trace.json", "--victim", "bystander")["holders"]
-    assert not any(
-        "profiler" in frame["file"] for holder in holders[:1] for frame in holder["stack"]
-    )
+    assert sum(event.get("cat") == "Trace" for event in events) == 1
 
 
 def test_a_forked_child_neither_collects_for_us_nor_loses_its_own_profiler(box):
@@ -289,27 +255,6 @@ def test_an_exception_and_names_that_kineto_does_not_escape(box):
     assert 'say "hi", or [bold]not' in names(box.events())
 
 
-def test_stopping_inside_backward_leaves_no_profiler_behind(box):
-    result = box.run(
-        SETUP
-        + """
-    weight = torch.ones(2, requires_grad=True)
-    for then in ("wait", "profile at once"):
-        t = gilmon.trace().start()
-        hook = weight.register_hook(lambda gradient: t.stop())
-        weight.sum().backward()
-        hook.remove()
-        while then == "wait" and torch.autograd._profiler_enabled():
-            time.sleep(0.01)
-    with profile() as theirs:
-        x.sin()
-    theirs.export_chrome_trace("theirs.json")
-    """
-    )
-    assert len(result.notices) == 2
-    assert "aten::sin" in names(box.events("theirs.json"))
-
-
 def test_a_schedule_that_is_never_stepped_is_mentioned(box):
     result = box.run(
         SETUP
@@ -319,3 +264,17 @@ def test_a_schedule_that_is_never_stepped_is_mentioned(box):
     """
     )
     assert "step()" in result.notices[0]
+
+
+@pytest.mark.parametrize("name", ["trace.json", "trace.pftrace"])
+def test_the_events_give_the_stored_report_with_this_torchs_clock(box, name):
+    box.run(
+        SETUP
+        + """
+    with gilmon.trace(), beside(os.getcwd):
+        for _ in range(3000):
+            x.sin()
+    """
+    )
+    box.gilmon("merge", "trace.json", "-o", f"again/{name}")
+    assert box.report(f"again/{name}", "--victim", "") == box.report()

@@ -19,6 +19,10 @@ class Budget:
         self._ender: int | None = None
         self._has_marked_steps = False
 
+    @property
+    def has_stepped(self) -> bool:
+        return bool(self._ends)
+
     def on_step(self, optimizer: int | None) -> None:
         """`optimizer` is None where the program has marked the step itself."""
         if self._is_spent or not self._ends_step(optimizer):

@@ -125,6 +125,8 @@ class OwnProfiler:
         if self._budget is None and optimizer is not None:
             self._begin()  # backward() has counted the GPUs by now, which starts the driver.
         if self._budget is not None:
+            if not self._budget.has_stepped:
+                _describe_job()  # The group may be younger than the profiler, and gone by its end.
             self._budget.on_step(optimizer)
 
     def _begin(self) -> None:
@@ -163,7 +165,7 @@ class OwnProfiler:
                 return
             path = self._folder.next_torch_trace()
             try:
-                with contained(_EVENTS):
+                if self._budget is not None:
                     _describe_job()
             finally:
                 self._export(path)
@@ -193,8 +195,9 @@ def _settings(device_kinds: list[str]) -> tuple[Any, set[Any]]:
 def _describe_job() -> None:
     """As torch.profiler does, for the tools that read its traces."""
     profile: Any = torch.profiler.profile
-    if native.ops_recorded() and (job := profile._get_distributed_info(None)):
-        _kineto._add_metadata_json("distributedInfo", json.dumps(job, default=int))
+    with contained("torch's description of the process groups"):
+        if job := profile._get_distributed_info(None):
+            _kineto._add_metadata_json("distributedInfo", json.dumps(job, default=int))
 
 
 def check_export(folder: SpoolFolder, path: Path) -> bool:

@@ -1,0 +1,62 @@
+"""What would go wrong on a GPU, as far as a mock can show it. tests/gpu has the real thing."""
+
+import importlib.util
+from pathlib import Path
+
+import pytest
+from support import reports
+from support.compiler import NATIVE, build, build_library
+from support.sandbox import PROGRAMS
+
+MOCKED = PROGRAMS / "mocked_gpu.py"
+
+
+@pytest.mark.parametrize(
+    ("first_use", "activities"), [("gpu", ["CPU", "CUDA"]), ("optimizer", ["CPU"]), ("none", None)]
+)
+def test_the_profiler_waits_for_the_program_to_start_the_driver(box, first_use, activities):
+    touched = box.python(MOCKED, "first_use", first_use).json
+    names = {event["name"] for event in box.events()}
+    assert touched == (["program", activities] if activities else ["program"])
+    assert ("aten::cos" in names, "aten::sin" in names) == (False, bool(activities))
+    assert ("GPU's driver" in reports.message(box.report(), "profiler")) == (not activities)
+
+
+def test_kernels_are_muted_with_the_ops_and_nothing_is_synchronised(box):
+    cupti = build_library(box / "libcupti.so", "mock_cupti.cpp")
+    assert box.python(MOCKED, "muting", cupti).json == [[0, 1, 1, 1, 0], [["CPU", "CUDA"]]]
+
+
+@pytest.fixture(scope="module")
+def eight_devices(tmp_path_factory):
+    torch = Path(importlib.util.find_spec("torch").origin).parent
+    output = tmp_path_factory.mktemp("devices") / "libdevices.so"
+    flags = ["-std=c++20", "-O0", "-shared", "-fPIC", "-I", torch / "include"]
+    return build(output, *flags, NATIVE / "mock_devices.cpp", torch / "lib/libc10.so")
+
+
+@pytest.mark.parametrize("marks", ["steps", "no steps"])
+def test_autograds_idle_threads_dilute_no_share(box, eight_devices, marks):
+    box.python(MOCKED, "device_threads", eight_devices, marks)
+    report = box.report()
+    idle = [t for t in report["threads"] if t["victim"] and t["name"].startswith("pt_autograd")]
+    others = [t for t in report["threads"] if t["victim"] and t not in idle]
+    own_share = sum(t["waited_ms"] for t in others) / report["processes"][0]["duration_ms"]
+    assert len(idle) == 8
+    assert report["wait_percent"] >= 100 * own_share / len(others) - 0.01 > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "device", "waits_on_the_cpu"),
+    [
+        ("none", "cpu", True),
+        ("none", "gpu", False),
+        ("gloo", "gpu", True),
+        ("xccl", "cpu", False),
+        ("cpu:gloo,cuda:nccl", "gpu", False),
+    ],
+)
+def test_only_gloo_is_taken_for_gloo(box, name, device, waits_on_the_cpu):
+    box.python(MOCKED, "backend", name, device)
+    (process,) = (e for e in box.events("trace.rank0.json") if e["name"] == "gilmon_process")
+    assert (process["args"]["facts"]["backend"] == "gloo") == waits_on_the_cpu
