@@ -3,6 +3,7 @@ or the process killed, by the end."""
 
 import contextlib
 import functools
+import os
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -20,6 +21,12 @@ def announce(tid: int | None, name: object, is_new: bool = False) -> None:
         native.name_thread(tid, str(name).encode(errors="replace"), is_new)
 
 
+def _tid_of(thread: threading.Thread) -> int | None:
+    """eventlet's threads have no id of their own."""
+    is_main = thread is threading.main_thread()
+    return getattr(thread, "native_id", os.getpid() if is_main else None)
+
+
 def _announce_running() -> None:
     # Under gevent, greenlets share the id of their thread, which was listed before them.
     threads = [t for t in threading.enumerate() if not isinstance(t, threading._DummyThread)]
@@ -27,7 +34,7 @@ def _announce_running() -> None:
         with contained(_NAMES):
             # In the child of a fork, older Pythons still have the parent's id.
             is_caller = thread.ident == threading.get_ident()
-            announce(threading.get_native_id() if is_caller else thread.native_id, thread.name)
+            announce(threading.get_native_id() if is_caller else _tid_of(thread), thread.name)
 
 
 def _announcing_start(set_native_id: Callable[[Any], None]) -> Callable[[Any], None]:
@@ -48,11 +55,9 @@ def _announcing_rename(name: Any) -> Any:
         name.fset(thread, value)
         with contained(_NAMES):
             # The id of a thread that has ended may be another's by now.
-            owners = (
-                other for other in threading.enumerate() if other.native_id == thread.native_id
-            )
-            if next(owners, None) is thread:
-                announce(thread.native_id, value)
+            tid = _tid_of(thread)
+            if next((t for t in threading.enumerate() if _tid_of(t) == tid), None) is thread:
+                announce(tid, value)
 
     return name.setter(rename)
 
