@@ -5,6 +5,7 @@ import contextlib
 import functools
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,6 +15,8 @@ from gilmon.record.faults import contained
 from gilmon.record.patches import patched
 
 _NAMES = "the names of threads"
+# Whose each id is now. A greenlet, or a thread that has ended, must not rename another.
+_threads: weakref.WeakValueDictionary[int, threading.Thread] = weakref.WeakValueDictionary()
 
 
 def announce(tid: int | None, name: object, is_new: bool = False) -> None:
@@ -21,10 +24,10 @@ def announce(tid: int | None, name: object, is_new: bool = False) -> None:
         native.name_thread(tid, str(name).encode(errors="replace"), is_new)
 
 
-def _tid_of(thread: threading.Thread) -> int | None:
-    """eventlet's threads have no id of their own."""
-    is_main = thread is threading.main_thread()
-    return getattr(thread, "native_id", os.getpid() if is_main else None)
+def _adopt(tid: int | None, thread: threading.Thread, is_new: bool = False) -> None:
+    if tid is not None:
+        _threads[tid] = thread
+        announce(tid, thread.name, is_new)
 
 
 def _announce_running() -> None:
@@ -32,9 +35,15 @@ def _announce_running() -> None:
     threads = [t for t in threading.enumerate() if not isinstance(t, threading._DummyThread)]
     for thread in reversed(threads):
         with contained(_NAMES):
-            # In the child of a fork, older Pythons still have the parent's id.
+            # In the child of a fork, older Pythons still have the parent's id. eventlet's main
+            # thread has none.
             is_caller = thread.ident == threading.get_ident()
-            announce(threading.get_native_id() if is_caller else _tid_of(thread), thread.name)
+            tid = (
+                threading.get_native_id()
+                if is_caller
+                else getattr(thread, "native_id", os.getpid())
+            )
+            _adopt(tid, thread)
 
 
 def _announcing_start(set_native_id: Callable[[Any], None]) -> Callable[[Any], None]:
@@ -45,7 +54,7 @@ def _announcing_start(set_native_id: Callable[[Any], None]) -> Callable[[Any], N
             is_greenlet = threading.get_ident() != native.thread_ident()
             if not is_greenlet and not isinstance(thread, threading._DummyThread):
                 signals.thread_started.emit()
-                announce(thread.native_id, thread.name, thread is not threading.main_thread())
+                _adopt(thread.native_id, thread, thread is not threading.main_thread())
 
     return wrapper
 
@@ -54,9 +63,8 @@ def _announcing_rename(name: Any) -> Any:
     def rename(thread: threading.Thread, value: str) -> None:
         name.fset(thread, value)
         with contained(_NAMES):
-            # The id of a thread that has ended may be another's by now.
-            tid = _tid_of(thread)
-            if next((t for t in threading.enumerate() if _tid_of(t) == tid), None) is thread:
+            tid = getattr(thread, "native_id", None)
+            if tid is not None and _threads.get(tid) is thread:
                 announce(tid, value)
 
     return name.setter(rename)

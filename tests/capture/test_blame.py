@@ -25,6 +25,7 @@ def stalls(box, *arguments):
     ],
 )
 @pytest.mark.parametrize("mode", ["samples", "calls"])
+@pytest.mark.timing
 def test_the_line_the_cause_and_the_finding(box, case, cause, finding, mode):
     _, report = stalls(box, case, mode)
     top = report["holders"][0]
@@ -34,12 +35,15 @@ def test_the_line_the_cause_and_the_finding(box, case, cause, finding, mode):
     assert reports.kinds(report)[0] == finding
 
 
+@pytest.mark.timing
 def test_holds_shorter_than_the_sampling_interval_are_not_left_unknown(box):
     _, report = stalls(box, "holds_between_samples")
     assert reports.is_culprit(report["holders"][0])
     assert reports.share(report) >= 0.7
 
 
+@pytest.mark.per_version
+@pytest.mark.timing
 def test_rank_is_by_wait_caused_not_by_time_held(box):
     result, report = stalls(box, "decoy")
     assert reports.thread(report, "decoy")["held_ms"] > reports.thread(report, "worker")["held_ms"]
@@ -64,12 +68,14 @@ def test_a_slow_fork_handler_is_not_the_fork(box):
     assert reports.share(box.report("trace.json", "--victim", "victim")) >= 0.8
 
 
+@pytest.mark.per_version
 def test_a_collection_has_its_generation_and_its_own_slices(box):
     _, report = stalls(box, "collection")
     assert report["holders"][0]["generation"] == 2
     assert any(event["name"] == "GC, generation 2" for event in box.events())
 
 
+@pytest.mark.timing
 def test_the_victims_side_counts_reacquires_by_line(box):
     _, report = stalls(box, "convoy")
     site = report["wait_sites"][0]
@@ -79,12 +85,14 @@ def test_the_victims_side_counts_reacquires_by_line(box):
 
 
 @pytest.mark.emulated
+@pytest.mark.timing
 def test_an_ordinary_lock_is_not_the_gil(box):
     box.python(PROGRAMS / "stalls.py", "ordinary_lock")
     assert box.report()["verdict"] == "not_contended"
     assert box.gilmon("report", "trace.json").out.startswith("The GIL is not the problem")
 
 
+@pytest.mark.timing
 def test_the_run_queue_is_not_the_gil(box):
     box.python(PROGRAMS / "stalls.py", "one_core")
     report = box.report()
@@ -126,6 +134,7 @@ def test_a_deep_recursion_keeps_both_its_ends(box):
     assert (stack[0]["function"], stack[-1]["function"]) == ("dive", "_bootstrap")
 
 
+@pytest.mark.per_version
 def test_code_that_is_freed_and_made_again_is_never_mistaken(box):
     box.run("""
         def act(count=[0]):

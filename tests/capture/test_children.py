@@ -43,6 +43,7 @@ def test_however_it_starts_and_ends(box, method, ending):
     assert set(box.files()) <= {"trace.json", "stalled"}
 
 
+@pytest.mark.per_version
 def test_their_waits_count_only_when_asked_for(box):
     box.run(
         CHILD
@@ -88,6 +89,7 @@ def test_children_from_before_the_trace_are_mentioned(box):
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.per_version
 def test_a_child_that_traces_takes_over_and_overwrites_nothing(box, method):
     result = box.run(f"""
         import multiprocessing
@@ -122,6 +124,7 @@ def test_a_child_has_no_threads_of_ours_until_all_fork_handlers_have_run(box):
     assert len(box.report()["processes"]) == 4
 
 
+@pytest.mark.per_version
 def test_forking_under_contention(box):
     box.run("""
         with gilmon.trace(), beside(lambda: holding.usleep(300), "a"), beside(lambda: busy(0.001), "b"):

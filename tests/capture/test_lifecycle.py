@@ -9,6 +9,7 @@ from support.compiler import build_library
 from support.sandbox import PROGRAMS, ROOT
 
 
+@pytest.mark.per_version
 def test_after_the_first_trace_the_interpreter_is_as_it_was(box):
     during, after = box.python(PROGRAMS / "portrait.py").json
     assert {"threading.Thread.name", "gc.callbacks", "threads"} <= set(during)
@@ -40,6 +41,7 @@ COUNTING = """
 """
 
 
+@pytest.mark.per_version
 def test_beside_an_ld_preload_of_the_same_function(box, interposers):
     box.env["LD_PRELOAD"] = str(interposers[1])
     program = """
@@ -197,6 +199,7 @@ def test_a_trace_left_running_is_written_at_exit_among_daemon_threads(box):
     assert box.files() == ["trace.json"]
 
 
+@pytest.mark.per_version
 def test_a_fork_does_not_warn_of_our_threads_but_still_warns_of_the_programs(box):
     result = box.run("""
         import warnings
@@ -238,12 +241,14 @@ def test_importing_gilmon_loads_nothing_heavy(box):
     assert result.json == []
 
 
+@pytest.mark.per_version
 def test_the_doctor_finds_capture_working(box):
     lines = box.gilmon("doctor").out.splitlines()
     assert lines[1].split()[:3] == ["ok", "GIL", "capture:"]
     assert lines[2].split()[:3] == ["ok", "Python", "stacks:"]
 
 
+@pytest.mark.per_version
 def test_a_subinterpreter_is_refused_and_one_beside_us_is_mentioned(box):
     inside = "import gilmon\ntry: gilmon.trace('sub.json').start()\nexcept gilmon.GilmonError as e: print(e, flush=True)"
     result = box.run(f"""

@@ -58,6 +58,7 @@ def test_a_raising_listener_stays_and_is_mentioned_once(box):
     assert "ZeroDivisionError" in result.err
 
 
+@pytest.mark.per_version
 def test_a_slow_listener_holds_up_neither_the_program_nor_its_exit(box):
     box.run(
         """
@@ -94,6 +95,7 @@ def test_the_listeners_own_use_of_the_gil_dies_down(box):
     assert result.json <= 12
 
 
+@pytest.mark.timing
 def test_a_monitors_figures_agree_with_a_trace_beside_it(box):
     result = box.run("""
         with gilmon.monitor(threshold=None) as monitor, gilmon.trace():
@@ -112,6 +114,7 @@ def test_a_monitors_figures_agree_with_a_trace_beside_it(box):
     assert box.files() == ["trace.json"]
 
 
+@pytest.mark.per_version
 def test_long_waits_are_dumped_at_a_limited_rate(box):
     result = box.run("""
         with gilmon.monitor(threshold=0.05):
@@ -186,6 +189,7 @@ def test_calls_are_exact(box):
     assert names.count("len") >= 202
 
 
+@pytest.mark.timing
 def test_calls_blame_what_is_too_brief_to_sample(box):
     box.run("""
         numbers = list(range(5000))
@@ -201,6 +205,7 @@ def test_calls_blame_what_is_too_brief_to_sample(box):
 
 
 @pytest.mark.parametrize("order", ["hook first", "trace first"])
+@pytest.mark.per_version
 def test_calls_leave_a_profile_hook_working(box, order):
     result = box.run(f"""
         seen = []
@@ -222,6 +227,7 @@ def test_calls_leave_a_profile_hook_working(box, order):
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("coverage"), reason="coverage is not installed")
+@pytest.mark.per_version
 def test_calls_leave_coverage_working(box):
     program = box.write("""
         def covered():

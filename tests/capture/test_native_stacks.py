@@ -38,6 +38,7 @@ def test_a_blocked_holder_through_a_local_symbol(box, flag):
     assert box.report("trace.json", "--victim", "victim") == report
 
 
+@pytest.mark.per_version
 def test_a_holder_on_the_cpu_has_a_short_demangled_name(box, misbehaving):
     holder, _ = top_holder(box, misbehaving, "spin(40_000)")
     assert (holder["cause"], holder["syscall"]) == ("native", None)
@@ -52,6 +53,8 @@ def test_a_stripped_function_is_an_offset_and_not_its_neighbour(box, misbehaving
     assert holder["native"][-2]["function"].startswith("libbare.so+0x")
 
 
+@pytest.mark.per_version
+@pytest.mark.timing
 def test_a_destructor_has_no_call_and_is_found_all_the_same(box):
     box.python(PROGRAMS / "stalls.py", "large_free")
     report = box.report("trace.json", "--victim", "victim")

@@ -13,6 +13,7 @@ SELF_PORTRAIT = """
 
 
 @pytest.mark.parametrize("program", [["sub/program.py"], ["-m", "sub.program"]])
+@pytest.mark.per_version
 def test_the_program_sees_what_it_would_without_gilmon(box, program):
     (box / "sub").mkdir()
     box.write(SELF_PORTRAIT, "sub/program.py")
@@ -30,6 +31,7 @@ def test_the_program_sees_what_it_would_without_gilmon(box, program):
         ("raise KeyboardInterrupt", -signal.SIGINT),
     ],
 )
+@pytest.mark.per_version
 def test_status_and_stderr_are_passed_on(box, ending, status):
     program = box.write(ending)
     traced = box.gilmon("run", "-o", "out/t.json", program, status=status)
@@ -64,6 +66,7 @@ def test_the_programs_own_trace_has_its_own_output(box):
         assert sum(holder["holds"] for holder in holders if holder["max_hold_ms"] > 25) == holds
 
 
+@pytest.mark.per_version
 def test_spawned_children_find_the_main_module(box):
     program = box.write("""
         import multiprocessing

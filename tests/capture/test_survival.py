@@ -105,6 +105,7 @@ def test_a_failed_merge_keeps_the_recording(box):
     assert box.report(folder)["verdict"] == "contended"
 
 
+@pytest.mark.per_version
 def test_a_hold_that_hangs_is_diagnosed_once_without_the_gil(box):
     result = box.run("""
         def stuck_here():

@@ -3,9 +3,12 @@ import sysconfig
 import pytest
 from support import reports
 
-pytestmark = pytest.mark.skipif(
-    not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="needs a free-threaded build"
-)
+pytestmark = [
+    pytest.mark.per_version,
+    pytest.mark.skipif(
+        not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="needs a free-threaded build"
+    ),
+]
 
 PROGRAM = """
     gilmon.listen(print)

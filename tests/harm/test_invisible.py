@@ -11,6 +11,7 @@ AWKWARD = PROGRAMS / "awkward.py"
 
 
 @pytest.mark.parametrize("action", ["step", "rename", "fork"])
+@pytest.mark.per_version
 def test_what_a_signal_handler_raises_inside_our_hooks_arrives(box, action):
     result = box.python(AWKWARD, "interrupted_anywhere", action)
     assert (result.json, result.err) == ([300, 300], "")
@@ -35,6 +36,7 @@ def test_under_green_threads(box, library):
     assert reports.thread(box.report("dump.json"), "MainThread")
 
 
+@pytest.mark.per_version
 def test_threads_with_odd_names_start(box):
     assert box.python(AWKWARD, "odd_threads").json == 7
     report = box.report()
@@ -61,16 +63,19 @@ def test_a_spawned_child_that_cannot_import_gilmon_runs(box):
     assert "unrecorded" in result.notices[0]
 
 
+@pytest.mark.per_version
 def test_the_programs_objects_do_not_outlive_their_frame(box):
     assert box.python(AWKWARD, "kept_alive").json is False
 
 
+@pytest.mark.per_version
 def test_our_wrappers_pass_for_what_they_wrap(box):
     before, during, name = box.python(AWKWARD, "wrappers").json
     assert (during, name) == (before, "kill")
 
 
 @pytest.mark.parametrize("command", ["gilmon run", "python -m gilmon run"])
+@pytest.mark.per_version
 def test_the_programs_modules_are_its_own_and_not_ours(box, command):
     names = ["platform", "json", "random", "argparse", "numpy", "signal", "dataclasses", "shlex"]
     for name in names:

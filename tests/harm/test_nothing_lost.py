@@ -66,6 +66,7 @@ def test_a_daemon_carries_the_recording_on(box, leaving, ending):
         assert "was terminated before" in reports.message(report, "incomplete")
 
 
+@pytest.mark.per_version
 def test_a_daemon_gets_the_report_at_the_end_of_the_block(box):
     assert box.python(AWKWARD, "daemon_in_a_block", "exit").json == "contended"
     assert box.files() == ["trace.json"]
@@ -76,6 +77,7 @@ def test_a_fork_that_outlives_the_block_is_mentioned(box):
     assert "outlived" in reports.message(box.report(), "unrecorded_workers")
 
 
+@pytest.mark.per_version
 def test_a_cell_that_is_run_twice(box):
     result = box.run("""
         for _ in range(2):
@@ -105,6 +107,7 @@ def test_a_cell_whose_output_keeps_the_first_trace_alive(box):
 
 
 @pytest.mark.parametrize("how", ["raise_signal", "kill"])
+@pytest.mark.per_version
 def test_a_program_that_tidies_up_and_then_dies_of_sigterm(box, how):
     result = box.gilmon("run", AWKWARD, "sends_itself_sigterm", how, status=-signal.SIGTERM)
     assert (result.out, box.files()) == ("", ["trace.json"])

@@ -56,6 +56,9 @@ def main():
     if "torch" in sys.argv:
         import torch
 
+        # Kineto's first use leaves a thread behind, whoever uses it.
+        with torch.autograd.profiler.profile(use_kineto=True):
+            pass
         torch.distributed.init_process_group(
             "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
         )

@@ -20,6 +20,7 @@ from support.sandbox import PROGRAMS
         ("large_free", "large_free", "reuse it"),
     ],
 )
+@pytest.mark.timing
 def test_the_advice_shortens_the_stalls(box, case, kind, advice):
     def stalls(*options):
         box.python(PROGRAMS / "stalls.py", case, *options)

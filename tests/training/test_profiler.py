@@ -17,6 +17,7 @@ def names(events):
     return {event["name"] for event in events}
 
 
+@pytest.mark.per_version
 def test_torchs_events_are_all_there_unchanged_and_on_our_clock(box):
     box.run(
         SETUP
@@ -68,6 +69,7 @@ def test_the_users_profiler_outside(box):
 
 
 @pytest.mark.parametrize("steps_before", [0, 1, 2], ids=["waiting", "warming up", "active"])
+@pytest.mark.per_version
 def test_the_users_scheduled_profiler_outside(box, steps_before):
     box.run(
         SETUP
@@ -109,6 +111,7 @@ def test_the_users_profiler_inside_an_open_region(box, theirs):
 
 
 @pytest.mark.parametrize("main_thread", ["busy(0.01)", "thread.join()"])
+@pytest.mark.per_version
 def test_the_users_profiler_on_another_thread(box, main_thread):
     box.run(
         SETUP
@@ -132,6 +135,7 @@ def test_the_users_profiler_on_another_thread(box, main_thread):
     assert "aten::cos" in names(box.events("again.json"))
 
 
+@pytest.mark.per_version
 def test_a_profiler_handed_over_with_a_schedule_and_tensorboards_handler(box):
     box.run(
         SETUP
@@ -203,6 +207,7 @@ def test_the_programs_own_growth_does_not_use_up_the_budget(box):
     assert sum(event.get("cat") == "Trace" for event in events) == 1
 
 
+@pytest.mark.per_version
 def test_a_forked_child_neither_collects_for_us_nor_loses_its_own_profiler(box):
     result = box.run(
         SETUP
@@ -267,6 +272,7 @@ def test_a_schedule_that_is_never_stepped_is_mentioned(box):
 
 
 @pytest.mark.parametrize("name", ["trace.json", "trace.pftrace"])
+@pytest.mark.per_version
 def test_the_events_give_the_stored_report_with_this_torchs_clock(box, name):
     box.run(
         SETUP

@@ -51,11 +51,13 @@ def test_under_torchrun_each_rank_has_a_file_and_a_cause(job):
 
 
 @pytest.mark.parametrize("options", [["gil-only"], ["gil-only", "unmarked"]])
+@pytest.mark.timing
 def test_under_spawn_and_without_torchs_profiler(box, options):
     box.python(DDP, "mixed", *options)
     assert_stragglers_are_told_apart(box.report("out"))
 
 
+@pytest.mark.timing
 def test_a_rank_without_a_core(box):
     box.python(DDP, "starved", "gil-only")
     found = {
@@ -143,6 +145,7 @@ def test_gathering_gives_up_on_a_rank_that_never_comes(box):
     )
 
 
+@pytest.mark.timing
 def test_ranks_spawned_by_an_unchanged_program(box):
     program = box.write("""
         import torch

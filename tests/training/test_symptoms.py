@@ -24,6 +24,7 @@ from support.sandbox import PROGRAMS, ROOT
         ("torch_save", "python", [], 0.9),
     ],
 )
+@pytest.mark.timing
 def test_stalls_in_real_libraries(box, case, cause, functions, least):
     box.python(PROGRAMS / "stalls.py", case)
     report = box.report("trace.json", "--victim", "victim")
@@ -56,6 +57,7 @@ TRAINING = """
 
 @pytest.mark.parametrize("marks", ["step()", "optimizer"])
 @pytest.mark.parametrize("profiler", ["auto", None])
+@pytest.mark.timing
 def test_some_steps_are_slow(box, marks, profiler):
     box.run(
         TRAINING
@@ -109,6 +111,7 @@ def test_the_programs_own_schedule_does_not_cut_the_steps_short(box):
     assert [step["step"] for step in box.report("both.json")["steps"]] == [3, 4, 5]
 
 
+@pytest.mark.timing
 def test_a_timed_op_is_slow_because_of_the_wait_that_follows_it(box):
     result = box.run("""
         import torch
@@ -230,6 +233,7 @@ def test_persistent_workers_from_before_the_trace(box):
         ("checkpoint", "checkpoint", "torch.save"),
     ],
 )
+@pytest.mark.timing
 def test_an_example_shows_its_problem_and_its_fix(box, example, thread, words):
     script = ROOT / "examples" / f"{example}.py"
     printed = box.python(script, "-o", "before.json").out

@@ -26,6 +26,7 @@ def test_an_endless_loop_of_tiny_ops_keeps_to_the_budget(box, loop):
     assert reports.share(report) >= 0.9
 
 
+@pytest.mark.per_version
 def test_after_a_long_set_up_it_holds_whole_steps(box):
     box.gilmon("run", PROFILED, "after_set_up")
     events = box.events()
@@ -38,6 +39,7 @@ def test_after_a_long_set_up_it_holds_whole_steps(box):
     assert heard[-1] == 0
 
 
+@pytest.mark.per_version
 def test_with_checkpointing_it_has_all_that_torch_alone_records(box):
     box.python(PROFILED, "checkpointed")
     assert counts(box.events()) == counts(box.events("theirs.json"))
@@ -54,6 +56,7 @@ def test_it_can_end_inside_an_op(box, where, what):
     assert counts(box.events())["aten::sin"] == counts(box.events("again.json"))["aten::cos"] == 1
 
 
+@pytest.mark.per_version
 def test_it_can_start_and_end_while_other_threads_run_ops(box):
     box.env["MALLOC_PERTURB_"] = "165"
     assert box.python(PROFILED, "ops_on_other_threads_while_it_stops").notices == []
@@ -65,6 +68,7 @@ def test_an_exception_in_the_export_arrives_and_loses_no_event(box):
     assert counts(box.events())["aten::add_"] == 90_000
 
 
+@pytest.mark.per_version
 def test_an_export_that_fills_the_disk_is_mentioned_and_the_gil_is_kept(box):
     result = box.python(PROFILED, "full_disk")
     report = box.report()
@@ -73,6 +77,7 @@ def test_an_export_that_fills_the_disk_is_mentioned_and_the_gil_is_kept(box):
     assert "torch could not write" in reports.message(report, "incomplete")
 
 
+@pytest.mark.per_version
 def test_gilmon_run_imports_nothing_of_torchs_and_changes_no_setting(box):
     assert box.gilmon("run", PROFILED, "settings").json == box.python(PROFILED, "settings").json
     assert counts(box.events())["aten::sin"] == 1

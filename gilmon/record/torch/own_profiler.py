@@ -23,7 +23,7 @@ from gilmon.formats.spool_folder import SpoolFolder
 from gilmon.messages import notify
 from gilmon.record import signals
 from gilmon.record.core import native, note, notice, own_work
-from gilmon.record.faults import contained
+from gilmon.record.faults import contained, degrade
 from gilmon.record.patches import patched
 from gilmon.record.torch import devices
 from gilmon.record.torch.budget import SET_UP_OPS, Budget
@@ -58,6 +58,11 @@ class OwnProfiler:
         self._notes = b""
 
     def start(self) -> None:
+        if not _kineto.kineto_available():
+            degrade(
+                "The trace has no torch events: this build of torch lacks Kineto, its profiler."
+            )
+            return
         give_way()
         if program_has_profiler():
             self._notes = notice("profiler", _GAVE_WAY)
@@ -66,6 +71,7 @@ class OwnProfiler:
         for module, name in (
             (autograd, "_prepare_profiler"),
             (autograd, "_enable_profiler"),
+            (autograd, "_enable_profiler_legacy"),
             (autograd.profiler, "_prepare_profiler"),
             (autograd.profiler, "_enable_profiler"),
             (vars(autograd).get("profiler_legacy"), "_enable_profiler_legacy"),
