@@ -20,7 +20,6 @@ std::array<Doorbell, kChannels> g_channels;
 std::shared_ptr<Recorder>* g_recorder = new std::shared_ptr<Recorder>();
 
 void after_fork_in_child() {
-  op_gate::abandon_after_fork();
   forget_interruption();
   if (*g_recorder == nullptr) return;
   Recorder::abandon_after_fork();
@@ -86,6 +85,11 @@ void bind_lifecycle(py::module_& module) {
   module.def("set_hang_after", [](int64_t nanoseconds) {
     with_recorder([&](Recorder& recorder) { recorder.set_hang_after(nanoseconds); });
   });
+  module.def("print_uncaught", [](const py::object& error) {
+    PyObject* traceback = PyException_GetTraceback(error.ptr());
+    PyErr_Restore(Py_NewRef(Py_TYPE(error.ptr())), Py_NewRef(error.ptr()), traceback);
+    PyErr_Print();
+  });
   module.def("capabilities", [] {
     using namespace pybind11::literals;
     const char* obstacle = CpuTimer::obstacle();
@@ -131,6 +135,7 @@ void bind_records(py::module_& module) {
   });
   module.def("stop_calls", &stop_calls);
   module.def("chain_profile_functions", &chain_profile_functions);
+  module.def("unchain_profile_functions", &unchain_profile_functions);
   if (PyModule_AddFunctions(module.ptr(), g_monitoring_callbacks) != 0 ||
       PyModule_AddFunctions(module.ptr(), g_callbacks) != 0) {
     throw py::error_already_set();

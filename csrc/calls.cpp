@@ -3,7 +3,6 @@
 #include <frameobject.h>
 
 #include <map>
-#include <memory>
 #include <tuple>
 #include <unordered_map>
 #include <utility>
@@ -264,13 +263,17 @@ void chain_profile_functions() {
   });
 }
 
-void stop_calls() {
-  const std::unique_ptr<CallTree> tree(std::exchange(g_tree, nullptr));
-  if (tree == nullptr) return;
-  for_each_thread([&](PyThreadState* state) {
+void unchain_profile_functions() {
+  if (g_tree == nullptr) return;
+  for_each_thread([](PyThreadState* state) {
     if (profile_function(state) != kOurProfileFunction) return;
-    swap_profile_function(state, reinterpret_cast<void*>(tree->chained[state]));
+    swap_profile_function(state, reinterpret_cast<void*>(g_tree->chained[state]));
   });
+}
+
+void stop_calls() {
+  unchain_profile_functions();
+  delete std::exchange(g_tree, nullptr);
 }
 
 }  // namespace gilmon

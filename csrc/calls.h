@@ -13,6 +13,7 @@ void stop_calls();
 // Before Python 3.12: puts our profile function in front of each thread's own, which is still
 // called and still what sys.getprofile() returns.
 void chain_profile_functions();
+void unchain_profile_functions();
 
 // From Python 3.12: callbacks for sys.monitoring, ending in a null entry.
 extern PyMethodDef g_monitoring_callbacks[];

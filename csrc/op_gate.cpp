@@ -3,12 +3,12 @@
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <atomic>
 #include <initializer_list>
 #include <memory>
 #include <mutex>
 #include <stdexcept>
 #include <string>
-#include <unordered_set>
 #include <utility>
 
 #include "event_log.h"
@@ -36,8 +36,11 @@ struct Entry {
   uint64_t handle;
 };
 struct EntryList {
-  const char* begin;
-  const char* end;
+  const Entry* begin;
+  const Entry* end;
+  ptrdiff_t bytes() const {
+    return reinterpret_cast<const char*>(end) - reinterpret_cast<const char*>(begin);
+  }
 };
 
 // Null if the library is not loaded or has none of the names.
@@ -59,14 +62,11 @@ Function* torch_function(std::initializer_list<const char*> names) {
 
 #define GILMON_STATE_METHOD(suffix) "_ZN5torch8profiler4impl17ProfilerStateBase" suffix
 struct Torch {
-  using ByHandle = void(uint64_t);
   const EntryList& (*own_entries)() =
       torch_function<const EntryList&()>({"_ZN2at24get_record_function_tls_Ev"});
   uint64_t (*add)(Callbacks) = torch_function<uint64_t(Callbacks)>(
-      {"_ZN2at17addGlobalCallbackENS_22RecordFunctionCallbackE"});
-  ByHandle* remove = torch_function<ByHandle>({"_ZN2at14removeCallbackEm"});
-  ByHandle* disable = torch_function<ByHandle>({"_ZN2at15disableCallbackEm"});
-  ByHandle* enable = torch_function<ByHandle>({"_ZN2at16reenableCallbackEm"});
+      {"_ZN2at22addThreadLocalCallbackENS_22RecordFunctionCallbackE"});
+  void (*remove)(uint64_t) = torch_function<void(uint64_t)>({"_ZN2at14removeCallbackEm"});
   void (*push_state)(std::shared_ptr<State>&&) = torch_function<void(std::shared_ptr<State>&&)>(
       {GILMON_STATE_METHOD("4pushEOSt10shared_ptrIS2_E")});
   // Later releases have dropped the argument, which says whether the state is a global one.
@@ -112,24 +112,23 @@ struct OpenOp {
   uint32_t tid;
 };
 
+// Set once the layout has been checked. The gate's entry can outlive every window.
+std::atomic<const Torch*> g_torch{nullptr};
+
 struct Window {
-  Torch torch;
   GpuSwitch gpu;
   Callbacks profiler{};
   std::shared_ptr<State> state;
-  uint64_t handle = 0;
   uint64_t recorded = 0;
   uint64_t limit = 0;
   std::vector<uint64_t> switches;
   std::vector<OpenOp> open;
-  std::unordered_set<uint32_t> tids;
 
   bool is_muted() const { return switches.size() % 2 != 0; }
 
   void follow_limit() {
     if (is_muted() == (recorded >= limit)) return;
     switches.push_back(ticks());
-    (is_muted() ? torch.disable : torch.enable)(handle);
     gpu.set(!is_muted());
   }
 };
@@ -137,39 +136,59 @@ struct Window {
 // The profiler's callbacks look for its state on their own thread.
 class Lent {
  public:
-  explicit Lent(const Window& window) : torch_(window.torch) {
-    torch_.push_state(std::shared_ptr<State>(window.state));
+  explicit Lent(const Window& window) {
+    g_torch.load()->push_state(std::shared_ptr<State>(window.state));
   }
-  ~Lent() { torch_.pop_state(false); }
+  ~Lent() { g_torch.load()->pop_state(false); }
   Lent(const Lent&) = delete;
   Lent& operator=(const Lent&) = delete;
-
- private:
-  const Torch& torch_;
 };
 
 // Never destroyed: ops run on other threads while the process exits. Whoever holds the mutex does
 // not wait for the GIL.
 std::mutex* g_mutex = new std::mutex;
 Window* g_window = nullptr;
-Window* g_parents_window = nullptr;
+
+std::unique_ptr<Context> on_start(const Op& op);
+void on_end(const Op& op, Context* context);
+
+// The gate is in the lists of single threads, which torch hands on to its own. In the global list
+// it would make torch allocate under a lock, which a fork would then often leave locked for good.
+void enter_this_thread(const Window& window) {
+  const Torch& torch = *g_torch;
+  const EntryList entries = torch.own_entries();
+  const auto is_ours = [](const Entry& entry) { return entry.callbacks.on_start == on_start; };
+  if (std::any_of(entries.begin, entries.end, is_ours)) return;
+  Callbacks ours = window.profiler;
+  ours.on_start = on_start;
+  ours.on_end = on_end;
+  torch.add(ours);
+}
+
+// From then on this thread's ops cost nothing. False if the gate was not there.
+bool leave_this_thread() {
+  const Torch* torch = g_torch;
+  if (torch == nullptr) return false;
+  const EntryList entries = torch->own_entries();
+  for (const Entry* entry = entries.begin; entry != entries.end; ++entry) {
+    if (entry->callbacks.on_start != on_start) continue;
+    torch->remove(entry->handle);
+    return true;
+  }
+  return false;
+}
 
 std::unique_ptr<Context> on_start(const Op& op) {
   const std::lock_guard lock(*g_mutex);
-  if (const Window* parents = std::exchange(g_parents_window, nullptr)) {
-    parents->torch.remove(parents->handle);
+  if (g_window != nullptr) g_window->follow_limit();
+  if (g_window == nullptr || g_window->is_muted()) {
+    leave_this_thread();
+    return nullptr;
   }
-  if (g_window == nullptr) return nullptr;
-  Window& window = *g_window;
-  window.follow_limit();
-  if (window.is_muted()) return nullptr;
-  // The profiler sets aside blocks for each thread that it meets.
-  constexpr uint64_t kOpsInThreadsBlocks = 100;
-  const uint32_t tid = current_tid();
-  window.recorded += window.tids.insert(tid).second ? kOpsInThreadsBlocks : 1;
-  const Lent lent(window);
-  std::unique_ptr<Context> context = window.profiler.on_start(op);
-  if (context != nullptr) window.open.push_back({&op, context.get(), tid});
+  ++g_window->recorded;
+  const Lent lent(*g_window);
+  std::unique_ptr<Context> context = g_window->profiler.on_start(op);
+  if (context != nullptr) g_window->open.push_back({&op, context.get(), current_tid()});
   return context;
 }
 
@@ -185,30 +204,41 @@ void on_end(const Op& op, Context* context) {
   g_window->profiler.on_end(op, context);
 }
 
+// The child of a fork must not add to its parent's events. The forking thread leaves beforehand,
+// because leaving takes a lock of torch's that the child may find locked.
+void watch_forks() {
+  static thread_local bool has_left = false;
+  pthread_atfork([] { has_left = leave_this_thread(); },
+                 [] {
+                   const std::lock_guard lock(*g_mutex);
+                   if (has_left && g_window != nullptr) enter_this_thread(*g_window);
+                 },
+                 [] {
+                   g_mutex = new std::mutex;
+                   g_window = nullptr;
+                 });
+}
+
 }  // namespace
 
 bool adopt(const std::function<void()>& start, uint64_t limit, bool records_gpu) {
-  auto window = std::make_unique<Window>();
-  const Torch& torch = window->torch;
-  const EntryList before = torch.own_entries();
+  static const Torch torch;
+  const ptrdiff_t bytes_before = torch.own_entries().bytes();
   start();
-  const EntryList after = torch.own_entries();
-  if ((after.end - after.begin) - (before.end - before.begin) != sizeof(Entry)) return false;
-  const auto* entry = reinterpret_cast<const Entry*>(after.end) - 1;
-  if (entry->callbacks.sampling_probability != 1.0 || !entry->enabled) return false;
+  const EntryList entries = torch.own_entries();
+  if (entries.bytes() - bytes_before != sizeof(Entry)) return false;
+  const Entry& entry = entries.end[-1];
+  if (entry.callbacks.sampling_probability != 1.0 || !entry.enabled) return false;
+  if (g_torch.exchange(&torch) == nullptr) watch_forks();
 
-  Callbacks ours = window->profiler = entry->callbacks;
-  ours.on_start = on_start;
-  ours.on_end = on_end;
+  auto window = std::make_unique<Window>();
+  window->profiler = entry.callbacks;
   window->state = torch.pop_state(false);
   torch.remove_own_callbacks(window->state.get());
   window->limit = limit;
   if (records_gpu) window->gpu.connect();
+  enter_this_thread(*window);
   const std::lock_guard lock(*g_mutex);
-  if (const Window* parents = std::exchange(g_parents_window, nullptr)) {
-    torch.remove(parents->handle);
-  }
-  window->handle = torch.add(ours);
   g_window = window.release();
   return true;
 }
@@ -218,6 +248,7 @@ void set_limit(uint64_t limit) {
   if (g_window == nullptr) return;
   g_window->limit = limit;
   g_window->follow_limit();
+  if (!g_window->is_muted()) enter_this_thread(*g_window);
 }
 
 uint64_t ops_recorded() {
@@ -234,18 +265,13 @@ bool hand_back() {
   const std::lock_guard lock(*g_mutex);
   const std::unique_ptr<Window> window(std::exchange(g_window, nullptr));
   if (window == nullptr) return false;
-  window->torch.remove(window->handle);
-  window->torch.push_state(std::move(window->state));
+  leave_this_thread();
+  g_torch.load()->push_state(std::move(window->state));
   // Another thread's op may be changing as we read it, so that one stays without an end.
   for (auto op = window->open.rbegin(); op != window->open.rend(); ++op) {
     if (op->tid == current_tid()) window->profiler.on_end(*op->op, op->context);
   }
   return true;
-}
-
-void abandon_after_fork() {
-  g_mutex = new std::mutex;
-  if (g_window != nullptr) g_parents_window = std::exchange(g_window, nullptr);
 }
 
 }  // namespace gilmon::op_gate

@@ -20,7 +20,7 @@ namespace gilmon::op_gate {
 bool adopt(const std::function<void()>& start, uint64_t limit, bool records_gpu);
 
 // The profiler is muted once it has been given `limit` ops in all, and hears again if the limit
-// is raised.
+// is raised. While it hears, this adds the calling thread to those that it listens to.
 void set_limit(uint64_t limit);
 uint64_t ops_recorded();
 
@@ -29,8 +29,5 @@ std::vector<uint64_t> switches();
 
 // Gives the profiler to the calling thread, which must then stop it. False if there is none.
 bool hand_back();
-
-// The child of a fork must not add to its parent's events, and has no use for them.
-void abandon_after_fork();
 
 }  // namespace gilmon::op_gate

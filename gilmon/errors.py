@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import opcode
 import signal
 import traceback
 from collections.abc import Iterator
@@ -35,15 +36,27 @@ def reason_of(error: BaseException) -> str:
 
 
 def pass_on_interruption(error: BaseException) -> None:
-    """Raises `error` again if it comes from a signal handler of the program's.
+    """Raises `error` again if it comes from a signal handler or another thread of the program's.
 
-    Python runs those between any two bytecodes, ours too, and they may raise any type. So whatever
+    Those come between any two bytecodes, ours too, and may be of any type. So whatever
     catches an exception inside the program calls this first.
     """
+    if _was_sent(error):
+        raise error
     codes = [_code_of(signal.getsignal(number)) for number in signal.valid_signals()]
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if any(frame.f_code is code for code in codes) or _was_given_its_caller(frame):
             raise error
+
+
+def _was_sent(error: BaseException) -> bool:
+    """By PyThreadState_SetAsyncExc, as timeouts are: a bare class, where no `raise` stands."""
+    innermost = error.__traceback__
+    while innermost is not None and innermost.tb_next is not None:
+        innermost = innermost.tb_next
+    if error.args or innermost is None or isinstance(error, MemoryError):
+        return False
+    return innermost.tb_frame.f_code.co_code[innermost.tb_lasti] != opcode.opmap["RAISE_VARARGS"]
 
 
 def _code_of(handler: object) -> object:

@@ -19,8 +19,8 @@ def printable(text: str) -> str:
 
 
 def notify(message: str) -> None:
-    # A closed stderr is no reason to stop a training run.
-    with ignoring(OSError, ValueError, AttributeError):
+    # A closed, binary or failing stderr is no reason to stop a training run.
+    with ignoring(Exception):
         sys.stderr.write(f"gilmon: {printable(message)}\n")
         sys.stderr.flush()
 

@@ -77,10 +77,6 @@ def training_threads(rank: Rank, steps: Spans) -> Mask:
     """The threads that step, and autograd's."""
     training = autograd_threads(rank)
     backward = rank.torch.ops[rank.torch.named(rank.torch.ops, "autograd::engine::")]
-    # A thread of the program's own that calls backward() is doing other work. Older releases of
-    # torch do not name theirs, and Python knows them only by the kernel's name.
-    threads = rank.processes[0].threads
-    for index in np.unique(on_threads(rank, backward).thread).tolist():
-        training[index] |= threads[index].kernel_name in ("", threads[index].name)
+    training[on_threads(rank, backward).thread] = True
     training[steps.thread] = True
     return training

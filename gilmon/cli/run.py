@@ -15,6 +15,7 @@ from pathlib import Path
 from gilmon.cli.options import at_least
 from gilmon.errors import GilmonError, UnreadableError, reason_of
 from gilmon.messages import notify
+from gilmon.record.core import native
 from gilmon.record.session import Options, Session
 
 _displaced: list[types.ModuleType] = []
@@ -71,18 +72,20 @@ def main(arguments: argparse.Namespace) -> int:
     except SystemExit:
         raise
     except BaseException as error:
-        frames = error.__traceback__
-        while frames is not None and frames.tb_frame.f_code.co_filename == __file__:
-            frames = frames.tb_next
-        tracing.note_error(type(error), frames)
-        sys.excepthook(type(error), error.with_traceback(frames), frames)
-        if isinstance(error, KeyboardInterrupt):
-            # Python ends by SIGINT only if no code is compiled after this, as a stop at exit would.
-            tracing.stop(is_exiting=True)
-            sys.excepthook = lambda *_: None  # It has been shown.
-            raise
-        return 1
-    return 0
+        uncaught = error
+    else:
+        return 0
+    frames = uncaught.__traceback__
+    while frames is not None and frames.tb_frame.f_code.co_filename == __file__:
+        frames = frames.tb_next
+    tracing.note_error(type(uncaught), frames)
+    native.print_uncaught(uncaught.with_traceback(frames))
+    if isinstance(uncaught, KeyboardInterrupt):
+        # Python ends by SIGINT only if no code is compiled after this, as a stop at exit would.
+        tracing.stop(is_exiting=True)
+        sys.excepthook = lambda *_: None  # It has been shown.
+        raise uncaught
+    return 1
 
 
 def _prepare(arguments: argparse.Namespace) -> Callable[[], object]:

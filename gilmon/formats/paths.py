@@ -1,6 +1,7 @@
 """The names of trace files, and writing them so that a failure loses nothing."""
 
 import contextlib
+import itertools
 import os
 import re
 from collections.abc import Iterator
@@ -83,8 +84,11 @@ def put_in_place(draft: Path, path: Path, unless_newer: tuple[int, Path] | None 
                 folder = os.open(draft.parent.parent, os.O_RDONLY)
                 stack.callback(os.close, folder)
                 fcntl.flock(folder, fcntl.LOCK_EX)
-            if path.is_file() and path.stat().st_ctime_ns > unless_newer[0]:
-                path = unless_newer[1]
+            # Containers that share a folder may all have the same pid.
+            since, other = unless_newer
+            numbered = (tagged(other, str(number)) for number in itertools.count(2))
+            choices = itertools.chain((path, other), numbered)
+            path = next(p for p in choices if not p.is_file() or p.stat().st_ctime_ns <= since)
         draft.replace(os.path.realpath(path))
     return path
 

@@ -29,6 +29,16 @@ def is_alive(pid: int) -> bool:
     return False
 
 
+def _is_recording(pid: int) -> bool:
+    """A child that has gone on to exec another program keeps its pid, and loses our threads."""
+    with ignoring(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with ignoring(OSError):
+                if Path(f"/proc/{pid}/task/{thread}/comm").read_bytes() == b"gilmon-writer\n":
+                    return True
+    return False
+
+
 @dataclass(frozen=True)
 class SpoolFolder:
     path: Path
@@ -81,7 +91,9 @@ class SpoolFolder:
     def running_forks(self) -> list[int]:
         """But for the one that has asked for the trace to be written."""
         pids = map(self.pid_of, self.plain_forks())
-        return [pid for pid in pids if is_alive(pid) and pid != self.manifest().get("last_pid")]
+        return [
+            pid for pid in pids if _is_recording(pid) and pid != self.manifest().get("last_pid")
+        ]
 
     def children(self) -> list[Path]:
         return sorted(self.path.glob("child-*.gil"))

@@ -1,13 +1,16 @@
 """Turns on exact calls, in a way that leaves other profilers, debuggers and coverage working."""
 
 import contextlib
+import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from gilmon.errors import GilmonError
 from gilmon.record import signals
 from gilmon.record.core import native
+from gilmon.record.faults import contained
+from gilmon.record.patches import patched, when_imported
 
 # sys.monitoring reserves the others by convention: debugger, coverage, profiler and optimizer.
 _SPARE_TOOL_IDS = (3, 4)
@@ -29,9 +32,28 @@ def _monitoring_tool(name: str) -> Iterator[int]:
         monitoring.free_tool_id(tool)
 
 
-def _regain_hook(*_: object) -> None:
+def regain_hook(*_: object) -> None:
     """Before 3.12 there is one hook a thread, and whoever sets it pushes ours out."""
-    native.chain_profile_functions()
+    if sys.version_info < (3, 12):
+        native.chain_profile_functions()
+
+
+def _without_hook(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        native.unchain_profile_functions()
+        return method(*args, **kwargs)
+
+    return wrapper
+
+
+def _make_way_for_torch(until: contextlib.ExitStack) -> None:
+    """torch.profiler's `with_stack` takes the hook too. It must not start under ours, or it sees
+    a return without a call. Nor stop under ours, or it leaves its own in place and frees it."""
+    with contained("calls"):
+        profile = sys.modules["torch.autograd.profiler"].profile
+        for name in ("_start_trace", "__exit__"):
+            until.enter_context(patched(profile, name, _without_hook, "calls"))
 
 
 @contextlib.contextmanager
@@ -40,9 +62,11 @@ def recorded() -> Iterator[None]:
         native.start_calls()
         stack.callback(native.stop_calls)
         if sys.version_info < (3, 12):
-            stack.enter_context(signals.thread_started.connected(_regain_hook))
-            stack.enter_context(signals.stepped.connected(_regain_hook))
-            _regain_hook()
+            stack.enter_context(signals.thread_started.connected(regain_hook))
+            stack.enter_context(signals.stepped.connected(regain_hook))
+            patches = stack.enter_context(contextlib.ExitStack())
+            stack.enter_context(when_imported("torch", lambda: _make_way_for_torch(patches)))
+            regain_hook()
         else:
             tool, events = stack.enter_context(_monitoring_tool("gilmon")), sys.monitoring.events
             callbacks = {

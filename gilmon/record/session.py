@@ -110,6 +110,8 @@ class Session:
             engine.mark_step(layout.Mark.STEP, None)
             if self._profiler is not None:
                 self._profiler.step()
+            if self._options.calls:
+                exact_calls.regain_hook()  # The schedule may just have started the profiler.
 
     def note_error(self, kind: type[BaseException], where: TracebackType | None) -> None:
         frames = places(traceback.walk_tb(where))

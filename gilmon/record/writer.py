@@ -25,6 +25,8 @@ from gilmon.writing import main
 main(sys.argv[1])
 """
 _PATH_AT_IMPORT = list(sys.path)
+# As it was then, too: what the program sets later is for its own children.
+_ENVIRONMENT = os.environ | {"OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": "", "PYTHONINSPECT": ""}
 
 
 def write(job: str, **arguments: object) -> Any:
@@ -77,14 +79,13 @@ def _search_path() -> list[str]:
 
 
 def _spawn(request: str, output: int) -> int:
-    environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": "", "PYTHONINSPECT": ""}
     # Without site, a debugger or coverage tool that hooks every Python process stays out of it.
     command = [_interpreter(), "-S", "-c", _PROGRAM, request, *_search_path()]
     try:
         return posix.posix_spawn(
             command[0],
             command,
-            environment,
+            _ENVIRONMENT,
             file_actions=[
                 (os.POSIX_SPAWN_DUP2, output, 1),
                 (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),

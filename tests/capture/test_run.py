@@ -28,6 +28,11 @@ def test_the_program_sees_what_it_would_without_gilmon(box, program):
         ("sys.exit(3)", 3),
         ("sys.exit('why')", 1),
         ("1 / 0", 1),
+        ("sys.excepthook = lambda *_: [][0]; 1 / 0", 1),
+        (
+            "import atexit; atexit.register(lambda: print(sys.last_value, file=sys.stderr)); 1 / 0",
+            1,
+        ),
         ("raise KeyboardInterrupt", -signal.SIGINT),
     ],
 )

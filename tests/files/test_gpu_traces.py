@@ -83,6 +83,14 @@ def test_time_that_the_profiler_did_not_see_is_not_idle_time(tmp_path, why, name
     assert [round(row["idle_ms"]) for row in gpu["holders"]] == [10]
 
 
+def test_nor_is_the_time_that_a_gpu_behind_spends_on_kernels_launched_unseen(tmp_path):
+    trace = json.loads(torch_trace(tmp_path / "a.json", [(1, 2), (60, 70)], (0, 99)).read_text())
+    next(event for event in trace["traceEvents"] if event["cat"] == "kernel")["ts"] += 30_000
+    (tmp_path / "a.json").write_text(json.dumps(trace))
+    process = stalled([(40, 50)], activities=[("MainThread", 5, 20, Activity.MUTED)])
+    assert merged(tmp_path, process, tmp_path / "a.json")["gpu"]["idle_ms"] == 0
+
+
 @pytest.mark.parametrize(
     ("kernel", "is_collective"),
     [

@@ -93,3 +93,21 @@ def test_writing_the_trace_loads_nothing_into_the_program(box):
         say([name for name in ("numpy", "msgspec", "google.protobuf") if name in sys.modules])
     """)
     assert (result.json, box.files()) == ([], ["trace.pftrace"])
+
+
+@pytest.mark.per_version
+def test_a_timeout_sent_by_another_thread_arrives(box):
+    assert box.python(AWKWARD, "timed_out_by_another_thread").json == 200
+
+
+def test_a_stderr_that_takes_no_text_and_variables_for_another_python(box):
+    program = box.write("""
+        os.environ["PYTHONHOME"] = "/nowhere"
+        sys.stderr = open(os.devnull, "wb")
+        with gilmon.trace():
+            pass
+    """)
+    box.gilmon("run", program)
+    assert [name.startswith("trace.") and name.endswith(".json") for name in box.files()] == [
+        True
+    ] * 2

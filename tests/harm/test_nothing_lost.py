@@ -145,3 +145,14 @@ def test_where_the_writer_cannot_start_the_recording_stays(box):
     (folder,) = box.folder.glob("trace.json.spool-*")
     assert str(folder) in result.notices[0]
     assert result.json == "contended"
+
+
+def test_a_fork_that_runs_another_program_is_no_daemon(box):
+    program = box.write("""
+        if os.fork() == 0:
+            os.closerange(0, 3)
+            os.execv("/bin/sleep", ["sleep", "60"])
+        time.sleep(0.3)
+    """)
+    assert len(box.gilmon("run", program).notices) == 1
+    assert box.files() == ["trace.json"]

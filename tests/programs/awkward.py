@@ -1,6 +1,8 @@
 """Programs that a profiler could harm, without torch: `awkward.py NAME [ARGUMENT...]`."""
 
+import _thread
 import contextlib
+import ctypes
 import enum
 import functools
 import gc
@@ -65,6 +67,30 @@ def interrupted_anywhere(action):
                 arrived += 1
             raised += alarm.raised
     say([raised, arrived])
+
+
+def timed_out_by_another_thread():
+    class LateError(Exception):
+        pass
+
+    send, arrived = ctypes.pythonapi.PyThreadState_SetAsyncExc, 0
+    arguments = ctypes.c_ulong(threading.get_ident()), ctypes.py_object(LateError)
+    sys.setswitchinterval(1e-4)
+    with gilmon.trace() as t:
+        for _ in range(200):
+            go, sent = _thread.allocate_lock(), []
+            go.acquire()
+            _thread.start_new_thread(
+                lambda go, sent: (go.acquire(), sent.append(send(*arguments))), (go, sent)
+            )
+            try:
+                go.release()
+                while not sent:
+                    t.step()
+                time.sleep(0.001)
+            except LateError:
+                arrived += 1
+    say(arrived)
 
 
 def interrupted_while_writing():

@@ -122,19 +122,56 @@ def inside_an_op(where, what):
 
 
 def ops_on_other_threads_while_it_stops():
-    done = threading.Event()
+    """Each thread is heard from its first step in a trace."""
+    done, heard, traces = threading.Event(), threading.Semaphore(0), []
 
     def work():
+        stepped = None
         while not done.is_set():
+            current = traces[-1]
             torch.ones(4, requires_grad=True).exp().sum().backward()
+            if stepped is not current:
+                current.step()
+                stepped = current
+                torch.ones(4).exp()
+                heard.release()
 
     threads = [threading.Thread(target=work) for _ in range(3)]
-    for thread in threads:
-        thread.start()
-    for _ in range(4):
-        with gilmon.trace():
-            time.sleep(0.1)
+    for number in range(4):
+        with gilmon.trace() as t:
+            traces.append(t)
+            for thread in threads if number == 0 else ():
+                thread.start()
+            for _ in threads:
+                heard.acquire()
+            time.sleep(0.05)
     done.set()
+
+
+def forks_beside_new_threads():
+    """A thread's first op takes a lock of torch's, and no child may find that locked."""
+    done, statuses = threading.Event(), []
+
+    def churn():
+        while not done.is_set():
+            thread = threading.Thread(target=x.neg)
+            thread.start()
+            thread.join()
+
+    churners = [threading.Thread(target=churn) for _ in range(3)]
+    x.neg()
+    with gilmon.trace(children=False):
+        for thread in churners:
+            thread.start()
+        for _ in range(150):
+            if os.fork() == 0:
+                signal.alarm(20)
+                x.neg()
+                os._exit(0)
+            statuses.append(os.wait()[1])
+        done.set()
+        x.sin()
+    say(sum(map(bool, statuses)))
 
 
 def interrupted_in_the_export():

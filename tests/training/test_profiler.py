@@ -89,6 +89,7 @@ def test_the_users_scheduled_profiler_outside(box, steps_before):
     assert box.report()["verdict"] == "not_contended"
 
 
+@pytest.mark.per_version
 @pytest.mark.parametrize(
     "theirs", ["profile()", "torch.autograd.profiler.profile()", "profile(with_stack=True)"]
 )
@@ -215,6 +216,7 @@ def test_a_forked_child_neither_collects_for_us_nor_loses_its_own_profiler(box):
     resident = lambda: int(open("/proc/self/statm").read().split()[1]) * 4096 >> 20
     with gilmon.trace():
         if os.fork() == 0:
+            x.add_(1)  # Faults in torch's code.
             before = resident()
             for _ in range(400_000):
                 x.add_(1)

@@ -38,6 +38,9 @@ _GAVE_WAY = (
     "The program runs a torch profiler of its own, so gilmon leaves torch's events to it. For one "
     "timeline, pass that profiler to `gilmon.trace`, or `gilmon merge` the two files."
 )
+_GAVE_WAY_TO_A_TRACE = (
+    "The program started a trace of its own, which has torch's events from then on."
+)
 _NEVER_STARTED = (
     "The trace has no torch events. torch.profiler would have started the GPU's driver, so gilmon "
     "waited for the program to use the GPU or step an optimizer, and it did neither. To record "
@@ -63,7 +66,7 @@ class OwnProfiler:
                 "The trace has no torch events: this build of torch lacks Kineto, its profiler."
             )
             return
-        give_way()
+        give_way(_GAVE_WAY_TO_A_TRACE)
         if program_has_profiler():
             self._notes = notice("profiler", _GAVE_WAY)
             return
@@ -105,10 +108,10 @@ class OwnProfiler:
         if self._pid == os.getpid() or self._budget is None:
             self._end()
 
-    def make_room(self) -> None:
+    def make_room(self, why: str) -> None:
         if self._pid == os.getpid():
             self._note_muting()
-            self._notes += notice("profiler", _GAVE_WAY)
+            self._notes += notice("profiler", why)
             self._end()
         else:
             self._step_aside()
@@ -231,11 +234,11 @@ def _giving_way(function: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-def give_way() -> None:
+def give_way(why: str = _GAVE_WAY) -> None:
     """Ends gilmon's own profiler, if it runs, so that another can start."""
     if (current := OwnProfiler.current) is not None:
         with own_work(), contained(_EVENTS):
-            current.make_room()
+            current.make_room(why)
 
 
 def program_has_profiler() -> bool:
