@@ -9,7 +9,7 @@ from typing import Any
 from gilmon.errors import GilmonError
 from gilmon.record import signals
 from gilmon.record.core import native
-from gilmon.record.faults import contained
+from gilmon.record.faults import contained, degrade
 from gilmon.record.patches import patched, when_imported
 
 # sys.monitoring reserves the others by convention: debugger, coverage, profiler and optimizer.
@@ -54,6 +54,16 @@ def _make_way_for_torch(until: contextlib.ExitStack) -> None:
         profile = sys.modules["torch.autograd.profiler"].profile
         for name in ("_start_trace", "__exit__"):
             until.enter_context(patched(profile, name, _without_hook, "calls"))
+
+
+def can_run_beside(profiler: object) -> bool:
+    """A thread that is in a C call under our hook returns from it under torch's, and older releases
+    of torch then fail as they stop."""
+    shares_hook = sys.version_info < (3, 12) and getattr(profiler, "with_stack", False)
+    if shares_hook and sys.modules["torch"].__version__ < "2.8":
+        degrade("The trace has no exact calls: this torch's `with_stack` cannot run beside them.")
+        return False
+    return True
 
 
 @contextlib.contextmanager

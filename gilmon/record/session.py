@@ -102,7 +102,7 @@ class Session:
                 )
             if options.hang_after is not None:
                 stack.enter_context(engine.watchdog(options.hang_after))
-            if options.calls:
+            if options.calls and exact_calls.can_run_beside(options.profiler):
                 stack.enter_context(exact_calls.recorded())
 
     def step(self) -> None:
