@@ -1,11 +1,9 @@
 """The errors that gilmon raises, and how it tells the program's own from them."""
 
-import contextlib
 import functools
 import opcode
 import signal
 import traceback
-from collections.abc import Iterator
 from types import FrameType
 
 
@@ -41,12 +39,16 @@ def pass_on_interruption(error: BaseException) -> None:
     Those come between any two bytecodes, ours too, and may be of any type. So whatever
     catches an exception inside the program calls this first.
     """
-    if _was_sent(error):
+    if is_interruption(error):
         raise error
+
+
+def is_interruption(error: BaseException) -> bool:
     codes = [_code_of(signal.getsignal(number)) for number in signal.valid_signals()]
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        if any(frame.f_code is code for code in codes) or _was_given_its_caller(frame):
-            raise error
+    return _was_sent(error) or any(
+        any(frame.f_code is code for code in codes) or _was_given_its_caller(frame)
+        for frame, _ in traceback.walk_tb(error.__traceback__)
+    )
 
 
 def _was_sent(error: BaseException) -> bool:
@@ -73,10 +75,18 @@ def _was_given_its_caller(frame: FrameType) -> bool:
     return frame.f_back is not None and any(value is frame.f_back for value in values)
 
 
-@contextlib.contextmanager
-def ignoring(*kinds: type[Exception]) -> Iterator[None]:
-    """contextlib.suppress for code that runs inside the program."""
-    try:
-        yield
-    except kinds as error:
-        pass_on_interruption(error)
+class ignoring:  # noqa: N801
+    """contextlib.suppress for code that runs inside the program.
+
+    Not a generator: from Python 3.12, an error caught in one is part of a reference cycle, which
+    keeps the program's frames and their tensors alive until the next collection.
+    """
+
+    def __init__(self, *kinds: type[Exception]) -> None:
+        self._kinds = kinds
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _kind: object, error: BaseException | None, _where: object) -> bool:
+        return isinstance(error, self._kinds) and not is_interruption(error)

@@ -1,9 +1,6 @@
 """Keeps gilmon's own faults away from the program, and tells the report what they cost."""
 
-import contextlib
-from collections.abc import Iterator
-
-from gilmon.errors import pass_on_interruption, reason_of
+from gilmon.errors import ignoring, reason_of
 from gilmon.messages import notify
 from gilmon.record.core import native, notice
 
@@ -18,12 +15,16 @@ def degrade(sentence: str) -> None:
         notify(sentence)
 
 
-@contextlib.contextmanager
-def contained(loss: str) -> Iterator[None]:
+class contained(ignoring):  # noqa: N801
     """For whatever we do inside one of the program's own calls. `loss` names what is missing from
     the trace if that fails."""
-    try:
-        yield
-    except Exception as error:
-        pass_on_interruption(error)
-        degrade(f"The trace may lack {loss}: {reason_of(error)}.")
+
+    def __init__(self, loss: str) -> None:
+        super().__init__(Exception)
+        self._loss = loss
+
+    def __exit__(self, kind: object, error: BaseException | None, where: object) -> bool:
+        if error is None or not super().__exit__(kind, error, where):
+            return False
+        degrade(f"The trace may lack {self._loss}: {reason_of(error)}.")
+        return True

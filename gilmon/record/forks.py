@@ -63,11 +63,11 @@ class _Forks:
         if self._leave_recording is None:
             return
         with contained("a fork and its child"):
+            self._update_warning_filter()
             # The sampler cannot see a fork, which locks the address space that it reads.
             stack = places(itertools.islice(traceback.walk_stack(sys._getframe()), _MAX_FRAMES))
             line = note("fork", tid=get_native_id(), stack=stack, began=native.ticks())
             fork = self._under_way[native.thread_ident()] = _Fork(line.removesuffix(b"}\n"))
-            self._update_warning_filter()
             fork.in_child = self.plan_for_child()
             if fork.in_child is not None:
                 # Handlers run in the order of registration, so only a new one is sure to be last.
@@ -101,10 +101,10 @@ class _Forks:
     def _update_warning_filter(self) -> None:
         if sys.version_info >= (3, 12):
             filters: Any = warnings.filters
-            if _FILTER in filters:
+            # In this order, so that a signal handler's exception cannot leave the filter out.
+            filters[:] = [_FILTER, *(other for other in filters if other != _FILTER)]
+            if self._leave_recording is None or _program_has_threads():
                 filters.remove(_FILTER)
-            if self._leave_recording is not None and not _program_has_threads():
-                filters.insert(0, _FILTER)
 
 
 def _program_has_threads() -> bool:
