@@ -7,8 +7,9 @@ import json
 import pytest
 from support import reports
 
+TORCH = tuple(map(int, importlib.metadata.version("torch").split(".")[:2]))
 # torch 2.1 labels each step with the number of the one before.
-LAG = int(importlib.metadata.version("torch").startswith("2.1."))
+LAG = int(TORCH == (2, 1))
 SETUP = """
     import torch
     from torch.profiler import profile, record_function, schedule, tensorboard_trace_handler
@@ -262,7 +263,9 @@ def test_an_exception_and_names_that_kineto_does_not_escape(box):
     """,
         status=1,
     )
-    assert 'say "hi", or [bold]not' in names(box.events())
+    # From 2.14, torch itself changes the quotes.
+    quote = '"' if TORCH < (2, 14) else "'"
+    assert f"say {quote}hi{quote}, or [bold]not" in names(box.events())
 
 
 def test_a_schedule_that_is_never_stepped_is_mentioned(box):
