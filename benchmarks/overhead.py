@@ -36,9 +36,11 @@ def pairs(workload: str, count: int, tool: str = "gil") -> list[list[float]]:
 
 
 def second_thread() -> list[float]:
-    alone = statistics.median(workloads.bare_release() for _ in range(9))
+    """A process cannot go back to one thread, so the runs cannot alternate. The fastest of each
+    kind is the least affected by drift."""
+    alone = min(workloads.bare_release() for _ in range(15))
     workloads.add_idle_thread()
-    return [workloads.bare_release() - alone for _ in range(9)]
+    return [min(workloads.bare_release() for _ in range(15)) - alone]
 
 
 def starts() -> list[float]:
@@ -108,5 +110,5 @@ def run(folder: Path) -> Rows:
     yield "Training step, torch.profiler alone", *ratio("brief_training", 61, "torch")
     yield "Training step, default (both)", *ratio("brief_training", 61, "both")
     yield "Python call loop, `calls=True`", *ratio("call_loop", 3, "calls")
-    thread = [1e9 * seconds for seconds in apart(folder, second_thread).json]
+    thread = [1e9 * apart(folder, second_thread).json[0] for _ in range(9)]
     yield "A second thread, for each release and acquire", "", spread(thread, " ns", 1)
