@@ -231,6 +231,15 @@ def test_files_of_format_1_open_whole(name):
     assert gilmon.load(DATA / name).to_dict()["step_summary"]["count"] == 3
 
 
+def test_a_stored_file_with_muted_time_and_split_timestamps_opens_whole():
+    """Format 1's optional parts: `rest_ns`, and the time in which torch.profiler was muted."""
+    report = gilmon.load(DATA / "v1-muted-from-1970.json", victim="Main").to_dict()
+    assert report["holders"][0]["caused_wait_ms"] == pytest.approx(10.000192, abs=1e-6)
+    gpu = report["gpu"]
+    assert (gpu["span_ms"], gpu["idle_ms"]) == (pytest.approx(44), pytest.approx(23))
+    assert gpu["idle_in_gil_wait_ms"] == pytest.approx(10.000192, abs=1e-6)
+
+
 @public_traces.needed
 @public_traces.each
 def test_a_torch_trace_alone_is_told_how_to_record(box, public_trace):
