@@ -35,8 +35,9 @@ class trace:  # noqa: N801
             waiting or, once steps have begun, without a step.
     """
 
-    # The latest to start, and the object by which the program can stop it.
-    _latest: ClassVar[tuple[Session, weakref.ref[trace]] | None] = None
+    # The latest to start, and the object by which the program can stop it. The engine keeps a
+    # session alive while it runs; afterwards its summary and profiler go when the program lets go.
+    _latest: ClassVar[tuple[weakref.ref[Session], weakref.ref[trace]] | None] = None
 
     def __init__(
         self,
@@ -84,12 +85,12 @@ class trace:  # noqa: N801
                 self._session.stop(is_exiting)
 
     def start(self) -> trace:
-        if trace._latest is not None and trace._latest[0].is_running:
-            self._make_room(trace._latest[0], trace._latest[1]())
+        if trace._latest and (latest := trace._latest[0]()) and latest.is_running:
+            self._make_room(latest, trace._latest[1]())
         session = Session(self._options)
         session.start()
         self._session, self._refused_for = session, None
-        trace._latest = session, weakref.ref(self)
+        trace._latest = weakref.ref(session), weakref.ref(self)
         return self
 
     def _make_room(self, running: Session, owner: trace | None) -> None:

@@ -54,6 +54,22 @@ def test_torchs_events_are_all_there_unchanged_and_on_our_clock(box):
         assert overlap < 5
 
 
+def test_a_profiler_that_was_handed_over_is_freed_with_its_events(box):
+    result = box.run(
+        SETUP
+        + """
+    import gc, weakref
+    theirs = profile()
+    with gilmon.trace(profiler=theirs):
+        x.sin()
+    theirs = weakref.ref(theirs)
+    gc.collect()
+    say(theirs() is None)
+    """
+    )
+    assert result.json is True
+
+
 def test_the_users_profiler_outside(box):
     box.run(
         SETUP
