@@ -46,9 +46,17 @@ class Alarm:
         signal.setitimer(signal.ITIMER_REAL, seconds)
 
 
+def repeat(act, until):
+    """In Python 3.13 an exception at a loop's back edge escapes a `try` in the same function."""
+    while not until():
+        act()
+
+
 def interrupted_anywhere(action):
     """Alarms at random moments, of the types that gilmon has reason to catch."""
-    chance, raised, arrived, thread = random.Random(0), 0, 0, threading.current_thread()
+    chance, raised, arrived = random.Random(0), 0, 0
+    # Not the calling thread: from Python 3.14, renaming that one itself swallows a TimeoutError.
+    thread = threading.Thread(target=threading.Event().wait, daemon=True)
 
     def fork():
         if os.fork() == 0:
@@ -56,13 +64,14 @@ def interrupted_anywhere(action):
 
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with gilmon.trace(profiler=None, children=False) as t:
+        if action == "rename":
+            thread.start()
         act = {"step": t.step, "rename": lambda: setattr(thread, "name", "x"), "fork": fork}[action]
         for index in range(300):
             alarm = Alarm(chance.choice([TimeoutError, RuntimeError, ValueError, SystemExit]))
             try:
                 alarm.set(chance.uniform(1e-5, 2e-3), index)
-                while not alarm.raised:
-                    act()
+                repeat(act, until=lambda alarm=alarm: alarm.raised)
             except alarm.kind:
                 arrived += 1
             raised += alarm.raised
@@ -85,8 +94,7 @@ def timed_out_by_another_thread():
             )
             try:
                 go.release()
-                while not sent:
-                    t.step()
+                repeat(t.step, until=lambda sent=sent: sent)
                 time.sleep(0.001)
             except LateError:
                 arrived += 1
@@ -140,6 +148,9 @@ def odd_threads():
 
         def run(self):
             ran.append(self)
+
+        def _set_os_name(self):
+            """Python 3.14's own hangs on these names, with or without gilmon."""
 
     class Nameless(Worker):
         name = property(lambda self: 1 / 0)
