@@ -4,6 +4,8 @@ In the program, that work would hold the GIL, need memory, load numpy, and impor
 the program controls.
 """
 
+import functools
+import itertools
 import json
 import os
 import posix  # Not os's functions, which gevent and eventlet replace with some for one thread only.
@@ -33,12 +35,9 @@ def write(job: str, **arguments: object) -> Any:
     """Runs one of the jobs in gilmon/writing.py, and returns its result."""
     reader, writer = posix.pipe()
     try:
-        try:
-            pid = _spawn(json.dumps([job, arguments], default=os.fspath), writer)
-        finally:
-            posix.close(writer)
-        reply = _await_reply(pid, reader)
+        reply = _ask(json.dumps([job, arguments], default=os.fspath), reader, writer)
     finally:
+        posix.close(writer)
         posix.close(reader)
     if "error" in reply:
         raise GilmonError(reply["error"])
@@ -78,37 +77,40 @@ def _search_path() -> list[str]:
     return list(dict.fromkeys(map(str, [Path(PACKAGE).parent, *entries])))
 
 
-def _spawn(request: str, output: int) -> int:
+def _spawn(request: str, output: int, pids: list[int]) -> None:
     # Without site, a debugger or coverage tool that hooks every Python process stays out of it.
     command = [_interpreter(), "-S", "-c", _PROGRAM, request, *_search_path()]
+    spawn = functools.partial(
+        posix.posix_spawn,
+        file_actions=[
+            (os.POSIX_SPAWN_DUP2, output, 1),
+            (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
+        ],
+        # A signal to the program's process group must not lose the trace.
+        setpgroup=0,
+        # In the background, drawing its progress bar could otherwise suspend it.
+        setsigmask=[signal.SIGTTOU],
+    )
     try:
-        return posix.posix_spawn(
-            command[0],
-            command,
-            _ENVIRONMENT,
-            file_actions=[
-                (os.POSIX_SPAWN_DUP2, output, 1),
-                (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
-            ],
-            # A signal to the program's process group must not lose the trace.
-            setpgroup=0,
-            # In the background, drawing its progress bar could otherwise suspend it.
-            setsigmask=[signal.SIGTTOU],
-        )
+        # No bytecode runs between the spawn and the append, so no signal handler can lose the pid.
+        pids.extend(itertools.starmap(spawn, [(command[0], command, _ENVIRONMENT)]))
     except OSError as error:
         pass_on_interruption(error)
         raise GilmonError(f"cannot start {command[0]}: {reason_of(error)}.") from error
 
 
-def _await_reply(pid: int, reader: int) -> dict[str, Any]:
+def _ask(request: str, reader: int, writer: int) -> dict[str, Any]:
     """An exception from a signal handler waits for the file, as one in the block does. A second
     one leaves the writer to finish alone."""
     output = bytearray()
+    pids: list[int] = []
     posix.set_blocking(reader, False)
     try:
-        _collect(pid, reader, output)
+        _spawn(request, writer, pids)
+        _collect(pids[0], reader, output)
     except BaseException:
-        _collect(pid, reader, output)
+        if pids:
+            _collect(pids[0], reader, output)
         raise
     finally:
         lines = output.split(b"\n")[:-1]

@@ -21,6 +21,13 @@ def test_an_exception_while_the_trace_is_written_arrives_and_the_file_is_there(b
     assert box.python(AWKWARD, "interrupted_while_writing").json == ["trace.json"]
 
 
+@pytest.mark.parametrize("calls_later", range(5))
+@pytest.mark.per_version
+def test_an_exception_as_the_writer_starts_waits_for_it_too(box, calls_later):
+    result = box.python(AWKWARD, "interrupted_as_the_writer_starts", str(calls_later))
+    assert result.json == [["trace.json"], ""]
+
+
 @pytest.mark.parametrize("library", ["gevent", "eventlet"])
 def test_under_green_threads(box, library):
     if not importlib.util.find_spec(library):

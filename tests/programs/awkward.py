@@ -117,6 +117,24 @@ def interrupted_while_writing():
         say(os.listdir())
 
 
+def interrupted_as_the_writer_starts(calls_later):
+    """The alarm comes so many calls and returns after the writer process first exists."""
+    alarm, left = Alarm(TimeoutError), int(calls_later)
+    children = pathlib.Path(f"/proc/self/task/{os.getpid()}/children")
+
+    def count_down(*_):
+        nonlocal left
+        if children.read_text() and (left := left - 1) < 0:
+            signal.pthread_kill(threading.get_ident(), signal.SIGALRM)
+
+    alarm.set(0, 0)
+    try:
+        with gilmon.trace():
+            sys.setprofile(count_down)
+    except TimeoutError:
+        say([os.listdir(), children.read_text()])
+
+
 def green():
     """Greenlets, and threads that have become greenlets, beside each of gilmon's tools."""
     events, ran = [], []
