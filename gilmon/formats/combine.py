@@ -5,8 +5,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
-
 from gilmon.formats import events
 from gilmon.formats.contents import Pid, TraceFile, reading
 from gilmon.formats.events import lane_id
@@ -73,7 +71,7 @@ class Timeline:
         for index, file in enumerate(self._files):
             with reading(file.source.path):
                 yield from self._torch_events(file, index * _FLOW_RANGE)
-        yield [msgspec.json.encode(list(self._labels()))[1:-1]]
+        yield [events.encode(list(self._labels()))[1:-1]]
 
     def _processes(self) -> Iterator[tuple[Rank, int, Process]]:
         for placed in self._ranks:
@@ -127,7 +125,7 @@ class Timeline:
                 self._moved(event, file, own_base, first_flow)
                 for event in events.as_dicts(batch.text)
             )
-            yield [msgspec.json.encode([event for event in moved if event])[1:-1]]
+            yield [events.encode([event for event in moved if event])[1:-1]]
 
     def _moved(
         self, event: dict[str, Any], file: TraceFile, own_base: int, first_flow: int

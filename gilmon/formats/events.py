@@ -69,6 +69,12 @@ _ANY_EVENTS = msgspec.json.Decoder(float_hook=float)
 _RAW_EVENTS = msgspec.json.Decoder(list[msgspec.Raw])
 
 
+def encode(value: object) -> bytes:
+    """Perfetto 52 takes any quote after a backslash for an escaped one, so a source line that is
+    continued with a backslash would make it refuse the whole file."""
+    return msgspec.json.encode(value).replace(rb"\\", rb"\u005c")
+
+
 def decode_events(text: bytes | bytearray, kind: type[E]) -> list[E]:
     """Raises msgspec.DecodeError unless `text` is JSON. Oddly typed events are passed over."""
     array = b"".join((b"[", text, b"]"))

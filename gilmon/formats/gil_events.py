@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import msgspec
 import numpy as np
 
 from gilmon.activities import Activity
@@ -33,7 +32,7 @@ _ACTIVITY_NAMES = {
 
 
 def _json(value: Any) -> str:
-    return msgspec.json.encode(value).decode()
+    return events.encode(value).decode()
 
 
 def culprit(site: Site) -> str:

@@ -94,6 +94,18 @@ def test_the_documented_queries(traced, ui, name):
     )
 
 
+@pytest.mark.parametrize("name", ["trace.json", "merged.json", "trace.pftrace"])
+@pytest.mark.parametrize("text", ["config = {} | \\", 'say("\\"", {\\\\'])
+def test_a_line_or_a_name_that_ends_in_a_backslash(box, ui, name, text):
+    place = made_up.site(7, source=text, function=text)
+    made_up.write(box / "trace.json", made_up.stalled_loop(place=place, holder=text, name=text))
+    if name != "trace.json":
+        box.gilmon("merge", "trace.json", "-o", name)
+    assert ui.open(box / name).import_errors() == {}
+    assert ui.value("select count(*) from slice where name like 'GIL held: train.py:7%'") == 10
+    assert box.report(name)["holders"][0]["thread"] == text
+
+
 @public_traces.needed
 @public_traces.each
 def test_a_public_trace_gains_no_import_error(box, ui, public_trace):
