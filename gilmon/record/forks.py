@@ -22,7 +22,8 @@ from gilmon.record.faults import contained
 Action = Callable[[], None]
 
 _MAX_FRAMES = 64
-# From Python 3.12, os.fork() warns if the process has other threads.
+# If the process has other threads.
+_FORK_WARNS = sys.version_info >= (3, 12)
 _FILTER = ("ignore", re.compile(r"This process .* is multi-threaded"), DeprecationWarning, None, 0)
 
 
@@ -51,6 +52,12 @@ class _Forks:
                 before=functools.partial(native.call_before_fork, self._before),
                 after_in_parent=functools.partial(native.call_after_fork, self._in_parent),
                 after_in_child=functools.partial(native.call_after_fork, self._first_in_child),
+            )
+            # This runs just before _before. A signal handler's exception can cut one of the two
+            # short, and the other sets the filter: os.fork() discards an exception that is raised
+            # while it shows its warning.
+            os.register_at_fork(
+                before=functools.partial(native.call_before_fork, self._add_warning_filter)
             )
         self._leave_recording = leave_recording
         try:
@@ -98,13 +105,16 @@ class _Forks:
             if fork is not None and fork.in_child is not None:
                 fork.in_child()
 
-    def _update_warning_filter(self) -> None:
-        if sys.version_info >= (3, 12):
+    def _add_warning_filter(self) -> None:
+        if _FORK_WARNS and self._leave_recording is not None:
             filters: Any = warnings.filters
-            # In this order, so that a signal handler's exception cannot leave the filter out.
             filters[:] = [_FILTER, *(other for other in filters if other != _FILTER)]
-            if self._leave_recording is None or _program_has_threads():
-                filters.remove(_FILTER)
+
+    def _update_warning_filter(self) -> None:
+        self._add_warning_filter()
+        if _FORK_WARNS and (self._leave_recording is None or _program_has_threads()):
+            filters: Any = warnings.filters
+            filters[:] = [other for other in filters if other != _FILTER]
 
 
 def _program_has_threads() -> bool:

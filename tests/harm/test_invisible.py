@@ -17,6 +17,13 @@ def test_what_a_signal_handler_raises_inside_our_hooks_arrives(box, action):
     assert (result.json, result.err) == ([300, 300], "")
 
 
+@pytest.mark.per_version
+def test_an_exception_at_any_moment_of_a_first_fork_arrives(box):
+    result = box.python(AWKWARD, "interrupted_throughout_a_first_fork")
+    assert (result.json["lost"], result.err) == ([], "")
+    assert result.json["moments"] > 20
+
+
 def test_an_exception_while_the_trace_is_written_arrives_and_the_file_is_there(box):
     assert box.python(AWKWARD, "interrupted_while_writing").json == ["trace.json"]
 

@@ -7,6 +7,7 @@ import enum
 import functools
 import gc
 import inspect
+import itertools
 import multiprocessing
 import os
 import pathlib
@@ -16,6 +17,7 @@ import signal
 import sys
 import threading
 import time
+import warnings
 import weakref
 
 from staging import busy, holding, say, stall
@@ -52,15 +54,16 @@ def repeat(act, until):
         act()
 
 
+def fork():
+    if os.fork() == 0:
+        holding._exit(0)
+
+
 def interrupted_anywhere(action):
     """Alarms at random moments, of the types that gilmon has reason to catch."""
     chance, raised, arrived = random.Random(0), 0, 0
     # Not the calling thread: from Python 3.14, renaming that one itself swallows a TimeoutError.
     thread = threading.Thread(target=threading.Event().wait, daemon=True)
-
-    def fork():
-        if os.fork() == 0:
-            holding._exit(0)
 
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with gilmon.trace(profiler=None, children=False) as t:
@@ -76,6 +79,31 @@ def interrupted_anywhere(action):
                 arrived += 1
             raised += alarm.raised
     say([raised, arrived])
+
+
+def interrupted_throughout_a_first_fork():
+    """One alarm at each call and return of a fork in turn. Says which ones were lost."""
+    parent, lost = os.getpid(), []
+
+    def count_down(*_):
+        nonlocal left
+        if os.getpid() == parent and (left := left - 1) < 0:
+            signal.pthread_kill(threading.get_ident(), signal.SIGALRM)
+
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    with gilmon.trace(profiler=None, children=False):
+        for moment in itertools.count():
+            alarm, left = Alarm(TimeoutError), moment
+            alarm.set(0, moment)
+            # With the filters as they were before any fork.
+            with warnings.catch_warnings(), contextlib.suppress(TimeoutError):
+                sys.setprofile(count_down)
+                fork()
+                sys.setprofile(None)
+                if not alarm.raised:
+                    break
+                lost.append(moment)
+    say({"moments": moment, "lost": lost})
 
 
 def timed_out_by_another_thread():
