@@ -22,7 +22,7 @@ from gilmon.record.faults import contained
 Action = Callable[[], None]
 
 _MAX_FRAMES = 64
-# If the process has other threads.
+# From Python 3.12, os.fork() warns if the process has other threads.
 _FORK_WARNS = sys.version_info >= (3, 12)
 _FILTER = ("ignore", re.compile(r"This process .* is multi-threaded"), DeprecationWarning, None, 0)
 
@@ -111,6 +111,7 @@ class _Forks:
             filters[:] = [_FILTER, *(other for other in filters if other != _FILTER)]
 
     def _update_warning_filter(self) -> None:
+        # First, so that an exception while the threads are counted cannot leave the filter out.
         self._add_warning_filter()
         if _FORK_WARNS and (self._leave_recording is None or _program_has_threads()):
             filters: Any = warnings.filters

@@ -47,6 +47,17 @@ class Alarm:
         signal.signal(signal.SIGALRM, handlers[style % len(handlers)])
         signal.setitimer(signal.ITIMER_REAL, seconds)
 
+    def set_in_calls(self, calls, style, counts):
+        """Rings after so many of the calls and returns at which `counts()` holds."""
+
+        def count_down(*_):
+            nonlocal calls
+            if counts() and (calls := calls - 1) < 0:
+                signal.pthread_kill(threading.get_ident(), signal.SIGALRM)
+
+        self.set(0, style)
+        sys.setprofile(count_down)
+
 
 def repeat(act, until):
     """In Python 3.13 an exception at a loop's back edge escapes a `try` in the same function."""
@@ -84,20 +95,13 @@ def interrupted_anywhere(action):
 def interrupted_throughout_a_first_fork():
     """One alarm at each call and return of a fork in turn. Says which ones were lost."""
     parent, lost = os.getpid(), []
-
-    def count_down(*_):
-        nonlocal left
-        if os.getpid() == parent and (left := left - 1) < 0:
-            signal.pthread_kill(threading.get_ident(), signal.SIGALRM)
-
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with gilmon.trace(profiler=None, children=False):
         for moment in itertools.count():
-            alarm, left = Alarm(TimeoutError), moment
-            alarm.set(0, moment)
+            alarm = Alarm(TimeoutError)
             # With the filters as they were before any fork.
             with warnings.catch_warnings(), contextlib.suppress(TimeoutError):
-                sys.setprofile(count_down)
+                alarm.set_in_calls(moment, moment, lambda: os.getpid() == parent)
                 fork()
                 sys.setprofile(None)
                 if not alarm.raised:
@@ -147,18 +151,10 @@ def interrupted_while_writing():
 
 def interrupted_as_the_writer_starts(calls_later):
     """The alarm comes so many calls and returns after the writer process first exists."""
-    alarm, left = Alarm(TimeoutError), int(calls_later)
     children = pathlib.Path(f"/proc/self/task/{os.getpid()}/children")
-
-    def count_down(*_):
-        nonlocal left
-        if children.read_text() and (left := left - 1) < 0:
-            signal.pthread_kill(threading.get_ident(), signal.SIGALRM)
-
-    alarm.set(0, 0)
     try:
         with gilmon.trace():
-            sys.setprofile(count_down)
+            Alarm(TimeoutError).set_in_calls(int(calls_later), 0, children.read_text)
     except TimeoutError:
         say([os.listdir(), children.read_text()])
 
