@@ -1,5 +1,7 @@
 #include "callbacks.h"
 
+#include <frameobject.h>
+
 #include <future>
 #include <memory>
 #include <utility>
@@ -35,6 +37,18 @@ PyObject* call_timed(PyObject*, PyObject* const* arguments, Py_ssize_t count, Py
 
 // What a signal handler raised while one of our fork handlers ran.
 PyObject* g_interruption = nullptr;
+// Where that fork was called.
+PyThreadState* g_forking_thread = nullptr;
+int g_forking_depth = 0;
+
+int stack_depth() {
+  int depth = 0;
+  for (PyFrameObject* frame = PyThreadState_GetFrame(PyThreadState_Get()); frame != nullptr;
+       ++depth) {
+    Py_DECREF(std::exchange(frame, PyFrame_GetBack(frame)));
+  }
+  return depth;
+}
 
 void keep_interruption() {
   PyObject *type = nullptr, *error = nullptr, *traceback = nullptr;
@@ -44,9 +58,16 @@ void keep_interruption() {
   Py_XDECREF(type);
   Py_XDECREF(traceback);
   Py_XSETREF(g_interruption, error);
+  g_forking_thread = PyThreadState_Get();
+  g_forking_depth = stack_depth();
 }
 
 int raise_interruption(void*) {
+  // The fork still runs Python code: later handlers, and its warning. It would discard the error.
+  const bool is_inside_fork = g_interruption != nullptr &&
+                              PyThreadState_Get() == g_forking_thread &&
+                              stack_depth() > g_forking_depth;
+  if (is_inside_fork && Py_AddPendingCall(raise_interruption, nullptr) == 0) return 0;
   PyObject* error = std::exchange(g_interruption, nullptr);
   if (error == nullptr) return 0;
   PyErr_SetObject(PyExceptionInstance_Class(error), error);

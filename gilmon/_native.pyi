@@ -40,7 +40,7 @@ def call_before_fork(handler: Callable[[], None], /) -> None:
     """Python would swallow what a signal handler raises in a fork handler. This keeps it."""
 
 def call_after_fork(handler: Callable[[], None], /) -> None:
-    """The same, and has the main thread raise what was kept."""
+    """The same, and has the main thread raise what was kept, once the fork has returned."""
 
 def on_collection(phase: str, info: dict[str, int]) -> None: ...
 def frozen_instances(kind: type) -> list[Any]:

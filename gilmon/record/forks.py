@@ -54,8 +54,7 @@ class _Forks:
                 after_in_child=functools.partial(native.call_after_fork, self._first_in_child),
             )
             # This runs just before _before. A signal handler's exception can cut one of the two
-            # short, and the other sets the filter: os.fork() discards an exception that is raised
-            # while it shows its warning.
+            # short, and the other still sets the filter.
             os.register_at_fork(
                 before=functools.partial(native.call_before_fork, self._add_warning_filter)
             )
@@ -121,9 +120,10 @@ class _Forks:
 def _program_has_threads() -> bool:
     count = 0
     with ignoring(OSError):
-        for task in Path("/proc/self/task").iterdir():
+        # Not Path.iterdir: Python discards an exception that comes as it closes a generator.
+        for tid in os.listdir("/proc/self/task"):
             with ignoring(OSError):
-                count += not (task / "comm").read_bytes().startswith(b"gilmon-")
+                count += not Path(f"/proc/self/task/{tid}/comm").read_bytes().startswith(b"gilmon-")
             if count > 1:
                 break
     return count > 1

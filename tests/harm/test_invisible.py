@@ -19,8 +19,15 @@ def test_what_a_signal_handler_raises_inside_our_hooks_arrives(box, action):
 
 @pytest.mark.per_version
 def test_an_exception_at_any_moment_of_a_first_fork_arrives(box):
-    result = box.python(AWKWARD, "interrupted_throughout_a_first_fork")
+    result = box.python(AWKWARD, "interrupted_throughout_a_first_fork", "alone")
     assert (result.json["lost"], result.err) == ([], "")
+    assert result.json["moments"] > 20
+
+
+@pytest.mark.per_version
+def test_it_arrives_too_when_the_fork_warns_of_the_programs_own_thread(box):
+    result = box.python(AWKWARD, "interrupted_throughout_a_first_fork", "with_a_thread")
+    assert result.json["lost"] == []
     assert result.json["moments"] > 20
 
 

@@ -17,6 +17,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 import warnings
 import weakref
 
@@ -92,16 +93,24 @@ def interrupted_anywhere(action):
     say([raised, arrived])
 
 
-def interrupted_throughout_a_first_fork():
+def interrupted_throughout_a_first_fork(company):
     """One alarm at each call and return of a fork in turn. Says which ones were lost."""
     parent, lost = os.getpid(), []
+    if company == "with_a_thread":
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+
+    def counts():
+        """Not while Python shows its warning about that thread: there it loses them untraced."""
+        files = {frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())}
+        return os.getpid() == parent and inspect.getfile(warnings.simplefilter) not in files
+
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with gilmon.trace(profiler=None, children=False):
         for moment in itertools.count():
             alarm = Alarm(TimeoutError)
             # With the filters as they were before any fork.
             with warnings.catch_warnings(), contextlib.suppress(TimeoutError):
-                alarm.set_in_calls(moment, moment, lambda: os.getpid() == parent)
+                alarm.set_in_calls(moment, moment, counts)
                 fork()
                 sys.setprofile(None)
                 if not alarm.raised:
