@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-NATIVE := $(wildcard csrc/*) setup.py
-CPP := $(wildcard csrc/* tests/native/*.cpp)
+CSRC := $(wildcard csrc/*.* csrc/*/*)
+NATIVE := $(CSRC) setup.py
+CPP := $(CSRC) $(wildcard tests/native/*.cpp)
 
 .PHONY: demo test lint tidy format bench stress interpreters aarch64
 
@@ -20,7 +21,7 @@ lint: .venv/tools
 	$(BIN)/clang-format --dry-run --Werror $(CPP)
 
 tidy: .venv/tools
-	ls csrc/*.cpp | xargs -P 2 -I FILE $(BIN)/clang-tidy --quiet FILE -- -std=c++17 \
+	ls $(filter %.cpp,$(CSRC)) | xargs -P 2 -I FILE $(BIN)/clang-tidy --quiet FILE -- -std=c++17 -I csrc \
 	    $$($(BIN)/python -m pybind11 --includes | sed 's/-I/-isystem /g')
 
 format: .venv/tools

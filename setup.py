@@ -27,8 +27,9 @@ def native_core() -> Pybind11Extension:
         flags.append("-Werror")
     return Pybind11Extension(
         "gilmon._native",
-        sorted(glob("csrc/*.cpp")),
-        depends=sorted(glob("csrc/*.h")),
+        sorted(glob("csrc/**/*.cpp", recursive=True)),
+        depends=sorted(glob("csrc/**/*.h", recursive=True)),
+        include_dirs=["csrc"],
         cxx_std=17,
         libraries=["dl", "rt", "pthread"],
         extra_compile_args=flags,

@@ -58,7 +58,7 @@ def endings(count: int) -> list[list[float]]:
     small transformer steps."""
     import torch
 
-    from gilmon.record.core import native
+    from gilmon.record.extension import native
 
     spent, stop = [0.0], native.stop_profiler
 

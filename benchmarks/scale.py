@@ -46,8 +46,8 @@ def simulate_ranks(counts: list[int]) -> list[int]:
     """Records one real rank of 200 steps, and writes it out again under every rank's number."""
     import torch
 
-    from gilmon.formats.contents import read_contents
     from gilmon.merging import write_recording
+    from gilmon.traces.contents import read_contents
 
     torch.distributed.init_process_group(
         "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1

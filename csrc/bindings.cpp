@@ -3,9 +3,9 @@
 
 #include <utility>
 
-#include "callbacks.h"
-#include "calls.h"
-#include "op_gate.h"
+#include "cpython/callbacks.h"
+#include "cpython/calls.h"
+#include "hooks/op_gate.h"
 #include "recorder.h"
 
 namespace py = pybind11;
@@ -14,7 +14,7 @@ namespace gilmon {
 namespace {
 
 enum Channel { kLongWait, kEventsReady, kChannels };
-std::array<Doorbell, kChannels> g_channels;
+std::array<Wakeup, kChannels> g_channels;
 
 // Never destroyed at exit, when joining threads is no longer safe. Calls in flight hold a copy.
 std::shared_ptr<Recorder>* g_recorder = new std::shared_ptr<Recorder>();
@@ -105,10 +105,10 @@ void bind_lifecycle(py::module_& module) {
 void bind_records(py::module_& module) {
   module.def("ticks", &ticks);
   module.def("add_notes", [](const std::string& lines) {
-    if (*g_recorder) (*g_recorder)->outbox.add_lines(lines);
+    if (*g_recorder) (*g_recorder)->records.add_lines(lines);
   });
   module.def("name_thread", [](uint32_t tid, const std::string& name, bool is_new) {
-    if (*g_recorder) (*g_recorder)->outbox.add((*g_recorder)->threads.set_name(tid, name, is_new));
+    if (*g_recorder) (*g_recorder)->records.add((*g_recorder)->threads.set_name(tid, name, is_new));
   });
   module.def("mark", [](uint32_t kind, uint32_t value) {
     g_marks.record(static_cast<MarkKind>(kind), value);
@@ -131,7 +131,7 @@ void bind_records(py::module_& module) {
     return instances;
   });
   module.def("start_calls", [] {
-    if (*g_recorder) start_calls((*g_recorder)->outbox);
+    if (*g_recorder) start_calls((*g_recorder)->records);
   });
   module.def("stop_calls", &stop_calls);
   module.def("chain_profile_functions", &chain_profile_functions);
@@ -148,7 +148,7 @@ void bind_threads(py::module_& module) {
   });
   module.def("thread_ident", &PyThread_get_thread_ident);
   module.def("sleep", [](double seconds) {
-    without_gil([&] { Doorbell().wait(static_cast<int64_t>(seconds * kSecond)); });
+    without_gil([&] { Wakeup().wait(static_cast<int64_t>(seconds * kSecond)); });
   });
 }
 
@@ -181,7 +181,7 @@ void bind_op_gate(py::module_& module) {
 void bind_live_data(py::module_& module) {
   module.attr("LONG_WAIT") = static_cast<int>(kLongWait);
   module.attr("EVENTS_READY") = static_cast<int>(kEventsReady);
-  module.def("ring", [](size_t channel) { g_channels.at(channel).ring(); });
+  module.def("wake", [](size_t channel) { g_channels.at(channel).send(); });
   module.def("wait", [](size_t channel) {
     without_gil([&] {
       while (!g_channels.at(channel).wait(3600 * kSecond)) {

@@ -6,12 +6,12 @@ Recorder::Recorder() {
   g_events.reset();
   g_marks.reset();
   g_marks.last_step_ns = 0;
-  writer_thread_ = std::make_unique<Worker>("gilmon-writer", g_events.backlog_bell,
+  writer_thread_ = std::make_unique<Worker>("gilmon-writer", g_events.backlog_wakeup,
                                             [this] { return writer_turn(); });
-  inspector_thread_ = std::make_unique<Worker>("gilmon-inspect", inspector_bell_,
+  inspector_thread_ = std::make_unique<Worker>("gilmon-inspect", inspector_wakeup_,
                                                [this] { return inspector_.turn(); });
   if (gil_is_disabled()) return;
-  sampler_thread_ = std::make_unique<Worker>("gilmon-sampler", g_events.wait_bell,
+  sampler_thread_ = std::make_unique<Worker>("gilmon-sampler", g_events.wait_wakeup,
                                              [this] { return sampler_.turn(); });
   install_hooks(kCPython);
   CpuTimer::install_handler();

@@ -1,9 +1,9 @@
 // One running recording: the hooks and the three threads behind them.
 #pragma once
 
-#include "sampler.h"
+#include "output/writer.h"
+#include "sample/sampler.h"
 #include "worker.h"
-#include "writer.h"
 
 namespace gilmon {
 
@@ -26,16 +26,16 @@ class Recorder {
   // The child of a fork has none of our threads, and any of our locks may be held for good.
   static void abandon_after_fork();
 
-  Outbox outbox;
+  RecordQueue records;
   ThreadRegistry threads;
 
  private:
   int64_t writer_turn();
 
-  Writer writer_{outbox, threads};
-  Inspector inspector_{outbox, threads};
-  Sampler sampler_{outbox, inspector_, threads};
-  Doorbell inspector_bell_;
+  Writer writer_{records, threads};
+  Inspector inspector_{records, threads};
+  Sampler sampler_{records, inspector_, threads};
+  Wakeup inspector_wakeup_;
   bool had_consumers_ = false;
   std::unique_ptr<Worker> writer_thread_;
   std::unique_ptr<Worker> inspector_thread_;

@@ -6,15 +6,15 @@
 
 namespace gilmon {
 
-Worker::Worker(const char* name, Doorbell& bell, std::function<int64_t()> turn)
-    : bell_(bell), turn_(std::move(turn)) {
+Worker::Worker(const char* name, Wakeup& wakeup, std::function<int64_t()> turn)
+    : wakeup_(wakeup), turn_(std::move(turn)) {
   const AllSignalsBlocked blocked;
   thread_ = std::thread([this, name] { run(name); });
 }
 
 Worker::~Worker() {
   stopping_ = true;
-  bell_.ring();
+  wakeup_.send();
   thread_.join();
 }
 
@@ -25,7 +25,7 @@ void Worker::call(std::function<void()> job) {
     const std::lock_guard lock(mutex_);
     jobs_.push_back(std::move(task));
   }
-  bell_.ring();
+  wakeup_.send();
   done.get();
 }
 
@@ -44,7 +44,7 @@ void Worker::run(const char* name) {
     } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch)
       // Letting it out would abort the program. What this turn missed shows as unknown or dropped.
     }
-    bell_.wait(pause);
+    wakeup_.wait(pause);
   }
 }
 

@@ -9,7 +9,7 @@
 #include <thread>
 #include <vector>
 
-#include "doorbell.h"
+#include "os/wakeup.h"
 
 namespace gilmon {
 
@@ -31,8 +31,8 @@ class AllSignalsBlocked {
 
 class Worker {
  public:
-  // Runs `turn`, sleeps for the nanoseconds that it returns or until `bell` rings, and repeats.
-  Worker(const char* name, Doorbell& bell, std::function<int64_t()> turn);
+  // Runs `turn`, sleeps for the nanoseconds that it returns or until `wakeup` rings, and repeats.
+  Worker(const char* name, Wakeup& wakeup, std::function<int64_t()> turn);
   ~Worker();
   Worker(const Worker&) = delete;
   Worker& operator=(const Worker&) = delete;
@@ -43,7 +43,7 @@ class Worker {
  private:
   void run(const char* name);
 
-  Doorbell& bell_;
+  Wakeup& wakeup_;
   std::function<int64_t()> turn_;
   std::mutex mutex_;
   std::vector<std::packaged_task<void()>> jobs_;

@@ -70,7 +70,7 @@ def start_profiler(
     op_limit: int,
     records_gpu: bool,
 ) -> None:
-    """Starts torch.profiler behind the gate of csrc/op_gate.h. Raises RuntimeError if it cannot."""
+    """Starts torch.profiler behind csrc/hooks/op_gate.h. Raises RuntimeError if it cannot."""
 
 def stop_profiler(disable: Callable[[], Any], export_path: str) -> bool:
     """False if none was running."""
@@ -86,9 +86,9 @@ LONG_WAIT: int
 EVENTS_READY: int
 
 def wait(channel: int) -> None:
-    """Blocks, without the GIL, until the channel is rung."""
+    """Blocks, without the GIL, until the channel is woken."""
 
-def ring(channel: int) -> None: ...
+def wake(channel: int) -> None: ...
 def start_tally(tid: int, threshold_ns: int) -> None: ...
 def take_tally() -> tuple[dict[str, int], dict[str, int], int]:
     """The watched thread's totals and all threads' since the last call, and the events dropped."""

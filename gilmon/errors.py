@@ -27,6 +27,14 @@ class NoGilDataError(GilmonError):
         )
 
 
+def positive(name: str, value: object) -> float:
+    """Checks an argument of a public function."""
+    if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
+        raise GilmonError(f"{name} must be a positive number, not {value!r}.")
+    # In seconds this is thirty years, and still fits the native core's nanoseconds.
+    return min(value, 1e9)
+
+
 def reason_of(error: BaseException) -> str:
     """What went wrong, as a clause that fits into a sentence."""
     text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)

@@ -7,19 +7,19 @@ from typing import TypeVar
 
 import msgspec
 
-from gilmon.analysis import job_findings, words
-from gilmon.analysis.copies import without_copies
-from gilmon.analysis.gil_findings import gil_findings
-from gilmon.analysis.job import Finding, Job, analyze
-from gilmon.analysis.summarize import summarize
+from gilmon.analysis.findings import run, words
+from gilmon.analysis.findings.gil import gil_findings
+from gilmon.analysis.job.copies import without_copies
+from gilmon.analysis.job.results import Finding, Job, analyze
+from gilmon.analysis.rank.summarize import summarize
 from gilmon.analysis.summary import RankSummary, Selection
 from gilmon.errors import GilmonError, NoGilDataError
-from gilmon.formats.contents import read_contents, reading
-from gilmon.formats.paths import rank_in_name
-from gilmon.formats.sources import Source, find_sources
-from gilmon.formats.summary_cache import read_summary
 from gilmon.messages import progress
 from gilmon.model import Rank
+from gilmon.paths import rank_in_name
+from gilmon.traces.contents import read_contents, reading
+from gilmon.traces.sources import Source, find_sources
+from gilmon.traces.stored_summary import read_summary
 
 _SUMMARIES = msgspec.msgpack.Decoder(list[RankSummary])
 T = TypeVar("T")
@@ -87,11 +87,11 @@ def skipped(source: Source, error: GilmonError) -> Finding:
 def build_job(summaries: list[RankSummary], findings: list[Finding]) -> Job:
     job = analyze(summaries)
     job.findings = [
-        *job_findings.trouble(job),
+        *run.trouble(job),
         *gil_findings(job),
-        *job_findings.other_causes(job),
+        *run.other_causes(job),
         *findings,
-        *job_findings.caveats(job),
+        *run.caveats(job),
     ]
     return job
 

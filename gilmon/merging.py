@@ -4,20 +4,21 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from gilmon.analysis import collectives
-from gilmon.analysis.clocks import ClockFix, align_clocks, describe_clocks
-from gilmon.analysis.copies import without_copies
-from gilmon.analysis.steps import find_steps
+from gilmon.analysis.findings.ranks import describe_clocks
+from gilmon.analysis.job.clocks import ClockFix, align_clocks
+from gilmon.analysis.job.copies import without_copies
+from gilmon.analysis.rank import collectives
+from gilmon.analysis.rank.steps import find_steps
 from gilmon.analysis.summary import Syncs
 from gilmon.errors import GilmonError
-from gilmon.formats import json_writer
-from gilmon.formats.combine import Placed, Timeline
-from gilmon.formats.contents import Contents, read_contents
-from gilmon.formats.paths import drafting, prepare_output, put_in_place, replacing
-from gilmon.formats.sources import find_sources
 from gilmon.loading import encode_summaries, skipped
 from gilmon.messages import notify, progress
 from gilmon.model import Rank, TorchEvents
+from gilmon.paths import drafting, prepare_output, put_in_place, replacing
+from gilmon.traces.chrome import writer
+from gilmon.traces.combine import Placed, Timeline
+from gilmon.traces.contents import Contents, read_contents
+from gilmon.traces.sources import find_sources
 
 
 def write_recording(
@@ -76,16 +77,16 @@ def merge(paths: Iterable[str | os.PathLike[str]], output: str | os.PathLike[str
 
 def _write(timeline: Timeline, draft: Path, name: str, summary: bytes | None = None) -> None:
     if name.endswith(".pftrace"):
-        from gilmon.formats.pftrace_writer import write_pftrace
+        from gilmon.traces.perfetto.writer import write_pftrace
 
         write_pftrace(draft, timeline.header(), timeline.parts())
         return
-    json_writer.write_json(draft, timeline.header(), timeline.parts(), summary or b"")
+    writer.write_json(draft, timeline.header(), timeline.parts(), summary or b"")
     if summary is None:
         # Read back, because the inputs' own summaries predate the joining and the shifts.
-        json_writer.add_summary(draft, encode_summaries(read_contents(draft).ranks))
+        writer.add_summary(draft, encode_summaries(read_contents(draft).ranks))
     if name.endswith(".gz"):
-        json_writer.compress(draft)
+        writer.compress(draft)
 
 
 def _reduce_to_collectives(rank: Rank) -> tuple[str, list[Syncs]]:

@@ -5,15 +5,16 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import numpy.typing as npt
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 Ints = npt.NDArray[np.int64]
 Floats = npt.NDArray[np.float64]
 Mask = npt.NDArray[np.bool_]
+Natural = Annotated[int, Meta(ge=0, lt=2**62)]
 Cause = Literal["python", "native", "blocked", "dealloc", "gc", "unknown"]
 
 # GIL times are multiples of this. Chrome JSON keeps time as a double of microseconds, good to

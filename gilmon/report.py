@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-    from gilmon.analysis.job import Job
+    from gilmon.analysis.job.results import Job
 
 
 class Report:

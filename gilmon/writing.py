@@ -1,4 +1,4 @@
-"""The process that writes a recording's trace. record/writer.py starts it.
+"""The process that writes a recording's trace. record/writer_process.py starts it.
 
 It answers on stdout, in lines of JSON: any notices, and then a result or an error.
 """
@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from gilmon.errors import GilmonError, reason_of
-from gilmon.formats.paths import file_identity, tagged
-from gilmon.formats.spool_folder import SpoolFolder, is_alive
+from gilmon.paths import file_identity, tagged
+from gilmon.spool.folder import SpoolFolder, is_alive
 
 # A child writes every 50 ms.
 _CATCH_UP_SECONDS = 0.25
@@ -31,8 +31,8 @@ def finish(
 
     `is_whole` is false if the disk cut it short, of which the user has been warned.
     """
-    from gilmon.formats.contents import read_recording
     from gilmon.merging import write_recording
+    from gilmon.traces.contents import read_recording
 
     spool, target = SpoolFolder(Path(folder)), Path(path)
     if not spool.main.exists():
@@ -126,18 +126,18 @@ def _clear_killed_runs(target: Path, began_ns: int, own: SpoolFolder) -> None:
 
 def export_cycle(folder: str, torch_trace: str, began_ns: int, ended_ns: int, path: str) -> None:
     """One cycle of a profiler's schedule, from a recording that goes on."""
-    from gilmon.formats.contents import read_recording
-    from gilmon.formats.recording import Window
+    from gilmon.blame.recording import Window
     from gilmon.merging import write_recording
+    from gilmon.traces.contents import read_recording
 
     spool, window = SpoolFolder(Path(folder)), Window(began_ns, ended_ns)
     write_recording(read_recording(spool, [Path(torch_trace)], window), Path(path))
 
 
 def convert(source: str, path: str) -> None:
-    from gilmon.formats.contents import read_contents
-    from gilmon.formats.sources import find_sources
     from gilmon.merging import write_recording
+    from gilmon.traces.contents import read_contents
+    from gilmon.traces.sources import find_sources
 
     write_recording(read_contents(find_sources([source])[0].location), Path(path))
 

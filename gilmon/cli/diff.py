@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from gilmon.analysis.diff import compare
+    from gilmon.analysis.job.diff import compare
     from gilmon.loading import load_job
     from gilmon.render import as_json, terminal
 

@@ -60,9 +60,9 @@ def main(arguments: argparse.Namespace) -> int:
 
 
 def _as_one_file(path: str, scratch: Path) -> Path:
-    from gilmon.formats.contents import open_events, reading
-    from gilmon.formats.sources import find_sources
     from gilmon.merging import merge
+    from gilmon.traces.contents import open_events, reading
+    from gilmon.traces.sources import find_sources
 
     sources = find_sources([path])
     if len(sources) == 1 and isinstance(trace := sources[0].location, Path):

@@ -15,7 +15,7 @@ from pathlib import Path
 from gilmon.cli.options import at_least
 from gilmon.errors import GilmonError, UnreadableError, reason_of
 from gilmon.messages import notify
-from gilmon.record.core import native
+from gilmon.record.extension import native
 from gilmon.record.session import Options, Session
 
 _displaced: list[types.ModuleType] = []

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gilmon.errors import GilmonError
-from gilmon.record.core import native
+from gilmon.record.extension import native
 from gilmon.record.spooling import limitations
 from gilmon.record.tracing import trace
 

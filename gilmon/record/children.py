@@ -13,15 +13,15 @@ from pathlib import Path
 from typing import Any
 
 from gilmon.errors import GilmonError, ignoring
-from gilmon.formats import layout
-from gilmon.formats.spool_folder import SpoolFolder, is_alive
-from gilmon.record import signals, writer
-from gilmon.record.core import native, notice
-from gilmon.record.engine import engine
+from gilmon.record import broadcasts, writer_process
+from gilmon.record.extension import native, notice
 from gilmon.record.faults import contained
 from gilmon.record.forks import Action, forks
 from gilmon.record.patches import patched, preceded, when_imported
+from gilmon.record.recorder import recorder
 from gilmon.record.spooling import Spooling
+from gilmon.spool import layout
+from gilmon.spool.folder import SpoolFolder, is_alive
 
 _CHILDREN = "child processes"
 # A spawned child may have another path or interpreter, and must run even if gilmon is not there.
@@ -106,8 +106,8 @@ class _Family:
         self.ancestors_targets.update(invitation.target for invitation in invitations)
         # A GilmonError says that the parent's trace has ended meanwhile. The child just runs.
         with contained(_CHILDREN), ignoring(GilmonError), ExitStack() as stack:
-            stack.enter_context(engine.use(self.leave))
-            stack.enter_context(signals.forked.connected(self._abandon))
+            stack.enter_context(recorder.use(self.leave))
+            stack.enter_context(broadcasts.forked.connected(self._abandon))
             for invitation in invitations:
                 own = self._accepted[invitation.folder] = stack.enter_context(ExitStack())
                 path = invitation.folder.child(os.getpid(), self._is_plain_fork)
@@ -131,7 +131,9 @@ class _Family:
             return {}
         with ignoring(OSError):
             folder.update(is_orphaned=True, last_pid=os.getpid())
-        return writer.finish(folder, folder.target, time.time_ns(), is_whole=True, is_exiting=True)
+        return writer_process.finish(
+            folder, folder.target, time.time_ns(), is_whole=True, is_exiting=True
+        )
 
     def leave(self) -> None:
         with self._as_child:

@@ -2,7 +2,7 @@
 
 from gilmon.errors import ignoring, reason_of
 from gilmon.messages import notify
-from gilmon.record.core import native, notice
+from gilmon.record.extension import native, notice
 
 # The sentences since the recording began. Each spool gets them, whenever it opens.
 degradations: list[str] = []

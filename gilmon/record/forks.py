@@ -16,7 +16,7 @@ from threading import get_native_id
 from typing import Any
 
 from gilmon.errors import ignoring
-from gilmon.record.core import native, note, places
+from gilmon.record.extension import native, note, places
 from gilmon.record.faults import contained
 
 Action = Callable[[], None]

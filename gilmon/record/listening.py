@@ -10,10 +10,10 @@ from contextlib import ExitStack
 
 from gilmon.errors import GilmonError
 from gilmon.messages import notify
-from gilmon.record import signals
-from gilmon.record.core import native
-from gilmon.record.engine import engine
+from gilmon.record import broadcasts
+from gilmon.record.extension import native
 from gilmon.record.helper_thread import HelperThread
+from gilmon.record.recorder import recorder
 
 Callback = Callable[[str, int, int], object]
 _EVENT_NAMES = ("wait", "acquire", "release")
@@ -31,8 +31,8 @@ class _Listener:
         self._warned: set[str] = set()
         self._feeding = True
         with ExitStack() as stack:
-            stack.enter_context(engine.use(self._stop_at_exit))
-            stack.enter_context(signals.forked.connected(self._abandon))
+            stack.enter_context(recorder.use(self._stop_at_exit))
+            stack.enter_context(broadcasts.forked.connected(self._abandon))
             self._thread = HelperThread("gilmon-listen", native.EVENTS_READY, self._deliver)
             native.start_feed(self._thread.tid)
             self._cleanup = stack.pop_all()

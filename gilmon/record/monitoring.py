@@ -1,8 +1,9 @@
-"""`gilmon.monitor`."""
+"""`gilmon.monitor`: a rolling recording, its figures and its dumps."""
 
 from __future__ import annotations
 
 import os
+import shutil
 import threading
 import time
 from collections import deque
@@ -10,16 +11,15 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import ClassVar
 
-from gilmon.errors import GilmonError, ignoring
-from gilmon.formats.paths import prepare_output
-from gilmon.formats.spool_folder import SpoolFolder
+from gilmon.errors import GilmonError, ignoring, positive
 from gilmon.messages import notify
-from gilmon.record import dumps, ranks, signals
-from gilmon.record.arguments import positive
-from gilmon.record.core import native
-from gilmon.record.engine import engine
+from gilmon.paths import prepare_output, writing
+from gilmon.record import broadcasts, ranks, writer_process
+from gilmon.record.extension import native
 from gilmon.record.helper_thread import HelperThread
+from gilmon.record.recorder import recorder
 from gilmon.record.spooling import Spooling
+from gilmon.spool.folder import SpoolFolder
 
 _MIN_BYTES = 1 << 20
 _NEVER_NS = 2**62
@@ -72,8 +72,8 @@ class monitor:  # noqa: N801
         with ExitStack() as stack:
             self._folder = SpoolFolder.create(target)
             stack.callback(self._remove_files, made_folder)
-            stack.enter_context(engine.use(self.stop))
-            stack.enter_context(signals.forked.connected(self.stop))
+            stack.enter_context(recorder.use(self.stop))
+            stack.enter_context(broadcasts.forked.connected(self.stop))
             rank = ranks.from_process_group() or ranks.from_launcher()
             self._spooling = Spooling(
                 self._folder.main,
@@ -83,7 +83,7 @@ class monitor:  # noqa: N801
             )
             stack.callback(self._spooling.close)
             if hang_after is not None:
-                stack.enter_context(engine.watchdog(positive("hang_after", hang_after)))
+                stack.enter_context(recorder.watchdog(positive("hang_after", hang_after)))
             self._dumper = HelperThread("gilmon-dump", native.LONG_WAIT, self._on_long_wait)
             stack.callback(self._stop_watching)
             self._read_at = time.monotonic_ns()
@@ -133,7 +133,7 @@ class monitor:  # noqa: N801
     def _dump(self, path: Path) -> Path:
         since_ns = time.time_ns() - self._keep_ns
         native.flush()
-        dumps.dump(self._folder, path, since_ns)
+        _write_snapshot(self._folder, path, since_ns)
         return path
 
     def _on_long_wait(self) -> None:
@@ -163,3 +163,28 @@ class monitor:  # noqa: N801
             if made_folder:
                 with ignoring(OSError):
                     self._folder.path.parent.rmdir()
+
+
+def _write_snapshot(source: SpoolFolder, path: Path, since_ns: int) -> None:
+    snapshot = SpoolFolder.create(source.path / "snapshot")
+    try:
+        with writing(path):
+            _copy_spool(source.main, snapshot.main)
+            snapshot.update(since=since_ns)
+            writer_process.write("convert", source=snapshot.path, path=path)
+    finally:
+        snapshot.remove()
+
+
+def _copy_spool(source: Path, target: Path) -> None:
+    """The writer may be rotating the two files meanwhile."""
+    with ExitStack() as stack:
+        files = []
+        for name in (str(source), f"{source}.old"):
+            with ignoring(FileNotFoundError):
+                files.append(stack.enter_context(open(name, "rb")))
+        if len(files) == 2 and os.path.sameopenfile(files[0].fileno(), files[1].fileno()):
+            files.pop()
+        for file, name in zip(files, (str(target), f"{target}.old"), strict=False):
+            with open(name, "wb") as copy:
+                shutil.copyfileobj(file, copy)

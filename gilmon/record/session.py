@@ -14,17 +14,16 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from gilmon.errors import ignoring
-from gilmon.formats import layout
-from gilmon.formats.paths import prepare_output, tagged
-from gilmon.formats.spool_folder import SpoolFolder
-from gilmon.record import calls as exact_calls
-from gilmon.record import ranks, signals, writer
+from gilmon.paths import prepare_output, tagged
+from gilmon.record import broadcasts, call_hooks, ranks, writer_process
 from gilmon.record.children import Invitation, family, note_earlier_children
-from gilmon.record.core import native, own_work, places
-from gilmon.record.engine import engine
+from gilmon.record.extension import native, own_work, places
 from gilmon.record.faults import contained
 from gilmon.record.patches import when_imported
+from gilmon.record.recorder import recorder
 from gilmon.record.spooling import Spooling
+from gilmon.spool import layout
+from gilmon.spool.folder import SpoolFolder
 
 if TYPE_CHECKING:
     from gilmon.record.torch.given_profiler import GivenProfiler
@@ -84,9 +83,9 @@ class Session:
     def _begin(self, stack: ExitStack) -> None:
         """Set up in this order, so that the stack undoes it in the right one."""
         options, recording = self._options, os.urandom(8).hex()
-        stack.enter_context(engine.use(self._stop_at_exit))
-        stack.enter_context(signals.forked.connected(self._abandon))
-        stack.enter_context(signals.joined_process_group.connected(self._on_process_group))
+        stack.enter_context(recorder.use(self._stop_at_exit))
+        stack.enter_context(broadcasts.forked.connected(self._abandon))
+        stack.enter_context(broadcasts.joined_process_group.connected(self._on_process_group))
         stack.callback(self._stop_profiler)
         if options.profiler is not None:
             stack.enter_context(when_imported("torch", self._start_profiler))
@@ -101,17 +100,17 @@ class Session:
                     family.inviting(Invitation(self._folder, recording, self.target))
                 )
             if options.hang_after is not None:
-                stack.enter_context(engine.watchdog(options.hang_after))
-            if options.calls and exact_calls.can_run_beside(options.profiler):
-                stack.enter_context(exact_calls.recorded())
+                stack.enter_context(recorder.watchdog(options.hang_after))
+            if options.calls and call_hooks.can_run_beside(options.profiler):
+                stack.enter_context(call_hooks.recorded())
 
     def step(self) -> None:
         if self._running is not None:
-            engine.mark_step(layout.Mark.STEP, None)
+            recorder.mark_step(layout.Mark.STEP, None)
             if self._profiler is not None:
                 self._profiler.step()
             if self._options.calls:
-                exact_calls.regain_hook()  # The schedule may just have started the profiler.
+                call_hooks.regain_hook()  # The schedule may just have started the profiler.
 
     def note_error(self, kind: type[BaseException], where: TracebackType | None) -> None:
         frames = places(traceback.walk_tb(where))
@@ -131,7 +130,7 @@ class Session:
         finally:
             self.kept = self._folder.path
             with own_work():
-                result = writer.finish(
+                result = writer_process.finish(
                     self._folder, self.path, ended_ns, self._is_whole, is_exiting
                 )
             self._note_result(result)

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gilmon.errors import GilmonError, ignoring, pass_on_interruption, reason_of
-from gilmon.record import faults, ranks, signals
-from gilmon.record.core import PACKAGE, native, note, notice
+from gilmon.record import broadcasts, faults, ranks
+from gilmon.record.extension import PACKAGE, native, note, notice
 from gilmon.record.ranks import RankInfo
 
 
@@ -39,7 +39,7 @@ def _rank_note(info: RankInfo) -> bytes:
 
 
 class Spooling:
-    """The engine must be running from here until `close`."""
+    """The recorder must be running from here until `close`."""
 
     def __init__(
         self,
@@ -79,8 +79,8 @@ class Spooling:
             pass_on_interruption(error)
             raise GilmonError(f"cannot write {reason_of(error)}.") from error
         self._cleanup = contextlib.ExitStack()
-        self._cleanup.enter_context(signals.joined_process_group.connected(self._note_rank))
-        self._cleanup.enter_context(signals.stepped.connected(self._on_step))
+        self._cleanup.enter_context(broadcasts.joined_process_group.connected(self._note_rank))
+        self._cleanup.enter_context(broadcasts.stepped.connected(self._on_step))
         self._has_stepped = False
 
     @staticmethod

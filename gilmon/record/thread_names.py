@@ -9,8 +9,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from gilmon.record import signals
-from gilmon.record.core import native
+from gilmon.record import broadcasts
+from gilmon.record.extension import native
 from gilmon.record.faults import contained
 from gilmon.record.patches import patched
 
@@ -53,7 +53,7 @@ def _announcing_start(set_native_id: Callable[[Any], None]) -> Callable[[Any], N
         with contained(_NAMES):
             is_greenlet = threading.get_ident() != native.thread_ident()
             if not is_greenlet and not isinstance(thread, threading._DummyThread):
-                signals.thread_started.emit()
+                broadcasts.thread_started.emit()
                 _adopt(thread.native_id, thread, thread is not threading.main_thread())
 
     return wrapper

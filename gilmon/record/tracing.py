@@ -9,11 +9,10 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, ClassVar
 
-from gilmon.errors import GilmonError
-from gilmon.formats.paths import file_identity
+from gilmon.errors import GilmonError, positive
 from gilmon.messages import notify
+from gilmon.paths import file_identity
 from gilmon.record import ranks
-from gilmon.record.arguments import positive
 from gilmon.record.session import Options, Session
 from gilmon.report import Report
 
@@ -35,7 +34,7 @@ class trace:  # noqa: N801
             waiting or, once steps have begun, without a step.
     """
 
-    # The latest to start, and the object by which the program can stop it. The engine keeps a
+    # The latest to start, and the object by which the program can stop it. The recorder keeps a
     # session alive while it runs; afterwards its summary and profiler go when the program lets go.
     _latest: ClassVar[tuple[weakref.ref[Session], weakref.ref[trace]] | None] = None
 
@@ -122,8 +121,8 @@ class trace:  # noqa: N801
 
     def report(self, *, victim: str | None = None, workers: bool = False) -> Report:
         """The report of the finished trace. See `gilmon.load` for the arguments."""
-        from gilmon.formats.sources import Source
         from gilmon.loading import build_job, decode_summaries, load_job, load_sources
+        from gilmon.traces.sources import Source
 
         session = self._ended_session()
         if session.kept is not None:

@@ -3,8 +3,8 @@
 import re
 from importlib import resources
 
-from gilmon.analysis.headline import headline
-from gilmon.analysis.job import Job
+from gilmon.analysis.findings.headline import headline
+from gilmon.analysis.job.results import Job
 from gilmon.render import charts
 from gilmon.render.charts import text
 from gilmon.render.sections import DEFAULT_TOP, Cell, Section, report_sections

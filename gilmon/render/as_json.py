@@ -4,10 +4,10 @@ from typing import Any
 
 import msgspec
 
-from gilmon.analysis.culprits import Culprit
-from gilmon.analysis.diff import Comparison
-from gilmon.analysis.headline import headline
-from gilmon.analysis.job import Job, top_holders
+from gilmon.analysis.findings.headline import headline
+from gilmon.analysis.job.culprits import Culprit
+from gilmon.analysis.job.diff import Comparison
+from gilmon.analysis.job.results import Job, top_holders
 from gilmon.analysis.summary import Holder, RankSummary
 from gilmon.model import Frame
 

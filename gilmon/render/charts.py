@@ -6,9 +6,9 @@ from html import escape
 
 import numpy as np
 
-from gilmon.analysis import words
-from gilmon.analysis.job import Job
-from gilmon.analysis.stragglers import step_matrix
+from gilmon.analysis.findings import words
+from gilmon.analysis.job.results import Job
+from gilmon.analysis.job.stragglers import step_matrix
 from gilmon.messages import printable
 from gilmon.model import Floats, Ints
 

@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from gilmon.analysis import words
-from gilmon.analysis.clocks import describe_clocks
-from gilmon.analysis.culprits import Culprit
-from gilmon.analysis.diff import Comparison
-from gilmon.analysis.job import Finding, Job
-from gilmon.analysis.words import duration, percent
+from gilmon.analysis.findings import words
+from gilmon.analysis.findings.ranks import describe_clocks
+from gilmon.analysis.findings.words import duration, percent
+from gilmon.analysis.job.culprits import Culprit
+from gilmon.analysis.job.diff import Comparison
+from gilmon.analysis.job.results import Finding, Job
 from gilmon.model import Frame, Site, user_frame
 
 DEFAULT_TOP = 5

@@ -9,9 +9,9 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from gilmon.analysis.diff import Comparison
-from gilmon.analysis.headline import headline
-from gilmon.analysis.job import Job
+from gilmon.analysis.findings.headline import headline
+from gilmon.analysis.job.diff import Comparison
+from gilmon.analysis.job.results import Job
 from gilmon.messages import printable
 from gilmon.render.sections import (
     DEFAULT_TOP,

@@ -11,9 +11,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import gilmon
-from gilmon.formats import byte_stream
-from gilmon.formats.json_stream import JsonTrace
 from gilmon.merging import merge
+from gilmon.traces import byte_stream
+from gilmon.traces.chrome.reader import JsonTrace
 
 DATA = Path(__file__).parents[1] / "data"
 EXAMPLES = int(os.environ.get("GILMON_FUZZ_EXAMPLES", "150"))

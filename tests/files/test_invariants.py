@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from support import made_up
 
 import gilmon
-from gilmon.formats import timeline
-from gilmon.formats.layout import ACQUIRE, GAP, RELEASE, WAIT
-from gilmon.formats.spool import Events
+from gilmon.blame import pairing
 from gilmon.intervals import contended_parts
 from gilmon.model import GRID_NS, Process, ProcessFacts, Site, Thread
+from gilmon.spool.layout import ACQUIRE, GAP, RELEASE, WAIT
+from gilmon.spool.reader import Events
 
 THREADS = 4
 moves = st.lists(
@@ -56,12 +56,10 @@ def blocks(events, size):
 def test_holds_never_overlap_and_blame_plus_handoff_is_the_wait(
     tmp_path, monkeypatch, moves, block, folding
 ):
-    monkeypatch.setattr(timeline, "CONTENDED_BUDGET", 0 if folding == "all" else 10**6)
-    monkeypatch.setattr(timeline, "_BUCKETS", 2)
+    monkeypatch.setattr(pairing, "CONTENDED_BUDGET", 0 if folding == "all" else 10**6)
+    monkeypatch.setattr(pairing, "_BUCKETS", 2)
     events, end, (held, waited, caused, acquired) = play(moves)
-    holds, waits = timeline.pair_events(
-        blocks(events, block), made_up.START, end, folding != "none"
-    )
+    holds, waits = pairing.pair_events(blocks(events, block), made_up.START, end, folding != "none")
     single = holds[holds.label == 1]
     assert (single.end[:-1] <= single.start[1:]).all()
     for thread in range(THREADS):
@@ -93,5 +91,5 @@ def test_nothing_is_paired_across_lost_events():
     kinds = [(ACQUIRE, 1), (WAIT, 2), (GAP, 0), (RELEASE, 1), (ACQUIRE, 2), (RELEASE, 2)]
     events = [(800 * (index + 1), *kind) for index, kind in enumerate(kinds)]
     for size in (1, 2, 6):
-        holds, waits = timeline.pair_events(blocks(events, size), 0, 8000, False)
+        holds, waits = pairing.pair_events(blocks(events, size), 0, 8000, False)
         assert (holds.thread.tolist(), holds.value.tolist(), len(waits)) == ([2], [800], 0)

@@ -11,8 +11,8 @@ import pytest
 from support import made_up, public_traces, reports
 
 import gilmon
-from gilmon.formats import byte_stream, summary_cache
-from gilmon.formats.json_stream import JsonTrace
+from gilmon.traces import byte_stream, stored_summary
+from gilmon.traces.chrome.reader import JsonTrace
 
 DATA = Path(__file__).parents[1] / "data"
 
@@ -118,17 +118,17 @@ def test_a_merged_file_stores_the_summary_that_its_events_give(box, name):
         loop = made_up.stalled_loop(stall=10 + rank, rank=rank, world_size=3, recording=str(rank))
         made_up.write(box / f"trace.rank{rank}.json", loop)
     box.gilmon("merge", ".", "-o", name)
-    assert summary_cache.read_summary(box / name) is not None
+    assert stored_summary.read_summary(box / name) is not None
     text = b"".join(byte_stream.read_blocks(box / name))
     (box / "edited.json").write_bytes(text + b"\n")
-    assert summary_cache.read_summary(box / "edited.json") is None
+    assert stored_summary.read_summary(box / "edited.json") is None
     report = box.report(name)
     assert report == box.report("edited.json")
     assert [holder["rank"] for holder in report["holders"]] == [2, 1, 0]
 
 
 def test_a_summary_too_large_to_read_past_is_not_stored(tmp_path, monkeypatch):
-    monkeypatch.setattr(summary_cache, "MAX_PIECE_BYTES", 100)
+    monkeypatch.setattr(stored_summary, "MAX_PIECE_BYTES", 100)
     path = made_up.write(tmp_path / "trace.json", made_up.stalled_loop())
     assert "gilmonSummary" not in json.loads(path.read_bytes())
     assert gilmon.load(path).to_dict()["holders"][0]["thread"] == "logger"
@@ -214,7 +214,7 @@ def test_other_bad_input(box, clean, command):
 def test_a_newer_spool_is_refused(box):
     shutil.copytree(DATA / "v1-killed.json.spool-1", box / "trace.json.spool-1")
     spool = box / "trace.json.spool-1/main.gil"
-    spool.write_bytes(b"GILMON\x02\x00" + spool.read_bytes()[8:])
+    spool.write_bytes(b"GILMON\x03\x00" + spool.read_bytes()[8:])
     assert "newer gilmon" in box.refusal("report", spool.parent)
 
 

@@ -4,8 +4,8 @@
 #include <set>
 #include <thread>
 
-#include "event_log.h"
-#include "gil_hooks.h"
+#include "hooks/event_log.h"
+#include "hooks/gil_hooks.h"
 
 extern "C" {
 pthread_mutex_t* toy_mutex();
@@ -85,11 +85,11 @@ void check_churn() {
   std::atomic<bool> done{false};
   std::thread consumer([&] {
     while (!done) {
-      g_events.ring_on_wait = true;
+      g_events.wake_on_wait = true;
       g_events.drain(checker);
       for (const gilmon::Waiter& waiter : g_events.waiters()) g_events.still_waits(waiter);
       g_events.hold();
-      g_events.wait_bell.wait(100000);
+      g_events.wait_wakeup.wait(100000);
     }
   });
   for (int wave = 0; wave < kWaves; ++wave) {

@@ -4,7 +4,7 @@
 
 #include <atomic>
 
-#include "got.h"
+#include "hooks/got.h"
 
 namespace {
 

@@ -7,7 +7,8 @@ from support.compiler import NATIVE, build, build_library
 from support.sandbox import ROOT
 
 SOURCES = [
-    ROOT / "csrc" / f"{name}.cpp" for name in ("clock", "event_log", "gil_hooks", "got", "procfs")
+    ROOT / "csrc" / f"{name}.cpp"
+    for name in ("os/clock", "hooks/event_log", "hooks/gil_hooks", "hooks/got", "os/procfs")
 ]
 
 

@@ -24,7 +24,7 @@ import weakref
 from staging import busy, holding, say, stall
 
 import gilmon
-from gilmon.formats.spool_folder import is_alive
+from gilmon.spool.folder import is_alive
 
 
 class Alarm:
@@ -224,9 +224,9 @@ def missing_target():
 
 
 def faulty_hook():
-    from gilmon.record import signals
+    from gilmon.record import broadcasts
 
-    with gilmon.trace() as t, signals.stepped.connected(lambda _: {}["a fault of ours"]):
+    with gilmon.trace() as t, broadcasts.stepped.connected(lambda _: {}["a fault of ours"]):
         for _ in range(3):
             t.step()
     say("trained")

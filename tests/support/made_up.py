@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from gilmon.formats.contents import Contents
 from gilmon.intervals import contended_parts
 from gilmon.merging import write_recording
 from gilmon.model import Frame, NativeFrame, Process, ProcessFacts, Rank, Site, Spans, Thread
+from gilmon.traces.contents import Contents
 
 START = 1_800_000_000 * 10**9
 

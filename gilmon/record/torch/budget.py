@@ -1,6 +1,6 @@
 """Decides which ops torch.profiler hears. It keeps them all in memory until it stops."""
 
-from gilmon.record.core import native
+from gilmon.record.extension import native
 
 # Until the first step ends, which in a program without steps is never.
 SET_UP_OPS = 100_000

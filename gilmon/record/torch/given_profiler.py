@@ -10,13 +10,13 @@ from typing import Any
 import torch
 
 from gilmon.errors import GilmonError, reason_of
-from gilmon.formats.spool_folder import SpoolFolder
 from gilmon.messages import notify
-from gilmon.record import writer
-from gilmon.record.core import native, own_work
+from gilmon.record import writer_process
+from gilmon.record.extension import native, own_work
 from gilmon.record.faults import contained
 from gilmon.record.patches import patched
 from gilmon.record.torch import own_profiler
+from gilmon.spool.folder import SpoolFolder
 
 _EVENTS = "torch's events"
 
@@ -75,7 +75,7 @@ class GivenProfiler:
 
     def _export_later(self, path: str, *_: object, **__: object) -> None:
         """torch can export a cycle only once, and we have. So this copies gilmon's trace."""
-        writer.write("convert", source=self._trace_path(), path=os.path.abspath(path))
+        writer_process.write("convert", source=self._trace_path(), path=os.path.abspath(path))
 
     def _as_own_work(self, transit: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:
         recording = (
@@ -116,7 +116,7 @@ class GivenProfiler:
         try:
             if self._recording:
                 native.flush()
-            writer.write(
+            writer_process.write(
                 "export_cycle",
                 folder=self._folder.path,
                 torch_trace=exported,

@@ -11,11 +11,11 @@ from typing import Any, Protocol
 import torch
 
 from gilmon.activities import Activity
-from gilmon.formats import layout
-from gilmon.record import ranks, signals
-from gilmon.record.core import native
+from gilmon.record import broadcasts, ranks
+from gilmon.record.extension import native
 from gilmon.record.faults import contained
 from gilmon.record.patches import patched
+from gilmon.spool import layout
 
 _COLLECTIVES = "the time in collectives"
 _is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
@@ -110,7 +110,7 @@ def _collectives_marked(marker: Marker) -> Iterator[None]:
                 set_default_group(group)
                 with contained("its rank"):
                     if group is not None and listening and (info := ranks.from_process_group()):
-                        signals.joined_process_group.emit(info)
+                        broadcasts.joined_process_group.emit(info)
                         mark_collectives()
 
             return wrapper

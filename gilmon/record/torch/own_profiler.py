@@ -19,14 +19,14 @@ from typing import Any, ClassVar
 import torch
 
 from gilmon.errors import ignoring
-from gilmon.formats.spool_folder import SpoolFolder
 from gilmon.messages import notify
-from gilmon.record import signals
-from gilmon.record.core import native, note, notice, own_work
+from gilmon.record import broadcasts
+from gilmon.record.extension import native, note, notice, own_work
 from gilmon.record.faults import contained, degrade
 from gilmon.record.patches import patched
 from gilmon.record.torch import devices
 from gilmon.record.torch.budget import SET_UP_OPS, Budget
+from gilmon.spool.folder import SpoolFolder
 
 _EVENTS = "torch's events"
 _MUTED = (
@@ -83,7 +83,7 @@ class OwnProfiler:
             if module is not None and not self._watching.enter_context(patch):
                 self._step_aside()
                 return
-        self._watching.enter_context(signals.stepped.connected(self._on_step))
+        self._watching.enter_context(broadcasts.stepped.connected(self._on_step))
         if not devices.driver_is_untouched():
             self._begin()
             return
@@ -93,7 +93,7 @@ class OwnProfiler:
             self._waiting_for_gpu.enter_context(patch)
 
     def step(self) -> None:
-        """It hears of all steps, the optimizers' too, through `signals.stepped`."""
+        """It hears of all steps, the optimizers' too, through `broadcasts.stepped`."""
 
     def last_notes(self) -> bytes:
         """For the end of the spool."""

@@ -1,0 +1,141 @@
+#include "cpython/callbacks.h"
+
+#include <frameobject.h>
+
+#include <future>
+#include <memory>
+#include <utility>
+
+#include "hooks/marks.h"
+#include "worker.h"
+
+namespace gilmon {
+namespace {
+
+PyObject* on_collection(PyObject*, PyObject* arguments) {
+  PyObject* phase = nullptr;
+  PyObject* info = nullptr;
+  if (PyArg_ParseTuple(arguments, "UO!", &phase, &PyDict_Type, &info) == 0) return nullptr;
+  PyObject* generation = PyDict_GetItemString(info, "generation");
+  if (generation != nullptr && PyLong_Check(generation)) {
+    const bool begins = PyUnicode_CompareWithASCIIString(phase, "start") == 0;
+    const auto value = static_cast<uint32_t>(PyLong_AsUnsignedLongMask(generation));
+    g_marks.record(begins ? kSpanBegin : kSpanEnd, std::min(value, kGenerations - 1));
+  }
+  Py_RETURN_NONE;
+}
+
+PyObject* call_timed(PyObject*, PyObject* const* arguments, Py_ssize_t count, PyObject* keywords) {
+  if (count < 2) return PyErr_Format(PyExc_TypeError, "needs an activity and a function");
+  const auto activity = static_cast<uint32_t>(PyLong_AsUnsignedLongMask(arguments[0]));
+  g_marks.record(kSpanBegin, activity);
+  PyObject* result =
+      PyObject_Vectorcall(arguments[1], arguments + 2, static_cast<size_t>(count - 2), keywords);
+  g_marks.record(kSpanEnd, activity);
+  return result;
+}
+
+// What a signal handler raised while one of our fork handlers ran.
+PyObject* g_interruption = nullptr;
+// Where that fork was called.
+PyThreadState* g_forking_thread = nullptr;
+int g_forking_depth = 0;
+
+int stack_depth() {
+  int depth = 0;
+  for (PyFrameObject* frame = PyThreadState_GetFrame(PyThreadState_Get()); frame != nullptr;
+       ++depth) {
+    Py_DECREF(std::exchange(frame, PyFrame_GetBack(frame)));
+  }
+  return depth;
+}
+
+void keep_interruption() {
+  PyObject *type = nullptr, *error = nullptr, *traceback = nullptr;
+  PyErr_Fetch(&type, &error, &traceback);
+  PyErr_NormalizeException(&type, &error, &traceback);
+  if (traceback != nullptr) PyException_SetTraceback(error, traceback);
+  Py_XDECREF(type);
+  Py_XDECREF(traceback);
+  Py_XSETREF(g_interruption, error);
+  g_forking_thread = PyThreadState_Get();
+  g_forking_depth = stack_depth();
+}
+
+int raise_interruption(void*) {
+  // The fork still runs Python code: later handlers, and its warning. It would discard the error.
+  const bool is_inside_fork = g_interruption != nullptr &&
+                              PyThreadState_Get() == g_forking_thread &&
+                              stack_depth() > g_forking_depth;
+  if (is_inside_fork && Py_AddPendingCall(raise_interruption, nullptr) == 0) return 0;
+  PyObject* error = std::exchange(g_interruption, nullptr);
+  if (error == nullptr) return 0;
+  PyErr_SetObject(PyExceptionInstance_Class(error), error);
+  Py_DECREF(error);
+  return -1;
+}
+
+PyObject* call_before_fork(PyObject*, PyObject* handler) {
+  // A signal that came during the fork is handled now, and does not cut the handler short.
+  if (Py_MakePendingCalls() != 0) keep_interruption();
+  PyObject* result = PyObject_CallNoArgs(handler);
+  if (result == nullptr) keep_interruption();
+  Py_XDECREF(result);
+  Py_RETURN_NONE;
+}
+
+PyObject* call_after_fork(PyObject* module, PyObject* handler) {
+  PyObject* result = call_before_fork(module, handler);
+  if (g_interruption != nullptr) Py_AddPendingCall(raise_interruption, nullptr);
+  return result;
+}
+
+struct ThreadStart {
+  std::string name;
+  PyObject* function;
+  std::promise<uint32_t> tid;
+};
+
+// Not noexcept: at exit the interpreter ends the thread by forced unwinding.
+void run_thread(void* argument) {
+  PyObject* function = nullptr;
+  {
+    const std::unique_ptr<ThreadStart> start(static_cast<ThreadStart*>(argument));
+    function = start->function;
+    pthread_setname_np(pthread_self(), start->name.c_str());
+    start->tid.set_value(current_tid());
+  }
+  const PyGILState_STATE state = PyGILState_Ensure();
+  PyObject* result = PyObject_CallNoArgs(function);
+  if (result == nullptr) PyErr_WriteUnraisable(function);
+  Py_XDECREF(result);
+  Py_DECREF(function);
+  PyGILState_Release(state);
+}
+
+}  // namespace
+
+PyMethodDef g_callbacks[] = {
+    {"on_collection", on_collection, METH_VARARGS, nullptr},
+    {"call_timed", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call_timed)),
+     METH_FASTCALL | METH_KEYWORDS, nullptr},
+    {"call_before_fork", call_before_fork, METH_O, nullptr},
+    {"call_after_fork", call_after_fork, METH_O, nullptr},
+    {},
+};
+
+void forget_interruption() { g_interruption = nullptr; }
+
+uint32_t start_python_thread(const std::string& name, PyObject* function) {
+  auto* start = new ThreadStart{name, Py_NewRef(function), {}};
+  std::future<uint32_t> tid = start->tid.get_future();
+  const AllSignalsBlocked blocked;
+  if (PyThread_start_new_thread(run_thread, start) == static_cast<unsigned long>(-1)) {
+    Py_DECREF(function);
+    delete start;
+    throw std::runtime_error("cannot start a thread");
+  }
+  return tid.get();
+}
+
+}  // namespace gilmon

@@ -1,0 +1,394 @@
+// clang-format off
+#define Py_BUILD_CORE_MODULE 1
+#include <Python.h>
+// Before 3.13 the internal headers would pull in C's <stdatomic.h>. Their other choice has the
+// same layout and is valid C++.
+#undef HAVE_STD_ATOMIC
+#include <internal/pycore_gil.h>
+#if PY_VERSION_HEX >= 0x030E0000
+#include <internal/pycore_interpframe_structs.h>
+#elif PY_VERSION_HEX >= 0x030B0000
+#include <internal/pycore_frame.h>
+#else
+#include <frameobject.h>
+#endif
+// clang-format on
+
+#include "cpython/python_frames.h"
+
+#include <tuple>
+
+#include "os/clock.h"
+
+namespace gilmon {
+namespace {
+
+#if PY_VERSION_HEX >= 0x030B0000
+using Frame = _PyInterpreterFrame;
+constexpr size_t kFrameHeader = offsetof(Frame, localsplus);
+constexpr size_t kCodeHeader = offsetof(PyCodeObject, co_code_adaptive);
+#else
+using Frame = PyFrameObject;
+constexpr size_t kFrameHeader = offsetof(Frame, f_blockstack);
+constexpr size_t kCodeHeader = sizeof(PyCodeObject);
+#endif
+constexpr size_t kMaxDepth = 2048;
+constexpr size_t kMaxText = 4096;
+constexpr size_t kMaxLineTable = 1 << 20;
+
+uintptr_t address_of(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
+
+uintptr_t g_gil = 0;
+uintptr_t g_interpreter_state = 0;
+
+pthread_mutex_t* adopt_gil(pthread_cond_t* released, pthread_cond_t* acquired) {
+  g_gil = address_of(released) - offsetof(_gil_runtime_state, cond);
+  g_interpreter_state = address_of(PyInterpreterState_Get());
+  auto* gil = reinterpret_cast<_gil_runtime_state*>(g_gil);
+  return acquired == &gil->switch_cond ? &gil->mutex : nullptr;
+}
+
+// `Read` is bool(address, out, size), so that one walk serves the sampler and a signal handler.
+template <typename Read>
+bool read_current_frame(Read read, uintptr_t thread_state, uintptr_t& frame) {
+#if PY_VERSION_HEX >= 0x030D0000
+  return read(thread_state + offsetof(PyThreadState, current_frame), &frame, sizeof frame);
+#elif PY_VERSION_HEX >= 0x030B0000
+  uintptr_t c_frame = 0;
+  return read(thread_state + offsetof(PyThreadState, cframe), &c_frame, sizeof c_frame) &&
+         read(c_frame + offsetof(_PyCFrame, current_frame), &frame, sizeof frame);
+#else
+  return read(thread_state + offsetof(PyThreadState, frame), &frame, sizeof frame);
+#endif
+}
+
+// Moves `address` on to the caller. Leaves `out.code` zero for the interpreter's own shim frames.
+template <typename Read>
+bool read_frame(Read read, uintptr_t& address, RawFrame& out) {
+  Frame frame;
+  if (!read(address, &frame, kFrameHeader)) return false;
+  out = {};
+#if PY_VERSION_HEX >= 0x030E0000
+  constexpr uintptr_t kTagBits = 3;
+  if (frame.owner < FRAME_OWNED_BY_INTERPRETER) out.code = frame.f_executable.bits & ~kTagBits;
+#elif PY_VERSION_HEX >= 0x030D0000
+  if (frame.owner != FRAME_OWNED_BY_CSTACK) out.code = address_of(frame.f_executable);
+#elif PY_VERSION_HEX >= 0x030C0000
+  if (frame.owner != FRAME_OWNED_BY_CSTACK) out.code = address_of(frame.f_code);
+#else
+  out.code = address_of(frame.f_code);
+#endif
+#if PY_VERSION_HEX >= 0x030D0000
+  out.instruction = address_of(frame.instr_ptr);
+#elif PY_VERSION_HEX >= 0x030B0000
+  out.instruction = address_of(frame.prev_instr);
+#else
+  out.instruction = static_cast<uintptr_t>(frame.f_lasti);
+#endif
+#if defined(Py_GIL_DISABLED) && PY_VERSION_HEX >= 0x030E0000
+  out.bytecode_copy = frame.tlbc_index;
+#endif
+#if PY_VERSION_HEX >= 0x030B0000
+  address = address_of(frame.previous);
+#else
+  address = address_of(frame.f_back);
+#endif
+  return true;
+}
+
+// In code units. Negative for a frame that has not begun to run; nothing for a torn read.
+std::optional<int64_t> instruction_index([[maybe_unused]] SafeMemory& memory, const RawFrame& raw,
+                                         [[maybe_unused]] const PyCodeObject& code) {
+#if PY_VERSION_HEX >= 0x030B0000
+  uintptr_t bytecode = raw.code + kCodeHeader;
+#if defined(Py_GIL_DISABLED) && PY_VERSION_HEX >= 0x030E0000
+  const uintptr_t copies = address_of(code.co_tlbc) + offsetof(_PyCodeArray, entries);
+  if (!memory.read(copies + sizeof(char*) * raw.bytecode_copy, bytecode)) return std::nullopt;
+#endif
+  const int64_t index = static_cast<int64_t>(raw.instruction - bytecode) / 2;
+  if (index < -1 || index >= code.ob_base.ob_size) return std::nullopt;
+  return index < code._co_firsttraceable ? -1 : index;
+#else
+  return static_cast<int64_t>(raw.instruction);
+#endif
+}
+
+// The formats are described in CPython's Objects/lnotab_notes.txt and locations.md. An instruction
+// that belongs to no line gets the line before it.
+int line_at(const std::string& table, int line, int64_t index) {
+  size_t cursor = 0;
+  const auto next = [&] { return cursor < table.size() ? uint8_t(table[cursor++]) : uint8_t{0}; };
+#if PY_VERSION_HEX >= 0x030B0000
+  const auto signed_varint = [&] {
+    unsigned value = 0;
+    for (unsigned shift = 0, byte = 64; (byte & 64) != 0 && shift < 30; shift += 6) {
+      byte = next();
+      value |= (byte & 63) << shift;
+    }
+    return static_cast<int>(value >> 1) * ((value & 1) != 0 ? -1 : 1);
+  };
+  for (int64_t end = 0; cursor < table.size() && end <= index;) {
+    const uint8_t first = next();
+    const int form = first >> 3 & 15;
+    end += (first & 7) + 1;
+    if (form == 13 || form == 14) line += signed_varint();
+    if (form >= 10 && form <= 12) line += form - 10;
+    while (cursor < table.size() && (table[cursor] & 128) == 0) ++cursor;
+  }
+#else
+  for (int64_t end = 0; cursor < table.size() && end <= index * 2;) {
+    end += next();
+    const auto delta = static_cast<int8_t>(next());
+    if (delta != -128) line += delta;
+  }
+#endif
+  return line;
+}
+
+void append_utf8(std::string& out, uint32_t point) {
+  if (point > 0x10FFFF || (point >= 0xD800 && point < 0xE000)) point = 0xFFFD;
+  const int extra = (point >= 0x80) + (point >= 0x800) + (point >= 0x10000);
+  out += static_cast<char>(extra == 0 ? point : 0xFF80U >> extra | point >> (6 * extra));
+  for (int i = extra - 1; i >= 0; --i) out += static_cast<char>(0x80 | (point >> (6 * i) & 63));
+}
+
+template <typename Object>
+const PyTypeObject* type_of(const Object& copy) {
+  return reinterpret_cast<const PyObject*>(&copy)->ob_type;
+}
+
+uint32_t thread_id(const PyThreadState& state, [[maybe_unused]] SafeMemory& memory) {
+#if PY_VERSION_HEX >= 0x030B0000
+  return static_cast<uint32_t>(state.native_thread_id);
+#else
+  // Only the pthread_t is known, and it may be stale, so libc is shown a copy of what it points to.
+  alignas(64) char copy[4096] = {};
+  clockid_t clock = 0;
+  if (memory.read_some(state.thread_id, copy, sizeof copy) == 0 ||
+      pthread_getcpuclockid(reinterpret_cast<pthread_t>(copy), &clock) != 0) {
+    return 0;
+  }
+  return static_cast<uint32_t>(~(clock >> 3));
+#endif
+}
+
+}  // namespace
+
+const Interpreter kCPython{
+    reinterpret_cast<const void*>(&PyEval_SaveThread),
+    [] { PyEval_RestoreThread(PyEval_SaveThread()); },
+    []() -> const void* { return PyGILState_GetThisThreadState(); },
+    adopt_gil,
+};
+
+uintptr_t FrameReader::holder_state() {
+  return __atomic_load_n(
+      reinterpret_cast<uintptr_t*>(g_gil + offsetof(_gil_runtime_state, last_holder)),
+      __ATOMIC_RELAXED);
+}
+
+std::vector<PythonThread> FrameReader::threads() {
+  memory_.forget();
+  std::vector<PythonThread> result;
+  // Reads one field, and the main interpreter outlives the recording.
+  uintptr_t address = address_of(
+      PyInterpreterState_ThreadHead(reinterpret_cast<PyInterpreterState*>(g_interpreter_state)));
+  PyThreadState state;
+  while (address != 0 && result.size() < kMaxDepth && memory_.read(address, state) &&
+         address_of(state.interp) == g_interpreter_state) {
+    result.insert(result.begin(), {address, thread_id(state, memory_)});
+    address = address_of(state.next);
+  }
+  return result;
+}
+
+std::optional<std::vector<RawFrame>> FrameReader::raw_frames(uintptr_t thread_state) {
+  memory_.forget();
+  const auto read = [&](uintptr_t from, void* out, size_t size) {
+    return memory_.read(from, out, size);
+  };
+  uintptr_t address = 0;
+  if (!read_current_frame(read, thread_state, address)) return std::nullopt;
+  std::vector<RawFrame> frames;
+  for (size_t depth = 0; address != 0 && depth < kMaxDepth; ++depth) {
+    RawFrame frame;
+    if (!read_frame(read, address, frame)) return std::nullopt;
+    if (frame.code != 0) frames.push_back(frame);
+  }
+  // A deep recursion is known by its two ends.
+  constexpr ptrdiff_t kInnermost = 64, kOutermost = 32;
+  if (frames.size() > kInnermost + kOutermost) {
+    frames.erase(frames.begin() + kInnermost, frames.end() - kOutermost);
+  }
+  return frames;
+}
+
+RawFrame innermost_frame_of_holder() {
+  const auto read = [](uintptr_t from, void* out, size_t size) {
+    return kernel_read(from, out, size) == size;
+  };
+  uintptr_t state = 0, address = 0;
+  RawFrame frame;
+  if (read(g_gil + offsetof(_gil_runtime_state, last_holder), &state, sizeof state) &&
+      read_current_frame(read, state, address)) {
+    read_frame(read, address, frame);
+  }
+  return frame;
+}
+
+bool FrameReader::read_text(const void* object, std::string& out) {
+  PyASCIIObject header;
+  if (!memory_.read(address_of(object), header)) return false;
+  out.clear();
+  if (type_of(header) != &PyUnicode_Type || !header.state.compact) {
+    out = "?";  // A subclass of str.
+    return true;
+  }
+  const size_t width = header.state.kind;
+  const size_t length = std::min(static_cast<size_t>(header.length), kMaxText);
+  if (width != 1 && width != 2 && width != 4) return false;
+  std::vector<char> units(length * width);
+  const size_t offset = header.state.ascii ? sizeof(PyASCIIObject) : sizeof(PyCompactUnicodeObject);
+  if (!memory_.read(address_of(object) + offset, units.data(), units.size())) return false;
+  for (size_t i = 0; i < length; ++i) {
+    uint32_t point = 0;
+    memcpy(&point, &units[i * width], width);
+    append_utf8(out, point);
+  }
+  return true;
+}
+
+bool FrameReader::read_bytes(const void* object, std::string& out) {
+  PyVarObject header;
+  if (!memory_.read(address_of(object), header) || type_of(header) != &PyBytes_Type ||
+      static_cast<size_t>(header.ob_size) > kMaxLineTable) {
+    return false;
+  }
+  out.resize(static_cast<size_t>(header.ob_size));
+  return memory_.read(address_of(object) + offsetof(PyBytesObject, ob_sval), out.data(),
+                      out.size());
+}
+
+bool FrameReader::resolve_frame(const RawFrame& raw, PythonStack& stack) {
+  PyCodeObject header;
+  if (!memory_.read(raw.code, &header, kCodeHeader) || type_of(header) != &PyCode_Type)
+    return false;
+  const std::optional<int64_t> index = instruction_index(memory_, raw, header);
+  if (!index) return false;
+  if (*index < 0) return true;
+
+  // The allocator may hand a new code object and its parts the addresses of a freed one. So an
+  // entry that looks the same is trusted only for a fraction of the time that it has proved stable.
+  constexpr int64_t kLongestTrust = kSecond;
+  const std::array<uintptr_t, 4> identity{
+      address_of(header.co_filename), address_of(header.co_name), address_of(header.co_linetable),
+      static_cast<uintptr_t>(header.co_firstlineno)};
+  const int64_t now = monotonic_ns();
+  Code& code = codes_[raw.code];
+  if (code.identity != identity || now > code.trusted_until_ns) {
+    Code fresh{identity, now, now, {}, {}, {}};
+    if (!read_text(header.co_filename, fresh.file) || !read_text(header.co_name, fresh.function) ||
+        !read_bytes(header.co_linetable, fresh.line_table)) {
+      return false;
+    }
+    if (std::tie(code.identity, code.file, code.function, code.line_table) !=
+        std::tie(identity, fresh.file, fresh.function, fresh.line_table)) {
+      code = std::move(fresh);
+    }
+    code.trusted_until_ns = now + std::min((now - code.first_seen_ns) / 32, kLongestTrust);
+  }
+  stack.trusted_until_ns = std::min(stack.trusted_until_ns, code.trusted_until_ns);
+  if (stack.frames.empty()) stack.instruction = static_cast<uint32_t>(*index);
+  const int line = line_at(code.line_table, header.co_firstlineno, *index);
+  stack.frames.push_back({code.file, code.function, static_cast<uint32_t>(std::max(line, 0))});
+  return true;
+}
+
+std::optional<PythonStack> FrameReader::resolve(const std::vector<RawFrame>& raw) {
+  constexpr size_t kMaxCodes = 2048;
+  if (codes_.size() > kMaxCodes) codes_.clear();
+  PythonStack stack;
+  for (const RawFrame& frame : raw) {
+    if (!resolve_frame(frame, stack)) return std::nullopt;
+  }
+  return stack;
+}
+
+bool is_inside_gil(uintptr_t address) { return address - g_gil < sizeof(_gil_runtime_state); }
+
+bool is_interpreter_loop(uintptr_t function) {
+  return function == reinterpret_cast<uintptr_t>(&_PyEval_EvalFrameDefault) ||
+         function == reinterpret_cast<uintptr_t>(&PyEval_EvalCode);
+}
+
+const char* builtin_function_name(uintptr_t function) {
+  const std::pair<const PyTypeObject*, const char*> destructors[] = {
+      {&PyList_Type, "list_dealloc"},           {&PyDict_Type, "dict_dealloc"},
+      {&PyTuple_Type, "tuple_dealloc"},         {&PySet_Type, "set_dealloc"},
+      {&PyByteArray_Type, "bytearray_dealloc"},
+  };
+  for (const auto& [type, name] : destructors) {
+    if (function == reinterpret_cast<uintptr_t>(type->tp_dealloc)) return name;
+  }
+  return nullptr;
+}
+
+bool gil_is_disabled() {
+#ifdef Py_GIL_DISABLED
+  PyObject* enabled = PyObject_CallNoArgs(PySys_GetObject("_is_gil_enabled"));
+  const bool disabled = enabled == Py_False;
+  Py_XDECREF(enabled);
+  return disabled;
+#else
+  return false;
+#endif
+}
+
+std::vector<void*> instances_beside([[maybe_unused]] void* type) {
+  std::vector<void*> found;
+#ifndef Py_GIL_DISABLED
+  // PyGC_Head, which stands before each object. The list's own head is followed by other fields
+  // of the interpreter, which never equal `type`.
+  struct Link {
+    uintptr_t next_and_flags;
+    uintptr_t previous;
+  };
+  if (PyObject_GC_IsTracked(static_cast<PyObject*>(type)) == 0) return found;
+  Link* const first = static_cast<Link*>(type) - 1;
+  Link* link = first;
+  do {
+    if (reinterpret_cast<PyObject*>(link + 1)->ob_type == type) found.push_back(link + 1);
+    link = reinterpret_cast<Link*>(link->next_and_flags & ~uintptr_t{3});
+  } while (link != first);
+#endif
+  return found;
+}
+
+int last_instruction(void* frame_object) {
+#if PY_VERSION_HEX >= 0x030B0000
+  return PyFrame_GetLasti(static_cast<PyFrameObject*>(frame_object));
+#else
+  return static_cast<PyFrameObject*>(frame_object)->f_lasti;
+#endif
+}
+
+void* profile_function(void* thread_state) {
+  return reinterpret_cast<void*>(static_cast<PyThreadState*>(thread_state)->c_profilefunc);
+}
+
+void* swap_profile_function(void* thread_state, [[maybe_unused]] void* function) {
+  void* previous = profile_function(thread_state);
+#if PY_VERSION_HEX < 0x030C0000
+  auto* state = static_cast<PyThreadState*>(thread_state);
+  state->c_profilefunc = reinterpret_cast<Py_tracefunc>(function);
+#if PY_VERSION_HEX >= 0x030B0000
+  PyThreadState_EnterTracing(state);
+  PyThreadState_LeaveTracing(state);  // Works out afresh whether the thread is traced.
+#else
+  state->cframe->use_tracing = !state->tracing && (function || state->c_tracefunc);
+#endif
+#endif
+  return previous;
+}
+
+}  // namespace gilmon

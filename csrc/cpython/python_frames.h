@@ -1,0 +1,95 @@
+// Reads other threads' Python frames without the GIL. Every difference between CPython versions
+// is in python_frames.cpp.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "hooks/gil_hooks.h"
+#include "os/safe_memory.h"
+
+namespace gilmon {
+
+extern const Interpreter kCPython;
+
+// A frame as read from memory, before anything about it has been checked.
+struct RawFrame {
+  uintptr_t code = 0;
+  uintptr_t instruction = 0;
+  int bytecode_copy = 0;  // Free-threaded builds give each thread its own.
+  bool operator==(const RawFrame& other) const {
+    return code == other.code && instruction == other.instruction;
+  }
+  bool operator<(const RawFrame& other) const {
+    return code != other.code ? code < other.code : instruction < other.instruction;
+  }
+};
+
+struct PythonFrame {
+  std::string file;
+  std::string function;
+  uint32_t line;
+};
+
+struct PythonStack {
+  std::vector<PythonFrame> frames;  // Innermost first.
+  uint32_t instruction = 0;
+  // Until then, the same raw frames may be taken for this stack without another look.
+  int64_t trusted_until_ns = INT64_MAX;
+};
+
+struct PythonThread {
+  uintptr_t state;
+  uint32_t tid;
+};
+
+class FrameReader {
+ public:
+  explicit FrameReader(SafeMemory& memory) : memory_(memory) {}
+
+  uintptr_t holder_state();
+  std::vector<PythonThread> threads();
+  // Innermost first; nothing if the chain changed under the reader.
+  std::optional<std::vector<RawFrame>> raw_frames(uintptr_t thread_state);
+  // Nothing if a frame turns out not to be one.
+  std::optional<PythonStack> resolve(const std::vector<RawFrame>& raw);
+
+ private:
+  struct Code {
+    std::array<uintptr_t, 4> identity{};
+    int64_t first_seen_ns = 0;
+    int64_t trusted_until_ns = 0;
+    std::string file;
+    std::string function;
+    std::string line_table;
+  };
+  bool read_text(const void* object, std::string& out);
+  bool read_bytes(const void* object, std::string& out);
+  bool resolve_frame(const RawFrame& raw, PythonStack& stack);
+
+  SafeMemory& memory_;
+  std::unordered_map<uintptr_t, Code> codes_;
+};
+
+// Safe in a signal handler: the innermost frame of the thread that holds the GIL.
+RawFrame innermost_frame_of_holder();
+
+bool is_inside_gil(uintptr_t address);
+// Where a native stack meets the innermost Python frame.
+bool is_interpreter_loop(uintptr_t function);
+// A name for the few functions that matter in an interpreter stripped of its symbols, or null.
+const char* builtin_function_name(uintptr_t function);
+
+// The rest need the GIL.
+bool gil_is_disabled();
+// The instances of `type` in the same list of the collector as the type itself. After gc.freeze()
+// that is the permanent generation, which the gc module does not show.
+std::vector<void*> instances_beside(void* type);
+int last_instruction(void* frame_object);
+// Sets a thread's C profile function without touching its argument. Only before Python 3.12.
+void* swap_profile_function(void* thread_state, void* function);
+void* profile_function(void* thread_state);
+
+}  // namespace gilmon

@@ -1,0 +1,78 @@
+// Instants that the holder of the GIL reports: steps, collections, calls and timed spans.
+#pragma once
+
+#include "hooks/event_log.h"
+
+namespace gilmon {
+
+// Part of the spool format; gilmon/spool/layout.py has the same list.
+enum MarkKind : uint32_t {
+  kStep = 1,
+  kOptimizerStep = 2,  // value: which optimizer
+  kRunQueue = 3,       // value: the thread's run-queue time in microseconds, modulo 2^32
+  kSpanBegin = 4,      // value: what kind of span
+  kSpanEnd = 5,
+  kCallEnter = 6,  // value: the call that is innermost from now on
+  kCallLeave = 7,
+  kCallsLost = 8,
+};
+
+// The spans of a collection are numbered by its generation; others start above these.
+constexpr uint32_t kGenerations = 3;
+constexpr uint32_t kOwnWork = 3;
+
+struct Mark {
+  uint64_t ticks;
+  uint32_t tid_and_kind;  // tid << 8 | kind
+  uint32_t value;
+};
+
+// One ring serves all threads, since only the holder of the GIL produces.
+class MarkLog {
+ public:
+  void reset() {
+    ring_.reset();
+    dropped_ = 0;
+    own_work_depth_ = 0;
+  }
+
+  void release_memory() { ring_.clear(); }
+
+  bool record(MarkKind kind, uint32_t value) {
+    if (!enabled.load(std::memory_order_relaxed)) return false;
+    if (kind == kSpanBegin && value == kOwnWork) ++own_work_depth_;
+    if (kind == kSpanEnd && value == kOwnWork && own_work_depth_ > 0) --own_work_depth_;
+    if (ring_.free_space() < decltype(ring_)::kCapacity * 7 / 8) g_events.backlog_wakeup.send();
+    if (!ring_.has_room_for(1)) {
+      dropped_.fetch_add(1, std::memory_order_relaxed);
+      return false;
+    }
+    ring_.push({ticks(), current_tid() << 8 | kind, value});
+    if (kind == kStep || kind == kOptimizerStep) last_step_ns = monotonic_ns();
+    return true;
+  }
+
+  void drain(std::vector<Mark>& out) {
+    const uint64_t end = ring_.head();
+    for (uint64_t position = ring_.tail(); position != end; ++position) {
+      out.push_back(ring_.at(position));
+    }
+    ring_.consume_until(end);
+  }
+
+  uint64_t dropped() const { return dropped_.load(std::memory_order_relaxed); }
+
+  bool in_own_work() const { return own_work_depth_ > 0; }
+
+  std::atomic<bool> enabled{false};
+  std::atomic<int64_t> last_step_ns{0};
+
+ private:
+  Ring<Mark, 1 << 20> ring_;
+  std::atomic<uint64_t> dropped_{0};
+  int own_work_depth_ = 0;
+};
+
+inline MarkLog g_marks;
+
+}  // namespace gilmon

@@ -1,0 +1,94 @@
+#include "os/procfs.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <cstring>
+#include <vector>
+
+#include "hooks/event_log.h"
+
+namespace gilmon {
+
+namespace {
+
+std::string read_whole(int descriptor) {
+  std::string contents;
+  char buffer[4096];
+  for (ssize_t count; (count = pread(descriptor, buffer, sizeof buffer,
+                                     static_cast<off_t>(contents.size()))) > 0;) {
+    contents.append(buffer, static_cast<size_t>(count));
+  }
+  return contents;
+}
+
+std::string thread_path(uint32_t tid, const char* name) {
+  return "/proc/self/task/" + std::to_string(tid) + "/" + name;
+}
+
+}  // namespace
+
+std::string read_file(const std::string& path) {
+  Descriptor file;
+  file.reset(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  return read_whole(file.get());
+}
+
+std::string read_thread_file(uint32_t tid, const char* name) {
+  return read_file(thread_path(tid, name));
+}
+
+std::string FileReader::read(const std::string& path) {
+  std::string contents = path == path_ ? read_whole(file_.get()) : "";
+  if (!contents.empty()) return contents;
+  file_.reset();
+  file_.reset(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  path_ = path;
+  return read_whole(file_.get());
+}
+
+std::string FileReader::read(uint32_t tid, const char* name) {
+  return read(thread_path(tid, name));
+}
+
+uint64_t status_field(const std::string& status, const char* key, int base) {
+  const size_t found = status.find(key);
+  if (found == std::string::npos) return 0;
+  return std::strtoull(status.c_str() + found + std::strlen(key), nullptr, base);
+}
+
+std::optional<SchedulerTimes> scheduler_times(uint32_t tid) {
+  const std::string text = read_thread_file(tid, "schedstat");
+  if (text.empty()) return std::nullopt;
+  char* rest = nullptr;
+  const uint64_t cpu_ns = std::strtoull(text.c_str(), &rest, 10);
+  return SchedulerTimes{cpu_ns, std::strtoull(rest, nullptr, 10)};
+}
+
+bool ThreadStateReader::can_see_syscalls() {
+  return !read_thread_file(current_tid(), "syscall").empty();
+}
+
+std::optional<BlockedState> ThreadStateReader::blocked_state(uint32_t tid) {
+  if (!sees_syscalls_) {
+    const std::string stat = files_.read(tid, "stat");
+    const size_t state = stat.rfind(") ");
+    if (state == std::string::npos || stat[state + 2] == 'R') return std::nullopt;
+    return BlockedState{-1, 0, 0, 0};
+  }
+  // "running", or the call's number, its arguments, the stack pointer and the program counter.
+  const std::string text = files_.read(tid, "syscall");
+  std::vector<uint64_t> fields;
+  char* end = nullptr;
+  for (const char* cursor = text.c_str();; cursor = end) {
+    const uint64_t field = std::strtoull(cursor, &end, 0);
+    if (end == cursor) break;
+    fields.push_back(field);
+  }
+  if (fields.size() < 3) return std::nullopt;
+  return BlockedState{static_cast<long>(fields.front()), fields[1], fields[fields.size() - 2],
+                      fields.back()};
+}
+
+}  // namespace gilmon

@@ -1,0 +1,59 @@
+// Samples and notes waiting for the writer.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <mutex>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace gilmon {
+
+// Part of the spool format; gilmon/spool/layout.py has the same lists.
+enum SampleKind : uint16_t { kRunning = 0, kBlocked = 1, kCpuStack = 2, kWaiter = 3 };
+
+struct Sample {
+  uint64_t ticks;
+  uint32_t tid;
+  uint32_t python_stack;  // Ids defined by notes; zero for none.
+  uint32_t native_stack;
+  uint16_t instruction;  // Offset in the innermost Python frame, modulo 2^16.
+  uint16_t kind;
+};
+
+// One line of JSON.
+class Note {
+ public:
+  explicit Note(const char* kind) { text("note", kind); }
+  Note& number(const char* key, int64_t value);
+  Note& text(const char* key, std::string_view value);
+  Note& numbers(const char* key, const std::vector<uint32_t>& values);
+  std::string line() const { return json_ + "}\n"; }
+
+ private:
+  void begin(const char* key);
+  std::string json_;
+};
+
+class RecordQueue {
+ public:
+  void add(const Note& note) { add_lines(note.line()); }
+  void add_lines(std::string_view lines);
+  void add(const Sample& sample);
+  void take(std::string& notes, std::vector<Sample>& samples);
+
+  // Ids are unique in the process, so that a definition can never be mistaken for an older one.
+  uint32_t new_id() { return ++last_id_; }
+
+  // Goes up whenever a spool file begins. Whoever defines ids then defines them afresh.
+  std::atomic<uint32_t> epoch{0};
+
+ private:
+  std::mutex mutex_;
+  std::string notes_;
+  std::vector<Sample> samples_;
+  std::atomic<uint32_t> last_id_{0};
+};
+
+}  // namespace gilmon

@@ -1,0 +1,46 @@
+// One append-only spool file. docs/formats.md describes the layout.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "os/descriptor.h"
+
+namespace gilmon {
+
+// Only kEvents is in the order of the GIL's mutex. The records of any other kind carry their own
+// times, and a reader skips a kind that it does not know.
+enum ChunkKind : uint32_t { kNotes = 1, kEvents = 2, kSamples = 3, kMarks = 4, kHeartbeat = 5 };
+
+void append_chunk(std::string& out, ChunkKind kind, const void* data, size_t size);
+
+class Spool {
+ public:
+  // `preamble` starts every file. With a `size_limit`, a full file becomes PATH.old and a new one
+  // begins. Throws std::system_error if the file cannot be made.
+  Spool(std::string path, std::string preamble, uint64_t size_limit);
+
+  // After one failure, which is reported on stderr, the spool takes no more.
+  void append(std::string_view chunks);
+  bool would_overflow(size_t bytes) const { return size_limit_ && size_ + bytes > size_limit_; }
+  void rotate();
+
+  // False once writing failed or the file was deleted, which is how a parent stops its children.
+  bool is_wanted();
+  bool has_failed() const { return failed_; }
+
+ private:
+  void create();
+  void fail(int error);
+
+  std::string path_;
+  std::string preamble_;
+  uint64_t size_limit_;
+  uint64_t size_ = 0;
+  Descriptor file_;
+  int64_t looked_for_ns_ = 0;
+  bool failed_ = false;
+};
+
+}  // namespace gilmon

@@ -1,0 +1,94 @@
+#include "sample/inspector.h"
+
+#include <sys/syscall.h>
+
+#include <utility>
+
+#include "os/procfs.h"
+
+namespace gilmon {
+namespace {
+
+constexpr int64_t kPeriod = 100 * kMillisecond;
+
+std::string status_text(const std::string& status, const std::string& key) {
+  const size_t found = status.find(key);
+  if (found == std::string::npos) return "";
+  const size_t start = found + key.size();
+  return status.substr(start, status.find('\n', start) - start);
+}
+
+}  // namespace
+
+void Inspector::name_later(uint32_t id, NativeFrame frame) {
+  const std::lock_guard lock(mutex_);
+  unnamed_ids_.push_back(id);
+  unnamed_frames_.push_back(std::move(frame));
+}
+
+void Inspector::name_functions() {
+  std::vector<uint32_t> ids;
+  std::vector<NativeFrame> frames;
+  {
+    const std::lock_guard lock(mutex_);
+    ids.swap(unnamed_ids_);
+    frames.swap(unnamed_frames_);
+  }
+  const std::vector<Symbol> symbols = symbolize(frames);
+  for (size_t i = 0; i < ids.size(); ++i) {
+    records_.add(Note("symbol")
+                     .number("id", ids[i])
+                     .text("function", symbols[i].function)
+                     .text("library", symbols[i].library)
+                     .number("interpreter", symbols[i].in_interpreter));
+  }
+}
+
+void Inspector::note_threads() {
+  threads_noted_ns_ = monotonic_ns();
+  if (epoch_ != records_.epoch) {
+    epoch_ = records_.epoch;
+    noted_cpu_ns_.clear();
+    descriptor_slots_ = 0;
+  }
+  for (const uint32_t tid : threads_.tids()) {
+    if (syscall(SYS_tgkill, getpid(), tid, 0) != 0) {
+      records_.add(Note("exit").number("tid", tid).number("ticks", static_cast<int64_t>(ticks())));
+      threads_.remove(tid);
+      noted_cpu_ns_.erase(tid);
+      continue;
+    }
+    const std::optional<SchedulerTimes> times = scheduler_times(tid);
+    const uint64_t cpu_ns = times ? times->cpu_ns : 0;
+    const auto [noted, is_new] = noted_cpu_ns_.try_emplace(tid, cpu_ns);
+    if (!is_new && noted->second == cpu_ns) continue;
+    noted->second = cpu_ns;
+    const std::string status = read_thread_file(tid, "status");
+    if (status.empty()) continue;
+    records_.add(
+        Note("scheduler")
+            .number("tid", tid)
+            .number("ticks", static_cast<int64_t>(ticks()))
+            .text("name", status_text(status, "Name:\t"))
+            .text("cpus", status_text(status, "Cpus_allowed_list:\t"))
+            .number("cpu_ns", static_cast<int64_t>(cpu_ns))
+            .number("run_queue_ns", times ? static_cast<int64_t>(times->run_queue_ns) : 0));
+    const uint64_t slots = status_field(status, "FDSize:", 10);
+    if (slots > descriptor_slots_) {
+      descriptor_slots_ = slots;
+      records_.add(Note("descriptors").number("slots", static_cast<int64_t>(slots)));
+    }
+  }
+}
+
+void Inspector::catch_up() {
+  name_functions();
+  note_threads();
+}
+
+int64_t Inspector::turn() {
+  if (monotonic_ns() - threads_noted_ns_ >= kPeriod) catch_up();
+  return kPeriod;
+}
+
+}  // namespace gilmon

@@ -1,0 +1,35 @@
+// The slow look-ups that must hold up neither the writer nor the sampler: symbol tables and
+// scheduler statistics. Runs on one thread.
+#pragma once
+
+#include "sample/thread_registry.h"
+#include "unwind/symbols.h"
+
+namespace gilmon {
+
+class Inspector {
+ public:
+  Inspector(RecordQueue& records, ThreadRegistry& threads) : records_(records), threads_(threads) {}
+
+  // From any thread: defines `id` as this function's name, shortly.
+  void name_later(uint32_t id, NativeFrame frame);
+
+  int64_t turn();
+  void catch_up();
+
+ private:
+  void name_functions();
+  void note_threads();
+
+  RecordQueue& records_;
+  ThreadRegistry& threads_;
+  std::mutex mutex_;
+  std::vector<uint32_t> unnamed_ids_;
+  std::vector<NativeFrame> unnamed_frames_;
+  std::map<uint32_t, uint64_t> noted_cpu_ns_;
+  uint64_t descriptor_slots_ = 0;
+  uint32_t epoch_ = 0;
+  int64_t threads_noted_ns_ = 0;
+};
+
+}  // namespace gilmon

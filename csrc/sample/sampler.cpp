@@ -1,0 +1,131 @@
+#include "sample/sampler.h"
+
+#include <sys/prctl.h>
+#include <sys/resource.h>
+
+#include <algorithm>
+
+namespace gilmon {
+namespace {
+
+constexpr int64_t kInterval = 300 * kMicrosecond;
+constexpr int64_t kIdleInterval = 100 * kMillisecond;
+// Most waits are over within one sample. Only one in so many of those is worth a timer and a look
+// at the waiter.
+constexpr uint32_t kBriefWaitsPerLook = 4;
+
+// A short time slice lets the scheduler run us as soon as we wake (Linux 6.12 on), at no more
+// than our share of the CPU. A late sample is a missed hold.
+void ask_for_prompt_wakeups() {
+  prctl(PR_SET_TIMERSLACK, 1000);
+  struct {
+    uint32_t size = 48, policy = SCHED_OTHER;
+    uint64_t flags = 0;
+    int32_t nice = getpriority(PRIO_PROCESS, 0);
+    uint32_t priority = 0;
+    uint64_t slice_ns = 100 * kMicrosecond, deadline = 0, period = 0;
+  } attributes;
+  syscall(SYS_sched_setattr, 0, &attributes, 0);
+}
+
+}  // namespace
+
+int64_t Sampler::turn() {
+  if (!tuned_) ask_for_prompt_wakeups();
+  tuned_ = true;
+  if (table_.renew()) last_ = {};
+  g_events.wake_on_wait = false;
+
+  const Sighting earlier = last_;
+  const bool contended = g_events.anyone_waits();
+  if (contended) sample_holder();
+  collect_cpu_snapshot(earlier);
+  const Hold hold = g_events.hold();
+  if (!contended || hold.since != contended_hold_) {
+    contended_hold_ = contended ? hold.since : 0;
+    contended_since_ns_ = monotonic_ns();
+    holder_frames_.clear();
+  }
+  const int64_t contended_ns = contended_hold_ != 0 ? monotonic_ns() - contended_since_ns_ : 0;
+  if (contended && hold.since != 0 && (was_contended_ || ++wakeups_ % kBriefWaitsPerLook == 0)) {
+    timer_.request(hold.tid);
+    sample_waiters();
+  }
+  watchdog_.check(contended_ns, holder_frames_);
+
+  was_contended_ = contended;
+  // A hold of a week must not fill the disk: past 90 ms, each sample stands for 1/300 of it.
+  if (contended) return std::clamp(contended_ns / 300, kInterval, kIdleInterval);
+  timer_.cancel();
+  g_events.wake_on_wait = true;
+  return g_events.anyone_waits() ? 0 : kIdleInterval;
+}
+
+void Sampler::sample_holder() {
+  const Hold hold = g_events.hold();
+  if (hold.since == 0) return;
+  const uint64_t when = ticks();
+  auto frames = reader_.frames.raw_frames(reader_.frames.holder_state());
+  if (!frames || g_events.hold().since != hold.since) return;
+
+  // Blocked after the hold has ended means blocked without the GIL, which is no evidence.
+  const std::optional<BlockedState> blocked = reader_.states.blocked_state(hold.tid);
+  const bool blocked_in_hold = blocked && g_events.hold().since == hold.since;
+  // It is trying to release the GIL, so its line is not to blame.
+  if (blocked_in_hold && is_inside_gil(blocked->first_argument)) return;
+
+  const bool unmoved = last_.hold.since == hold.since && last_.frames == *frames;
+  Sample sample{when, hold.tid, last_.sample.python_stack, 0, last_.sample.instruction, kRunning};
+  if (!unmoved) {
+    const auto place = table_.place_of(*frames, reader_.frames);
+    if (!place) return;
+    sample.python_stack = place->stack;
+    sample.instruction = place->instruction;
+  }
+  if (blocked_in_hold) {
+    sample.kind = kBlocked;
+    const std::vector<NativeFrame> native = reader_.blocked_stack(hold.tid, *blocked);
+    if (!native.empty() || blocked->syscall >= 0) {
+      sample.native_stack = table_.id_of(native, blocked->syscall);
+    }
+  }
+  records_.add(sample);
+  last_ = {hold, std::move(*frames), sample};
+}
+
+// A snapshot is kept only if the Python sample before or after it saw the same instruction.
+void Sampler::collect_cpu_snapshot(const Sighting& earlier) {
+  const CpuSnapshot* snapshot = timer_.take();
+  if (snapshot == nullptr) return;
+  for (const Sighting* sighting : {&earlier, static_cast<const Sighting*>(&last_)}) {
+    const RawFrame innermost = sighting->frames.empty() ? RawFrame{} : sighting->frames.front();
+    if (sighting->hold.tid != snapshot->tid || !(innermost == snapshot->frame)) continue;
+    Sample sample = sighting->sample;
+    sample.ticks = snapshot->ticks;
+    sample.kind = kCpuStack;
+    holder_frames_ = reader_.unwinder.unwind(snapshot->stack);
+    sample.native_stack = table_.id_of(
+        holder_frames_, reader_.unwinder.syscall_before(snapshot->stack.program_counter));
+    records_.add(sample);
+    return;
+  }
+}
+
+void Sampler::sample_waiters() {
+  std::vector<Waiter> waiters = g_events.waiters();
+  std::sort(waiters.begin(), waiters.end(),
+            [](const Waiter& a, const Waiter& b) { return a.since < b.since; });
+  int budget = 8;  // So that a crowd of waiters does not delay the holder's next sample.
+  for (const Waiter& waiter : waiters) {
+    if (waiter.since <= newest_waiter_) continue;
+    if (budget-- == 0) break;
+    newest_waiter_ = waiter.since;
+    const auto frames = reader_.frames.raw_frames(reinterpret_cast<uintptr_t>(waiter.thread_state));
+    if (!frames || !g_events.still_waits(waiter)) continue;
+    if (const auto place = table_.place_of(*frames, reader_.frames)) {
+      records_.add({waiter.since, waiter.tid, place->stack, 0, 0, kWaiter});
+    }
+  }
+}
+
+}  // namespace gilmon

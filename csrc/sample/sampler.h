@@ -1,0 +1,47 @@
+// Samples the holder of the GIL, only while someone waits for it. Runs on one thread.
+#pragma once
+
+#include "hooks/event_log.h"
+#include "sample/cpu_timer.h"
+#include "sample/watchdog.h"
+
+namespace gilmon {
+
+class Sampler {
+ public:
+  Sampler(RecordQueue& records, Inspector& inspector, const ThreadRegistry& threads)
+      : records_(records),
+        table_(records, inspector),
+        watchdog_(records, reader_, table_, threads) {}
+
+  int64_t turn();
+  void finish() { timer_.cancel(); }
+  Watchdog& watchdog() { return watchdog_; }
+
+ private:
+  // What was last seen of the holder. Reused while it stands in the same place.
+  struct Sighting {
+    Hold hold{};
+    std::vector<RawFrame> frames;
+    Sample sample{};
+  };
+  void sample_holder();
+  void sample_waiters();
+  void collect_cpu_snapshot(const Sighting& earlier);
+
+  RecordQueue& records_;
+  StackReader reader_;
+  StackTable table_;
+  Watchdog watchdog_;
+  CpuTimer timer_{reader_.files};
+  Sighting last_;
+  std::vector<NativeFrame> holder_frames_;
+  uint64_t contended_hold_ = 0;
+  int64_t contended_since_ns_ = 0;
+  uint64_t newest_waiter_ = 0;
+  uint32_t wakeups_ = 0;
+  bool was_contended_ = false;
+  bool tuned_ = false;
+};
+
+}  // namespace gilmon

@@ -1,0 +1,40 @@
+// Gives each distinct stack a number and defines it in the spool, once.
+#pragma once
+
+#include <map>
+
+#include "cpython/python_frames.h"
+#include "sample/inspector.h"
+
+namespace gilmon {
+
+class StackTable {
+ public:
+  StackTable(RecordQueue& records, Inspector& inspector)
+      : records_(records), inspector_(inspector) {}
+
+  // Starts afresh if a new spool has begun or the tables have grown large. True if it did.
+  bool renew();
+  uint32_t id_of(const PythonStack& stack);
+
+  struct Place {
+    uint32_t stack = 0;
+    uint16_t instruction = 0;
+    int64_t trusted_until_ns = 0;
+  };
+  // Nothing if the frames turn out to be torn. Most samples are of a place seen before.
+  std::optional<Place> place_of(const std::vector<RawFrame>& frames, FrameReader& reader);
+  uint32_t id_of(const std::vector<NativeFrame>& frames, long syscall);
+
+ private:
+  RecordQueue& records_;
+  Inspector& inspector_;
+  uint32_t epoch_ = 0;
+  std::unordered_map<std::string, uint32_t> python_functions_;
+  std::map<std::pair<std::shared_ptr<const Module>, uintptr_t>, uint32_t> native_functions_;
+  std::map<std::vector<RawFrame>, Place> places_;
+  std::map<std::vector<uint32_t>, uint32_t> python_stacks_;
+  std::map<std::pair<std::vector<uint32_t>, long>, uint32_t> native_stacks_;
+};
+
+}  // namespace gilmon

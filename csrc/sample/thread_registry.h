@@ -1,0 +1,66 @@
+// The living threads that have touched the GIL, with their Python names.
+#pragma once
+
+#include <map>
+
+#include "os/clock.h"
+#include "output/record_queue.h"
+
+namespace gilmon {
+
+class ThreadRegistry {
+ public:
+  void add(uint32_t tid) {
+    const std::lock_guard lock(mutex_);
+    names_.try_emplace(tid);
+  }
+
+  // Returns the note that says so. `is_new` tells a reused thread id from a renamed thread.
+  Note set_name(uint32_t tid, const std::string& name, bool is_new) {
+    const std::lock_guard lock(mutex_);
+    names_[tid] = name;
+    return name_note(tid, name, is_new);
+  }
+
+  void remove(uint32_t tid) {
+    const std::lock_guard lock(mutex_);
+    names_.erase(tid);
+  }
+
+  std::string name(uint32_t tid) const {
+    const std::lock_guard lock(mutex_);
+    const auto found = names_.find(tid);
+    return found == names_.end() || found->second.empty() ? "unnamed" : found->second;
+  }
+
+  std::vector<uint32_t> tids() const {
+    const std::lock_guard lock(mutex_);
+    std::vector<uint32_t> result;
+    result.reserve(names_.size());
+    for (const auto& [tid, name] : names_) result.push_back(tid);
+    return result;
+  }
+
+  std::string name_notes() const {
+    const std::lock_guard lock(mutex_);
+    std::string result;
+    for (const auto& [tid, name] : names_) {
+      if (!name.empty()) result += name_note(tid, name, false).line();
+    }
+    return result;
+  }
+
+ private:
+  static Note name_note(uint32_t tid, const std::string& name, bool is_new) {
+    return Note("thread")
+        .number("tid", tid)
+        .number("ticks", static_cast<int64_t>(ticks()))
+        .text("name", name)
+        .number("new", is_new);
+  }
+
+  mutable std::mutex mutex_;
+  std::map<uint32_t, std::string> names_;
+};
+
+}  // namespace gilmon

@@ -1,0 +1,37 @@
+// Notices a program that stands still and says where. Runs on the sampler thread.
+#pragma once
+
+#include "sample/stack_reader.h"
+#include "sample/stack_table.h"
+
+namespace gilmon {
+
+class Watchdog {
+ public:
+  Watchdog(RecordQueue& records, StackReader& reader, StackTable& table,
+           const ThreadRegistry& threads)
+      : records_(records), reader_(reader), table_(table), threads_(threads) {}
+
+  // Zero turns the diagnosis off.
+  void set_hang_after(int64_t nanoseconds) { hang_after_ns_ = nanoseconds; }
+
+  // `contended_ns` is how long the current hold has kept someone waiting, and `holder_frames` is
+  // the last native stack sampled in that hold.
+  void check(int64_t contended_ns, const std::vector<NativeFrame>& holder_frames);
+
+ private:
+  void note_whereabouts();
+  void diagnose(const std::string& symptom, const std::vector<NativeFrame>& holder_frames);
+  std::string describe(const PythonThread& thread, const std::vector<NativeFrame>& if_running);
+
+  RecordQueue& records_;
+  StackReader& reader_;
+  StackTable& table_;
+  const ThreadRegistry& threads_;
+  int64_t hang_after_ns_ = 0;
+  bool diagnosed_ = false;
+  int64_t seen_step_ns_ = 0;
+  int64_t next_whereabouts_ns_ = 0;
+};
+
+}  // namespace gilmon

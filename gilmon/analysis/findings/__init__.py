@@ -1,0 +1,1 @@
+"""From the job's figures to the sentences that say what they mean."""

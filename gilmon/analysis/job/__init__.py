@@ -1,0 +1,1 @@
+"""From the ranks' summaries to the job's figures."""

@@ -1,0 +1,103 @@
+"""What changed between two runs, per holder and per step."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from gilmon.analysis.job.culprits import Culprit, thread_role
+from gilmon.analysis.job.results import Job
+
+_WAYS_TO_MATCH = 5
+
+
+@dataclass
+class HolderChange:
+    before: Culprit | None
+    after: Culprit | None
+    # Wait caused for each unit of the comparison.
+    before_ns: float
+    after_ns: float
+
+    @property
+    def culprit(self) -> Culprit:
+        culprit = self.after or self.before
+        assert culprit is not None
+        return culprit
+
+
+@dataclass
+class Comparison:
+    before: Job
+    after: Job
+    # "step" if both runs have steps, else "second". Runs of different length compare in it.
+    unit: str
+    before_wait_ns: float
+    after_wait_ns: float
+    # Largest change first.
+    holders: list[HolderChange]
+
+
+def compare(before: Job, after: Job) -> Comparison:
+    by_step = before.steps is not None and after.steps is not None
+    before_units, after_units = _units(before, by_step), _units(after, by_step)
+    changes = [
+        HolderChange(
+            old,
+            new,
+            old.caused_ns / before_units if old else 0,
+            new.caused_ns / after_units if new else 0,
+        )
+        for old, new in _match(before.culprits, after.culprits)
+    ]
+    changes.sort(key=lambda change: -abs(change.after_ns - change.before_ns))
+    waits = before.waited_ns / before_units, after.waited_ns / after_units
+    return Comparison(before, after, "step" if by_step else "second", *waits, changes)
+
+
+def _units(job: Job, by_step: bool) -> float:
+    if by_step:
+        return sum(len(rank.steps.number) for rank in job.ranks)
+    return max(sum(r.main.end - r.main.start - r.main.own_work_ns for r in job.ranks), 1) / 1e9
+
+
+def _keys(culprit: Culprit) -> list[Hashable | None]:
+    """Ways to recognise a holder in the other run, surest first. None where one does not apply."""
+    site, thread = culprit.holder.site, thread_role(culprit.holder.thread)
+    frame = site.frame
+    if frame is None:
+        return [(thread, site.cause, site.native_call), None, None, None, None]
+    function = thread, frame.file_name, frame.function
+    inner = (site.stack[0].function, site.native_call) if site.cause != "python" else None
+    return [
+        (function, frame.source, inner) if frame.source else None,
+        (function, frame.source) if frame.source else None,
+        # The file was renamed, or the line moved to another function.
+        (thread, frame.source, site.cause) if frame.source else None,
+        # The line was edited, or its text is not in the trace.
+        (function, site.cause, inner) if inner or not frame.source else None,
+        (function, frame.line, site.cause),
+    ]
+
+
+def _unlikeness(pair: tuple[Culprit, Culprit]) -> float:
+    shorter, longer = sorted(max(culprit.max_hold_ns, 1) for culprit in pair)
+    return longer / shorter
+
+
+def _match(
+    before: list[Culprit], after: list[Culprit]
+) -> list[tuple[Culprit | None, Culprit | None]]:
+    pairs: list[tuple[Culprit | None, Culprit | None]] = []
+    for level in range(_WAYS_TO_MATCH):
+        waiting: dict[Hashable, list[Culprit]] = {}
+        for culprit in after:
+            waiting.setdefault(_keys(culprit)[level], []).append(culprit)
+        waiting.pop(None, None)
+        # Lines of the same text are told apart by how long their holds are.
+        candidates = [(old, new) for old in before for new in waiting.get(_keys(old)[level], [])]
+        matched: set[int] = set()
+        for old, new in sorted(candidates, key=_unlikeness):
+            if matched.isdisjoint((id(old), id(new))):
+                matched.update((id(old), id(new)))
+                pairs.append((old, new))
+        before, after = ([c for c in side if id(c) not in matched] for side in (before, after))
+    return pairs + [(old, None) for old in before] + [(None, new) for new in after]

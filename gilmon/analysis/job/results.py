@@ -1,0 +1,254 @@
+"""The whole job's results, from its ranks' summaries."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+from msgspec.structs import replace
+
+from gilmon.analysis.job.clocks import ClockFix, align_clocks
+from gilmon.analysis.job.culprits import Culprit, find_culprits, thread_role
+from gilmon.analysis.job.estimates import Estimates, estimate
+from gilmon.analysis.job.exclusions import first_steady_step, without_others_pauses
+from gilmon.analysis.job.stragglers import Straggler, find_stragglers
+from gilmon.analysis.summary import Holder, OpCost, RankSummary, ThreadSummary, WaitSite
+from gilmon.model import Ints, user_frame
+
+CONTENDED_SHARE = 0.02
+CONTENDED_AT_ONCE_NS = 20_000_000
+_WORST_STEPS = 20
+
+
+@dataclass
+class Finding:
+    kind: str
+    message: str
+
+
+@dataclass
+class Victim:
+    rank: int | None
+    thread: ThreadSummary
+
+    @property
+    def share(self) -> float:
+        return self.thread.waited_ns / max(self.thread.life_ns, 1)
+
+    @property
+    def is_contended(self) -> bool:
+        thread = self.thread
+        return thread.longest_kept_ns >= CONTENDED_AT_ONCE_NS or (
+            thread.kept_waiting_ns >= CONTENDED_SHARE * thread.life_ns > 0
+        )
+
+
+@dataclass
+class SlowStep:
+    rank: int | None
+    number: int
+    duration_ns: int
+    gil_wait_ns: int
+    holder: Holder | None
+
+
+@dataclass
+class StepStatistics:
+    count: int
+    # (p50, p99)
+    duration_ns: tuple[float, float]
+    gil_wait_ns: tuple[float, float]
+    # The shares, like the estimates, are of the steps from this number on.
+    first_steady: int
+    gil_share: float
+    data_share: float
+    gc_share: float
+    collective_share: float
+    worst: list[SlowStep]
+
+
+@dataclass
+class GpuTotals:
+    span_ns: int
+    idle_ns: int
+    during_wait_ns: int
+    by_culprit: list[tuple[Culprit, float]]
+
+
+@dataclass
+class Job:
+    ranks: list[RankSummary]
+    verdict: str
+    # The one with the most to complain of first.
+    victims: list[Victim]
+    culprits: list[Culprit]
+    waited_ns: int
+    handoff_ns: float
+    wait_percent: float
+    dropped_events: int
+    steps: StepStatistics | None
+    estimates: Estimates | None
+    stragglers: list[Straggler]
+    clocks: list[ClockFix]
+    gpu: GpuTotals | None
+    ops: list[OpCost]
+    wait_sites: list[WaitSite]
+    blocking: list[tuple[str, str, float]]
+    flame: list[tuple[str, float]]
+    findings: list[Finding] = field(default_factory=list)
+
+    @property
+    def is_contended(self) -> bool:
+        return self.verdict == "contended"
+
+    @property
+    def is_distributed(self) -> bool:
+        return len({rank.rank for rank in self.ranks}) > 1
+
+    @property
+    def is_incomplete(self) -> bool:
+        return any(finding.kind in ("incomplete", "dropped_events") for finding in self.findings)
+
+    def share_of_wait(self, caused_ns: float) -> float:
+        return caused_ns / max(self.waited_ns, 1)
+
+
+def share_of_lives(victims: list[Victim], spent_ns: int) -> float:
+    life_ns = sum(victim.thread.life_ns for victim in victims if not victim.thread.is_stand_in)
+    return min(spent_ns / max(life_ns, 1), 1)
+
+
+def analyze(ranks: list[RankSummary]) -> Job:
+    ranks = sorted(ranks, key=lambda rank: (rank.rank is None, rank.rank or 0, rank.main.start))
+    ranks = without_others_pauses(ranks)
+    processes = [(rank, process) for rank in ranks for process in rank.processes]
+    victims = [Victim(rank.rank, t) for rank, p in processes for t in p.victims]
+    victims.sort(key=lambda victim: (not victim.is_contended, -victim.thread.waited_ns))
+    culprits = find_culprits(ranks)
+    waited_ns = sum(t.waited_ns for _, p in processes for t in p.threads if t.is_victim)
+    if all(process.facts.gil_disabled for _, process in processes):
+        verdict = "gil_disabled"
+    else:
+        verdict = "contended" if victims and victims[0].is_contended else "not_contended"
+    first_steady = first_steady_step(ranks)
+    top = next((culprit for culprit in culprits if culprit.holder.site.cause != "unknown"), None)
+    return Job(
+        ranks=ranks,
+        verdict=verdict,
+        victims=victims,
+        culprits=culprits,
+        waited_ns=waited_ns,
+        handoff_ns=max(waited_ns - sum(culprit.caused_ns for culprit in culprits), 0),
+        wait_percent=100 * share_of_lives(victims, sum(v.thread.waited_ns for v in victims)),
+        dropped_events=sum(process.facts.dropped_events for _, process in processes),
+        steps=_step_statistics(ranks, first_steady),
+        estimates=estimate(ranks, top, first_steady),
+        stragglers=find_stragglers(ranks),
+        clocks=align_clocks([(r.main.facts.host, [r.torch_syncs, r.own_syncs]) for r in ranks]),
+        gpu=_gpu_totals(ranks, culprits),
+        ops=_op_totals(ranks),
+        wait_sites=_wait_site_totals(ranks),
+        blocking=_blocking_totals(ranks),
+        flame=_flame_totals(ranks),
+    )
+
+
+def top_holders(rank: RankSummary) -> dict[int, Holder]:
+    """For each row of the rank's steps that had any, the holder that cost it the most."""
+    rows, holders, _ = rank.steps.caused
+    return {
+        row: rank.holders[holder] for row, holder in zip(rows[::-1], holders[::-1], strict=True)
+    }
+
+
+def _step_statistics(ranks: list[RankSummary], first_steady: int) -> StepStatistics | None:
+    ranks = [rank for rank in ranks if rank.steps.number]
+    if not ranks:
+        return None
+    number, duration, wait, data, gc = (
+        np.concatenate([getattr(rank.steps, column) for rank in ranks])
+        for column in ("number", "duration", "gil_wait", "data", "gc")
+    )
+    ends = np.cumsum([len(rank.steps.number) for rank in ranks])
+    # The ranks of a step take equally long, so each step is shown by the one that waited most.
+    order = np.lexsort((-duration, -wait, number))
+    distinct, firsts = np.unique(number[order], return_index=True)
+    shown = order[firsts]
+    worst = []
+    for row in shown[np.argsort(-duration[shown], kind="stable")[:_WORST_STEPS]].tolist():
+        index = int(np.searchsorted(ends, row, "right"))
+        rank = ranks[index]
+        holder = top_holders(rank).get(row - int(ends[index]) + len(rank.steps.number))
+        worst.append(
+            SlowStep(rank.rank, int(number[row]), int(duration[row]), int(wait[row]), holder)
+        )
+
+    def percentiles(values: Ints) -> tuple[float, float]:
+        return float(np.percentile(values, 50)), float(np.percentile(values, 99))
+
+    steady = number >= first_steady
+    total = max(int(duration[steady].sum()), 1)
+    inside = sum(
+        spent
+        for syncs in (rank.torch_syncs for rank in ranks)
+        for step, spent in zip(syncs.step, syncs.inside, strict=True)
+        if step >= first_steady
+    )
+    return StepStatistics(
+        count=len(distinct),
+        duration_ns=percentiles(duration),
+        gil_wait_ns=percentiles(wait),
+        first_steady=first_steady,
+        gil_share=int(wait[steady].sum()) / total,
+        data_share=int(data[steady].sum()) / total,
+        gc_share=int(gc[steady].sum()) / total,
+        collective_share=inside / total,
+        worst=worst,
+    )
+
+
+def _gpu_totals(ranks: list[RankSummary], culprits: list[Culprit]) -> GpuTotals | None:
+    idles = {index: rank.gpu for index, rank in enumerate(ranks) if rank.gpu}
+    if not idles:
+        return None
+    by_member = {(index, h): ns for index, idle in idles.items() for h, ns in idle.by_holder}
+    by_culprit = [(c, sum(by_member.get(member, 0) for member in c.members)) for c in culprits]
+    return GpuTotals(
+        sum(idle.span_ns for idle in idles.values()),
+        sum(idle.idle_ns for idle in idles.values()),
+        sum(idle.during_wait_ns for idle in idles.values()),
+        sorted((pair for pair in by_culprit if pair[1] > 0), key=lambda pair: -pair[1]),
+    )
+
+
+def _op_totals(ranks: list[RankSummary]) -> list[OpCost]:
+    totals: dict[tuple[str, bool], OpCost] = {}
+    for op in (op for rank in ranks for op in rank.ops):
+        total = totals.setdefault((op.name, op.is_region), OpCost(op.name, op.is_region, 0, 0, 0))
+        total.calls += op.calls
+        total.work_ns += op.work_ns
+        total.wait_ns += op.wait_ns
+    return sorted(totals.values(), key=lambda op: (-op.wait_ns, -op.work_ns, op.name))
+
+
+def _wait_site_totals(ranks: list[RankSummary]) -> list[WaitSite]:
+    totals: dict[object, WaitSite] = {}
+    for site in (site for rank in ranks for site in rank.wait_sites):
+        key = thread_role(site.thread), user_frame(site.stack) or site.stack[:1], site.after_op
+        total = totals.setdefault(key, replace(site, waits=0, waited_ns=0))
+        total.waits += site.waits
+        total.waited_ns += site.waited_ns
+    return sorted(totals.values(), key=lambda site: -site.waited_ns)
+
+
+def _blocking_totals(ranks: list[RankSummary]) -> list[tuple[str, str, float]]:
+    totals: Counter[tuple[str, str]] = Counter()
+    for holder, waiter, caused in (row for rank in ranks for row in rank.blocking):
+        totals[holder, waiter] += round(caused)
+    return [(*pair, caused) for pair, caused in totals.most_common()]
+
+
+def _flame_totals(ranks: list[RankSummary]) -> list[tuple[str, float]]:
+    totals: dict[str, float] = defaultdict(float)
+    for path, caused in (row for rank in ranks for row in rank.flame):
+        totals[path] += caused
+    return sorted(totals.items())

@@ -1,0 +1,1 @@
+"""From one rank's tables to its summary."""

@@ -1,0 +1,102 @@
+"""The victim's side: where it waited, and which of torch's ops and regions paid for it."""
+
+from typing import Any
+
+import numpy as np
+
+from gilmon.analysis.rank.steps import on_threads
+from gilmon.analysis.rank.waiting import Ledger
+from gilmon.analysis.summary import OpCost, WaitSite
+from gilmon.intervals import Coverage, containing, group, run_starts, sum_by
+from gilmon.model import Ints, Rank, Spans
+
+_KEPT = 40
+# torch's events and ours are on one clock to within this.
+_CLOCK_SLACK_NS = 5_000
+_BACKWARD = "backward"
+
+
+def _outermost(ops: Spans) -> Spans:
+    # Breaking ties is slow, so it is left until the ops inside an earlier one are gone.
+    order = np.argsort(ops.start, kind="stable")
+    start, reach = ops.start[order], np.append(0, np.maximum.accumulate(ops.end[order]))
+    ops = ops[order[start >= reach[np.searchsorted(start, start)]]]
+    ops = ops[np.lexsort((ops.label, -ops.end, ops.start))]
+    return ops[run_starts(ops.start)]
+
+
+def op_costs(rank: Rank, ledger: Ledger) -> tuple[list[OpCost], list[str]]:
+    """The costliest ops and regions, and for each of the victims' waits the op that it followed.
+
+    torch releases the GIL around an op, so the wait to get it back lies just after the op's
+    slice. A timer around the call sees both.
+    """
+    torch, holds, waits = rank.torch, ledger.process.holds, ledger.victim_waits
+    names = [*torch.names, _BACKWARD, ""]
+    backward = len(torch.names)
+    all_ops = on_threads(rank, torch.ops)
+    regions = on_threads(rank, torch.regions[~torch.named(torch.regions, "ProfilerStep#")])
+    followed = np.full(len(waits), -1)
+    op_totals, region_totals = _Totals(names), _Totals(names)
+    for thread in np.flatnonzero(ledger.victims).tolist():
+        ops, own_regions = all_ops[all_ops.thread == thread], regions[regions.thread == thread]
+        if not len(ops) and not len(own_regions):
+            continue
+        ops, rows = _outermost(ops), np.flatnonzero(waits.thread == thread)
+        label = np.where(torch.named(ops, "autograd::engine::"), backward, ops.label)
+        within = containing(ops, waits.start[rows] + _CLOCK_SLACK_NS)
+        op = np.where(within < 0, _op_before(ops, waits[rows], holds[holds.thread == thread]), -1)
+        followed[rows] = np.append(label, -1)[np.maximum(op, within)]
+        waiting = Coverage(waits[rows])
+        inside = waiting.within(ops)
+        after = sum_by(op[op >= 0], waits.duration[rows][op >= 0], len(ops))
+        # The nodes of one backward pass are one call.
+        calls = (label != backward) | run_starts(label)
+        op_totals.add(label, calls, ops.duration - inside, inside + after)
+        inside = waiting.within(own_regions)
+        region_totals.add(
+            own_regions.label, np.ones(len(inside)), own_regions.duration - inside, inside
+        )
+    costs = op_totals.costliest(False) + region_totals.costliest(True)
+    return costs, [names[label] for label in followed.tolist()]
+
+
+def _op_before(ops: Spans, waits: Spans, holds: Spans) -> Ints:
+    """The op that ended after the thread last held the GIL and before each wait, or -1."""
+    op = np.searchsorted(ops.end, waits.start + _CLOCK_SLACK_NS, "right") - 1
+    released = np.append(holds.end, 0)[np.searchsorted(holds.end, waits.start, "right") - 1]
+    return np.where(np.append(ops.end, 0)[op] > released, op, -1)
+
+
+class _Totals:
+    def __init__(self, names: list[str]) -> None:
+        self._names, self._sums = names, np.zeros((3, len(names)))
+
+    def add(self, label: Ints, *calls_work_and_wait: Any) -> None:
+        self._sums += [sum_by(label, column, len(self._names)) for column in calls_work_and_wait]
+
+    def costliest(self, are_regions: bool) -> list[OpCost]:
+        calls, work, wait = self._sums.astype(np.int64)
+        return [
+            OpCost(self._names[i], are_regions, int(calls[i]), int(work[i]), int(wait[i]))
+            for i in np.lexsort((-work, -wait))[:_KEPT].tolist()
+            if calls[i]
+        ]
+
+
+def wait_sites(ledger: Ledger, followed: list[str]) -> list[WaitSite]:
+    process, waits = ledger.process, ledger.victim_waits
+    op_names, op = np.unique(np.array(followed or [""] * len(waits), object), return_inverse=True)
+    first, same = group(waits.thread, waits.label, op)
+    is_first_piece = np.diff(waits.value, prepend=-1) != 0
+    counts = np.bincount(same[is_first_piece], minlength=len(first))
+    totals = sum_by(same, waits.duration, len(first))
+    sites: dict[object, WaitSite] = {}
+    for index in np.argsort(-totals, kind="stable").tolist():
+        row = first[index]
+        thread, site = process.threads[waits.thread[row]].name, process.sites[waits.label[row]]
+        blank = WaitSite(thread, site.stack, op_names[op[row]], 0, 0)
+        entry = sites.setdefault((thread, site.frame, blank.after_op), blank)
+        entry.waits += int(counts[index])
+        entry.waited_ns += int(totals[index])
+    return sorted(sites.values(), key=lambda site: -site.waited_ns)[:_KEPT]

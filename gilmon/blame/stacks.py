@@ -1,0 +1,173 @@
+"""Turns a spool's numbered stacks into frames that a person can read."""
+
+import functools
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from gilmon.model import Frame, NativeFrame, Site
+from gilmon.spool import notes
+
+_MAX_SOURCE_BYTES = 4 << 20
+_MAX_SOURCE_LINE = 160
+
+# Where Python code is being run. The frames outside belong to an outer Python frame.
+_INTERPRETER_LOOP = re.compile(r"_PyEval_EvalFrame|_PyEval_Vector$|_TAIL_CALL_|PyEval_EvalCode")
+# How the interpreter gets from a bytecode to the function that does the work.
+_INTERPRETER_PLUMBING = re.compile(
+    r"_?Py(Object|Vectorcall|CFunction|Method)_\w*(Call|Vectorcall)|_Py_\w*Call|_Py_Vectorcall"
+    r"|_PyCall|_PyMethodDescr|cfunction_|method_vectorcall|method_call|object_vacall|do_call_core"
+    r"|call_function|trace_call_function|type_call$|slot_|wrap_|wrapper(descr)?_(raw_)?call"
+    r"|vectorcall_|_Py_Dealloc$|_?Py_X?DECREF|_?Py_DecRef|PyStackRef_|_PyEval_"
+)
+_BINDING_PLUMBING = re.compile(
+    r"ffi_call|_ctypes_callproc|_call_function_pointer|PyCFuncPtr_call|pybind11::cpp_function::"
+    r"|pybind11::detail::argument_loader|__Pyx_\w*Call|__Pyx_CyFunction_|std::_Function_handler"
+    r"|std::_Sp_counted|c10::intrusive_ptr|c10::impl::wrap_kernel|_*(internal_)?syscall_cancel"
+    r"|[\w.]+\.wrapper$"  # A decorator written in Cython.
+)
+_SYSTEM_LIBRARIES = ("libc.", "libc-", "libm.", "libm-", "libpthread", "ld-", "[vdso]")
+_FREEING = ("munmap", "free")
+
+
+@dataclass(frozen=True)
+class NativeStack:
+    frames: tuple[NativeFrame, ...] = ()
+    syscall: str | None = None
+    frees: bool = False
+    leaves_interpreter: bool = False
+    # `frames` and, outside them, the interpreter's functions that called the extension.
+    with_callers: tuple[NativeFrame, ...] = ()
+
+
+class SiteTable:
+    """Numbers sites. Number 0 is the unknown site."""
+
+    def __init__(self) -> None:
+        self.sites = [Site()]
+        self._numbers = {Site(): 0}
+
+    def number(self, site: Site) -> int:
+        number = self._numbers.setdefault(site, len(self.sites))
+        if number == len(self.sites):
+            self.sites.append(site)
+        return number
+
+
+class Stacks:
+    def __init__(self, spool_notes: notes.Notes, process: notes.Process, start: int) -> None:
+        self._process, self._start = process, start
+        self._codes = {code.id: code for code in spool_notes.of(notes.Code)}
+        self._stacks = {stack.id: stack.frames for stack in spool_notes.of(notes.Stack)}
+        self._symbols = {symbol.id: symbol for symbol in spool_notes.of(notes.Symbol)}
+        self._natives = {native.id: native for native in spool_notes.of(notes.Native)}
+        self.python = functools.cache(self._python)
+        self.native = functools.cache(self._native)
+        self._frame = functools.cache(self._make_frame)
+        self._lines = functools.cache(self._read_lines)
+
+    def frames(self, places: Iterable[tuple[str, int, str]]) -> tuple[Frame, ...]:
+        """Frames for (file, line, function), innermost first, less gilmon's own."""
+        frames = []
+        for file, line, function in places:
+            if file.startswith(f"{self._process.package}/cli/"):
+                break
+            if not file.startswith(f"{self._process.package}/"):
+                frames.append(self._frame(file, line, function))
+        while frames and frames[-1].file.endswith(("/runpy.py", "<frozen runpy>")):
+            frames.pop()
+        return tuple(frames)
+
+    def _python(self, stack_id: int) -> tuple[Frame, ...]:
+        numbers = self._stacks.get(stack_id, [])
+        codes = [self._codes[code] for code in numbers[::2] if code in self._codes]
+        if len(codes) * 2 != len(numbers):
+            return ()
+        lines = numbers[1::2]
+        return self.frames((c.file, line, c.function) for c, line in zip(codes, lines, strict=True))
+
+    def _make_frame(self, file: str, line: int, function: str) -> Frame:
+        if not file.startswith("<"):
+            file = os.path.normpath(os.path.join(self._process.cwd, file))
+        lines = self._lines(file)
+        source = lines[line - 1].decode(errors="replace").strip() if 0 < line <= len(lines) else ""
+        return Frame(file, line, function, source[:_MAX_SOURCE_LINE])
+
+    def _read_lines(self, file: str) -> list[bytes]:
+        """Nothing if the file was edited since, when its lines would mislead."""
+        path = Path(file)
+        try:
+            status = path.stat()
+            usable = path.suffix == ".py" and path.is_file() and status.st_size < _MAX_SOURCE_BYTES
+            return (
+                path.read_bytes().splitlines()
+                if usable and status.st_mtime_ns <= self._start
+                else []
+            )
+        except (OSError, ValueError):
+            return []
+
+    def _native(self, native_id: int) -> NativeStack:
+        native = self._natives.get(native_id)
+        if native is None:
+            return NativeStack()
+        symbols = []
+        for symbol_id in native.symbols:
+            symbol = self._symbols.get(symbol_id)
+            if symbol is None or (symbol.interpreter and _INTERPRETER_LOOP.match(symbol.function)):
+                break
+            symbols.append(symbol)
+        frees = any(
+            NativeFrame(symbol.function, symbol.library).is_destructor for symbol in symbols
+        )
+        frees |= bool(symbols) and symbols[0].function in _FREEING
+        leaves_interpreter = any(map(_is_extension, symbols))
+        frames, with_callers = _folded(_from_entry(symbols)), _folded(symbols)
+        return NativeStack(frames, native.syscall or None, frees, leaves_interpreter, with_callers)
+
+
+def _is_extension(symbol: notes.Symbol) -> bool:
+    """The interpreter calls libc for its own ends: malloc, memcpy, pow."""
+    return not symbol.interpreter and not symbol.library.startswith(_SYSTEM_LIBRARIES)
+
+
+def _from_entry(symbols: list[notes.Symbol]) -> list[notes.Symbol]:
+    """Up to the function by which an extension or a ctypes call was entered."""
+    through_ffi = [i for i, symbol in enumerate(symbols) if symbol.library.startswith("libffi")]
+    extensions = [i for i, symbol in enumerate(symbols) if _is_extension(symbol)]
+    if through_ffi:
+        return symbols[: through_ffi[0]]
+    return symbols[: extensions[-1] + 1] if extensions else symbols
+
+
+def _folded(symbols: list[notes.Symbol]) -> tuple[NativeFrame, ...]:
+    """The frames that do the work, without those that only lead there."""
+    frames: list[NativeFrame] = []
+    for symbol in symbols:
+        frame = NativeFrame(_without_cython_mangling(symbol.function), symbol.library)
+        if (_INTERPRETER_PLUMBING if symbol.interpreter else _BINDING_PLUMBING).match(
+            frame.function
+        ):
+            continue
+        if frame in frames:  # A recursion is shown once.
+            del frames[frames.index(frame) + 1 :]
+        else:
+            frames.append(frame)
+    return tuple(frames)
+
+
+def _without_cython_mangling(function: str) -> str:
+    """__pyx_pw_4h5py_3h5d_9DatasetID_3write is h5py.h5d.DatasetID.write."""
+    prefix = re.match("__pyx_(pw|pf|f)_(?=[1-9])", function)
+    if prefix is None:
+        return function
+    parts, rest = [], function[prefix.end() :]
+    while digits := re.match("[0-9]{1,3}", rest):
+        end = digits.end() + int(digits[0])
+        if rest[end : end + 1] != "_" or end + 1 == len(rest):
+            break
+        parts.append(rest[digits.end() : end])
+        rest = rest[end + 1 :]
+    return ".".join([*parts, rest.lstrip("0123456789")])

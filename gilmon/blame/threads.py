@@ -1,0 +1,100 @@
+"""Tells a spool's threads apart and gathers what is known of each."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+
+from gilmon.intervals import FOREVER
+from gilmon.model import Ints, Spans, Thread
+from gilmon.spool import notes
+from gilmon.spool.reader import Spool
+
+_N = TypeVar("_N", notes.Thread, notes.Exit, notes.Scheduler)
+
+
+class Threads:
+    """The kernel reuses ids, so a thread is an id from the time that Python announced it."""
+
+    def __init__(self, spool: Spool, tids: Ints, start: int, end: int) -> None:
+        self._clock, self._start, self._end = spool.clock, start, end
+        self.threads: list[Thread] = []
+        self._born: list[bool] = []
+        self._ended: list[bool] = []
+        self._lives: dict[int, tuple[int, list[int]]] = {}
+        names = _by_tid(spool.notes.of(notes.Thread))
+        exits = _by_tid(spool.notes.of(notes.Exit))
+        readings = _by_tid(spool.notes.of(notes.Scheduler))
+        for tid in np.unique(tids).tolist():
+            rebirths = [note.ticks for note in names[tid][1:] if note.new]
+            self._lives[tid] = len(self.threads), [self._clock.time(ticks) for ticks in rebirths]
+            for since, until in zip([0, *rebirths], [*rebirths, FOREVER * 2], strict=True):
+                named = [note for note in names[tid] if since <= note.ticks < until]
+                read = [note for note in readings[tid] if since <= note.ticks < until]
+                self._born.append(bool(named and named[0].new))
+                self._ended.append(until in rebirths or any(n.ticks >= since for n in exits[tid]))
+                self.threads.append(self._describe(tid, named, read, self._born[-1]))
+
+    def _describe(
+        self, tid: int, names: list[notes.Thread], readings: list[notes.Scheduler], born: bool
+    ) -> Thread:
+        kernel_name = readings[-1].name if readings else ""
+        name = names[-1].name if names else kernel_name or f"thread {tid}"
+        thread = Thread(tid, name, self._start, self._end, kernel_name)
+        if readings:
+            times = self._clock.times([reading.ticks for reading in readings])
+            before = int(np.searchsorted(times, self._start, "right"))
+            last = readings[min(int(np.searchsorted(times, self._end)), len(readings) - 1)]
+            thread.cpu_ns, thread.run_queue_ns = last.cpu_ns, last.run_queue_ns
+            if before or not born:
+                first = readings[max(before - 1, 0)]
+                thread.cpu_ns = max(thread.cpu_ns - first.cpu_ns, 0)
+                thread.run_queue_ns = max(thread.run_queue_ns - first.run_queue_ns, 0)
+        return thread
+
+    def index(self, tids: Ints, times: Ints) -> Ints:
+        """The thread that had each id at each time, or -1."""
+        known = np.array([*self._lives, FOREVER])
+        position = np.searchsorted(known, tids)
+        first = np.array([*(index for index, _ in self._lives.values()), -1])
+        result = np.where(known[position] == tids, first[position], -1)
+        for tid, (_, rebirths) in self._lives.items():
+            if rebirths:
+                result[tids == tid] += np.searchsorted(rebirths, times[tids == tid], "right")
+        return result
+
+    def indexed(self, spans: Spans) -> Spans:
+        """The spans with thread ids replaced by indexes into `threads`."""
+        spans = replace(spans, thread=self.index(spans.thread, spans.end))
+        return spans if (spans.thread >= 0).all() else spans[spans.thread >= 0]
+
+    def fit_lives(self, activity: Spans) -> None:
+        """A thread that began or ended in the recording lived from its first event to its last."""
+        first = np.full(len(self.threads), self._end)
+        last = np.full(len(self.threads), self._start)
+        np.minimum.at(first, activity.thread, activity.start)
+        np.maximum.at(last, activity.thread, activity.end)
+        for index, thread in enumerate(self.threads):
+            if self._born[index]:
+                thread.start = int(first[index])
+            if self._ended[index]:
+                thread.end = max(int(last[index]), thread.start)
+
+
+def _by_tid(items: Iterable[_N]) -> dict[int, list[_N]]:
+    result = defaultdict(list)
+    for item in items:
+        result[item.tid].append(item)
+    return result
+
+
+def parse_cpu_list(text: str) -> list[int]:
+    """The kernel's "0-2,5" as [0, 1, 2, 5]."""
+    cpus: list[int] = []
+    for part in text.split(","):
+        first, _, last = part.partition("-")
+        if (first + last).isdecimal() and first and len(first) < 6 and len(last) < 6:
+            cpus.extend(range(int(first), int(last or first) + 1))
+    return cpus

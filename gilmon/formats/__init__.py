@@ -1,1 +1,0 @@
-"""Files, to and from the model. Nothing here needs torch or the native core."""

@@ -1,0 +1,1 @@
+"""The recording on disk: its layout, its folder, and a reader that streams."""

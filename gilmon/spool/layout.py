@@ -1,0 +1,36 @@
+"""The numbers of the spool format. csrc/ has the same ones; docs/formats.md explains them."""
+
+import enum
+
+MAGIC = b"GILMON"
+VERSION = 2
+
+
+class Chunk(enum.IntEnum):
+    NOTES = 1
+    EVENTS = 2
+    SAMPLES = 3
+    MARKS = 4
+    HEARTBEAT = 5
+
+
+# Events. In a spool the fourth is a change of thread, and a change to thread 0 is a gap.
+WAIT, ACQUIRE, RELEASE, GAP = range(4)
+
+# Samples.
+RUNNING, BLOCKED, CPU_STACK, WAITER = range(4)
+
+
+class Mark(enum.IntEnum):
+    STEP = 1
+    OPTIMIZER_STEP = 2
+    RUN_QUEUE = 3
+    SPAN_BEGIN = 4  # The value of both is an `Activity`.
+    SPAN_END = 5
+    CALL_ENTER = 6
+    CALL_LEAVE = 7
+    CALLS_LOST = 8
+
+
+# The name of a child that came from os.fork and not from multiprocessing.
+PLAIN_FORK = "forked child"

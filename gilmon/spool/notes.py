@@ -1,0 +1,155 @@
+"""The lines of JSON in a spool: everything that is rare or of no fixed size."""
+
+from collections import defaultdict
+from typing import TypeVar, cast
+
+import msgspec
+
+from gilmon.model import Natural
+
+
+class Note(msgspec.Struct, tag_field="note", tag=str.lower):
+    pass
+
+
+class Process(Note):
+    pid: Natural
+    name: str
+    parent_pid: Natural
+    host: str
+    recording: str
+    is_worker: bool
+    gil_disabled: bool
+    switch_interval_ns: Natural
+    cwd: str
+    package: str
+    calls: bool
+
+
+class Rank(Note):
+    rank: Natural
+    world_size: Natural | None
+    backend: str
+
+
+class Stop(Note):
+    ticks: Natural
+    switch_interval_ns: Natural
+    error: str = ""
+    tid: Natural = 0
+    traceback: list[tuple[str, Natural, str]] = []
+
+
+class Notice(Note):
+    kind: str
+    message: str
+
+
+class Thread(Note):
+    tid: Natural
+    ticks: Natural
+    name: str
+    new: int
+
+
+class Exit(Note):
+    tid: Natural
+    ticks: Natural
+
+
+class Scheduler(Note):
+    tid: Natural
+    ticks: Natural
+    name: str
+    cpus: str
+    cpu_ns: Natural
+    run_queue_ns: Natural
+
+
+class Descriptors(Note):
+    slots: Natural
+
+
+class Code(Note):
+    id: int
+    file: str
+    function: str
+
+
+class Stack(Note):
+    id: int
+    frames: list[Natural]  # A code's id, then the line, for each frame.
+
+
+class Symbol(Note):
+    id: int
+    function: str
+    library: str
+    interpreter: int
+
+
+class Native(Note):
+    id: int
+    symbols: list[int]
+    syscall: str
+
+
+class Call(Note):
+    id: int
+    parent: int
+    line: int  # In the caller.
+    function: str
+    file: str | None = None  # None for a C function.
+    first_line: int = 0
+
+
+class Whereabouts(Note):
+    tid: Natural
+    ticks: Natural
+    stack: int
+
+
+class Fork(Note):
+    tid: Natural
+    began: Natural  # Both in ticks.
+    ended: Natural
+    stack: list[tuple[str, Natural, str]]
+
+
+class Muted(Note):
+    tid: Natural
+    began: Natural  # Both in ticks.
+    ended: Natural
+
+
+class Hang(Note):
+    ticks: Natural
+    text: str
+
+
+_AnyNote = (
+    Process | Rank | Stop | Notice | Thread | Exit | Scheduler | Descriptors
+    | Code | Stack | Symbol | Native | Call | Whereabouts | Fork | Muted | Hang
+)  # fmt: skip
+_DECODER = msgspec.json.Decoder(_AnyNote)
+N = TypeVar("N", bound=Note)
+
+
+class Notes:
+    def __init__(self) -> None:
+        self._by_type: dict[type[Note], list[Note]] = defaultdict(list)
+
+    def add(self, lines: bytes) -> None:
+        # The kernel's names for threads and files need not be UTF-8.
+        for line in lines.decode(errors="replace").split("\n")[:-1]:
+            try:
+                note = _DECODER.decode(line)
+            except (msgspec.DecodeError, RecursionError):
+                continue  # Of a later release, or damaged: the rest is still worth having.
+            self._by_type[type(note)].append(note)
+
+    def of(self, kind: type[N]) -> list[N]:
+        return cast("list[N]", self._by_type[kind])
+
+    def last(self, kind: type[N]) -> N | None:
+        return next(reversed(self.of(kind)), None)

@@ -1,0 +1,1 @@
+"""Chrome JSON, the format that torch.profiler writes."""

@@ -1,0 +1,195 @@
+"""Reads Chrome JSON a block at a time, so that memory does not grow with the file."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from gilmon.errors import UnreadableError
+from gilmon.messages import progress
+from gilmon.traces.byte_stream import read_blocks
+from gilmon.traces.chrome.repair import decode_at, repaired
+from gilmon.traces.events import BASE_KEY, RANK_KEY, Batch, Event, decode_events
+
+# For one event, and for what stands before or after the events. Real ones are thousands of
+# times smaller.
+MAX_PIECE_BYTES = 64 << 20
+_CUT_SEARCH_BYTES = 8 << 10
+_MAX_REPAIR_CHARS = 1 << 16
+_MAX_REPAIR_ATTEMPTS = 8
+
+_EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*\[')
+_BETWEEN_EVENTS = re.compile(rb"\}\s*,\s*\{")
+_EVENT_END = re.compile(r"\}(?=\s*(?:,\s*\{|\]))")
+_SEPARATOR = re.compile(r"[\s,]*")
+
+
+class JsonTrace:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.header: dict[str, Any] = {}
+        self.truncated = False
+        # Whether the text of the batches differs from the file's, and if not, where it lies.
+        self.mended = False
+        self._extent = (0, 0)
+        self._consumed = 0
+
+    def batches(self) -> Iterator[Batch]:
+        with progress(f"Reading {self.path.name}", self.path.stat().st_size) as advance:
+            try:
+                yield from self._parse(read_blocks(self.path, advance))
+            except RecursionError:
+                raise UnreadableError(self.path, "it is nested too deeply to be a trace") from None
+
+    def verbatim(self) -> Iterator[bytes]:
+        """The events' text again without parsing it, for a file read whole and not `mended`."""
+        start, end = self._extent
+        for block in read_blocks(self.path):
+            if start < len(block) and end > 0:
+                yield block[max(start, 0) : end]
+            start, end = start - len(block), end - len(block)
+
+    def _parse(self, blocks: Iterator[bytes]) -> Iterator[Batch]:
+        buffer, in_object = self._read_head(blocks)
+        first = self._consumed
+        needed, at_end, closed = 0, False, False
+        while not closed and not at_end:
+            block = next(blocks, None)
+            at_end = block is None
+            buffer += block or b""
+            if len(buffer) < needed and not at_end:
+                continue
+            batch = self._take_sound_events(buffer)
+            if batch is not None and at_end:
+                yield batch
+            if batch is None or at_end:
+                batch, closed = self._take_events_one_by_one(buffer, at_end)
+            if batch.text:
+                yield batch
+            self._limit(buffer)
+            # So that one huge event is not parsed again after every block.
+            needed = 0 if batch.text else min(2 * len(buffer), MAX_PIECE_BYTES)
+        self._extent = first, self._consumed
+        self.truncated = not closed
+        self.mended |= not closed
+        if closed and in_object:
+            for block in blocks:
+                buffer += block
+                self._limit(buffer)
+            self.truncated = not buffer.rstrip().endswith(b"}")
+            self._add_keys(b'{"":0' + buffer[1:])
+
+    def _limit(self, buffer: bytearray) -> None:
+        if len(buffer) > MAX_PIECE_BYTES:
+            reason = f"it goes on for over {MAX_PIECE_BYTES >> 20} MiB without a trace event"
+            raise UnreadableError(self.path, reason)
+
+    def _read_head(self, blocks: Iterator[bytes]) -> tuple[bytearray, bool]:
+        """Reads up to the first event. Also says whether the events are inside an object."""
+        buffer, opening = bytearray(), b""
+        for block in blocks:
+            searched = max(len(buffer) - 64, 0)
+            buffer += block
+            opening = opening or block.lstrip()[:1]
+            if opening == b"[":
+                self._drop(buffer, buffer.index(b"[") + 1)
+                return buffer, False
+            if opening not in (b"", b"{"):
+                raise UnreadableError(self.path, "it is not a trace (neither JSON nor Perfetto's)")
+            if match := _EVENTS_KEY.search(buffer, searched):
+                self._add_keys(bytes(buffer[: match.start()]) + b'"":0}')
+                self._drop(buffer, match.end())
+                return buffer, True
+            self._limit(buffer)
+        reason = (
+            'it is not a trace, or is cut off before "traceEvents"' if opening else "it is empty"
+        )
+        raise UnreadableError(self.path, reason)
+
+    def _drop(self, buffer: bytearray, count: int) -> None:
+        del buffer[:count]
+        self._consumed += count
+
+    def _add_keys(self, data: bytes | bytearray) -> None:
+        text = data.decode(errors="replace").strip()
+        keys, _ = decode_at(text, 0) or (None, 0)
+        if keys is None and len(text) < _MAX_REPAIR_CHARS:
+            keys = repaired(text)
+        if keys is None:  # Save what the analysis cannot do without.
+            matches = re.finditer(rf'"({BASE_KEY}|{RANK_KEY})"\s*:\s*', text)
+            keys = {m[1]: found[0] for m in matches if (found := decode_at(text, m.end()))}
+        keys.pop("", None)
+        self.header |= keys
+
+    def _take_sound_events(self, buffer: bytearray) -> Batch | None:
+        """The fast way: cut between two events. A cut anywhere else does not parse."""
+        cuts = list(_BETWEEN_EVENTS.finditer(buffer, max(len(buffer) - _CUT_SEARCH_BYTES, 0)))
+        if not cuts:
+            return None
+        text = buffer[: cuts[-1].start() + 1]
+        try:
+            if not text.isascii():
+                text.decode()  # The decoder does not check the strings that it skips.
+            events = decode_events(text, Event)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            return None
+        self._drop(buffer, cuts[-1].end() - 1)
+        return Batch(text, events)
+
+    def _take_events_one_by_one(self, buffer: bytearray, at_end: bool) -> tuple[Batch, bool]:
+        """For the last block and for invalid JSON. Also says whether the array has ended."""
+        text = buffer.decode(errors="surrogateescape")
+        pieces, position, closed = [], 0, False
+        while (position := _skip_separator(text, position)) < len(text):
+            if closed := text[position] == "]":
+                break
+            if text[position] != "{":
+                raise UnreadableError(self.path, "it is not a trace: its events are not objects")
+            found = self._event_at(text, position, at_end)
+            if found is None:
+                break
+            piece, end = found
+            if not at_end and _skip_separator(text, end) == len(text):
+                break  # Its comma has not come yet.
+            pieces.append(piece)
+            self.mended |= text.count(",", end, _skip_separator(text, end)) > 1
+            position = end
+        consumed = text[:position].encode(errors="surrogateescape")
+        joined = b",".join(pieces)
+        self.mended |= closed and consumed.rstrip().endswith(b",")
+        self._drop(buffer, len(consumed))
+        try:
+            return Batch(joined, decode_events(joined, Event)), closed
+        except msgspec.DecodeError as error:
+            raise UnreadableError(self.path, f"its JSON is damaged ({error})") from None
+
+    def _event_at(self, text: str, start: int, at_end: bool) -> tuple[bytes, int] | None:
+        """The event as valid JSON, and where it ends. None if more of the file is needed."""
+        if decoded := decode_at(text, start):
+            piece = text[start : decoded[1]].encode(errors="surrogateescape")
+            try:
+                msgspec.json.decode(piece)
+            except (msgspec.DecodeError, UnicodeDecodeError):
+                return self._mend(decoded[0]), decoded[1]
+            return piece, decoded[1]
+        ends = _EVENT_END.finditer(text, start, start + _MAX_REPAIR_CHARS)
+        for _, end in zip(range(_MAX_REPAIR_ATTEMPTS), ends, strict=False):
+            if event := repaired(text[start : end.end()]):
+                return self._mend(event), end.end()
+        if at_end and len(_EVENT_END.findall(text, start)) > _MAX_REPAIR_ATTEMPTS:
+            excerpt = " ".join(text[start : start + 80].split())
+            raise UnreadableError(self.path, f"its JSON is damaged at `{excerpt}`")
+        return None
+
+    def _mend(self, event: dict[str, Any]) -> bytes:
+        self.mended = True
+        text = json.dumps(event, ensure_ascii=False)
+        return re.sub("[\ud800-\udfff]", "\ufffd", text).encode()
+
+
+def _skip_separator(text: str, position: int) -> int:
+    match = _SEPARATOR.match(text, position)
+    return match.end() if match else position
