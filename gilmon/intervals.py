@@ -1,13 +1,49 @@
-"""Arithmetic on columns of intervals."""
+"""Arithmetic on columns: intervals, groups and numbering."""
 
 import itertools
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
+from struct import pack
+from typing import Any, Generic, TypeVar
 
 import numpy as np
+import numpy.typing as npt
 
-from gilmon.model import Floats, Ints, Mask, Spans
+from gilmon.model import Blame, Floats, Holds, Ints, Mask, S, Spans
 
 FOREVER = np.iinfo(np.int64).max // 2
+Key = TypeVar("Key", bound=Hashable)
+
+
+def integers(values: list[int]) -> Ints:
+    """Packing a list takes half the time that numpy needs to convert it."""
+    return np.frombuffer(pack(f"{len(values)}q", *values), np.int64)
+
+
+class Numbering(Generic[Key]):
+    """Numbers things in the order in which they are first seen, starting with `first`."""
+
+    def __init__(self, *first: Key) -> None:
+        self._numbers: dict[Key, int] = defaultdict(itertools.count().__next__)
+        self.of(first)
+
+    def number(self, key: Key) -> int:
+        return self._numbers[key]
+
+    def of(self, keys: Iterable[Key]) -> Ints:
+        return integers(list(map(self._numbers.__getitem__, keys)))
+
+    def of_rows(self: "Numbering[Any]", *columns: list[Any]) -> Ints:
+        """For keys that are tuples. Traces come sorted by thread, so most batches have just one."""
+        count = len(columns[0])
+        if count and all(column.count(column[0]) == count for column in columns):
+            return np.full(count, self.number(tuple(column[0] for column in columns)))
+        return self.of(zip(*columns, strict=True))
+
+    def in_order(self) -> list[Key]:
+        return list(self._numbers)
 
 
 class Coverage:
@@ -15,10 +51,24 @@ class Coverage:
 
     def __init__(self, spans: Spans) -> None:
         times = np.concatenate((spans.start, spans.end))
-        order = np.argsort(times, kind="stable")
-        self.times: Ints = np.concatenate(([0], times[order]))
-        self.level: Ints = np.concatenate(([0], np.cumsum(np.where(order < len(spans), 1, -1))))
-        self._integral = np.concatenate(([0], np.cumsum(self.level[:-1] * np.diff(self.times))))
+        self._order = np.argsort(times, kind="stable")
+        self.times: Ints = np.concatenate(([0], times[self._order]))
+        self.level: Ints = np.append(0, np.cumsum(np.where(self._order < len(spans), 1, -1)))
+        self._integrate(self.level)
+
+    @classmethod
+    def weighted(cls, *parts: tuple[Spans, Floats | float]) -> "Coverage":
+        """In the integral each interval counts by its weight, such as a folded row's density."""
+        coverage = cls(Spans.join([spans for spans, _ in parts]))
+        weights = np.concatenate([np.broadcast_to(weight, len(spans)) for spans, weight in parts])
+        height = np.append(0, np.cumsum(np.concatenate((weights, -weights))[coverage._order]))
+        # What rounding leaves over must not count through the ages in which nothing is open.
+        coverage._integrate(np.where(coverage.level > 0, height, 0.0))
+        return coverage
+
+    def _integrate(self, height: Any) -> None:
+        self._height = height
+        self._integral = np.append(0, np.cumsum(height[:-1] * np.diff(self.times)))
 
     def stretch(self, times: Ints) -> Ints:
         """An index that changes wherever an interval begins or ends."""
@@ -26,13 +76,38 @@ class Coverage:
 
     def _until(self, times: Ints) -> Ints:
         index = self.stretch(times)
-        return self._integral[index] + self.level[index] * (times - self.times[index])
+        total = self._integral[index] + self._height[index] * (times - self.times[index])
+        return total if total.dtype == np.int64 else rounded(total)
 
     def between(self, start: Ints, end: Ints) -> Ints:
         return self._until(end) - self._until(start)
 
     def within(self, spans: Spans) -> Ints:
         return self.between(spans.start, spans.end)
+
+
+def rounded(values: Floats) -> Ints:
+    return np.rint(values).astype(np.int64)
+
+
+def edges(*tables: Spans) -> Ints:
+    """Every start and end, in order."""
+    columns = [times for spans in tables for times in (spans.start, spans.end)]
+    # The columns are nearly in order, which only the stable sort makes use of.
+    return np.sort(np.concatenate(columns), kind="stable")
+
+
+def longest(spans: Spans, count: int) -> Mask:
+    chosen = np.full(len(spans), len(spans) <= count)
+    if len(spans) > count:
+        chosen[np.argsort(-spans.duration, kind="stable")[:count]] = True
+    return chosen
+
+
+def expand(first: Ints, counts: Ints) -> tuple[Ints, Ints]:
+    """For ranges of `counts` numbers from `first`: the range of each number, and the numbers."""
+    rows = np.repeat(np.arange(len(first)), counts)
+    return rows, np.arange(len(rows)) - (np.cumsum(counts) - counts - first)[rows]
 
 
 def run_starts(*keys: Ints) -> Mask:
@@ -44,7 +119,7 @@ def run_starts(*keys: Ints) -> Mask:
     return starts
 
 
-def split(spans: Spans, part: Ints, count: int) -> list[Spans]:
+def split(spans: S, part: Ints, count: int) -> list[S]:
     """The rows of each part from 0 to `count` - 1, in one pass however many there are."""
     if count == 1 and not part.any():
         return [spans]
@@ -56,8 +131,8 @@ def split(spans: Spans, part: Ints, count: int) -> list[Spans]:
 def union(spans: Spans) -> Spans:
     """The same time as disjoint intervals, in order."""
     if not len(spans):
-        return spans
-    spans = spans[np.argsort(spans.start, kind="stable")]
+        return Spans.empty()
+    spans = Spans.join([spans])[np.argsort(spans.start, kind="stable")]
     reach = np.maximum.accumulate(spans.end)
     first = np.flatnonzero(np.concatenate(([True], spans.start[1:] > reach[:-1])))
     return Spans.of(0, spans.start[first], np.maximum.reduceat(spans.end, first))
@@ -69,15 +144,14 @@ def gaps(spans: Spans, start: int = 0, end: int = FOREVER) -> Spans:
     return Spans.of(0, np.append(start, covered.end), np.append(covered.start, end))
 
 
-def intersect(spans: Spans, windows: Spans) -> tuple[Spans, Ints, Ints]:
+def intersect(spans: S, windows: Spans) -> tuple[S, Ints, Ints]:
     """The pieces of `spans` inside `windows`, which are disjoint and in order.
 
     Also returns, for each piece, the row of its span and the row of its window.
     """
     first = np.searchsorted(windows.end, spans.start, "right")
     counts = np.maximum(np.searchsorted(windows.start, spans.end, "left") - first, 0)
-    rows = np.repeat(np.arange(len(spans)), counts)
-    window = np.arange(len(rows)) - np.repeat(np.cumsum(counts) - counts - first, counts)
+    rows, window = expand(first, counts)
     pieces = spans[rows]
     start = np.maximum(pieces.start, windows.start[window])
     end = np.minimum(pieces.end, windows.end[window])
@@ -91,39 +165,51 @@ def containing(spans: Spans, times: Ints) -> Ints:
 
 
 def hold_of(holds: Spans, parts: Spans) -> Ints:
-    """The row of the hold in which each part begins, or -1."""
-    rows = np.full(len(parts), -1)
-    for thread in np.unique(parts.thread):
-        # Where times were cut to microseconds, a hold can have no length and hide the next.
-        own = np.flatnonzero((holds.thread == thread) & (holds.end > holds.start))
-        wanted = parts.thread == thread
-        rows[wanted] = np.append(own, -1)[containing(holds[own], parts.start[wanted])]
-    return rows
+    """The row of the hold of the same thread in which each part begins, or -1."""
+    # Where times were cut to microseconds, a hold can have no length and hide the next.
+    rows = np.flatnonzero(holds.end > holds.start)
+    started = np.searchsorted(holds.start[rows], parts.start, "right")
+    # In order of thread, and within a thread in order of start.
+    keys = holds.thread[rows] * (len(rows) + 1) + np.arange(len(rows))
+    order = np.argsort(keys)
+    latest = np.searchsorted(keys[order], parts.thread * (len(rows) + 1) + started) - 1
+    rows = np.append(rows[order], -1)[latest]
+    is_own = np.append(holds.thread, -1)[rows] == parts.thread
+    return np.where(is_own & (parts.start < np.append(holds.end, 0)[rows]), rows, -1)
 
 
-def contended_parts(holds: Spans, waits: Spans) -> tuple[Spans, Ints]:
+def contended_parts(holds: Holds, waits: Spans) -> tuple[Blame, Ints]:
     """The end of each hold from the moment that someone waited, and the rows of those holds."""
     waiting = union(waits)
     rows = np.searchsorted(waiting.end, holds.start, "right")
     since = np.maximum(np.append(waiting.start, FOREVER)[rows], holds.start)
     contended = np.flatnonzero(since < holds.end)
     parts, since = holds[contended], since[contended]
-    held = np.rint((parts.end - since) * parts.density)
-    return Spans.of(parts.thread, since, parts.end, 0, held), contended
+    held = rounded((parts.end - since) * parts.density)
+    return Blame.of(parts.thread, since, parts.end, held=held), contended
 
 
-def sum_by(keys: Ints, values: Ints | Floats, size: int) -> Floats:
-    return np.bincount(keys, values, size).astype(np.float64)
+def sum_by(keys: Ints, values: npt.NDArray[Any], size: int) -> Floats:
+    return np.bincount(keys, values, size).astype(np.float64, copy=False)
 
 
-def max_by(keys: Ints, values: Ints | Floats, size: int) -> Floats:
-    result = np.zeros(size)
-    np.maximum.at(result, keys, values.astype(np.float64))
+def max_by(keys: Ints, values: npt.NDArray[Any], size: int) -> Any:
+    """Zero for a key that has no values."""
+    result = np.zeros(size, values.dtype)
+    np.maximum.at(result, keys, values)
     return result
 
 
 def group(*keys: Ints) -> tuple[Ints, Ints]:
-    """The first row with each distinct combination of keys, and the group of every row."""
+    """The first row with each distinct combination of keys, and the group of every row. The
+    groups are in the order of their keys."""
+    lowest = [int(key.min(initial=FOREVER)) for key in keys]
+    sizes = [int(key.max(initial=low)) - low + 1 for key, low in zip(keys, lowest, strict=True)]
+    if math.prod(sizes) < FOREVER:  # One key sorts several times as fast as two.
+        packed = keys[0] - lowest[0]
+        for key, low, size in zip(keys[1:], lowest[1:], sizes[1:], strict=True):
+            packed = packed * size + (key - low)
+        keys = (packed,)
     order = np.lexsort(keys[::-1])
     starts = run_starts(*(key[order] for key in keys))
     groups = np.empty(len(order), np.int64)

@@ -133,5 +133,6 @@ def _deduplicated(summary: RankSummary, shared: dict[object, object]) -> RankSum
         holder.site = once(holder.site)
     for site in summary.wait_sites:
         site.stack = once(site.stack)
-    summary.flame = [(once(path), caused) for path, caused in summary.flame]
+    for flame in summary.flames:
+        flame.frames = list(map(once, flame.frames))
     return summary

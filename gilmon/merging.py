@@ -13,10 +13,10 @@ from gilmon.analysis.summary import Syncs
 from gilmon.errors import GilmonError
 from gilmon.loading import encode_summaries, skipped
 from gilmon.messages import notify, progress
-from gilmon.model import Rank, TorchEvents
+from gilmon.model import Rank
 from gilmon.paths import drafting, prepare_output, put_in_place, replacing
-from gilmon.traces.chrome import writer
-from gilmon.traces.combine import Placed, Timeline
+from gilmon.traces.chrome.writer import write_json
+from gilmon.traces.combine import Timeline
 from gilmon.traces.contents import Contents, read_contents
 from gilmon.traces.sources import find_sources
 
@@ -26,10 +26,8 @@ def write_recording(
 ) -> tuple[bytes, Path]:
     """Writes one recording with its torch traces. Returns the summary stored with it, and where
     `put_in_place` has put it."""
-    summary = encode_summaries(contents.ranks)
-    timeline = Timeline([Placed(rank) for rank in contents.ranks], contents.files)
     with drafting(path) as draft:
-        _write(timeline, draft, path.name, summary)
+        summary = _write(Timeline(contents.ranks, contents.files, {}), draft, path)
         return summary, put_in_place(draft, path, unless_newer)
 
 
@@ -37,7 +35,6 @@ def merge(paths: Iterable[str | os.PathLike[str]], output: str | os.PathLike[str
     target = prepare_output(output)
     sources = find_sources(paths)
     parts: list[Contents] = []
-    ways: dict[int, tuple[str, list[Syncs]]] = {}
     suspects: list[Contents] = []
     with progress("Reading", len(sources) if len(sources) > 1 else 0) as advance:
         for source in sources:
@@ -48,8 +45,6 @@ def merge(paths: Iterable[str | os.PathLike[str]], output: str | os.PathLike[str
                     raise
                 notify(skipped(source, error).message)
                 continue
-            if len(sources) > 1:
-                ways |= {id(rank): _reduce_to_collectives(rank) for rank in parts[-1].ranks}
             is_output = os.path.abspath(source.path) == str(target)
             if source.incidental and (is_output or len(parts[-1].ranks) > 1):
                 suspects.append(parts[-1])
@@ -64,37 +59,27 @@ def merge(paths: Iterable[str | os.PathLike[str]], output: str | os.PathLike[str
     parts = _without_copied_parts(parts)
     _join_halves(parts)
     ranks = [rank for part in parts for rank in part.ranks]
-    fixes = _clock_fixes(ranks, [ways[id(rank)] for rank in ranks])
+    fixes = _clock_fixes(ranks)
     recorded = without_copies([r for r in ranks if r.processes], lambda rank: rank.processes[0])
     ranks = recorded + [rank for rank in ranks if not rank.processes]
     ranks.sort(key=lambda rank: (rank.number is None, rank.number or 0))
-    placed = [Placed(rank, fixes[rank.number].shift_ns) for rank in ranks]
+    shifts = {number: fix.shift_ns for number, fix in fixes.items()}
     with replacing(target) as draft:
         _write(
-            Timeline(placed, [file for part in parts for file in part.files]), draft, target.name
+            Timeline(ranks, [file for part in parts for file in part.files], shifts), draft, target
         )
 
 
-def _write(timeline: Timeline, draft: Path, name: str, summary: bytes | None = None) -> None:
-    if name.endswith(".pftrace"):
+def _write(timeline: Timeline, draft: Path, target: Path) -> bytes:
+    """Returns the trace's summary."""
+    summary = encode_summaries(timeline.ranks(target))
+    if target.name.endswith(".pftrace"):
         from gilmon.traces.perfetto.writer import write_pftrace
 
         write_pftrace(draft, timeline.header(), timeline.parts())
-        return
-    writer.write_json(draft, timeline.header(), timeline.parts(), summary or b"")
-    if summary is None:
-        # Read back, because the inputs' own summaries predate the joining and the shifts.
-        writer.add_summary(draft, encode_summaries(read_contents(draft).ranks))
-    if name.endswith(".gz"):
-        writer.compress(draft)
-
-
-def _reduce_to_collectives(rank: Rank) -> tuple[str, list[Syncs]]:
-    """Keeps what aligning the clocks needs of torch's events, and lets the rest go."""
-    steps, none = find_steps(rank), collectives.Losses.none()
-    ways = [collectives.torch_syncs(rank, steps, none), collectives.own_syncs(rank, steps, none)]
-    rank.torch = TorchEvents()
-    return rank.processes[0].facts.host if rank.processes else "", ways
+    else:
+        write_json(draft, target.name, timeline.header(), timeline.parts(), summary)
+    return summary
 
 
 def _without_earlier_merge(parts: list[Contents], suspect: Contents) -> list[Contents]:
@@ -140,11 +125,15 @@ def _join_halves(parts: list[Contents]) -> None:
                 other.rank = half.number
 
 
-def _clock_fixes(
-    ranks: list[Rank], ways: list[tuple[str, list[Syncs]]]
-) -> dict[int | None, ClockFix]:
+def _clock_fixes(ranks: list[Rank]) -> dict[int | None, ClockFix]:
     by_number: dict[int | None, tuple[str, list[Syncs]]] = {}
-    for rank, (host, seen) in zip(ranks, ways, strict=True):
+    for rank in ranks:
+        steps, none = find_steps(rank), collectives.Losses.none()
+        seen = [
+            collectives.torch_syncs(rank, steps, none),
+            collectives.own_syncs(rank, steps, none),
+        ]
+        host = rank.processes[0].facts.host if rank.processes else ""
         known_host, known = by_number.get(rank.number, (host, seen))
         best = [
             max(pair, key=lambda syncs: len(syncs.step)) for pair in zip(known, seen, strict=True)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any, Literal, TypeVar
 
 import numpy as np
 import numpy.typing as npt
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 Ints = npt.NDArray[np.int64]
 Floats = npt.NDArray[np.float64]
@@ -96,59 +96,157 @@ class Site(Struct, frozen=True):
 UNKNOWN_SITE = 0
 
 
+T = TypeVar("T", bound="Table")
+S = TypeVar("S", bound="Spans")
+
+
 @dataclass(frozen=True)
-class Spans:
-    """Intervals as columns. What `label` and `value` mean is said where each table is declared."""
+class Table:
+    """Columns of whole numbers, all equally long."""
+
+    @classmethod
+    def of(cls: type[T], *columns: Any, **named: Any) -> T:
+        """A number stands for a whole column of it, and a column that is left out is zero."""
+        given = dict(zip(cls.__dataclass_fields__, columns, strict=False)) | named
+        given = dict.fromkeys(cls.__dataclass_fields__, 0) | given
+        arrays = {name: np.asarray(column, np.int64) for name, column in given.items()}
+        count = next((len(array) for array in arrays.values() if array.ndim), 0)
+        return cls(**{name: a if a.ndim else np.full(count, a) for name, a in arrays.items()})
+
+    @classmethod
+    def empty(cls: type[T]) -> T:
+        return cls.of()
+
+    @classmethod
+    def join(cls: type[T], parts: Sequence[T]) -> T:
+        """Of the parts' columns, those that this kind of table has."""
+        filled = [part for part in parts if len(part)] or [cls.empty()]
+        columns = ([vars(part)[name] for part in filled] for name in cls.__dataclass_fields__)
+        return cls(*(np.concatenate(some) if len(some) > 1 else some[0] for some in columns))
+
+    def __len__(self) -> int:
+        return len(next(iter(vars(self).values())))
+
+    def __getitem__(self: T, rows: Ints | Mask | slice) -> T:
+        chosen = (
+            np.flatnonzero(rows) if not isinstance(rows, slice) and rows.dtype == bool else rows
+        )
+        return type(self)(*(column[chosen] for column in vars(self).values()))
+
+
+@dataclass(frozen=True)
+class Spans(Table):
+    """Stretches of time, each on one thread."""
 
     thread: Ints
     start: Ints
     end: Ints
-    label: Ints
-    value: Ints
-
-    @classmethod
-    def of(cls, thread: Any, start: Any, end: Any, label: Any = 0, value: Any = 0) -> Spans:
-        columns = [np.asarray(column, np.int64) for column in (thread, start, end, label, value)]
-        return cls(*np.broadcast_arrays(*columns))
-
-    @classmethod
-    def empty(cls) -> Spans:
-        return cls.of([], [], [])
-
-    @classmethod
-    def join(cls, parts: Sequence[Spans]) -> Spans:
-        if len(parts) <= 1:
-            return parts[0] if parts else cls.empty()
-        return cls(*map(np.concatenate, zip(*(part.columns for part in parts), strict=True)))
-
-    @property
-    def columns(self) -> tuple[Ints, Ints, Ints, Ints, Ints]:
-        return self.thread, self.start, self.end, self.label, self.value
 
     @property
     def duration(self) -> Ints:
         return self.end - self.start
 
+    def by_start(self: S) -> S:
+        """Of those that start together, the longest comes first."""
+        spans = self[np.argsort(self.start, kind="stable")]
+        if (spans.start[1:] == spans.start[:-1]).any():
+            return spans[np.lexsort((spans.thread, -spans.end, spans.start))]
+        return spans
+
+    def shifted(self: S, nanoseconds: int | Ints) -> S:
+        return replace(self, start=self.start + nanoseconds, end=self.end + nanoseconds)
+
+
+@dataclass(frozen=True)
+class _Held(Spans):
+    # Less than the duration where several holds are folded into one row.
+    held: Ints
+
     @property
     def density(self) -> Floats:
-        """For holds and blame: the share of the span in which the GIL was really held."""
-        return self.value / np.maximum(self.duration, 1)
+        return self.held / np.maximum(self.duration, 1)
 
-    def __len__(self) -> int:
-        return len(self.start)
 
-    def __getitem__(self, rows: Ints | Mask | slice) -> Spans:
-        return Spans(*(column[rows] for column in self.columns))
+@dataclass(frozen=True)
+class Holds(_Held):
+    """A folded row lies wholly inside or wholly outside each of the process's `waits`."""
 
-    def by_start(self) -> Spans:
-        return self[np.lexsort((self.thread, -self.end, self.start))]
+    count: Ints
 
-    def shifted(self, nanoseconds: int) -> Spans:
-        start, end = self.start + nanoseconds, self.end + nanoseconds
-        return Spans(self.thread, start, end, self.label, self.value)
 
-    def labelled(self, *labels: int) -> Spans:
-        return self[np.isin(self.label, labels)]
+@dataclass(frozen=True)
+class Blame(_Held):
+    """Pieces of holds, which cover the time in which someone waited."""
+
+    site: Ints
+
+
+@dataclass(frozen=True)
+class Waits(Spans):
+    site: Ints
+
+
+@dataclass(frozen=True)
+class FoldedWaits(Waits):
+    """Totals of a thread's brief waits in a stretch of time. The stretch has a row for each site
+    at which the thread waited."""
+
+    count: Ints
+    waited: Ints
+    longest: Ints
+    # The most time that other threads held the GIL during one of them.
+    longest_kept: Ints
+    of_one_interval: Ints
+
+    @property
+    def density(self) -> Floats:
+        return self.waited / np.maximum(self.duration, 1)
+
+
+@dataclass(frozen=True)
+class FoldedBlame(Spans):
+    """Who caused the folded waits of the same thread and stretch, by holder and site."""
+
+    holder: Ints
+    site: Ints
+    caused: Ints
+    # The holds that the thread sat through, and the longest that it sat through one.
+    holds: Ints
+    longest: Ints
+    # The waits that this holder prolonged.
+    waits: Ints
+    waits_of_one_interval: Ints
+
+
+@dataclass(frozen=True)
+class Activities(Spans):
+    kind: Ints  # An `Activity`.
+
+    def of_kind(self, *kinds: int) -> Activities:
+        return self[np.isin(self.kind, kinds)]
+
+
+@dataclass(frozen=True)
+class Steps(Spans):
+    number: Ints
+    run_queue: Ints
+
+
+@dataclass(frozen=True)
+class Calls(Spans):
+    name: Ints  # An index into the owner's list of names.
+
+
+@dataclass(frozen=True)
+class DeviceCalls(Calls):
+    # Ties work on a device to the call that launched it.
+    correlation: Ints
+
+
+def lasts_one_interval(waits: Spans, switch_interval_ns: int) -> Mask:
+    """As a wait does whose holder had to be asked for the GIL, and gave it up at once."""
+    intervals = waits.duration / max(switch_interval_ns, 1)
+    return (intervals >= 0.95) & (intervals <= 1.3)
 
 
 class Thread(Struct):
@@ -161,6 +259,24 @@ class Thread(Struct):
     run_queue_ns: int = 0
     # Where it stood when it was last seen standing still, or when an exception ended the trace.
     last_seen: tuple[Frame, ...] = ()
+
+    def shifted(self, nanoseconds: int) -> Thread:
+        return structs.replace(self, start=self.start + nanoseconds, end=self.end + nanoseconds)
+
+
+def is_helper(thread_name: str) -> bool:
+    """Whether the thread is one of gilmon's."""
+    return thread_name.startswith("gilmon-")
+
+
+def does_own_work(thread_name: str) -> bool:
+    """The listener runs the user's callback, so what it does to others is reported."""
+    return is_helper(thread_name) and thread_name != "gilmon-listen"
+
+
+def is_autograd(thread_name: str) -> bool:
+    """torch starts one for each device. They work while the caller of backward() sleeps."""
+    return thread_name.startswith("pt_autograd")
 
 
 class ProcessFacts(Struct):
@@ -191,26 +307,31 @@ class ProcessFacts(Struct):
 
 @dataclass
 class Process:
-    """One process's GIL. `thread` columns index `threads`; every table is in order of start."""
+    """One process's GIL. Columns of threads and sites index the two lists, and every table is in
+    order of start."""
 
     facts: ProcessFacts
     start: int
     end: int
     threads: list[Thread]
     sites: list[Site]
-    # label: how many holds it stands for, more than one if folded. value: the time held.
-    holds: Spans
-    # label: the site at which the thread waited.
-    waits: Spans
-    # Covers the part of each hold in which someone waited. label: the site. value: the time held.
-    blame: Spans
-    # label: an `Activity`.
-    activities: Spans = field(default_factory=Spans.empty)
-    # label: the step's number. value: the thread's time on the run queue during it.
-    steps: Spans = field(default_factory=Spans.empty)
-    # label: an index into `call_names`.
-    calls: Spans = field(default_factory=Spans.empty)
+    holds: Holds = field(default_factory=Holds.empty)
+    waits: Waits = field(default_factory=Waits.empty)
+    blame: Blame = field(default_factory=Blame.empty)
+    # Only where the waits were too many to keep. Each wait is here or in `waits`, never both.
+    folded_waits: FoldedWaits = field(default_factory=FoldedWaits.empty)
+    folded_blame: FoldedBlame = field(default_factory=FoldedBlame.empty)
+    activities: Activities = field(default_factory=Activities.empty)
+    steps: Steps = field(default_factory=Steps.empty)
+    calls: Calls = field(default_factory=Calls.empty)
     call_names: list[str] = field(default_factory=list)
+
+    def shifted(self, nanoseconds: int) -> Process:
+        threads = [thread.shifted(nanoseconds) for thread in self.threads]
+        start, end = self.start + nanoseconds, self.end + nanoseconds
+        moved = replace(self, start=start, end=end, threads=threads)
+        vars(moved).update({name: t.shifted(nanoseconds) for name, t in tables_of(self).items()})
+        return moved
 
 
 Lane = tuple[int | str, int | str]
@@ -218,21 +339,24 @@ Lane = tuple[int | str, int | str]
 
 @dataclass
 class TorchEvents:
-    """What the analysis needs of torch's events. `thread` indexes `lanes`, `label` `names`."""
+    """What the analysis needs of torch's events. Here `thread` columns index `lanes`."""
 
     lanes: list[Lane] = field(default_factory=list)  # (pid, tid)
     names: list[str] = field(default_factory=list)
-    ops: Spans = field(default_factory=Spans.empty)
-    regions: Spans = field(default_factory=Spans.empty)
-    # value, in both: the correlation id that ties work on a device to the call that launched it.
-    kernels: Spans = field(default_factory=Spans.empty)
-    launches: Spans = field(default_factory=Spans.empty)
+    ops: Calls = field(default_factory=Calls.empty)
+    regions: Calls = field(default_factory=Calls.empty)
+    kernels: DeviceCalls = field(default_factory=DeviceCalls.empty)
+    launches: DeviceCalls = field(default_factory=DeviceCalls.empty)
     # From each start of torch.profiler to its stop.
-    windows: Spans = field(default_factory=Spans.empty)
+    windows: Calls = field(default_factory=Calls.empty)
 
-    def named(self, spans: Spans, *prefixes: str) -> Mask:
+    def named(self, calls: Calls, *prefixes: str) -> Mask:
         matches = np.array([name.startswith(prefixes) for name in self.names], bool)
-        return matches[spans.label]
+        return matches[calls.name]
+
+
+def tables_of(owner: Process | TorchEvents) -> dict[str, Any]:
+    return {name: value for name, value in vars(owner).items() if isinstance(value, Spans)}
 
 
 @dataclass

@@ -1,5 +1,7 @@
 """What a rank's trace reduces to: all that a report needs of it. Times are nanoseconds."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from gilmon.model import Frame, ProcessFacts, Site
@@ -29,6 +31,8 @@ class ThreadSummary(Struct, gc=False):
     cpu_ns: int
     # It works only while another victim sleeps in a call to it, so its life is that one's.
     is_stand_in: bool = False
+    # It stands for the threads that train together, and the others' waits matter too.
+    has_company: bool = False
 
 
 class ProcessSummary(Struct):
@@ -55,6 +59,21 @@ class Holder(Struct, gc=False):
     caused_by_gc_ns: float
 
 
+class FlameFrame(Struct, frozen=True, gc=False):
+    """`other` stands for the stacks that are too minor to keep, and `gc` has its generation for a
+    name."""
+
+    kind: Literal["thread", "user", "library", "native", "gc", "other", "unknown"]
+    name: str = ""
+    place: str = ""
+
+
+class Flame(Struct):
+    frames: list[FlameFrame]
+    # Indexes into `frames` from the thread inwards, with the wait caused there.
+    paths: list[tuple[list[int], float]]
+
+
 class WaitSite(Struct, gc=False):
     thread: str
     stack: tuple[Frame, ...]
@@ -78,7 +97,7 @@ class GpuIdle(Struct):
     by_holder: list[tuple[int, float]]
 
 
-class Steps(Struct):
+class StepFigures(Struct):
     """The time recorded `before` the first step, and columns with one row a step."""
 
     before: int
@@ -124,11 +143,10 @@ class RankSummary(Struct):
     wait_sites: list[WaitSite]
     # (holding thread, waiting thread, wait caused), for all threads.
     blocking: list[tuple[str, str, float]]
-    # Frames from the thread inwards, one a line, with the wait caused there.
-    flame: list[tuple[str, float]]
+    flames: list[Flame]  # One for each process.
     ops: list[OpCost]
     gpu: GpuIdle | None
-    steps: Steps
+    steps: StepFigures
     torch_syncs: Syncs
     own_syncs: Syncs
     ending: Ending

@@ -1,147 +1,207 @@
-"""Spreads the samples over the contended holds: which site stands for which stretch of time."""
+"""Spreads the evidence over the contended holds: which clue stands for which stretch of time.
+
+Until the engine resolves them, the `site` columns hold the numbers of clues.
+"""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gilmon.blame.causes import sample_sites
-from gilmon.blame.stacks import SiteTable, Stacks
+from gilmon.blame.causes import Clues
 from gilmon.intervals import (
     FOREVER,
-    Coverage,
     containing,
     gaps,
     group,
     intersect,
+    max_by,
+    rounded,
     run_starts,
     sum_by,
 )
-from gilmon.model import UNKNOWN_SITE, Ints, Site, Spans
+from gilmon.model import GRID_NS, Blame, Ints, Spans, Waits
 from gilmon.spool import layout
-from gilmon.spool.reader import Records
+from gilmon.spool.reader import Samples
 
 # A sample stands for at most this much contended time on either side of it: a few sampling
 # intervals. What lies further from every sample is unknown, unless those at both ends agree.
 _REACH_NS = 1_500_000
 # Holds contended for less than this can fall between two samples.
 _BRIEF_NS = 600_000
+_UNCOVERED = -1
 
 
-def sampled_blame(
-    parts: Spans, samples: Records, time: Ints, stacks: Stacks, table: SiteTable
-) -> Spans:
-    """Cuts the contended parts of one thread's holds into pieces, each labelled with a site."""
-    hold = containing(parts, time)
-    samples, time, hold = samples[hold >= 0], time[hold >= 0], hold[hold >= 0]
-    if not len(samples):
-        return parts
-    sites = sample_sites(samples, time, hold, stacks, table)
-    python = samples["kind"] != layout.CPU_STACK
-    stack = samples["stack"][python].astype(np.int64)
-    time, hold, sites = time[python], hold[python], sites[python]
-    explained = Spans.join(
-        [
-            _around_samples(parts, time, hold, stack, sites),
-            _between_samples(parts, time, hold, sites),
-        ]
-    )
-    return overlay(parts, explained.by_start(), lambda _, site: site)
+@dataclass(frozen=True)
+class Evidence(Spans):
+    """What is known of some stretches of time. Those of one thread are disjoint."""
+
+    fact: Ints
 
 
-def _around_samples(parts: Spans, time: Ints, hold: Ints, stack: Ints, sites: Ints) -> Spans:
-    if not len(time):
-        return Spans.empty()
-    first = run_starts(hold)
-    agrees_with_previous = ~run_starts(hold, stack)
-    middle = time - np.diff(time, prepend=time[0]) // 2
+class Attribution:
+    def __init__(self, clues: Clues) -> None:
+        self._clues = clues
+        # By thread, its last sample in a brief hold: the brief time since, and its clue.
+        self._last_brief: dict[int, tuple[int, int]] = {}
+
+    def copy(self, clues: Clues) -> "Attribution":
+        other = Attribution(clues)
+        other._last_brief = dict(self._last_brief)
+        return other
+
+    def blame(
+        self, parts: Blame, samples: Samples, exact: dict[str, Evidence], boundaries: Ints
+    ) -> Blame:
+        """Cuts the contended parts of holds, which are disjoint, into pieces with a clue each.
+
+        `exact` has evidence other than samples, by the field of the clue that it fills.
+        `boundaries` are the times at which the set of waiters changes.
+        """
+        if not len(parts):
+            return parts
+        hold = containing(parts, samples.time)
+        is_own = (hold >= 0) & (parts.thread[hold] == samples.tid)
+        samples, hold = samples[is_own], hold[is_own]
+        clue = self._clues.of_samples(samples, hold)
+        python = samples.kind != layout.CPU_STACK
+        samples, hold, clue = samples[python], hold[python], clue[python]
+        parts = replace(parts, site=self._between_samples(parts, samples.time, hold, clue))
+
+        # Under heavy contention few holds have any evidence of their own, and only those are cut.
+        has_evidence = np.zeros(len(parts), bool)
+        has_evidence[hold] = True
+        covers = {}
+        for name, evidence in exact.items():
+            inside, _, rows = intersect(evidence, parts)
+            is_own = inside.thread == parts.thread[rows]
+            covers[name], has_evidence[rows[is_own]] = inside[is_own].by_start(), True
+        pieces = detailed = parts[has_evidence]
+        pieces = _overlay(pieces, _around_samples(parts, samples, hold, clue), lambda _, new: new)
+        for name, cover in covers.items():
+            pieces = _overlay(pieces, cover, self._clues.adding(name))
+        pieces = condensed(pieces, containing(detailed, pieces.start), boundaries)
+        return Blame.join([parts[~has_evidence], pieces]).by_start()
+
+    def _between_samples(self, parts: Blame, time: Ints, hold: Ints, clue: Ints) -> Ints:
+        """Gives a brief hold without a sample the clue of the nearest sample in another brief hold.
+
+        Nearness is measured on a clock of the thread's own that runs only during such holds, so
+        each sample stands for the time that a sample always stands for, however that time is
+        chopped up.
+        """
+        result, is_run = np.zeros(len(parts), np.int64), parts.held < parts.duration
+        is_brief = is_run | (parts.held < _BRIEF_NS)
+        rows = np.flatnonzero(is_brief)
+        rows = rows[np.argsort(parts.thread[rows], kind="stable")]
+        length, is_first = parts.held[rows], run_starts(parts.thread[rows])
+        # The threads' clocks lie one after another, out of one another's reach.
+        ends = np.cumsum(length + is_first * (3 * _REACH_NS))
+        position = np.zeros(len(parts), np.int64)
+        position[rows] = ends - length
+        tids = parts.thread[rows[is_first]].tolist()
+        clocks = dict(zip(tids, position[rows[is_first]].tolist(), strict=True))
+
+        earlier = [(tid, *self._last_brief.pop(tid)) for tid in tids if tid in self._last_brief]
+        time, hold, clue = (column[is_brief[hold]] for column in (time, hold, clue))
+        donors = Evidence.join(
+            [
+                Evidence.of(
+                    [tid for tid, _, _ in earlier],
+                    [clocks[tid] - since for tid, since, _ in earlier],
+                    fact=[fact for _, _, fact in earlier],
+                ),
+                Evidence.of(
+                    parts.thread[hold], position[hold] + time - parts.start[hold], fact=clue
+                ),
+            ]
+        ).by_start()
+        if not len(donors):
+            return result
+        wanted = ends - length + length // 2
+        nearest = np.searchsorted((donors.start[:-1] + donors.start[1:]) // 2, wanted)
+        result[rows] = donors.fact[nearest] * (abs(donors.start[nearest] - wanted) <= _REACH_NS)
+
+        last = donors[np.roll(run_starts(donors.thread), -1)]
+        since = ends[np.roll(is_first, -1)][np.searchsorted(tids, last.thread)] - last.start
+        for tid, elapsed, fact in np.stack((last.thread, since, last.fact), axis=1).tolist():
+            if elapsed <= _REACH_NS:
+                self._last_brief[tid] = elapsed, fact
+        return result
+
+
+def _around_samples(parts: Blame, samples: Samples, hold: Ints, clue: Ints) -> Evidence:
+    time, first = samples.time, run_starts(hold)
+    agrees_with_previous = ~run_starts(hold, samples.stack)
+    middle = time - np.diff(time, prepend=time[:1]) // 2
     start = np.where(first, parts.start[hold], middle)
     end = np.where(np.roll(first, -1), parts.end[hold], np.roll(middle, -1))
     # The sampler slows down in a very long hold.
     reach = np.maximum(_REACH_NS, (time - parts.start[hold]) // 100)
     start = np.where(agrees_with_previous, start, np.maximum(start, time - reach))
     end = np.where(np.roll(agrees_with_previous, -1), end, np.minimum(end, time + reach))
-    return Spans.of(0, start, end, sites)
+    return Evidence(samples.tid, start, end, clue)
 
 
-def _between_samples(parts: Spans, time: Ints, hold: Ints, sites: Ints) -> Spans:
-    """Gives a brief hold without a sample the site of the nearest sample in another brief hold.
-
-    Nearness is measured on a clock that runs only during such holds, so each sample stands for
-    the time that a sample always stands for, however that time is chopped up.
-    """
-    brief = parts.duration < _BRIEF_NS
-    length = np.where(brief, parts.duration, 0)
-    position = np.cumsum(length) - length
-    donors = np.flatnonzero(brief[hold])
-    if not len(donors):
-        return Spans.empty()
-    donor_position = (position[hold] + time - parts.start[hold])[donors]
-    brief[hold] = False
-    wanted = (position + length // 2)[brief]
-    nearest = np.searchsorted((donor_position[:-1] + donor_position[1:]) // 2, wanted)
-    in_reach = abs(donor_position[nearest] - wanted) <= _REACH_NS
-    return replace(parts[brief], label=sites[donors[nearest]])[in_reach]
-
-
-def overlay(blame: Spans, cover: Spans, combine: Callable[[int, int], int]) -> Spans:
-    """Where `cover` lies over `blame`, the label becomes combine(old label, cover's label).
-
-    `cover` is disjoint and in order.
-    """
+def _overlay(blame: Blame, cover: Evidence, combine: Callable[[int, int], int]) -> Blame:
+    """Where `cover`, which is in order, lies over `blame`, the clue becomes combine(clue, fact)."""
     cover = cover[cover.duration > 0]
     if not len(cover):
         return blame
-    uncovered = gaps(cover)
-    windows = Spans.join([cover, Spans.of(0, uncovered.start, uncovered.end, -1)]).by_start()
-    pieces, rows, window = intersect(blame, windows)
-    over = windows.label[window]
-    first, pair = group(pieces.label, over)
-    labels = [
-        old if new < 0 else combine(old, new)
-        for old, new in zip(pieces.label[first].tolist(), over[first].tolist(), strict=True)
+    rest = gaps(cover)
+    windows = Evidence.join([cover, Evidence.of(0, rest.start, rest.end, _UNCOVERED)]).by_start()
+    pieces, window = _cut(blame, windows)[::2]
+    facts = windows.fact[window]
+    first, pair = group(pieces.site, facts)
+    clues = [
+        old if fact == _UNCOVERED else combine(old, fact)
+        for old, fact in zip(pieces.site[first].tolist(), facts[first].tolist(), strict=True)
     ]
-    held = np.rint(pieces.duration * blame.density[rows])
-    return Spans.of(pieces.thread, pieces.start, pieces.end, np.array(labels, np.int64)[pair], held)
+    return replace(pieces, site=np.array(clues, np.int64)[pair])
 
 
-def with_collections(blame: Spans, collections: Spans, table: SiteTable) -> Spans:
-    """The collector's own account of its pauses is exact, and overrules the samples' cause."""
-
-    def collecting(site: int, generation: int) -> int:
-        stack = table.sites[site].stack if site != UNKNOWN_SITE else ()
-        return table.number(Site(stack, cause="gc", generation=generation))
-
-    return overlay(blame, collections, collecting)
+def _cut(blame: Blame, windows: Spans) -> tuple[Blame, Ints, Ints]:
+    """As `intersect`, sharing out the time held so that rounding loses none."""
+    pieces, rows, window = intersect(blame, windows)
+    origin, density = blame.start[rows], blame.density[rows]
+    held = rounded((pieces.end - origin) * density) - rounded((pieces.start - origin) * density)
+    return replace(pieces, held=held), rows, window
 
 
-def with_forks(blame: Spans, forks: Spans, table: SiteTable) -> Spans:
-    """A fork's span includes other fork handlers, which keep what was sampled in them."""
-
-    def forking(sampled: int, fork: int) -> int:
-        return fork if table.sites[sampled].stack in ((), table.sites[fork].stack) else sampled
-
-    return overlay(blame, forks, forking)
-
-
-def condensed(blame: Spans, parts: Spans, boundaries: Coverage) -> Spans:
-    """One piece for each site in each stretch of a hold in which the same threads wait.
+def condensed(blame: Blame, hold: Ints, boundaries: Ints) -> Blame:
+    """One piece for each site in each stretch of a hold between two `boundaries`.
 
     The pieces of a stretch lose their order, which changes no total.
     """
-    stretches = Spans.of(0, boundaries.times, np.append(boundaries.times[1:], FOREVER))
-    pieces, _, stretch = intersect(blame, stretches[stretches.duration > 0])
-    hold = containing(parts, pieces.start)
-    first, same = group(hold, stretch, pieces.label)
-    length = sum_by(same, pieces.duration, len(first)).astype(np.int64)
-    hold, label = hold[first], pieces.label[first]
-    # The pieces of a hold cover it, so they can be laid end to end from its start.
-    elapsed = np.cumsum(length) - length
-    start = (
-        parts.start[hold] + elapsed - np.maximum.accumulate(np.where(run_starts(hold), elapsed, 0))
+    if not len(blame):
+        return blame
+    stretches = Spans.of(0, np.append(0, boundaries), np.append(boundaries, FOREVER))
+    pieces, rows, stretch = _cut(blame, stretches[stretches.duration > 0])
+    first, same = group(hold[rows], stretch, pieces.site)
+    hold, site = hold[rows][first], pieces.site[first]
+    held = rounded(sum_by(same, pieces.held, len(first)))
+
+    # The pieces of a stretch cover it, so they can be laid end to end. In a folded hold they
+    # share the time in which the thread did not hold the GIL.
+    opens = run_starts(hold, stretch[first])
+    part, count = np.cumsum(opens) - 1, int(opens.sum())
+    begin = (FOREVER - max_by(part[same], FOREVER - pieces.start, count))[part]
+    total = rounded(sum_by(part, held, count))[part]
+    idle = max_by(part[same], pieces.end, count)[part] - begin - total
+    after = np.cumsum(held) - (np.cumsum(held) - held)[opens][part]
+    start, end = (
+        begin + t + rounded(t / np.maximum(total, 1) * idle) for t in (after - held, after)
     )
-    kept = np.flatnonzero(run_starts(hold, label))
-    length = np.add.reduceat(length, kept) if len(kept) else length
-    start, hold = start[kept], hold[kept]
-    held = np.rint(length * parts.density[hold])
-    return Spans.of(parts.thread[hold], start, start + length, label[kept], held)
+
+    kept = np.flatnonzero(run_starts(hold, site))
+    end, held = np.maximum.reduceat(end, kept), np.add.reduceat(held, kept)
+    return Blame(pieces.thread[first[kept]], start[kept], end, held, site[kept])[held > 0]
+
+
+def with_stacks(waits: Waits, samples: Samples) -> Waits:
+    """Puts the number of each wait's stack into `site`. A waiter's sample carries the time at
+    which its wait began, which the grid may have put off a little."""
+    stacks, rows = np.zeros(len(waits), np.int64), np.searchsorted(waits.start, samples.time)
+    found = np.append(waits.start, FOREVER)[rows] - samples.time <= 4 * GRID_NS
+    stacks[rows[found]] = samples.stack[found]
+    return replace(waits, site=stacks)

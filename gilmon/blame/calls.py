@@ -1,53 +1,103 @@
-"""The exact calls that `calls=True` records, and the blame that follows from them."""
+"""The exact calls that `calls=True` records, and the sites that follow from them."""
 
 import functools
+from dataclasses import replace
 
 import numpy as np
-from msgspec.structs import replace
+from msgspec import structs
 
-from gilmon.blame.attribution import overlay
-from gilmon.blame.marks import Marks
-from gilmon.blame.stacks import SiteTable, Stacks
-from gilmon.model import GRID_NS, Cause, NativeFrame, Site, Spans
+from gilmon.blame.stacks import Stacks
+from gilmon.intervals import longest, run_starts
+from gilmon.model import GRID_NS, Calls, Cause, NativeFrame, Site
 from gilmon.spool import notes
 from gilmon.spool.layout import Mark
+from gilmon.spool.reader import Marks
 
 # Blame uses every call. The trace shows the longest so many.
 CALL_BUDGET = 300_000
 
 
-class Calls:
-    def __init__(self, marks: Marks, spool_notes: notes.Notes, stacks: Stacks) -> None:
-        self._marks = marks.of_kind(Mark.CALL_ENTER, Mark.CALL_LEAVE, Mark.CALLS_LOST)
+class CallLog:
+    """Pairs the marks of calls. Its tables have thread ids, and for names the nodes of the tree."""
+
+    def __init__(self, start: int) -> None:
+        self._start = start
+        self._latest = self._entered = Marks.empty()
+        self._last_times: dict[int, int] = {}
+        self._kept: list[Calls] = []
+
+    def add(self, marks: Marks) -> Calls:
+        """Which call was innermost in each stretch that these marks end."""
+        marks = marks.of_kind(Mark.CALL_ENTER, Mark.CALL_LEAVE, Mark.CALLS_LOST)
+        if len(marks):
+            self._keep_calls(_by_thread(marks))
+        marks = _by_thread(Marks.join([self._latest, marks]))
+        is_latest = np.roll(run_starts(marks.tid), -1)
+        self._latest = marks[is_latest]
+        spans = Calls(marks.tid, marks.time, np.roll(marks.time, -1), marks.value)
+        # A stretch counts only if its end was seen: the hook may have been replaced meanwhile.
+        return spans[~is_latest & (marks.value != 0) & (np.roll(marks.kind, -1) != Mark.CALLS_LOST)]
+
+    def _keep_calls(self, marks: Marks) -> None:
+        # Nested calls must not share an instant, or rounding could make them overlap.
+        ramp, time = np.arange(1, len(marks) + 1) * GRID_NS, marks.time.copy()
+        firsts = np.flatnonzero(run_starts(marks.tid)).tolist()
+        for first, last in zip(firsts, [*firsts[1:], len(marks)], strict=True):
+            tid, own = int(marks.tid[first]), ramp[: last - first]
+            earliest = np.maximum(time[first:last] - own, self._last_times.get(tid, 0))
+            time[first:last] = np.maximum.accumulate(earliest) + own
+            self._last_times[tid] = int(time[last - 1])
+        marks = _by_thread(Marks.join([self._entered, replace(marks, time=time)]))
+
+        enters, opens = marks.kind == Mark.CALL_ENTER, run_starts(marks.tid)
+        unbroken = np.cumsum((marks.kind == Mark.CALLS_LOST) | opens)
+        depth = np.cumsum(np.where(enters, 1, -1)) + ~enters
+        order = np.lexsort((depth, unbroken))
+        first_marks, second_marks = order[:-1], order[1:]
+        paired = enters[first_marks] & ~enters[second_marks]
+        for key in (depth, unbroken):
+            paired &= key[first_marks] == key[second_marks]
+        entry, leave = first_marks[paired], second_marks[paired]
+        enters[entry] = False
+        self._entered = marks[enters & np.isin(unbroken, unbroken[np.roll(opens, -1)])]
+
+        calls = Calls(marks.tid[entry], marks.time[entry], marks.time[leave], marks.value[entry])
+        self._kept.append(calls[calls.start >= self._start])
+        if sum(map(len, self._kept)) > 2 * CALL_BUDGET:
+            self._kept = [self.longest_calls()]
+
+    def longest_calls(self) -> Calls:
+        calls = Calls.join(self._kept)
+        return calls[longest(calls, CALL_BUDGET)]
+
+
+def _by_thread(marks: Marks) -> Marks:
+    return marks[np.argsort(marks.tid, kind="stable")]
+
+
+class CallTree:
+    def __init__(self, spool_notes: notes.Notes, stacks: Stacks) -> None:
         self._nodes = {call.id: call for call in spool_notes.of(notes.Call)}
         self._callers = {call.parent for call in self._nodes.values()}
         self._stacks = stacks
         self._site = functools.cache(self._make_site)
 
-    def refine(self, blame: Spans, tid: int, table: SiteTable) -> Spans:
-        """Puts the calls of thread `tid` over what the samples said."""
-        marks = self._marks[self._marks.tid == tid]
-        # A stretch counts only if its end was seen: the hook may have been replaced meanwhile.
-        innermost = Spans.of(0, marks.time[:-1], marks.time[1:], marks.value[:-1])
-        innermost = innermost[(innermost.label != 0) & (marks.kind[1:] != Mark.CALLS_LOST)]
-
-        def combine(sampled_number: int, node: int) -> int:
-            sampled, exact = table.sites[sampled_number], self._site(node)
-            if not exact.stack:
-                return sampled_number
-            if sampled.stack:
-                seen, known = sampled.stack[0], exact.stack[0]
-                # In a C call the line is known, and a sample adds the native stack. In a Python
-                # function only a sample can tell the line.
-                if exact.native and seen == known and sampled.cause != "python":
-                    if sampled.native and sampled.native[-1].is_named:
-                        return sampled_number
-                    return table.number(replace(sampled, native=sampled.native + exact.native))
-                if not exact.native and (seen.file, seen.function) == (known.file, known.function):
-                    return sampled_number
-            return table.number(exact)
-
-        return overlay(blame, innermost, combine)
+    def refined(self, sampled: Site, node: int) -> Site:
+        """Puts the exact call over what the samples said."""
+        exact = self._site(node)
+        if not exact.stack:
+            return sampled
+        if sampled.stack:
+            seen, known = sampled.stack[0], exact.stack[0]
+            # In a C call the line is known, and a sample adds the native stack. In a Python
+            # function only a sample can tell the line.
+            if exact.native and seen == known and sampled.cause != "python":
+                if sampled.native and sampled.native[-1].is_named:
+                    return sampled
+                return structs.replace(sampled, native=sampled.native + exact.native)
+            if not exact.native and (seen.file, seen.function) == (known.file, known.function):
+                return sampled
+        return exact
 
     def _make_site(self, node_id: int) -> Site:
         node = self._nodes.get(node_id)
@@ -64,34 +114,14 @@ class Calls:
             node = self._nodes.get(node.parent) if node.parent < node.id else None
         return Site(self._stacks.frames(places), native, cause)
 
-    def slices(self, start: int, end: int) -> tuple[Spans, list[str]]:
-        """The calls that began and ended in this time, with thread ids, and their names."""
-        marks = self._marks[np.argsort(self._marks.tid, kind="stable")]
-        enters = marks.kind == Mark.CALL_ENTER
-        unbroken = np.cumsum((marks.kind == Mark.CALLS_LOST) | (np.diff(marks.tid, prepend=0) != 0))
-        depth = np.cumsum(np.where(enters, 1, -1)) + ~enters
-        # Nested calls must not share an instant, or rounding could make them overlap.
-        ramp = np.arange(len(depth)) * GRID_NS
-        time = marks.time.copy()
-        for tid in np.unique(marks.tid):
-            own = marks.tid == tid
-            time[own] = np.maximum.accumulate(time[own] - ramp[own]) + ramp[own]
-        order = np.lexsort((depth, unbroken))
-        first, second = order[:-1], order[1:]
-        paired = enters[first] & ~enters[second] & (depth[first] == depth[second])
-        paired &= unbroken[first] == unbroken[second]
-        first, second = first[paired], second[paired]
-        calls = Spans.of(marks.tid[first], time[first], time[second], marks.value[first])
-        calls = calls[
-            (calls.start >= start) & (calls.end <= end) & np.isin(calls.label, list(self._nodes))
-        ]
-        calls = calls[np.argsort(-calls.duration, kind="stable")[:CALL_BUDGET]].by_start()
-        used, labels = np.unique(calls.label, return_inverse=True)
-        names = [self._name(self._nodes[node]) for node in used.tolist()]
-        return Spans.of(calls.thread, calls.start, calls.end, labels), names
+    def named(self, calls: Calls) -> tuple[Calls, list[str]]:
+        """The calls with indexes into a list of names in the place of nodes, and that list."""
+        calls = calls[np.isin(calls.name, list(self._nodes))].by_start()
+        used, indexes = np.unique(calls.name, return_inverse=True)
+        return replace(calls, name=indexes), [_name(self._nodes[node]) for node in used.tolist()]
 
-    @staticmethod
-    def _name(node: notes.Call) -> str:
-        if node.file is None:
-            return node.function
-        return f"{node.function} ({node.file.rpartition('/')[2]}:{node.first_line})"
+
+def _name(node: notes.Call) -> str:
+    if node.file is None:
+        return node.function
+    return f"{node.function} ({node.file.rpartition('/')[2]}:{node.first_line})"

@@ -1,80 +1,161 @@
-"""Decides what the holder was doing in each sample."""
+"""Decides what the holder was doing.
 
-from collections import Counter
+That takes all the samples at an instruction, and names that the spool gets only later. So blame
+first goes to numbered clues, and a clue becomes a site when a result is asked for.
+"""
+
+import copy
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from gilmon.blame.stacks import NativeStack, SiteTable, Stacks
-from gilmon.intervals import FOREVER, group, sum_by
+from gilmon.blame.calls import CallTree
+from gilmon.blame.stacks import NativeStack, Stacks
+from gilmon.intervals import FOREVER, Numbering, group, sum_by
 from gilmon.model import Cause, Ints, NativeFrame, Site
-from gilmon.spool import layout
-from gilmon.spool.reader import Records
+from gilmon.spool import layout, notes
+from gilmon.spool.reader import Samples
 
 # An instruction is one long call if at least this share of the samples that follow one of its
 # own, in the same hold, are still on it. Bytecode in a loop has moved on by then.
 _STUCK_SHARE = 0.7
 _DRIVER_SHARE = 0.05
+_MOVES, _UNTESTED, _STUCK = range(3)
+_FORK = NativeFrame("fork", "libc.so.6")
+# A native stack taken on the CPU comes only at the kernel's tick, and a blocked holder's cannot
+# always be read. So one kind of sample lends its stack to another at the same instruction.
+_DONOR_KINDS = {layout.RUNNING: layout.CPU_STACK, layout.BLOCKED: layout.BLOCKED}
 
 
-def sample_sites(
-    samples: Records, time: Ints, hold: Ints, stacks: Stacks, table: SiteTable
-) -> Ints:
-    """The site of each of one thread's samples, which are in order of time.
+class _Clue(NamedTuple):
+    # From a sample: its (thread id, Python stack, instruction), its kind and its native stack.
+    place: tuple[int, int, int] | None = None
+    kind: int = layout.RUNNING
+    native: int = 0
+    # Exact evidence. Each overrules what stands before it.
+    call: int | None = None
+    fork: int | None = None
+    generation: int | None = None
 
-    A native stack taken on the CPU comes only at the kernel's tick, so it also speaks for the
-    samples around it that are on the same instruction.
-    """
-    kind = samples["kind"]
-    _, place = group(samples["stack"].astype(np.int64), samples["instruction"].astype(np.int64))
-    native = np.where(kind == layout.BLOCKED, samples["native"], 0)
-    for donor_kind, receiver_kind in ((layout.CPU_STACK, layout.RUNNING), (layout.BLOCKED,) * 2):
-        donors = np.flatnonzero((kind == donor_kind) & (samples["native"] != 0))
-        receivers = np.flatnonzero((kind == receiver_kind) & (native == 0))
-        nearest = _nearest_donors(place, time, hold, donors, receivers)
-        native[receivers] = np.append(samples["native"], 0)[nearest]
 
-    on_cpu = kind == layout.CPU_STACK
-    movement = _movement(place[~on_cpu], hold[~on_cpu], len(place))
-    first, combination = group(place, native.astype(np.int64), kind.astype(np.int64))
-    drivers = _drivers(place[on_cpu], samples[on_cpu], stacks)
-    numbers = []
-    for row in first.tolist():
-        stack, evidence = stacks.python(int(samples["stack"][row])), stacks.native(int(native[row]))
-        cause = _cause(evidence, kind[row] == layout.BLOCKED, int(movement[place[row]]))
+@dataclass
+class _Place:
+    """What all the samples at one instruction add up to."""
+
+    followed: float = 0
+    stayed: float = 0
+    # By kind of sample, how often each native stack was seen.
+    natives: dict[int, Counter[int]] = field(default_factory=lambda: defaultdict(Counter))
+
+    @property
+    def movement(self) -> int:
+        if not self.followed:
+            return _UNTESTED
+        return _STUCK if self.stayed >= _STUCK_SHARE * self.followed else _MOVES
+
+
+class Clues:
+    """Clue 0 is no evidence at all. It grows with the program's distinct stacks, not with time."""
+
+    def __init__(self) -> None:
+        self._clues = [_Clue()]
+        self._numbers = Numbering(_Clue())
+        self._places: dict[tuple[int, int, int], _Place] = defaultdict(_Place)
+
+    def copy(self) -> "Clues":
+        """It numbers clues as this one does, and counts its samples apart."""
+        other = copy.copy(self)
+        other._places = copy.deepcopy(self._places)
+        return other
+
+    def _number(self, clue: _Clue) -> int:
+        if (number := self._numbers.number(clue)) == len(self._clues):
+            self._clues.append(clue)
+        return number
+
+    def adding(self, name: str) -> Callable[[int, int], int]:
+        """Makes of a clue and a fact the clue that has the fact in this field."""
+        return lambda clue, fact: self._number(self._clues[clue]._replace(**{name: fact}))  # type: ignore[arg-type]
+
+    def of_samples(self, samples: Samples, hold: Ints) -> Ints:
+        """The clue of each sample. They are in order of time, and `hold` numbers their holds."""
+        kind = samples.kind
+        first, place = group(samples.tid, samples.stack, samples.instruction)
+        keys = list(_rows(samples.tid[first], samples.stack[first], samples.instruction[first]))
+        self._tally([self._places[key] for key in keys], place, samples, hold)
+
+        native = np.where(kind == layout.BLOCKED, samples.native, 0)
+        for receiver_kind, donor_kind in _DONOR_KINDS.items():
+            donors = np.flatnonzero((kind == donor_kind) & (samples.native != 0))
+            receivers = np.flatnonzero((kind == receiver_kind) & (native == 0))
+            nearest = _nearest_donors(place, samples.time, hold, donors, receivers)
+            native[receivers] = np.append(samples.native, 0)[nearest]
+        first, same = group(place, kind, native)
+        rows = _rows(place[first], kind[first], native[first])
+        return np.array([self._number(_Clue(keys[p], k, n)) for p, k, n in rows], np.int64)[same]
+
+    @staticmethod
+    def _tally(places: list[_Place], place: Ints, samples: Samples, hold: Ints) -> None:
+        python = samples.kind != layout.CPU_STACK
+        at, followed = place[python], hold[python][:-1] == hold[python][1:]
+        pairs = sum_by(at[:-1], followed, len(places)).tolist()
+        stays = sum_by(at[:-1], followed & (at[:-1] == at[1:]), len(places)).tolist()
+        for tally, pair_count, stay_count in zip(places, pairs, stays, strict=True):
+            tally.followed += pair_count
+            tally.stayed += stay_count
+        seen = samples.kind != layout.RUNNING
+        for (index, kind, native), count in Counter(
+            _rows(place[seen], samples.kind[seen], samples.native[seen])
+        ).items():
+            places[index].natives[kind][native] += count
+
+    def site(
+        self, number: int, stacks: Stacks, calls: CallTree, forks: Sequence[notes.Fork]
+    ) -> Site:
+        clue = self._clues[number]
+        site = self._sampled_site(clue, stacks)
+        if clue.call is not None:
+            site = calls.refined(site, clue.call)
+        if clue.fork is not None:
+            # A fork's span includes other fork handlers, which keep what was sampled in them.
+            stack = stacks.frames(forks[clue.fork].stack)
+            site = Site(stack, (_FORK,), "native", "clone") if site.stack in ((), stack) else site
+        if clue.generation is not None:
+            site = Site(site.stack, cause="gc", generation=clue.generation)
+        return site
+
+    def _sampled_site(self, clue: _Clue, stacks: Stacks) -> Site:
+        if clue.place is None:
+            return Site()
+        place, stack = self._places[clue.place], stacks.python(clue.place[1])
+        # Its own batch may have had no stack to lend.
+        lent = (n for n, _ in place.natives[_DONOR_KINDS[clue.kind]].most_common(2) if n)
+        evidence = stacks.native(clue.native or next(lent, 0))
+        cause = _cause(evidence, clue.kind == layout.BLOCKED, place.movement)
         if cause == "python":
-            numbers.append(table.number(Site(stack, cause=cause) if stack else Site()))
-        else:
-            driven = (int(place[row]), evidence.with_callers[-1:]) in drivers
-            frames = evidence.with_callers if driven else evidence.frames
-            numbers.append(table.number(Site(stack, frames, cause, evidence.syscall)))
-    return np.array(numbers, np.int64)[combination]
+            return Site(stack, cause=cause) if stack else Site()
+        driven = _drives(evidence.with_callers[-1:], place.natives[layout.CPU_STACK], stacks)
+        return Site(
+            stack, evidence.with_callers if driven else evidence.frames, cause, evidence.syscall
+        )
 
 
-def _drivers(
-    place: Ints, samples: Records, stacks: Stacks
-) -> set[tuple[int, tuple[NativeFrame, ...]]]:
-    """The interpreter's functions that do real work of their own at a place, each with that place.
+def _rows(first: Ints, second: Ints, third: Ints) -> "zip[tuple[int, int, int]]":
+    return zip(first.tolist(), second.tolist(), third.tolist(), strict=True)
+
+
+def _drives(entry: tuple[NativeFrame, ...], on_cpu: Counter[int], stacks: Stacks) -> bool:
+    """Whether this function of the interpreter's does real work of its own among these stacks.
 
     `sorted` calls an extension's comparison a million times, and it is `sorted` that keeps the
     GIL. `next` only leads to the extension, and is hardly ever caught outside it.
     """
-    totals = np.bincount(place)
-    outside: Counter[tuple[int, tuple[NativeFrame, ...]]] = Counter()
-    for at, native in zip(place.tolist(), samples["native"].tolist(), strict=True):
-        evidence = stacks.native(native)
-        if evidence.frames and not evidence.leaves_interpreter:
-            outside[at, evidence.frames[-1:]] += 1
-    return {key for key, n in outside.items() if n >= max(_DRIVER_SHARE * totals[key[0]], 2)}
-
-
-_MOVES, _UNTESTED, _STUCK = range(3)
-
-
-def _movement(place: Ints, hold: Ints, size: int) -> Ints:
-    followed = hold[:-1] == hold[1:]
-    pairs = sum_by(place[:-1], followed.astype(np.int64), size)
-    stayed = sum_by(place[:-1], (followed & (place[:-1] == place[1:])).astype(np.int64), size)
-    return np.select([pairs == 0, stayed >= _STUCK_SHARE * pairs], [_UNTESTED, _STUCK], _MOVES)
+    seen = ((stacks.native(native), count) for native, count in on_cpu.items())
+    outside = sum(n for s, n in seen if not s.leaves_interpreter and s.frames[-1:] == entry != ())
+    return outside >= max(_DRIVER_SHARE * on_cpu.total(), 2)
 
 
 def _cause(evidence: NativeStack, blocked: bool, movement: int) -> Cause:

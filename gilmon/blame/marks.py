@@ -1,98 +1,118 @@
-"""Steps and timed spans, from a spool's marks."""
+"""Steps and timed spans, from the marks that the program's threads leave."""
 
 import itertools
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from gilmon.activities import Activity
-from gilmon.intervals import run_starts
-from gilmon.model import GRID_NS, Ints, Mask, Spans
+from gilmon.intervals import FOREVER, longest, run_starts
+from gilmon.model import GRID_NS, Activities, Ints, Spans, Steps, T
 from gilmon.spool.layout import Mark
-from gilmon.spool.reader import Spool
+from gilmon.spool.reader import Marks
 
-# Blame uses every collection. The trace shows the longest so many.
+# Blame uses every collection. The trace shows the longest so many: a program can collect its
+# youngest generation thousands of times a second.
 COLLECTION_BUDGET = 50_000
+_PHASES = (Activity.DATA, Activity.BACKWARD, Activity.COLLECTIVE, Activity.BARRIER)
 
 
-@dataclass
-class Marks:
-    time: Ints
-    tid: Ints
-    kind: Ints
-    value: Ints
+class Marked:
+    def __init__(self, start: int) -> None:
+        self._start = start
+        # By (thread id, activity): how deeply it is nested, and when the outermost began.
+        self._open: dict[tuple[int, int], tuple[int, int]] = {}
+        self._collections = Activities.empty()
+        self._others: list[Activities] = []
+        self._step_marks: list[Marks] = []
+        self.trainers: set[int] = set()
 
-    @classmethod
-    def read(cls, spool: Spool) -> "Marks":
-        packed = spool.marks["tid_and_kind"].astype(np.int64)
-        time = np.maximum.accumulate(spool.clock.times(spool.marks["ticks"]))
-        return cls(time, packed >> 8, packed & 255, spool.marks["value"].astype(np.int64))
+    def add(self, marks: Marks) -> Activities:
+        """Returns the spans that these marks end: the outermost of each kind on each thread."""
+        if len(of_steps := marks.of_kind(Mark.STEP, Mark.OPTIMIZER_STEP, Mark.RUN_QUEUE)):
+            self._step_marks.append(of_steps)
+            self.trainers.update(of_steps.tid.tolist())
+        marks = marks.of_kind(Mark.SPAN_BEGIN, Mark.SPAN_END)
+        marks = marks[marks.value <= max(Activity)]
+        if not len(marks):
+            return Activities.empty()
+        marks = marks[np.lexsort((marks.value, marks.tid))]
+        bounds = np.append(np.flatnonzero(run_starts(marks.tid, marks.value)), len(marks))
+        ended = Activities.join([self._pair(marks[a:b]) for a, b in itertools.pairwise(bounds)])
+        is_collection = ended.kind <= Activity.GC_2
+        if not is_collection.all():
+            self._others.append(ended[~is_collection])
+            self.trainers.update(ended.of_kind(*_PHASES).thread.tolist())
+        collections = Activities.join([self._collections, ended[is_collection]])
+        self._collections = collections[longest(collections, COLLECTION_BUDGET)]
+        return ended
 
-    def __getitem__(self, rows: Ints | Mask) -> "Marks":
-        return Marks(self.time[rows], self.tid[rows], self.kind[rows], self.value[rows])
-
-    def of_kind(self, *kinds: Mark) -> "Marks":
-        return self[np.isin(self.kind, kinds)]
-
-
-def activities(marks: Marks, start: int, end: int) -> Spans:
-    """The outermost spans of each kind on each thread. One that never ended runs to `end`."""
-    marks = marks.of_kind(Mark.SPAN_BEGIN, Mark.SPAN_END)
-    marks = marks[marks.value <= max(Activity)]
-    marks = marks[np.lexsort((marks.value, marks.tid))]
-    bounds = np.append(np.flatnonzero(run_starts(marks.tid, marks.value)), len(marks.time))
-    tables = []
-    for first, last in itertools.pairwise(bounds):
-        time = marks.time[first:last]
-        depth = np.cumsum(np.where(marks.kind[first:last] == Mark.SPAN_BEGIN, 1, -1))
+    def _pair(self, marks: Marks) -> Activities:
+        tid, kind = key = int(marks.tid[0]), int(marks.value[0])
+        before, since = self._open.pop(key, (0, 0))
+        time = np.append(since, np.maximum(marks.time, self._start))
+        depth = np.cumsum(np.append(before, np.where(marks.kind == Mark.SPAN_BEGIN, 1, -1)))
         depth -= np.minimum(np.minimum.accumulate(depth), 0)  # An end may have no beginning.
-        change = np.diff((depth > 0).astype(np.int64), prepend=0, append=0)
-        time = np.clip(np.append(time, end + GRID_NS), start, end + GRID_NS)
+        change = np.diff((depth > 0).astype(np.int64), prepend=0)
+        begins, ends = time[change > 0], time[change < 0]
+        if depth[-1]:
+            self._open[key] = int(depth[-1]), int(begins[-1])
         # Ended one grid step early, so that two spans never touch.
-        tables.append(
-            Spans.of(
-                marks.tid[first], time[change > 0], time[change < 0] - GRID_NS, marks.value[first]
-            )
-        )
-    spans = Spans.join(tables)
-    return spans[spans.duration > 0].by_start()
+        spans = Activities.of(tid, begins[: len(ends)], ends - GRID_NS, kind=kind)
+        return spans[spans.duration > 0]
+
+    def still_open(self, until: int) -> Activities:
+        tids, kinds = [tid for tid, _ in self._open], [kind for _, kind in self._open]
+        spans = Activities.of(tids, [since for _, since in self._open.values()], until, kind=kinds)
+        return spans[spans.duration > 0]
+
+    def activities(self, until: int) -> Activities:
+        return Activities.join(
+            [self._collections, *self._others, self.still_open(until)]
+        ).by_start()
+
+    def training_moments(self, since: int) -> Spans:
+        """The ends of steps, and the phases within them: at least those after this time."""
+        ends = Marks.join(_reaching(self._step_marks, lambda marks: marks.time[-1] > since))
+        others = Activities.join(_reaching(self._others, lambda spans: spans.end.max() > since))
+        phases = Activities.join([others, self.still_open(FOREVER)]).of_kind(*_PHASES)
+        return Spans.join([Spans(ends.tid, ends.time, ends.time), phases])
+
+    def steps(self, began: int, until: int) -> tuple[Steps, bool]:
+        """The steps since the recording `began`, and whether the program marked them itself."""
+        marks = Marks.join(self._step_marks)
+        ends = marks.of_kind(Mark.STEP)
+        explicit = bool(len(ends))
+        if not explicit:
+            ends = marks.of_kind(Mark.OPTIMIZER_STEP)
+            if not len(ends):
+                return Steps.empty(), False
+            # Of several optimizers the busiest counts, and of equals the one that steps last.
+            optimizers, counts = np.unique(ends.value, return_counts=True)
+            busiest = np.isin(ends.value, optimizers[counts == counts.max()])
+            ends = ends[ends.value == ends.value[busiest][-1]]
+            # What came before the first batch was set-up.
+            loading = self.activities(until).of_kind(Activity.DATA)
+            if len(loading) and loading.start[0] < ends.time[0]:
+                began = int(loading.start[0])
+        start, end = np.append(began, ends.time[:-1]), ends.time - GRID_NS
+        steps = Steps(ends.tid, start, end, np.arange(len(ends)), _run_queue(marks, ends))
+        # A window that a profiler opened in `step()` begins just after the step does.
+        steps = replace(steps, start=np.maximum(start, self._start))
+        return steps[steps.duration > 0], explicit
 
 
-def with_fewer_collections(spans: Spans) -> Spans:
-    """A program can collect its youngest generation thousands of times a second."""
-    collections = np.flatnonzero(spans.label <= Activity.GC_2)
-    keep = np.ones(len(spans.start), bool)
-    keep[collections[np.argsort(-spans.duration[collections])[COLLECTION_BUDGET:]]] = False
-    return spans[keep]
-
-
-def steps(marks: Marks, spans: Spans, began: int) -> tuple[Spans, bool]:
-    """The steps since the recording `began`, and whether the program marked them itself."""
-    ends = marks.of_kind(Mark.STEP)
-    explicit = bool(len(ends.time))
-    if not explicit:
-        ends = marks.of_kind(Mark.OPTIMIZER_STEP)
-        if not len(ends.time):
-            return Spans.empty(), False
-        # Of several optimizers the busiest counts, and of equals the one that steps last.
-        optimizers, counts = np.unique(ends.value, return_counts=True)
-        busiest = np.isin(ends.value, optimizers[counts == counts.max()])
-        ends = ends[ends.value == ends.value[busiest][-1]]
-        # What came before the first batch was set-up.
-        loading = spans.labelled(Activity.DATA)
-        began = int(loading.start[0]) if len(loading) and loading.start[0] < ends.time[0] else began
-    start = np.append(began, ends.time[:-1])
-    return Spans.of(
-        ends.tid, start, ends.time - GRID_NS, np.arange(len(start)), _run_queue(marks, ends)
-    )[ends.time - GRID_NS > start], explicit
+def _reaching(tables: list[T], is_recent: Callable[[T], object]) -> list[T]:
+    return list(itertools.takewhile(is_recent, reversed(tables)))
 
 
 def _run_queue(marks: Marks, ends: Marks) -> Ints:
     """Each step's time on the run queue, from the reading taken just before each step's mark."""
     readings = marks.of_kind(Mark.RUN_QUEUE)
     readings = readings[readings.tid == ends.tid[0]]
-    if not len(readings.time):
-        return np.zeros(len(ends.time), np.int64)
+    if not len(readings):
+        return np.zeros(len(ends), np.int64)
     total_us = np.append(0, np.cumsum(np.diff(readings.value) % 2**32))
     at_end = total_us[np.maximum(np.searchsorted(readings.time, ends.time, "right") - 1, 0)]
     return np.diff(at_end, prepend=0) * 1000

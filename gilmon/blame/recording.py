@@ -1,25 +1,19 @@
-"""Builds the model of a process from its spool."""
+"""Runs the engine over a finished recording, and adds what its notes say of each process."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
-from gilmon.activities import COLLECTIONS, Activity
-from gilmon.blame import attribution, marks, pairing
-from gilmon.blame.calls import Calls
-from gilmon.blame.stacks import SiteTable, Stacks
-from gilmon.blame.threads import Threads, parse_cpu_list
+from gilmon.blame.engine import Engine
+from gilmon.blame.stacks import Stacks
+from gilmon.blame.threads import parse_cpu_list
 from gilmon.errors import UnreadableError
-from gilmon.intervals import FOREVER, Coverage, contended_parts, run_starts
+from gilmon.intervals import FOREVER
 from gilmon.messages import progress
-from gilmon.model import GRID_NS, NativeFrame, Process, ProcessFacts, Site, Spans
-from gilmon.spool import layout, notes
+from gilmon.model import GRID_NS, Ints, Process, ProcessFacts
+from gilmon.spool import notes
 from gilmon.spool.folder import SpoolFolder
-from gilmon.spool.reader import Events, Spool
+from gilmon.spool.reader import Spool
 
-_FORK = NativeFrame("fork", "libc.so.6")
 # Processes that are killed together last wrote within this of one another.
 _OUTLIVES_NS = 250_000_000
 
@@ -30,12 +24,15 @@ class Window:
     end: int = FOREVER
 
 
-def read_folder(folder: SpoolFolder, window: Window | None = None) -> list[Process]:
-    """The traced process, then its children. A `window` is cut from a recording that goes on."""
+def read_folder(
+    folder: SpoolFolder, window: Window | None, op_ends: dict[int, Ints]
+) -> list[Process]:
+    """The traced process, then its children. A `window` is cut from a recording that goes on.
+    `op_ends` has, by thread id, the times at which torch saw an op end."""
     since = folder.manifest().get("since")
     if window is None and isinstance(since, int):
         window = Window(min(max(since, 0), FOREVER))
-    main = read_process(folder.main, window)
+    main = read_process(folder.main, window, op_ends)
     manifest = folder.manifest()
     if isinstance(lost := manifest.get("lost"), str):
         main.facts.notices.append(("incomplete", lost))
@@ -60,56 +57,32 @@ def read_folder(folder: SpoolFolder, window: Window | None = None) -> list[Proce
     return processes
 
 
-def read_process(path: Path, window: Window | None = None) -> Process:
+def read_process(
+    path: Path, window: Window | None = None, op_ends: dict[int, Ints] | None = None
+) -> Process:
     spool = Spool(path)
-    identity, stop = spool.notes.last(notes.Process), spool.notes.last(notes.Stop)
-    if identity is None:
-        raise UnreadableError(path, "its beginning is damaged")
-    facts = _facts(spool, identity, stop)
+    stop = spool.notes.last(notes.Stop)
+    facts = process_facts(spool)
     facts.complete = stop is not None or window is not None
     window = window or Window()
     start = max(spool.clock.start, window.start // GRID_NS * GRID_NS)
     end = spool.clock.time(stop.ticks) if stop else spool.clock.end
-    end = max(min(end, window.end // GRID_NS * GRID_NS), start)
-
-    holds, waits = _holds_and_waits(spool, start, end)
-    all_marks = marks.Marks.read(spool)
-    activities = Spans.join(
-        [marks.activities(all_marks, start, end), _muted(spool, start, end)]
-    ).by_start()
-    steps, facts.explicit_steps = marks.steps(all_marks, activities, spool.clock.start)
-    # A window that a profiler opened in `step()` begins just after the step does.
-    steps = steps[(steps.end > start) & (steps.end <= end)]
-    steps = replace(steps, start=np.maximum(steps.start, start))
-    threads = Threads(spool, np.concatenate((holds.thread, waits.thread, steps.thread)), start, end)
-    holds, waits, activities, steps = map(threads.indexed, (holds, waits, activities, steps))
-    threads.fit_lives(Spans.join([holds, waits]))
-
-    stacks, table = Stacks(spool.notes, identity, spool.clock.start), SiteTable()
-    calls = Calls(all_marks, spool.notes, stacks) if identity.calls else None
-    process = Process(
-        facts,
-        start,
-        end,
-        threads.threads,
-        table.sites,
-        holds,
-        waits,
-        Spans.empty(),
-        activities,
-        steps,
-    )
-    process.waits = _with_wait_sites(spool, waits, stacks, table)
-    process.blame = _blame(spool, process, stacks, table, calls)
-    process.activities = marks.with_fewer_collections(process.activities)
-    if calls:
-        slices, process.call_names = calls.slices(start, end)
-        process.calls = threads.indexed(slices)
-    _note_last_seen(spool, process, stacks)
+    engine = Engine(spool, facts, start, op_ends or {})
+    with progress("Reading GIL events", spool.unread_bytes()) as advance:
+        engine.advance(max(min(end, window.end // GRID_NS * GRID_NS), start), advance)
+    process = engine.process()
+    _note_last_seen(spool, process)
+    if kinds := spool.unknown_kinds:
+        message = (
+            f"The recording has records of a kind that this gilmon does not know "
+            f"({', '.join(kinds[:5])}), and they are left out. Upgrade gilmon to read them."
+        )
+        facts.notices.append(("incomplete", message))
     return process
 
 
-def _facts(spool: Spool, identity: notes.Process, stop: notes.Stop | None) -> ProcessFacts:
+def process_facts(spool: Spool) -> ProcessFacts:
+    identity, stop = spool.identity, spool.notes.last(notes.Stop)
     facts = ProcessFacts(
         pid=identity.pid,
         name=identity.name,
@@ -135,81 +108,8 @@ def _facts(spool: Spool, identity: notes.Process, stop: notes.Stop | None) -> Pr
     return facts
 
 
-def _holds_and_waits(spool: Spool, start: int, end: int) -> tuple[Spans, Spans]:
-    chunks = spool.event_chunks(start, end)
-    count = sum(chunk.size for chunk in chunks) // 4
-    with progress("Reading GIL events", count) as advance:
-
-        def blocks() -> Iterator[Events]:
-            for block in spool.event_blocks(chunks):
-                yield block
-                advance(len(block.time))
-
-        return pairing.pair_events(blocks(), start, end, fold=count // 2 > pairing.HOLD_BUDGET)
-
-
-def _muted(spool: Spool, start: int, end: int) -> Spans:
-    muted = spool.notes.of(notes.Muted)
-    began, ended = (
-        np.clip(spool.clock.times([getattr(m, at) for m in muted]), start, end)
-        for at in ("began", "ended")
-    )
-    spans = Spans.of([m.tid for m in muted], began, ended, Activity.MUTED)
-    return spans[spans.duration > 0]
-
-
-def _with_wait_sites(spool: Spool, waits: Spans, stacks: Stacks, table: SiteTable) -> Spans:
-    samples = spool.samples[spool.samples["kind"] == layout.WAITER]
-    labels = np.zeros(len(waits), np.int64)
-    # A waiter's sample carries the time at which its wait began.
-    times = spool.clock.times(samples["ticks"])
-    rows = np.searchsorted(waits.start, times)
-    found = np.append(waits.start, FOREVER)[rows] - times <= 4 * GRID_NS
-    stack_ids, which = np.unique(samples["stack"][found], return_inverse=True)
-    numbers = [table.number(Site(stacks.python(stack_id))) for stack_id in stack_ids.tolist()]
-    labels[rows[found]] = np.array(numbers, np.int64)[which]
-    return replace(waits, label=labels)
-
-
-def _blame(
-    spool: Spool, process: Process, stacks: Stacks, table: SiteTable, calls: Calls | None
-) -> Spans:
-    contended, _ = contended_parts(process.holds, process.waits)
-    contended = contended[np.argsort(contended.thread, kind="stable")]
-    samples = spool.samples[spool.samples["kind"] != layout.WAITER]
-    samples = samples[np.lexsort((samples["ticks"], samples["tid"]))]
-    tids, times = samples["tid"].astype(np.int64), spool.clock.times(samples["ticks"])
-    collections = process.activities.labelled(*COLLECTIONS)
-    forks = _forks(spool, stacks, table)
-    own_work = process.activities.labelled(Activity.OWN_WORK)
-    boundaries = Coverage(Spans.join([process.waits, own_work]))
-
-    tables = []
-    firsts = np.flatnonzero(run_starts(contended.thread)).tolist()
-    for first, last in zip(firsts, [*firsts[1:], len(contended)], strict=False):
-        parts, thread = contended[first:last], int(contended.thread[first])
-        tid = process.threads[thread].tid
-        own = slice(*np.searchsorted(tids, [tid, tid + 1]))
-        blame = attribution.sampled_blame(parts, samples[own], times[own], stacks, table)
-        if calls:
-            blame = calls.refine(blame, tid, table)
-        blame = attribution.with_forks(blame, forks[forks.thread == tid], table)
-        blame = attribution.with_collections(
-            blame, collections[collections.thread == thread], table
-        )
-        tables.append(blame if blame is parts else attribution.condensed(blame, parts, boundaries))
-    return Spans.join(tables).by_start()
-
-
-def _forks(spool: Spool, stacks: Stacks, table: SiteTable) -> Spans:
-    """With thread ids, and each labelled with its site."""
-    forks = spool.notes.of(notes.Fork)
-    sites = [table.number(Site(stacks.frames(f.stack), (_FORK,), "native", "clone")) for f in forks]
-    began, ended = (spool.clock.times([getattr(f, at) for f in forks]) for at in ("began", "ended"))
-    return Spans.of([fork.tid for fork in forks], began, ended, sites).by_start()
-
-
-def _note_last_seen(spool: Spool, process: Process, stacks: Stacks) -> None:
+def _note_last_seen(spool: Spool, process: Process) -> None:
+    stacks = Stacks(spool)
     by_tid = {thread.tid: thread for thread in process.threads}
     last_step = int(process.steps.end[-1]) if len(process.steps) else process.start
     for note in spool.notes.of(notes.Whereabouts):

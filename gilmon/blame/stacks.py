@@ -1,14 +1,17 @@
 """Turns a spool's numbered stacks into frames that a person can read."""
 
+import contextlib
 import functools
 import os
 import re
+import tokenize
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from gilmon.model import Frame, NativeFrame, Site
+from gilmon.model import Frame, NativeFrame
 from gilmon.spool import notes
+from gilmon.spool.reader import Spool
 
 _MAX_SOURCE_BYTES = 4 << 20
 _MAX_SOURCE_LINE = 160
@@ -42,23 +45,9 @@ class NativeStack:
     with_callers: tuple[NativeFrame, ...] = ()
 
 
-class SiteTable:
-    """Numbers sites. Number 0 is the unknown site."""
-
-    def __init__(self) -> None:
-        self.sites = [Site()]
-        self._numbers = {Site(): 0}
-
-    def number(self, site: Site) -> int:
-        number = self._numbers.setdefault(site, len(self.sites))
-        if number == len(self.sites):
-            self.sites.append(site)
-        return number
-
-
 class Stacks:
-    def __init__(self, spool_notes: notes.Notes, process: notes.Process, start: int) -> None:
-        self._process, self._start = process, start
+    def __init__(self, spool: Spool) -> None:
+        self._process, self._start, spool_notes = spool.identity, spool.clock.start, spool.notes
         self._codes = {code.id: code for code in spool_notes.of(notes.Code)}
         self._stacks = {stack.id: stack.frames for stack in spool_notes.of(notes.Stack)}
         self._symbols = {symbol.id: symbol for symbol in spool_notes.of(notes.Symbol)}
@@ -92,22 +81,19 @@ class Stacks:
         if not file.startswith("<"):
             file = os.path.normpath(os.path.join(self._process.cwd, file))
         lines = self._lines(file)
-        source = lines[line - 1].decode(errors="replace").strip() if 0 < line <= len(lines) else ""
+        source = lines[line - 1].strip() if 0 < line <= len(lines) else ""
         return Frame(file, line, function, source[:_MAX_SOURCE_LINE])
 
-    def _read_lines(self, file: str) -> list[bytes]:
+    def _read_lines(self, file: str) -> list[str]:
         """Nothing if the file was edited since, when its lines would mislead."""
         path = Path(file)
-        try:
+        with contextlib.suppress(OSError, ValueError, SyntaxError):
             status = path.stat()
             usable = path.suffix == ".py" and path.is_file() and status.st_size < _MAX_SOURCE_BYTES
-            return (
-                path.read_bytes().splitlines()
-                if usable and status.st_mtime_ns <= self._start
-                else []
-            )
-        except (OSError, ValueError):
-            return []
+            if usable and status.st_mtime_ns <= self._start:
+                with tokenize.open(path) as source:
+                    return source.readlines()
+        return []
 
     def _native(self, native_id: int) -> NativeStack:
         native = self._natives.get(native_id)

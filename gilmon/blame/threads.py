@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from gilmon.intervals import FOREVER
-from gilmon.model import Ints, Spans, Thread
+from gilmon.model import Ints, S, Spans, Thread
 from gilmon.spool import notes
 from gilmon.spool.reader import Spool
 
@@ -65,7 +65,7 @@ class Threads:
                 result[tids == tid] += np.searchsorted(rebirths, times[tids == tid], "right")
         return result
 
-    def indexed(self, spans: Spans) -> Spans:
+    def indexed(self, spans: S) -> S:
         """The spans with thread ids replaced by indexes into `threads`."""
         spans = replace(spans, thread=self.index(spans.thread, spans.end))
         return spans if (spans.thread >= 0).all() else spans[spans.thread >= 0]

@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from gilmon.analysis.findings.headline import headline
+from gilmon.analysis.job.breakdowns import ranked_holders
 from gilmon.analysis.job.culprits import Culprit
 from gilmon.analysis.job.diff import Comparison
 from gilmon.analysis.job.results import Job, top_holders
@@ -28,8 +29,7 @@ def encode(data: Json) -> bytes:
 
 
 def report_json(job: Job, top: int | None = None) -> Json:
-    holders = [(rank, holder) for rank in job.ranks for holder in rank.holders]
-    holders = sorted(holders, key=lambda pair: -pair[1].caused_ns)[:top]
+    holders = ranked_holders(job)[:top]
     numbers = {id(holder): number for number, (_, holder) in enumerate(holders)}
     processes = [(rank, process) for rank in job.ranks for process in rank.processes]
     stacks: dict[tuple[Frame, ...], list[Json]] = {}

@@ -1,23 +1,20 @@
 """The HTML report's pictures, as inline SVG that needs no script."""
 
 import math
-from dataclasses import dataclass, field
 from html import escape
 
-import numpy as np
-
 from gilmon.analysis.findings import words
+from gilmon.analysis.job.breakdowns import flame_tree, step_grid
 from gilmon.analysis.job.results import Job
-from gilmon.analysis.job.stragglers import step_matrix
+from gilmon.analysis.summary import FlameFrame
 from gilmon.messages import printable
-from gilmon.model import Floats, Ints
+from gilmon.model import Ints
 
 _WIDTH = 1000
 _MARGIN = 70
 _ROW = 20
 _LETTER = 6.8
 _MAX_COLUMNS, _MAX_RANK_ROWS, _MAX_THREADS = 200, 64, 8
-_FRAME_KINDS = {"T": "thread", "U": "user", "L": "library", "N": "native"}
 
 
 def text(name: str) -> str:
@@ -50,44 +47,34 @@ def _label(x: float, y: float, content: str, anchor: str = "start", room: float 
     return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{text(shown)}</text>'
 
 
-@dataclass
-class _Node:
-    caused_ns: float = 0
-    children: dict[str, "_Node"] = field(default_factory=dict)
+def _frame_words(frame: FlameFrame) -> tuple[str, str]:
+    """Its colour's class, and its label."""
+    if frame.kind == "gc":
+        return "native", f"gc, generation {frame.name}"
+    if frame.kind in ("other", "unknown"):
+        return "library", frame.kind
+    return frame.kind, f"{frame.name} ({frame.place})" if frame.place else frame.name
 
 
 def flame_graph(job: Job) -> str:
-    root = _Node()
-    for path, caused_ns in job.flame:
-        node = root
-        root.caused_ns += caused_ns
-        for label in path.split("\n"):
-            node = node.children.setdefault(label, _Node())
-            node.caused_ns += caused_ns
+    root = flame_tree(job)
     if not root.caused_ns:
         return ""
     parts, deepest, pending = [], 0, [(root, 0.0, 0)]
     while pending:
         parent, x, depth = pending.pop()
-        for label, node in sorted(parent.children.items(), key=lambda item: -item[1].caused_ns):
+        for frame, node in sorted(parent.children.items(), key=lambda item: -item[1].caused_ns):
             width = _WIDTH * node.caused_ns / root.caused_ns
             if width < 1:
                 break
+            kind, label = _frame_words(frame)
             share = words.percent(job.share_of_wait(node.caused_ns))
-            tip = f"{label[1:]}: {words.duration(node.caused_ns)} ({share})"
-            kind = _FRAME_KINDS.get(label[:1], "library")
+            tip = f"{label}: {words.duration(node.caused_ns)} ({share})"
             parts.append(_rect(f"frame {kind}", x, depth * _ROW, width, _ROW, tip))
-            parts.append(_label(x + 4, depth * _ROW + 14, label[1:], room=width - 6))
+            parts.append(_label(x + 4, depth * _ROW + 14, label, room=width - 6))
             pending.append((node, x, depth + 1))
             x, deepest = x + width, max(deepest, depth)
     return _svg("Flame graph of caused wait", (deepest + 1) * _ROW, parts)
-
-
-def _step_values(job: Job, column: str) -> tuple[Ints, Floats]:
-    ranks = [rank for rank in job.ranks if rank.steps.number]
-    steps = np.unique(np.concatenate([rank.steps.number for rank in ranks]))
-    rows = [(rank.steps.number, getattr(rank.steps, column)) for rank in ranks]
-    return steps, np.nan_to_num(step_matrix(steps, rows))
 
 
 def _bins(count: int, limit: int) -> list[slice]:
@@ -103,8 +90,8 @@ def step_chart(job: Job) -> str:
     """Where steps outnumber the bars, each bar is the slowest of its steps."""
     if job.steps is None:
         return ""
-    steps, durations = _step_values(job, "duration")
-    duration, wait = durations.max(axis=0), _step_values(job, "gil_wait")[1].max(axis=0)
+    grid = step_grid(job)
+    steps, duration, wait = grid.steps, grid.duration.max(axis=0), grid.gil_wait.max(axis=0)
     height, tallest, bins = 170, max(float(duration.max()), 1), _bins(len(steps), _MAX_COLUMNS)
     width = (_WIDTH - _MARGIN) / len(bins)
     parts = [
@@ -127,8 +114,8 @@ def heat_map(job: Job) -> str:
     """Where ranks or steps outnumber the cells, each cell is the worst of its own."""
     if job.steps is None:
         return ""
-    steps, wait = _step_values(job, "gil_wait")
-    numbers = [rank.rank for rank in job.ranks if rank.steps.number]
+    grid = step_grid(job)
+    steps, wait, numbers = grid.steps, grid.gil_wait, grid.ranks
     rows, columns = _bins(len(numbers), _MAX_RANK_ROWS), _bins(len(steps), _MAX_COLUMNS)
     width, height = (_WIDTH - _MARGIN) / len(columns), min(_ROW + 4, 400 / len(rows))
     worst, parts = max(float(wait.max()), 1), []

@@ -1,13 +1,13 @@
 """A report as headed tables of text, which the terminal and the HTML page each draw in their
 way."""
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from gilmon.analysis.findings import words
 from gilmon.analysis.findings.ranks import describe_clocks
 from gilmon.analysis.findings.words import duration, percent
+from gilmon.analysis.job.breakdowns import lateness, ranked_threads
 from gilmon.analysis.job.culprits import Culprit
 from gilmon.analysis.job.diff import Comparison
 from gilmon.analysis.job.results import Finding, Job
@@ -161,14 +161,11 @@ def _ranks(job: Job, top: int) -> Section | None:
     if not job.stragglers:
         text.append("No step has collectives on two ranks, so there is no telling which came last.")
     section = Section("Ranks", text, ["Came last", ">Steps", ">Late in all", ">Worst", "Why"])
-    late: Counter[tuple[int, str]] = Counter()
-    for straggler in job.stragglers:
-        late[straggler.rank, straggler.cause] += straggler.late_ns
-    for (rank, cause), late_ns in late.most_common(top):
-        own = [s for s in job.stragglers if (s.rank, s.cause) == (rank, cause)]
-        worst = max(own, key=lambda straggler: straggler.late_ns)
+    for late in lateness(job.stragglers)[:top]:
+        worst = late.worst
+        figures = f"{late.steps:,}", duration(late.late_ns)
         at_worst = f"{duration(worst.late_ns)} in step {worst.step}"
-        section.rows.append([f"rank {rank}", f"{len(own):,}", duration(late_ns), at_worst, cause])
+        section.rows.append([f"rank {worst.rank}", *figures, at_worst, worst.cause])
     return section
 
 
@@ -195,7 +192,7 @@ def _wait_sites(job: Job, top: int) -> Section:
     section = Section(
         "Where the victims waited", [], [">Waited", ">Reacquires", "Thread", "Where", "After"]
     )
-    steps = sum(len(rank.steps.number) for rank in job.ranks)
+    steps = job.steps_of_all_ranks
     for site in job.wait_sites[:top]:
         if job.share_of_wait(site.waited_ns) < _MINOR_SHARE:
             break
@@ -223,14 +220,7 @@ def _ops(job: Job, top: int) -> Section:
 def _threads(job: Job, top: int) -> Section:
     columns = ["Thread", ">Held", ">Waited", ">Longest wait", ">Acquisitions", ">Run queue"]
     section = Section("Threads", [], columns)
-    threads = [(r, p, t) for r in job.ranks for p in r.processes for t in p.threads]
-    threads.sort(
-        key=lambda row: (
-            not row[2].is_victim,
-            -row[2].waited_ns * row[2].is_victim,
-            -row[2].held_ns,
-        )
-    )
+    threads = ranked_threads(job)
     for rank, process, thread in threads[: 4 * top]:
         owners = [words.ranks([rank.rank])] if job.is_distributed else []
         owners += [process.facts.name] if process.facts.is_worker else []

@@ -14,6 +14,10 @@ class Chunk(enum.IntEnum):
     HEARTBEAT = 5
 
 
+# Kinds of chunk up to here are for later releases. A higher number is damage.
+LAST_CHUNK_KIND = 255
+
+
 # Events. In a spool the fourth is a change of thread, and a change to thread 0 is a gap.
 WAIT, ACQUIRE, RELEASE, GAP = range(4)
 

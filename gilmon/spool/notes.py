@@ -1,6 +1,8 @@
 """The lines of JSON in a spool: everything that is rare or of no fixed size."""
 
+import contextlib
 from collections import defaultdict
+from collections.abc import Callable
 from typing import TypeVar, cast
 
 import msgspec
@@ -132,24 +134,41 @@ _AnyNote = (
     | Code | Stack | Symbol | Native | Call | Whereabouts | Fork | Muted | Hang
 )  # fmt: skip
 _DECODER = msgspec.json.Decoder(_AnyNote)
+_KINDS = {kind.__name__.lower() for kind in Note.__subclasses__()}
+
+
+class _AnyKind(msgspec.Struct):
+    note: str
+
+
 N = TypeVar("N", bound=Note)
 
 
 class Notes:
     def __init__(self) -> None:
         self._by_type: dict[type[Note], list[Note]] = defaultdict(list)
+        self._named: dict[str, set[int]] = defaultdict(set)
+        self.unknown_kinds: set[str] = set()
 
     def add(self, lines: bytes) -> None:
         # The kernel's names for threads and files need not be UTF-8.
         for line in lines.decode(errors="replace").split("\n")[:-1]:
-            try:
-                note = _DECODER.decode(line)
-            except (msgspec.DecodeError, RecursionError):
-                continue  # Of a later release, or damaged: the rest is still worth having.
-            self._by_type[type(note)].append(note)
+            # After a damaged line, the rest is still worth having.
+            with contextlib.suppress(msgspec.DecodeError, RecursionError):
+                if (kind := msgspec.json.decode(line, type=_AnyKind).note) in _KINDS:
+                    note = _DECODER.decode(line)
+                    self._by_type[type(note)].append(note)
+                    if isinstance(note, Thread | Scheduler):
+                        self._named[note.name].add(note.tid)
+                else:
+                    self.unknown_kinds.add(kind)
 
     def of(self, kind: type[N]) -> list[N]:
         return cast("list[N]", self._by_type[kind])
+
+    def threads_named(self, is_wanted: Callable[[str], bool]) -> list[int]:
+        """The ids of those that Python or the kernel has ever given such a name."""
+        return [tid for name, tids in self._named.items() if is_wanted(name) for tid in tids]
 
     def last(self, kind: type[N]) -> N | None:
         return next(reversed(self.of(kind)), None)

@@ -1,23 +1,26 @@
-"""Reads the chunks of one process's spool."""
+"""Reads one process's spool in batches, in order of time. The file may still be growing."""
 
+import heapq
 import os
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
 from gilmon.errors import UnreadableError
-from gilmon.model import GRID_NS, Ints
+from gilmon.model import GRID_NS, Ints, Table
 from gilmon.spool import layout
 from gilmon.spool.layout import Chunk
-from gilmon.spool.notes import Notes
+from gilmon.spool.notes import Notes, Process
 
-Records = npt.NDArray[Any]
+# Large enough that most recordings are one batch, and small enough for the CPU's cache.
+BATCH_BYTES = 1 << 20
 
+_FILE_HEADER_BYTES = len(layout.MAGIC) + 2
 _CHUNK_HEADER = struct.Struct("<II")
 _RECORDS = {
     Chunk.SAMPLES: np.dtype(
@@ -35,23 +38,57 @@ _RECORDS = {
         [("ticks", "<i8"), ("monotonic", "<i8"), ("unix", "<i8"), ("dropped", "<i8")]
     ),
 }
-_BLOCK_BYTES = 1 << 20
 _CENTURY_NS = 100 * 365 * 86400 * 10**9
+# A wait that is still open at some time may have begun this much earlier.
+_LEAD_IN_NS = 10**9
 
 
-@dataclass
-class Events:
+@dataclass(frozen=True)
+class Events(Table):
+    """No two have the same time."""
+
     time: Ints
-    kind: Ints
     tid: Ints
+    kind: Ints
+
+
+@dataclass(frozen=True)
+class Marks(Table):
+    time: Ints
+    tid: Ints
+    kind: Ints
+    value: Ints
+
+    def of_kind(self, *kinds: layout.Mark) -> "Marks":
+        return self[np.isin(self.kind, kinds)]
+
+
+@dataclass(frozen=True)
+class Samples(Table):
+    time: Ints
+    tid: Ints
+    kind: Ints
+    stack: Ints
+    native: Ints
+    instruction: Ints
 
 
 @dataclass
-class _EventChunk:
-    path: Path
+class Batch:
+    """All that happened since the previous batch and up to `until`, each table in order of time."""
+
+    until: int
+    events: Events
+    marks: Marks
+    samples: Samples
+
+
+class _Unread(NamedTuple):
+    earliest_ticks: int
+    part: int
     offset: int
     size: int
-    base_ticks: int
+    kind: int
 
 
 class Clock:
@@ -60,7 +97,7 @@ class Clock:
     It follows the monotonic clock, so a step of the wall clock cannot reorder events.
     """
 
-    def __init__(self, heartbeats: Records) -> None:
+    def __init__(self, heartbeats: npt.NDArray[Any]) -> None:
         self._first_ticks = int(heartbeats["ticks"][0])
         self.start = int(heartbeats["unix"][0]) // GRID_NS * GRID_NS
         ticks = np.maximum.accumulate(heartbeats["ticks"] - self._first_ticks).astype(np.float64)
@@ -78,86 +115,161 @@ class Clock:
 
 
 class Spool:
-    """Reads up to the first chunk that is cut short or damaged."""
+    """Keeps the notes, the clock and an index of the rest. It reads up to the first chunk that is
+    cut short or damaged."""
 
     def __init__(self, path: Path) -> None:
-        self.notes = Notes()
-        self._event_chunks: list[_EventChunk] = []
-        self._records = {kind: bytearray() for kind in _RECORDS}
+        self.path, self.notes = path, Notes()
         earlier = Path(f"{path}.old")
-        for part in (earlier, path) if earlier.exists() else (path,):
-            with part.open("rb") as file:
+        self._parts = [earlier, path] if earlier.exists() else [path]
+        self._indexed_bytes = [0] * len(self._parts)
+        self._heartbeats = bytearray()
+        self._unread: list[_Unread] = []  # A heap.
+        self._latest_ticks = dict.fromkeys((Chunk.EVENTS, Chunk.MARKS), 0)
+        self._latest_time = 0
+        self._early = Batch(0, Events.empty(), Marks.empty(), Samples.empty())
+        self._unknown: set[str] = set()
+        self.catch_up()
+
+    @property
+    def unknown_kinds(self) -> list[str]:
+        """What it has passed over so far, such as "chunk 9"."""
+        return sorted(self._unknown | {f"note {kind}" for kind in self.notes.unknown_kinds})
+
+    def catch_up(self) -> None:
+        """Takes in what has been appended to the file."""
+        for part, path in enumerate(self._parts):
+            with path.open("rb") as file:
                 self._index(part, file)
-        self.samples, self.marks, heartbeats = (
-            np.frombuffer(self._records[kind], dtype) for kind, dtype in _RECORDS.items()
-        )
+        heartbeats = np.frombuffer(bytes(self._heartbeats), _RECORDS[Chunk.HEARTBEAT])
         if not len(heartbeats) or not 0 < heartbeats["unix"][0] < _CENTURY_NS:
-            raise UnreadableError(path, "the recording ended before its first event")
-        self.clock = Clock(heartbeats)
+            raise UnreadableError(self.path, "the recording ended before its first event")
+        if (identity := self.notes.last(Process)) is None:
+            raise UnreadableError(self.path, "its beginning is damaged")
+        self.identity, self.clock = identity, Clock(heartbeats)
         self.dropped = max(int(heartbeats["dropped"][-1]) - int(heartbeats["dropped"][0]), 0)
 
-    def _index(self, path: Path, file: BinaryIO) -> None:
-        header = file.read(len(layout.MAGIC) + 2)
+    def _index(self, part: int, file: BinaryIO) -> None:
+        header = file.read(_FILE_HEADER_BYTES)
         if not header.startswith(layout.MAGIC):
-            raise UnreadableError(path, "it is not a gilmon recording")
+            raise UnreadableError(self._parts[part], "it is not a gilmon recording")
         if int.from_bytes(header[-2:], "little") > layout.VERSION:
-            raise UnreadableError(path, "a newer gilmon recorded it; upgrade gilmon")
-        offset, file_size = len(header), os.fstat(file.fileno()).st_size
+            raise UnreadableError(self._parts[part], "a newer gilmon recorded it; upgrade gilmon")
+        offset = file.seek(self._indexed_bytes[part] or _FILE_HEADER_BYTES)
+        file_size = os.fstat(file.fileno()).st_size
         while offset + _CHUNK_HEADER.size <= file_size:
             kind, size = _CHUNK_HEADER.unpack(file.read(_CHUNK_HEADER.size))
             offset += _CHUNK_HEADER.size
-            if size == 0 or offset + size > file_size:
+            if not _is_sound(kind, size) or offset + size > file_size:
                 return
             if kind == Chunk.NOTES:
                 self.notes.add(file.read(size))
-            elif kind in _RECORDS and size % _RECORDS[kind].itemsize == 0:
-                self._records[kind] += file.read(size)
-            elif kind == Chunk.EVENTS and size > 8 and size % 4 == 0:
-                base = int.from_bytes(file.read(8), "little") % 2**62
-                self._event_chunks.append(_EventChunk(path, offset + 8, size - 8, base))
+            elif kind == Chunk.HEARTBEAT:
+                self._heartbeats += file.read(size)
+            elif kind in (Chunk.EVENTS, Chunk.MARKS, Chunk.SAMPLES):
+                earliest = self._earliest_ticks(kind, size, file)
+                heapq.heappush(self._unread, _Unread(earliest, part, offset, size, kind))
             else:
-                return
-            offset = file.seek(offset + size)
+                self._unknown.add(f"chunk {kind}")
+            offset = self._indexed_bytes[part] = file.seek(offset + size)
 
-    def event_chunks(self, start: int, end: int) -> list[_EventChunk]:
-        """The chunks that can bear on this time."""
-        chunks = self._event_chunks
-        begins = np.maximum.accumulate(self.clock.times([chunk.base_ticks for chunk in chunks]))
-        # A wait that is still open at `start` may have begun some chunks earlier.
-        first = max(int(np.searchsorted(begins, start - 10**9)) - 2, 0)
-        return chunks[first : int(np.searchsorted(begins, end, "right"))]
+    def _earliest_ticks(self, kind: Chunk, size: int, file: BinaryIO) -> int:
+        if kind not in self._latest_ticks:  # Nothing orders its records.
+            return int(np.frombuffer(file.read(size), _RECORDS[kind])["ticks"].min())
+        # Events and marks are made under a lock, and their order counts for more than their times.
+        first = int.from_bytes(file.read(8), "little") % 2**62
+        self._latest_ticks[kind] = max(self._latest_ticks[kind], first)
+        return self._latest_ticks[kind]
 
-    def event_blocks(self, chunks: list[_EventChunk]) -> Iterator[Events]:
-        """The events in order, a block at a time so that memory does not grow with the spool."""
-        block: list[_EventChunk] = []
-        size = 0
-        for chunk in chunks:
-            if block and (size >= _BLOCK_BYTES or chunk.path != block[0].path):
-                yield self._decode(block)
-                block, size = [], 0
-            block.append(chunk)
-            size += chunk.size
-        if block:
-            yield self._decode(block)
+    def skip_events_before(self, time: int) -> None:
+        """But for those that can still bear on that time."""
+        events = sorted(chunk for chunk in self._unread if chunk.kind == Chunk.EVENTS)
+        begins = self.clock.times([chunk.earliest_ticks for chunk in events])
+        first = max(int(np.searchsorted(begins, time - _LEAD_IN_NS)) - 2, 0)
+        others = [chunk for chunk in self._unread if chunk.kind != Chunk.EVENTS]
+        self._unread = sorted(others + events[first:])
 
-    def _decode(self, chunks: list[_EventChunk]) -> Events:
-        data = bytearray()
-        with chunks[0].path.open("rb") as file:
-            for chunk in chunks:
-                file.seek(chunk.offset)
-                data += file.read(chunk.size)
-        words = np.frombuffer(data, "<u4").astype(np.int64)
-        kind, payload = words & 3, words >> 2
-        is_switch = kind == layout.GAP
-        switches = np.flatnonzero(is_switch)
-        tid = np.repeat(
-            np.append(0, payload[switches]), np.diff(switches, prepend=0, append=len(kind))
-        )
-        elapsed = np.cumsum(np.where(is_switch, 0, payload))
-        lengths = np.array([chunk.size // 4 for chunk in chunks])
-        bases = (
-            np.array([chunk.base_ticks for chunk in chunks]) - elapsed[np.cumsum(lengths) - lengths]
-        )
-        keep = ~is_switch | (payload == 0)
-        ticks = (elapsed + np.repeat(bases, lengths))[keep]
-        return Events(self.clock.times(ticks), kind[keep], tid[keep])
+    def unread_bytes(self) -> int:
+        return sum(chunk.size for chunk in self._unread)
+
+    def batches(self, until: int) -> Iterator[tuple[Batch, int]]:
+        """Goes on from where the last call ended. Each batch comes with the bytes read for it."""
+        complete = 0
+        while complete < until:
+            chunks, size = [], 0
+            while size < BATCH_BYTES and self._complete_until(until) < until:
+                chunks.append(heapq.heappop(self._unread))
+                size += chunks[-1].size
+            complete = self._complete_until(until)
+            yield self._batch(chunks, complete), size
+
+    def _complete_until(self, limit: int) -> int:
+        if not self._unread:
+            return limit
+        return min(self.clock.time(self._unread[0].earliest_ticks) - GRID_NS, limit)
+
+    def _batch(self, chunks: list[_Unread], until: int) -> Batch:
+        data: dict[int, list[bytes]] = {Chunk.EVENTS: [], Chunk.MARKS: [], Chunk.SAMPLES: []}
+        for part, path in enumerate(self._parts):
+            with path.open("rb") as file:
+                for chunk in (chunk for chunk in chunks if chunk.part == part):
+                    file.seek(chunk.offset)
+                    data[chunk.kind].append(file.read(chunk.size))
+        events = Events.join([self._early.events, self._events(data[Chunk.EVENTS])])
+        marks = Marks.join([self._early.marks, self._marks(data[Chunk.MARKS])])
+        np.maximum.accumulate(marks.time, out=marks.time)
+        samples = Samples.join([self._early.samples, self._samples(data[Chunk.SAMPLES])])
+        samples = samples[np.argsort(samples.time, kind="stable")]
+        e, m, s = (int(np.searchsorted(t.time, until, "right")) for t in (events, marks, samples))
+        self._early = Batch(0, events[e:], marks[m:], samples[s:])
+        return Batch(until, events[:e], marks[:m], samples[:s])
+
+    def _events(self, chunks: list[bytes]) -> Events:
+        if not chunks:
+            return Events.empty()
+        words = np.frombuffer(b"".join(memoryview(chunk)[8:] for chunk in chunks), "<u4")
+        kind, payload = (words & 3).astype(np.int8), (words >> 2).astype(np.int64)
+        is_event = kind != layout.GAP
+        switches = np.flatnonzero(~is_event)
+        tids = payload[switches]
+        is_event[switches[tids == 0]] = True
+        payload[switches] = 0
+        # A chunk's first word takes up the step from the end of the chunk before to its base.
+        firsts = np.cumsum([0, *(len(chunk) // 4 - 2 for chunk in chunks[:-1])])
+        bases = np.array([int.from_bytes(chunk[:8], "little") % 2**62 for chunk in chunks])
+        payload[firsts] += bases - np.append(0, (bases + np.add.reduceat(payload, firsts))[:-1])
+        rows = np.flatnonzero(is_event)
+        time = _strictly_increasing(self.clock.times(np.cumsum(payload)[rows]), self._latest_time)
+        self._latest_time = int(time[-1]) if len(time) else self._latest_time
+        tid = np.repeat(np.append(0, tids), np.diff(switches, prepend=0, append=len(kind)))
+        return Events(time, tid[rows], kind[rows])
+
+    def _marks(self, chunks: list[bytes]) -> Marks:
+        records = np.frombuffer(b"".join(chunks), _RECORDS[Chunk.MARKS])
+        time, packed = self.clock.times(records["ticks"]), records["tid_and_kind"]
+        marks = Marks.of(time, packed >> 8, packed & 255, records["value"])
+        return marks[self._are_known("mark", marks.kind, max(layout.Mark))]
+
+    def _samples(self, chunks: list[bytes]) -> Samples:
+        records = np.frombuffer(b"".join(chunks), _RECORDS[Chunk.SAMPLES])
+        columns = (records[name] for name in ("tid", "kind", "stack", "native", "instruction"))
+        samples = Samples.of(self.clock.times(records["ticks"]), *columns)
+        return samples[self._are_known("sample", samples.kind, layout.WAITER)]
+
+    def _are_known(self, what: str, kinds: Ints, highest: int) -> npt.NDArray[np.bool_]:
+        self._unknown.update(f"{what} {kind}" for kind in set(kinds[kinds > highest].tolist()))
+        return kinds <= highest
+
+
+def _is_sound(kind: int, size: int) -> bool:
+    if kind == Chunk.EVENTS:
+        return size > 8 and size % 4 == 0
+    record_size = _RECORDS[Chunk(kind)].itemsize if kind in _RECORDS else 1
+    return 0 < kind <= layout.LAST_CHUNK_KIND and size > 0 and size % record_size == 0
+
+
+def _strictly_increasing(time: Ints, after: int) -> Ints:
+    ramp = np.arange(GRID_NS, (len(time) + 1) * GRID_NS, GRID_NS)
+    time -= ramp
+    time[:1] = np.maximum(time[:1], after)
+    return np.maximum.accumulate(time, out=time) + ramp

@@ -1,6 +1,5 @@
-"""A trace file's bytes, however it was compressed or encoded on its way to us."""
+"""A trace file's bytes, whether or not it was compressed on its way to us."""
 
-import codecs
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -10,6 +9,9 @@ from gilmon.errors import UnreadableError
 
 # Small enough for a block's events to stay in the CPU's cache while they are sorted into columns.
 BLOCK_BYTES = 1 << 19
+# For one event, and for what stands before or after the events. Real ones are thousands of
+# times smaller.
+MAX_PIECE_BYTES = 64 << 20
 # Real traces shrink 10 to 30 times.
 MAX_INFLATION = 250
 INFLATION_GRACE_BYTES = 256 << 20
@@ -17,25 +19,11 @@ _GZIP_MAGIC = b"\x1f\x8b"
 _GZIP_WINDOW = 16 + zlib.MAX_WBITS
 
 
-def is_gzip(file: BinaryIO) -> bool:
-    file.seek(0)
-    magic = file.read(len(_GZIP_MAGIC))
-    file.seek(0)
-    return magic == _GZIP_MAGIC
-
-
 def read_blocks(path: Path, advance: Callable[[int], None] = lambda size: None) -> Iterator[bytes]:
-    """The content in blocks, as UTF-8 if it is text. `advance` is told of the file's bytes."""
+    """`advance` is told of the file's bytes."""
     with path.open("rb") as file:
-        blocks = _inflated(path, file, advance) if is_gzip(file) else _plain(file, advance)
-        first = next(blocks, b"")
-        if first.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            decoder = codecs.getincrementaldecoder("utf-16")(errors="replace")
-            yield decoder.decode(first).encode()
-            yield from (decoder.decode(block).encode() for block in blocks)
-        else:
-            yield first.removeprefix(codecs.BOM_UTF8)
-            yield from blocks
+        is_gzip = file.peek(len(_GZIP_MAGIC)).startswith(_GZIP_MAGIC)
+        yield from _inflated(path, file, advance) if is_gzip else _plain(file, advance)
 
 
 def _plain(file: BinaryIO, advance: Callable[[int], None]) -> Iterator[bytes]:

@@ -1,83 +1,52 @@
 """Puts the events of several files and recordings on one timeline."""
 
 import itertools
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from gilmon.model import GRID_NS, Process, Rank
+from gilmon.intervals import integers
+from gilmon.model import GRID_NS, Process, Rank, TorchEvents, tables_of
 from gilmon.traces import events
 from gilmon.traces.chrome.reader import JsonTrace
-from gilmon.traces.contents import Pid, TraceFile, reading
-from gilmon.traces.drawing import GilEvents
-from gilmon.traces.events import lane_id
+from gilmon.traces.contents import TraceFile, ranks_in_file, reading
+from gilmon.traces.drawing import Drawing, Drawn, Metadata
+from gilmon.traces.events import Pid, Whole, lane_id
+from gilmon.traces.torch_reader import joined
 
 # Above Linux's pids, for those that two ranks share: device numbers, or pids of different hosts.
 _FIRST_SPARE_PID = 1 << 22
 # Flow ids are global in Perfetto. Each file after the first gets a range, and so does gilmon.
 _FLOW_RANGE = 1 << 36
 
-
-@dataclass
-class Placed:
-    """A rank with what must be added to its clock to make it the job's."""
-
-    rank: Rank
-    shift_ns: int = 0
+# What a writer is given: gilmon's own drawing, others' events, or a file to pass on as it is.
+Part = Drawn | list[Whole] | JsonTrace
 
 
 class Timeline:
-    def __init__(self, ranks: list[Placed], files: list[TraceFile]) -> None:
-        self._ranks, self._files = ranks, files
-        self._numbers = list(dict.fromkeys(placed.rank.number for placed in ranks))
-        self._shifts = {p.rank.number: p.shift_ns // GRID_NS * GRID_NS for p in ranks}
+    def __init__(
+        self, ranks: list[Rank], files: list[TraceFile], shifts: dict[int | None, int]
+    ) -> None:
+        """`shifts` has, by rank, what must be added to its clock to make it the job's."""
+        self._first_rank, self._files = ranks[0], files
+        self._has_several = len({rank.number for rank in ranks}) > 1
+        self._shifts = {number: shift // GRID_NS * GRID_NS for number, shift in shifts.items()}
         self._pids: dict[tuple[int | None, Pid], Pid] = {}
         self._taken: set[Pid] = set()
         self._spare_pids = itertools.count(_FIRST_SPARE_PID)
-        self.base_ns = self._choose_base()
-
-    def _choose_base(self) -> int:
-        """torch's own, so that its events stay as they are, unless some would come before it."""
-        starts = [
-            process.start + self._shifts[rank.number] for rank, _, process in self._processes()
-        ]
-        files = [file for file in self._files if not file.has_gil_events] or self._files
-        bases = [events.base_time(file.source.header) for file in files]
-        if bases and min(bases) <= min(starts, default=min(bases)):
-            return min(bases)
-        return events.start_of_day(max(min(starts), 0))
-
-    def header(self) -> dict[str, Any]:
-        header: dict[str, Any] = {events.BASE_KEY: self.base_ns}
-        for file in self._files:
-            header = file.source.header | header
-        header.pop(events.SUMMARY_KEY, None)
-        if not self.base_ns:
-            header.pop(events.BASE_KEY, None)
-        rank = self._ranks[0].rank
-        if len(self._numbers) > 1:
-            header.pop(events.RANK_KEY, None)
-        elif rank.number is not None:
-            header.setdefault(events.RANK_KEY, {"rank": rank.number, "world_size": rank.world_size})
-        return header
-
-    def parts(self) -> Iterator[Iterable[bytes | bytearray]]:
-        """The GIL comes first, so that a file that gets cut off still has a report in it."""
-        flow_ids = itertools.count(_FLOW_RANGE * len(self._files) + _FLOW_RANGE // 2)
-        for rank, pid, process in self._processes():
-            base_ns = self.base_ns - self._shifts[rank.number]
-            drawn = GilEvents(process, int(self._pid(rank.number, pid)), base_ns, flow_ids)
-            yield from ([batch] for batch in drawn.batches())
-        for index, file in enumerate(self._files):
-            with reading(file.source.path):
-                yield from self._torch_events(file, index * _FLOW_RANGE)
-        yield [events.encode(list(self._labels()))[1:-1]]
-
-    def _processes(self) -> Iterator[tuple[Rank, int, Process]]:
-        for placed in self._ranks:
-            for index, process in enumerate(placed.rank.processes):
-                renumbered = placed.rank.torch_pid if index == 0 else None
-                yield placed.rank, renumbered or process.facts.pid, process
+        # With the number of its rank, and the pid that its events had.
+        self._processes: list[tuple[int | None, int, Process]] = []
+        for rank in ranks:
+            for index, process in enumerate(rank.processes):
+                pid = (rank.torch_pid if index == 0 else None) or process.facts.pid
+                shift_ns = self._shifts.get(rank.number, 0)
+                self._processes.append((rank.number, pid, process.shifted(shift_ns)))
+                self._pid(rank.number, pid)
+        for file in files:
+            for own_pid in sorted(file.pids, key=str):
+                self._pid(file.rank_of(own_pid), own_pid)
+        self._base_ns = self._choose_base()
 
     def _pid(self, number: int | None, pid: Pid) -> Pid:
         if (number, pid) not in self._pids:
@@ -88,48 +57,86 @@ class Timeline:
             self._taken.add(free)
         return self._pids[number, pid]
 
-    def _labels(self) -> Iterator[dict[str, Any]]:
-        torch_pids = {(file.rank, pid) for file in self._files for pid in file.pids}
-        several = len(self._numbers) > 1
-        for rank, pid, process in self._processes():
-            name = process.facts.name
-            if several and rank.number is not None:
-                name = f"rank {rank.number}: {name}"
-            if several or (rank.number, pid) not in torch_pids:
-                yield _metadata("process_name", self._pid(rank.number, pid), name=name)
-        if several:
-            for (number, _), merged_pid in self._pids.items():
-                yield _metadata(events.RANK_EVENT, merged_pid, rank=number)
+    def _choose_base(self) -> int:
+        """torch's own, so that its events stay as they are, unless some would come before it."""
+        starts = [process.start for _, _, process in self._processes]
+        files = [file for file in self._files if not file.has_gil_events] or self._files
+        bases = [events.base_time(file.source.header) for file in files]
+        if bases and min(bases) <= min(starts, default=min(bases)):
+            return min(bases)
+        return events.start_of_day(max(min(starts), 0))
 
-    def _torch_events(
-        self, file: TraceFile, first_flow: int
-    ) -> Iterator[Iterable[bytes | bytearray]]:
+    def header(self) -> dict[str, Any]:
+        header: dict[str, Any] = {events.BASE_KEY: self._base_ns}
+        for file in self._files:
+            header = file.source.header | header
+        for key in (events.SUMMARY_KEY, events.CHECKSUM_KEY):
+            header.pop(key, None)
+        if not self._base_ns:
+            header.pop(events.BASE_KEY, None)
+        rank = self._first_rank
+        if self._has_several:
+            header.pop(events.RANK_KEY, None)
+        elif rank.number is not None:
+            header.setdefault(events.RANK_KEY, {"rank": rank.number, "world_size": rank.world_size})
+        return header
+
+    def ranks(self, path: Path) -> list[Rank]:
+        """As they will be read from the file at this path."""
+        processes = [(self._pid(number, pid), process) for number, pid, process in self._processes]
+        torch = joined([self._moved_tables(file) for file in self._files])
+        return ranks_in_file(processes, torch, self._rank_of_pid(), self.header(), path)
+
+    def _rank_of_pid(self) -> dict[Pid, int | None]:
+        return {pid: number for (number, _), pid in self._pids.items() if self._has_several}
+
+    def _moved_tables(self, file: TraceFile) -> TorchEvents:
+        lanes = [(self._pid(file.rank_of(pid), pid), tid) for pid, tid in file.torch.lanes]
+        shifts = integers([self._shifts.get(file.rank_of(pid), 0) for pid, _ in file.torch.lanes])
+        tables = {
+            name: table.shifted(shifts[table.thread]) if shifts.any() else table
+            for name, table in tables_of(file.torch).items()
+        }
+        return replace(file.torch, lanes=lanes, **tables)
+
+    def parts(self) -> Iterator[Part]:
+        """The GIL comes first, so that a file that gets cut off still has a report in it."""
+        flow_ids = itertools.count(_FLOW_RANGE * len(self._files) + _FLOW_RANGE // 2)
+        for number, pid, process in self._processes:
+            yield from Drawing(process, int(self._pid(number, pid)), flow_ids)
+        for index, file in enumerate(self._files):
+            with reading(file.source.path):
+                yield from self._torch_events(file, index * _FLOW_RANGE)
+        yield from self._labels()
+
+    def _labels(self) -> Iterator[Metadata]:
+        torch_pids = {(file.rank, pid) for file in self._files for pid in file.pids}
+        for number, pid, process in self._processes:
+            name = process.facts.name
+            if self._has_several and number is not None:
+                name = f"rank {number}: {name}"
+            if self._has_several or (number, pid) not in torch_pids:
+                yield Metadata(self._pid(number, pid), 0, "process_name", {"name": name})
+        for merged_pid, number in self._rank_of_pid().items():
+            yield Metadata(merged_pid, 0, events.RANK_EVENT, {"rank": number})
+
+    def _torch_events(self, file: TraceFile, first_flow: int) -> Iterator[Part]:
         source, own_base = file.source, events.base_time(file.source.header)
-        pids = sorted(file.pids, key=str)
-        merged_pids = [self._pid(file.rank_of_pid.get(pid, file.rank), pid) for pid in pids]
         untouched = (
-            merged_pids == pids
+            all(self._pid(file.rank_of(pid), pid) == pid for pid in file.pids)
             and not file.has_gil_events
             and not file.rank_of_pid
-            and own_base + self._shifts[file.rank] == self.base_ns
+            and own_base + self._shifts.get(file.rank, 0) == self._base_ns
             and not first_flow
         )
-        if untouched and isinstance(source, JsonTrace) and not source.mended:
-            yield source.verbatim()
+        if untouched and isinstance(source, JsonTrace):
+            yield source
             return
-        for batch in source.batches():
-            if untouched:
-                yield [batch.text]
-                continue
-            moved = (
-                self._moved(event, file, own_base, first_flow)
-                for event in events.as_dicts(batch.text)
-            )
-            yield [events.encode([event for event in moved if event])[1:-1]]
+        for batch in source.whole_events():
+            moved = (self._moved(event, file, own_base, first_flow) for event in batch)
+            yield [event for event in moved if event]
 
-    def _moved(
-        self, event: dict[str, Any], file: TraceFile, own_base: int, first_flow: int
-    ) -> dict[str, Any] | None:
+    def _moved(self, event: Whole, file: TraceFile, own_base: int, first_flow: int) -> Whole | None:
         """The event in its new place, or None for one of gilmon's, which are drawn afresh."""
         tid, pid = event.get("tid"), event.get("pid")
         if file.has_gil_events and event.get("cat") in events.OWN_CATEGORIES:
@@ -140,17 +147,13 @@ class Timeline:
             return None
         number = file.rank
         if isinstance(pid, int | str):
-            number = file.rank_of_pid.get(lane_id(pid), number)
+            number = file.rank_of(lane_id(pid))
             if (moved_pid := self._pid(number, lane_id(pid))) != lane_id(pid):
                 event["pid"] = moved_pid
-        shift_ns = own_base + self._shifts.get(number, 0) - self.base_ns
+        shift_ns = own_base + self._shifts.get(number, 0) - self._base_ns
         if shift_ns and isinstance(ts := event.get("ts"), int | float):
             whole_us, rest_ns = divmod(shift_ns, 1000)
             event["ts"] = round(ts + whole_us + rest_ns / 1000, 3) if rest_ns else ts + whole_us
         if isinstance(event.get("id"), int) and event.get("ph") in ("s", "t", "f"):
             event["id"] += first_flow
         return event
-
-
-def _metadata(kind: str, pid: Pid, **args: object) -> dict[str, Any]:
-    return {"ph": "M", "name": kind, "pid": pid, "tid": 0, "ts": 0, "args": args}

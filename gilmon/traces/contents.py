@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
@@ -16,12 +17,9 @@ from gilmon.spool.folder import SpoolFolder
 from gilmon.traces import events
 from gilmon.traces.byte_stream import read_blocks
 from gilmon.traces.chrome.reader import JsonTrace
-from gilmon.traces.columns import args_decoder
-from gilmon.traces.events import Event, EventSource, lane_id
+from gilmon.traces.events import Event, EventSource, Pid, lane_id, lenient_arguments
 from gilmon.traces.gil_reader import GilReader
-from gilmon.traces.torch_reader import TorchReader, by_rank
-
-Pid = int | str
+from gilmon.traces.torch_reader import TorchReader, by_rank, joined, op_ends
 
 
 class _RankInfo(msgspec.Struct):
@@ -29,19 +27,20 @@ class _RankInfo(msgspec.Struct):
     world_size: int | None = None
 
 
-_decode_rank = args_decoder(_RankInfo)
-
-
 @dataclass
 class TraceFile:
     """A file that has been read once, with what a merge must know before it reads it again."""
 
     source: EventSource
+    torch: TorchEvents = field(default_factory=TorchEvents)
     pids: set[Pid] = field(default_factory=set)
     has_gil_events: bool = False
     # Only in a file of several ranks; otherwise `rank` is everyone's.
     rank_of_pid: dict[Pid, int | None] = field(default_factory=dict)
     rank: int | None = None
+
+    def rank_of(self, pid: Pid) -> int | None:
+        return self.rank_of_pid.get(pid, self.rank)
 
 
 @dataclass
@@ -61,9 +60,7 @@ def reading(path: Path) -> Iterator[None]:
 
 
 def open_events(path: Path) -> EventSource:
-    blocks = read_blocks(path)
-    start = next(blocks)[:4096]
-    del blocks
+    start = next(read_blocks(path), b"")[:4096]
     # Every Perfetto trace begins with a line feed, its first field's tag; JSON may too.
     if start.startswith(b"\n") and any(byte < 9 for byte in start):
         from gilmon.traces.perfetto.reader import PerfettoTrace
@@ -75,40 +72,32 @@ def open_events(path: Path) -> EventSource:
 def read_contents(source: Path | SpoolFolder) -> Contents:
     if isinstance(source, SpoolFolder):
         return read_recording(source, source.torch_traces())
-    torch = TorchReader()
     with reading(source):
-        file, processes = _read_file(source, torch)
-    info = _rank_info(file)
+        file, processes = _read_file(source)
     if file.source.truncated:
         notice = ("incomplete", f"{source} is cut off; this is what it had up to there.")
         for _, process in processes[:1]:
             process.facts.notices.append(notice)
-    ranks = _group(processes, torch.result(), info)
-    if file.rank_of_pid:
-        shares = by_rank(ranks[0].torch, file.rank_of_pid)
-        for rank in ranks:
-            rank.torch = shares.get(rank.number, TorchEvents())
-    else:
-        file.rank = ranks[0].number
+    ranks = ranks_in_file(processes, file.torch, file.rank_of_pid, file.source.header, source)
+    file.rank = None if file.rank_of_pid else ranks[0].number
     return Contents(ranks, [file])
 
 
 def read_recording(
     folder: SpoolFolder, torch_traces: list[Path], window: Window | None = None
 ) -> Contents:
-    with reading(folder.path):
-        processes = read_folder(folder, window)
-    torch, files = TorchReader(), []
+    files, notices = [], []
     for path in torch_traces:
         try:
             with reading(path):
-                files.append(_read_file(path, torch)[0])
+                files.append(_read_file(path)[0])
         except UnreadableError as error:
-            torch.end_file(0)
-            processes[0].facts.notices.append(
-                ("incomplete", f"torch's events are missing: {error}")
-            )
-    ranks = _group([(p.facts.pid, p) for p in processes], torch.result(), _RankInfo())
+            notices.append(("incomplete", f"torch's events are missing: {error}"))
+    torch = joined([file.torch for file in files])
+    with reading(folder.path):
+        processes = read_folder(folder, window, op_ends(torch))
+    processes[0].facts.notices += notices
+    ranks = _group([(p.facts.pid, p) for p in processes], torch, _RankInfo())
     for rank in ranks[1:]:
         rank.torch = TorchEvents()
     for file in files:
@@ -116,35 +105,50 @@ def read_recording(
     return Contents(ranks, files)
 
 
-def _read_file(path: Path, torch: TorchReader) -> tuple[TraceFile, list[tuple[Pid, Process]]]:
-    file, gil = TraceFile(open_events(path)), GilReader(path)
-    for batch in file.source.batches():
+def _read_file(path: Path) -> tuple[TraceFile, list[tuple[Pid, Process]]]:
+    source = open_events(path)
+    file, gil, torch = TraceFile(source), GilReader(source), TorchReader(source)
+    for batch in source.batches():
         slices: dict[str | None, list[Event]] = defaultdict(list)
-        for event in batch.events:
+        for event in batch:
             if event.ph == "X":
                 slices[event.cat].append(event)
             elif event.ph == "M":
                 gil.add_metadata(event)
                 if event.name == events.RANK_EVENT:
-                    file.rank_of_pid[lane_id(event.pid)] = _decode_rank([event])[0].rank
-        file.pids.update({event.pid for event in batch.events})
+                    (info,) = lenient_arguments(source, [event], _RankInfo)
+                    file.rank_of_pid[lane_id(event.pid)] = info.rank
+        file.pids.update({event.pid for event in batch})
         for category, same in slices.items():
             torch.add(category, same)
             gil.add(category, same)
-    base_ns = events.base_time(file.source.header)
-    torch.end_file(base_ns)
-    processes = gil.processes(base_ns)
+    base_ns = events.base_time(source.header)
+    file.torch, processes = torch.result(base_ns), gil.processes(base_ns)
     file.has_gil_events = bool(processes)
     file.pids = set(map(lane_id, file.pids))
     return file, processes
 
 
-def _rank_info(file: TraceFile) -> _RankInfo:
+def ranks_in_file(
+    processes: list[tuple[Pid, Process]],
+    torch: TorchEvents,
+    rank_of_pid: dict[Pid, int | None],
+    header: dict[str, Any],
+    path: Path,
+) -> list[Rank]:
+    """Each process comes with the pid that its events carry."""
     try:
-        info = msgspec.convert(file.source.header[events.RANK_KEY], _RankInfo, strict=False)
+        info = msgspec.convert(header[events.RANK_KEY], _RankInfo, strict=False)
     except (KeyError, msgspec.ValidationError):
         info = _RankInfo()
-    return info if info.rank is not None else _RankInfo(rank_in_name(file.source.path))
+    ranks = _group(
+        processes, torch, info if info.rank is not None else _RankInfo(rank_in_name(path))
+    )
+    if rank_of_pid:
+        shares = by_rank(torch, rank_of_pid)
+        for rank in ranks:
+            rank.torch = shares.get(rank.number, TorchEvents())
+    return ranks
 
 
 def _group(

@@ -1,27 +1,31 @@
-"""Draws a process's GIL as Chrome trace events."""
+"""Lays a process out as slices, arrows and counts on rows, for either format to write."""
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from gilmon.activities import Activity
-from gilmon.intervals import Coverage, group, hold_of, run_starts, sum_by
-from gilmon.model import GRID_NS, Ints, Mask, Process, Site, Spans
+from gilmon.intervals import Coverage, group, hold_of, longest, run_starts, sum_by
+from gilmon.model import GRID_NS, Ints, Process, Site, Spans
 from gilmon.traces import events
-from gilmon.traces.schema import StoredProcess
+from gilmon.traces.schema import FOLDED_BLAME_COLUMNS, FOLDED_WAIT_COLUMNS, StoredProcess
 
 # Past these, only the longest get an arrow, a place in the count of waiters, or a written stack.
 ARROW_BUDGET = 50_000
 STACK_BUDGET = 50_000
 _FRAMES_SHOWN = 12
-_BATCH = 20_000
+_BATCH = 10_000
 
 # Partly overlapping slices on one tid are dropped, so each kind has a row of its own.
 _GIL_ROW, _REUSED_TID_STEP = events.FIRST_ROW, 10_000_000
-_CALL_ROW, _GC_ROW, _STEP_ROW, _ACTIVITY_ROW, _MUTED_ROW = (n * 100_000_000 for n in range(15, 20))
+_CALL_ROW, _GC_ROW, _STEP_ROW, _ACTIVITY_ROW, _MUTED_ROW, _FOLDED_ROW = (
+    n * 100_000_000 for n in range(15, 21)
+)
 _ACTIVITY_NAMES = {
     Activity.OWN_WORK: "profiler's own work",
     Activity.DATA: "next batch",
@@ -29,10 +33,47 @@ _ACTIVITY_NAMES = {
     Activity.COLLECTIVE: "waiting for a collective",
     Activity.BARRIER: "barrier",
 }
+Args = dict[str, Any]
 
 
-def _json(value: Any) -> str:
-    return events.encode(value).decode()
+@dataclass
+class Slices:
+    pid: int
+    category: str
+    spans: Spans  # With rows for threads.
+    names: list[str]
+    args: list[Args]
+
+
+@dataclass
+class Arrows:
+    pid: int
+    ids: list[int]
+    from_row: Ints
+    leaves: Ints
+    to_row: Ints
+    arrives: Ints
+
+
+@dataclass
+class WaiterCounts:
+    pid: int
+    times: Ints
+    counts: Ints
+
+
+@dataclass
+class Metadata:
+    pid: events.Pid
+    row: int | str
+    name: str
+    args: Args
+    time: int | None = None
+
+
+Drawn = Slices | Arrows | WaiterCounts | Metadata
+# The names and arguments of some rows of a table.
+_Describe = Callable[[slice], tuple[list[str], list[Args]]]
 
 
 def culprit(site: Site) -> str:
@@ -41,259 +82,240 @@ def culprit(site: Site) -> str:
     return f"{place} ({doing})" if place and doing else place or doing or "unknown"
 
 
-def _stack_text(site: Site) -> str:
+def _details(site: Site) -> Args:
     frames = list(site.stack[:_FRAMES_SHOWN])
     if site.frame is not None and site.frame not in frames:
         frames.append(site.frame)
-    return " < ".join(f"{frame.function} ({frame.place})" for frame in frames)
+    details = {
+        "culprit": culprit(site),
+        "cause": site.cause,
+        "syscall": site.syscall,
+        "stack": " < ".join(f"{frame.function} ({frame.place})" for frame in frames),
+        "native": " < ".join(frame.function for frame in site.native[-_FRAMES_SHOWN:]),
+    }
+    return {key: value for key, value in details.items() if value}
 
 
-def _longest(spans: Spans, budget: int) -> Mask:
-    chosen = np.zeros(len(spans), bool)
-    chosen[np.argsort(-spans.duration, kind="stable")[:budget]] = True
-    return chosen
+def _listed(owner: Ints, count: int, *columns: Ints) -> list[str]:
+    """For each of `count` owners the numbers of its rows, as one text. `owner` is in order."""
+    numbers = np.stack(columns, axis=1).ravel().tolist()
+    bounds = (np.searchsorted(owner, np.arange(count + 1)) * len(columns)).tolist()
+    lists = [numbers[first:last] for first, last in itertools.pairwise(bounds)]
+    # msgspec writes numbers far faster than Python does.
+    text = msgspec.json.encode(lists).decode()[2:-2].replace(",", " ")
+    return text.split("] [") if count else []
 
 
-class GilEvents:
-    def __init__(self, process: Process, pid: int, base_ns: int, flow_ids: Iterator[int]) -> None:
-        """`base_ns` is the time that `ts` counts from."""
-        self._process, self._pid, self._base, self._flow_ids = process, pid, base_ns, flow_ids
-        # Far from the base, a double resolves only whole microseconds reliably.
-        self._coarse = abs(process.end - base_ns) >= 2**43 * 1000
-        self._tids = [thread.tid for thread in process.threads]
+def _main_sites(owner: Ints, site: Ints, weight: Ints, count: int) -> Ints:
+    """The site with the most weight for each of `count` owners."""
+    first, same = group(owner, site)
+    ranked = first[np.lexsort((-sum_by(same, weight, len(first)), owner[first]))]
+    ranked, result = ranked[run_starts(owner[ranked])], np.zeros(count, np.int64)
+    result[owner[ranked]] = site[ranked]
+    return result
+
+
+class Drawing:
+    def __init__(self, process: Process, pid: int, flow_ids: Iterator[int]) -> None:
+        self._process, self._pid, self._flow_ids = process, pid, flow_ids
+        self._tids = np.array([thread.tid for thread in process.threads], np.int64)
         lives: Counter[int] = Counter()
-        self._rows = []
-        for tid in self._tids:
-            self._rows.append(_GIL_ROW + tid + _REUSED_TID_STEP * (lives[tid] % 50))
-            lives[tid] += 1
-        self._extra_rows: dict[int, tuple[int, str]] = {}
-        self._blamed_hold = hold_of(process.holds, process.blame)
-        self._contended = np.zeros(len(process.holds), bool)
-        self._contended[self._blamed_hold] = True
+        self._rows = _GIL_ROW + self._tids
+        for index, thread in enumerate(process.threads):
+            self._rows[index] += _REUSED_TID_STEP * (lives[thread.tid] % 50)
+            lives[thread.tid] += 1
 
-    def batches(self) -> Iterator[bytes]:
-        lines = itertools.chain(
-            self._metadata(),
-            self._plain_holds(),
-            self._contended_holds(),
-            self._waits(),
-            self._arrows(),
-            self._waiter_counts(),
-            self._activities(),
-            self._steps(),
-            self._calls(),
-            self._extra_row_names(),
-        )
-        while batch := list(itertools.islice(lines, _BATCH)):
-            yield ",\n".join(batch).encode()
-
-    def _relative(self, times: Ints) -> Ints:
-        return (times - self._base) // 1000 * 1000 if self._coarse else times - self._base
-
-    def _stamps(self, nanoseconds: Ints) -> Iterator[str]:
-        """Microseconds as JSON numbers, which msgspec writes far faster than Python does."""
-        for first in range(0, len(nanoseconds), _BATCH):
-            part = nanoseconds[first : first + _BATCH]
-            yield from _json((part // 1000 if self._coarse else part / 1000).tolist())[1:-1].split(
-                ","
-            )
-
-    def _times(self, spans: Spans) -> Iterator[tuple[int, str, str]]:
-        """Each span's thread, and the JSON that follows `"ts":` and `"dur":`."""
-        start, end = self._relative(spans.start), self._relative(spans.end)
-        durations = self._stamps(end - start)
-        if self._coarse:
-            rests = ((times - self._base) % 1000 for times in (spans.start, spans.end))
-            durations = map('{},"rest_ns":[{},{}]'.format, durations, *(r.tolist() for r in rests))
-        return zip(spans.thread.tolist(), self._stamps(start), durations, strict=True)
-
-    def _opening(self, category: str, row: int) -> str:
-        return f'{{"ph":"X","cat":"{category}","pid":{self._pid},"tid":{row},"ts":'
-
-    def _plain_holds(self) -> Iterator[str]:
-        holds = self._process.holds[~self._contended]
-        openings = [self._opening(events.GIL, row) for row in self._rows]
-        closings = [f',"name":"{events.HELD}","args":{{"tid":{tid}}}}}' for tid in self._tids]
-        for thread, ts, dur in self._times(holds[holds.label == 1]):
-            yield f'{openings[thread]}{ts},"dur":{dur}{closings[thread]}'
-        folded = holds[holds.label != 1]
-        rows = zip(self._times(folded), folded.label.tolist(), folded.value.tolist(), strict=True)
-        for (thread, ts, dur), count, held in rows:
-            yield (
-                f'{openings[thread]}{ts},"dur":{dur},"name":"{events.HELD} (folded)",'
-                f'"args":{{"tid":{self._tids[thread]},"holds":{count},"held_ns":{held}}}}}'
-            )
-
-    def _contended_holds(self) -> Iterator[str]:
+    def __iter__(self) -> Iterator[Drawn]:
         process = self._process
-        order = np.argsort(self._blamed_hold, kind="stable")
-        holds, blame = process.holds[self._contended], process.blame[order]
-        rows = self._blamed_hold[order]
-        numbers = np.stack(
-            (blame.start - process.holds.start[rows], blame.duration, blame.value, blame.label),
-            axis=1,
-        )
-        firsts = np.flatnonzero(run_starts(rows)).tolist()
+        version = events.FORMAT_VERSION if len(process.folded_waits) else 1
+        stored = msgspec.to_builtins(StoredProcess.of(process, self._rows.tolist(), version))
+        yield Metadata(self._pid, 0, events.PROCESS_EVENT, stored, process.start)
+        yield from self._row_names(np.arange(len(self._rows)), self._rows, "GIL")
+        yield from self._folded_waits()
+        yield from self._holds()
+        yield from self._waits()
+        waits = process.waits[longest(process.waits, ARROW_BUDGET)]
+        yield self._arrows(waits)
+        waiters = Coverage(waits)
+        yield WaiterCounts(self._pid, np.maximum(waiters.times, process.start), waiters.level)
+        yield from self._marked()
+
+    def _row_names(self, threads: Ints, rows: Ints, title: str) -> Iterator[Metadata]:
+        for index in threads.tolist():
+            thread, row, time = self._process.threads[index], int(rows[index]), self._process.start
+            # Perfetto before v53 ignores the sort index, so the name has to say whose row it is.
+            yield Metadata(self._pid, row, "thread_name", {"name": f"{thread.name} {title}"}, time)
+            yield Metadata(self._pid, row, "thread_sort_index", {"sort_index": thread.tid}, time)
+
+    def _slices(
+        self, category: str, spans: Spans, rows: Ints, describe: _Describe
+    ) -> Iterator[Slices]:
+        for first in range(0, len(spans), _BATCH):
+            some = slice(first, first + _BATCH)
+            placed = Spans(rows[spans.thread[some]], spans.start[some], spans.end[some])
+            yield Slices(self._pid, category, placed, *describe(some))
+
+    def _on_own_rows(
+        self, category: str, spans: Spans, first_row: int, title: str, describe: _Describe
+    ) -> Iterator[Drawn]:
+        rows = first_row + self._tids
+        yield from self._row_names(np.flatnonzero(np.bincount(spans.thread)), rows, title)
+        yield from self._slices(category, spans, rows, describe)
+
+    def _args(self, spans: Spans, some: slice, **columns: Ints) -> list[Args]:
+        args = [{"tid": tid} for tid in self._tids[spans.thread[some]].tolist()]
+        for key, column in columns.items():
+            for one, value in zip(args, column[some].tolist(), strict=True):
+                one[key] = value
+        return args
+
+    def _holds(self) -> Iterator[Slices]:
+        process, holds = self._process, self._process.holds
+        hold = hold_of(holds, process.blame)
+        blame, hold = process.blame[np.argsort(hold, kind="stable")], np.sort(hold)
+        contended = np.flatnonzero(np.bincount(hold))
+        is_detailed = np.zeros(len(holds), bool)
+        is_detailed[contended[longest(holds[contended], STACK_BUDGET)]] = True
         # The name goes to the site with the most time in the hold.
-        first, same = group(rows, blame.label)
-        ranked = first[np.lexsort((-sum_by(same, blame.duration, len(first)), rows[first]))]
-        main_sites = blame.label[ranked[run_starts(rows[ranked])]]
-        openings = [self._opening(events.GIL, row) for row in self._rows]
-        words = {
-            site: self._describe(process.sites[site]) for site in np.unique(main_sites).tolist()
-        }
-        for (thread, ts, dur), count, held, site, detailed, begin, end in zip(
-            self._times(holds),
-            holds.label.tolist(),
-            holds.value.tolist(),
-            main_sites.tolist(),
-            _longest(holds, STACK_BUDGET).tolist(),
-            firsts,
-            [*firsts[1:], len(rows)],
-            strict=False,
-        ):
-            name, details = words[site]
-            folded = f',"holds":{count},"held_ns":{held}' if count != 1 else ""
-            pieces = " ".join(map(str, numbers[begin:end].ravel().tolist()))
-            yield (
-                f'{openings[thread]}{ts},"dur":{dur},"name":{name},"args":{{"tid":'
-                f'{self._tids[thread]}{folded}{details if detailed else ""},"blame":"{pieces}"}}}}'
-            )
+        main_sites = _main_sites(hold, blame.site, blame.duration, len(holds))
+        details = {s: _details(process.sites[s]) for s in set(main_sites[contended].tolist())}
+        titles = {site: f"{events.HELD}: {known['culprit']}" for site, known in details.items()}
+        numbers = blame.start - holds.start[hold], blame.duration, blame.held, blame.site
 
-    @staticmethod
-    def _describe(site: Site) -> tuple[str, str]:
-        details = {
-            "culprit": culprit(site),
-            "cause": site.cause,
-            "syscall": site.syscall,
-            "stack": _stack_text(site),
-            "native": " < ".join(frame.function for frame in site.native[-_FRAMES_SHOWN:]),
-        }
-        listed = _json({key: value for key, value in details.items() if value})
-        return _json(f"{events.HELD}: {culprit(site)}"), f",{listed[1:-1]}"
+        def describe(some: slice) -> tuple[list[str], list[Args]]:
+            own, args = holds[some], self._args(holds, some)
+            names = [events.HELD] * len(own)
+            folded = np.flatnonzero(own.count != 1)
+            for row, count, held in _tuples(folded, own.count[folded], own.held[folded]):
+                names[row] = f"{events.HELD} (folded)"
+                args[row].update(holds=count, held_ns=held)
+            pieces = slice(*np.searchsorted(hold, [some.start, some.stop]))
+            rows, owner = np.unique(hold[pieces], return_inverse=True)
+            texts = _listed(owner, len(rows), *(column[pieces] for column in numbers))
+            chosen = _tuples(rows - some.start, main_sites[rows], is_detailed[rows])
+            for (row, site, detailed), text in zip(chosen, texts, strict=True):
+                if detailed:
+                    args[row].update(details[site])
+                names[row], args[row]["blame"] = titles[site], text
+            return names, args
 
-    def _waits(self) -> Iterator[str]:
+        return self._slices(events.GIL, holds, self._rows, describe)
+
+    def _waits(self) -> Iterator[Slices]:
         waits = self._process.waits
-        openings = [self._opening(events.GIL, row) for row in self._rows]
-        details = {}
-        for label in np.unique(waits.label).tolist():
-            frame = self._process.sites[label].frame
-            details[label] = f',"at":{_json(frame.place)},"label":{label}' if frame else ""
-        for (thread, ts, dur), label in zip(self._times(waits), waits.label.tolist(), strict=True):
-            yield (
-                f'{openings[thread]}{ts},"dur":{dur},"name":"{events.WAIT}",'
-                f'"args":{{"tid":{self._tids[thread]}{details[label]}}}}}'
-            )
+        frames = {site: self._process.sites[site].frame for site in set(waits.site.tolist())}
+        places = {site: {"at": f.place, "label": site} if f else {} for site, f in frames.items()}
 
-    def _arrows(self) -> Iterator[str]:
+        def describe(some: slice) -> tuple[list[str], list[Args]]:
+            rows = _tuples(self._tids[waits.thread[some]], waits.site[some])
+            args = [{"tid": tid, **places[site]} for tid, site in rows]
+            return [events.WAIT] * len(args), args
+
+        return self._slices(events.GIL, waits, self._rows, describe)
+
+    def _folded_waits(self) -> Iterator[Drawn]:
+        """A slice for each stretch, named after the site that caused the most of its waiting."""
+        waits, blame = self._process.folded_waits, self._process.folded_blame
+        both = Spans.join([waits, blame])
+        first, stretch = group(both.start, both.thread)
+        stretches, of_waits, of_blame = both[first], stretch[: len(waits)], stretch[len(waits) :]
+        count = len(stretches)
+        main_sites = _main_sites(of_blame, blame.site, blame.caused, count)
+        culprits = {site: culprit(self._process.sites[site]) for site in set(main_sites.tolist())}
+        totals = {
+            key: sum_by(of_waits, column, count).astype(np.int64)
+            for key, column in (("waits", waits.count), ("waited_ns", waits.waited))
+        }
+
+        def describe(some: slice) -> tuple[list[str], list[Args]]:
+            args = self._args(stretches, some, **totals)
+            for key, table, owner, columns in (
+                ("sites", waits, of_waits, FOLDED_WAIT_COLUMNS),
+                ("blame", blame, of_blame, FOLDED_BLAME_COLUMNS),
+            ):
+                rows = np.flatnonzero((owner >= some.start) & (owner < some.stop))
+                rows = rows[np.argsort(owner[rows], kind="stable")]
+                numbers = (vars(table)[name][rows] for name in columns)
+                for one, text in zip(
+                    args, _listed(owner[rows] - some.start, len(args), *numbers), strict=True
+                ):
+                    one[key] = text
+            return [f"Folded waits: {culprits[site]}" for site in main_sites[some].tolist()], args
+
+        return self._on_own_rows(events.FOLDED, stretches, _FOLDED_ROW, "folded", describe)
+
+    def _arrows(self, waits: Spans) -> Arrows:
         """From the hold that kept a waiter longest to the waiter's next hold.
 
         Perfetto would reverse an arrow that ended in the wait, which starts earlier.
         """
-        holds, blame, waits = self._process.holds, self._process.blame, self._process.waits
-        waits = waits[_longest(waits, ARROW_BUDGET)]
+        holds, blame = self._process.holds, self._process.blame
         first = np.searchsorted(blame.start, waits.start - GRID_NS)
         first -= (first > 0) & (np.append(blame.end, 0)[first - 1] > waits.start)
         last = np.searchsorted(blame.start, waits.end)
-        woken = Spans.of(waits.thread, waits.end + GRID_NS, waits.end + GRID_NS)
+        woken = Spans(waits.thread, waits.end + GRID_NS, waits.end + GRID_NS)
         usable = (last > first) & (hold_of(holds, woken) >= 0)
         woken, since, duration = woken[usable], waits.start[usable], blame.duration
-        ranges = zip(first[usable].tolist(), last[usable].tolist(), strict=True)
+        ranges = _tuples(first[usable], last[usable])
         causes = blame[np.array([a + duration[a:b].argmax() for a, b in ranges], np.int64)]
         middle = (np.maximum(causes.start, since) + np.minimum(causes.end, woken.start)) // 2
         # Just inside the hold, where rounding cannot put it in the wait before.
         arrival = woken.start + GRID_NS // 2
-        for holder, waiter, leaves, arrives in zip(
-            causes.thread.tolist(),
-            woken.thread.tolist(),
-            self._stamps(self._relative(middle)),
-            self._stamps(self._relative(arrival)),
-            strict=True,
+        ids = [next(self._flow_ids) for _ in range(len(woken))]
+        return Arrows(
+            self._pid, ids, self._rows[causes.thread], middle, self._rows[woken.thread], arrival
+        )
+
+    def _marked(self) -> Iterator[Drawn]:
+        process = self._process
+
+        def draw(
+            category: str,
+            spans: Spans,
+            row: int,
+            title: str,
+            keys: Ints,
+            name: Callable[[int], str],
+            **columns: Ints,
+        ) -> Iterator[Drawn]:
+            def describe(some: slice) -> tuple[list[str], list[Args]]:
+                return list(map(name, keys[some].tolist())), self._args(spans, some, **columns)
+
+            return self._on_own_rows(category, spans, row, title, describe)
+
+        for category, row, title, names in (
+            (
+                events.GC,
+                _GC_ROW,
+                "GC",
+                {n: f"GC, generation {n}" for n in range(Activity.GC_2 + 1)},
+            ),
+            (
+                events.ACTIVITY,
+                _ACTIVITY_ROW,
+                "phases",
+                {int(k): n for k, n in _ACTIVITY_NAMES.items()},
+            ),
+            (
+                events.ACTIVITY,
+                _MUTED_ROW,
+                "profiler",
+                {int(Activity.MUTED): "torch.profiler muted"},
+            ),
         ):
-            common = (
-                f'"cat":"{events.HANDOFF}","name":"GIL","id":{next(self._flow_ids)},'
-                f'"pid":{self._pid}'
+            spans = process.activities.of_kind(*names)
+            yield from draw(
+                category, spans, row, title, spans.kind, names.__getitem__, label=spans.kind
             )
-            yield f'{{"ph":"s",{common},"tid":{self._rows[holder]},"ts":{leaves}}}'
-            yield f'{{"ph":"f","bp":"e",{common},"tid":{self._rows[waiter]},"ts":{arrives}}}'
-
-    def _waiter_counts(self) -> Iterator[str]:
-        waits = self._process.waits
-        waiters = Coverage(waits[_longest(waits, ARROW_BUDGET)])
-        times = self._relative(np.maximum(waiters.times, self._process.start))
-        opening = (
-            f'{{"ph":"C","cat":"{events.WAITERS}","name":"GIL","pid":{self._pid},"tid":0,"ts":'
+        steps, calls = process.steps, process.calls
+        figures = {"label": steps.number, "run_queue_ns": steps.run_queue}
+        yield from draw(
+            events.STEP, steps, _STEP_ROW, "steps", steps.number, "step {}".format, **figures
         )
-        for ts, count in zip(self._stamps(times), waiters.level.tolist(), strict=True):
-            yield f'{opening}{ts},"args":{{"waiters":{count}}}}}'
-
-    def _on_extra_rows(
-        self, spans: Spans, category: str, first_row: int, title: str, endings: Iterable[str]
-    ) -> Iterator[str]:
-        """`endings` has each slice's name and the start of its arguments."""
-        openings = {}
-        for thread in np.unique(spans.thread).tolist():
-            row = first_row + self._tids[thread]
-            self._extra_rows[row] = thread, title
-            openings[thread] = self._opening(category, row)
-        for (thread, ts, dur), ending in zip(self._times(spans), endings, strict=False):
-            yield (
-                f'{openings[thread]}{ts},"dur":{dur},"name":{ending}"tid":{self._tids[thread]}}}}}'
-            )
-
-    def _activities(self) -> Iterator[str]:
-        spans = self._process.activities
-        collections, others = (
-            spans[spans.label <= Activity.GC_2],
-            spans.labelled(*_ACTIVITY_NAMES),
-        )
-        endings = (
-            f'"GC, generation {n}","args":{{"label":{n},' for n in collections.label.tolist()
-        )
-        yield from self._on_extra_rows(collections, events.GC, _GC_ROW, "GC", endings)
-        endings = (f'"{_ACTIVITY_NAMES[n]}","args":{{"label":{n},' for n in others.label.tolist())
-        yield from self._on_extra_rows(others, events.ACTIVITY, _ACTIVITY_ROW, "phases", endings)
-        muted = spans.labelled(Activity.MUTED)
-        endings = (f'"torch.profiler muted","args":{{"label":{n},' for n in muted.label.tolist())
-        yield from self._on_extra_rows(muted, events.ACTIVITY, _MUTED_ROW, "profiler", endings)
-
-    def _steps(self) -> Iterator[str]:
-        steps = self._process.steps
-        endings = (
-            f'"step {number}","args":{{"label":{number},"run_queue_ns":{queued},'
-            for number, queued in zip(steps.label.tolist(), steps.value.tolist(), strict=True)
-        )
-        return self._on_extra_rows(steps, events.STEP, _STEP_ROW, "steps", endings)
-
-    def _calls(self) -> Iterator[str]:
-        names = [f'{_json(name)},"args":{{' for name in self._process.call_names]
-        endings = (names[label] for label in self._process.calls.label.tolist())
-        return self._on_extra_rows(self._process.calls, events.CALL, _CALL_ROW, "calls", endings)
-
-    def _metadata_event(self, name: str, tid: int, args: object) -> str:
-        ts = next(self._stamps(self._relative(np.array([self._process.start]))))
-        if self._coarse:
-            ts += f',"rest_ns":[{(self._process.start - self._base) % 1000},0]'
-        return (
-            f'{{"ph":"M","name":"{name}","pid":{self._pid},"tid":{tid},"ts":{ts},'
-            f'"args":{_json(args)}}}'
+        yield from draw(
+            events.CALL, calls, _CALL_ROW, "calls", calls.name, process.call_names.__getitem__
         )
 
-    def _row_name(self, row: int, index: int, title: str) -> Iterator[str]:
-        thread = self._process.threads[index]
-        # Perfetto before v53 ignores the sort index, so the name has to say whose row it is.
-        name = f"{thread.name} {title}"
-        yield self._metadata_event("thread_name", row, {"name": name})
-        yield self._metadata_event("thread_sort_index", row, {"sort_index": thread.tid})
 
-    def _metadata(self) -> Iterator[str]:
-        stored = StoredProcess.of(
-            self._process, self._rows, events.FORMAT_VERSION, self._process.start
-        )
-        yield self._metadata_event(events.PROCESS_EVENT, 0, stored)
-        for index, row in enumerate(self._rows):
-            yield from self._row_name(row, index, "GIL")
-
-    def _extra_row_names(self) -> Iterator[str]:
-        for row, (index, title) in self._extra_rows.items():
-            yield from self._row_name(row, index, title)
+def _tuples(*columns: Any) -> Iterator[tuple[int, ...]]:
+    return zip(*(column.tolist() for column in columns), strict=True)

@@ -1,9 +1,9 @@
-"""Chrome trace events, the form in which every trace file is read and written."""
+"""What the trace formats have in common: events as Chrome's format knows them, and gilmon's names
+in them."""
 
-import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
+from struct import pack
 from typing import Annotated, Any, Protocol, TypeVar
 
 import msgspec
@@ -11,11 +11,13 @@ import numpy as np
 
 from gilmon.model import Floats, Ints
 
-FORMAT_VERSION = 1
+# A process without folded waits is still written as format 1, so that older releases read it.
+FORMAT_VERSION = 2
 
 # The categories and metadata events that gilmon adds. docs/formats.md describes them.
-GIL, HANDOFF, GC, ACTIVITY, STEP, CALL, WAITERS = OWN_CATEGORIES = (
+GIL, FOLDED, HANDOFF, GC, ACTIVITY, STEP, CALL, WAITERS = OWN_CATEGORIES = (
     "gil",
+    "gil_folded",
     "gil_handoff",
     "gil_gc",
     "gil_activity",
@@ -25,13 +27,18 @@ GIL, HANDOFF, GC, ACTIVITY, STEP, CALL, WAITERS = OWN_CATEGORIES = (
 )
 HELD, WAIT = "GIL held", "GIL wait"
 PROCESS_EVENT, RANK_EVENT = "gilmon_process", "gilmon_rank"
-BASE_KEY, RANK_KEY, SUMMARY_KEY = "baseTimeNanoseconds", "distributedInfo", "gilmonSummary"
+BASE_KEY, RANK_KEY = "baseTimeNanoseconds", "distributedInfo"
+SUMMARY_KEY, CHECKSUM_KEY = "gilmonSummary", "gilmonChecksum"
 # Thread ids from here up are rows of gilmon's; Linux's own end at 2^22.
 FIRST_ROW = 1_000_000_000
 LAST_ROW = 2**31 - 1
 
 LATEST_US = 4e15
 _Rest = Annotated[int, msgspec.Meta(ge=0, lt=1000)]
+Pid = int | str
+# An event with all its keys, as it passes from one file to another.
+Whole = dict[str, Any]
+A = TypeVar("A")
 
 
 class Event(msgspec.Struct, gc=False):
@@ -42,60 +49,48 @@ class Event(msgspec.Struct, gc=False):
     tid: int | str = 0
     ts: float = 0.0
     dur: float = 0.0
-    args: msgspec.Raw = msgspec.Raw(b"{}")
+    # In whatever form its source keeps them. `EventSource.arguments` reads them.
+    args: Any = None
     # The nanoseconds to add to the start and to the end, where `ts` is too large to carry them.
     rest_ns: tuple[_Rest, _Rest] | None = None
 
 
-@dataclass
-class Batch:
-    """Successive events, and the same as JSON text separated by commas."""
-
-    text: bytes | bytearray
-    events: list[Event]
-
-
 class EventSource(Protocol):
     path: Path
-    # The other top-level keys, and whether the file ends early. Known once the batches are spent.
+    # The other top-level keys, and whether the file ends early. Known once it has been read.
     header: dict[str, Any]
     truncated: bool
 
-    def batches(self) -> Iterator[Batch]: ...
+    def batches(self) -> Iterator[list[Event]]:
+        """Oddly typed events are passed over."""
+
+    def whole_events(self) -> Iterator[list[Whole]]: ...
+
+    def arguments(self, events: list[Event], /, kind: type[A]) -> list[A]:
+        """Raises msgspec.ValidationError if any do not fit."""
 
 
-E = TypeVar("E", bound=Event)
-_ANY_EVENTS = msgspec.json.Decoder(float_hook=float)
-_RAW_EVENTS = msgspec.json.Decoder(list[msgspec.Raw])
-
-
-def encode(value: object) -> bytes:
-    """Perfetto 52 takes any quote after a backslash for an escaped one, so a source line that is
-    continued with a backslash would make it refuse the whole file."""
-    return msgspec.json.encode(value).replace(rb"\\", rb"\u005c")
-
-
-def decode_events(text: bytes | bytearray, kind: type[E]) -> list[E]:
-    """Raises msgspec.DecodeError unless `text` is JSON. Oddly typed events are passed over."""
-    array = b"".join((b"[", text, b"]"))
+def lenient_arguments(source: EventSource, events: list[Event], kind: type[A]) -> list[A]:
+    """Those that do not fit get the defaults."""
     try:
-        return msgspec.json.decode(array, type=list[kind], strict=False)  # type: ignore[valid-type]
+        return source.arguments(events, kind)
     except msgspec.ValidationError:
-        pass
-    events = []
-    for raw in _RAW_EVENTS.decode(array):
-        with contextlib.suppress(msgspec.ValidationError):
-            events.append(msgspec.json.decode(raw, type=kind, strict=False))
-    return events
+        if len(events) == 1:
+            return [kind()]
+    return [args for event in events for args in lenient_arguments(source, [event], kind)]
 
 
-def as_dicts(text: bytes | bytearray) -> list[dict[str, Any]]:
-    """The events of a batch with all their keys."""
-    return [
-        event
-        for event in _ANY_EVENTS.decode(b"".join((b"[", text, b"]")))
-        if isinstance(event, dict)
-    ]
+def lanes_of(events: list[Event]) -> tuple[list[int | str], list[int | str]]:
+    return [event.pid for event in events], [event.tid for event in events]
+
+
+def times_of(events: list[Event]) -> tuple[Ints, Ints]:
+    # Packing a list takes half the time that numpy needs to convert it.
+    start, duration = (
+        nanoseconds(np.frombuffer(pack(f"{len(values)}d", *values)))
+        for values in ([event.ts for event in events], [event.dur for event in events])
+    )
+    return start, start + np.clip(duration, 0, 10**17)
 
 
 def nanoseconds(microseconds: Floats) -> Ints:

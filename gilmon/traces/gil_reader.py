@@ -1,23 +1,37 @@
-"""Rebuilds processes from the events that gil_events.py wrote."""
+"""Rebuilds processes from the slices that drawing.py laid out."""
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 import msgspec
 import numpy as np
 
 from gilmon.activities import Activity
 from gilmon.errors import UnreadableError
-from gilmon.intervals import contended_parts, hold_of, split
-from gilmon.model import GRID_NS, Ints, Process, ProcessFacts, Site, Spans, Thread
+from gilmon.intervals import Numbering, contended_parts, hold_of, integers, split
+from gilmon.model import (
+    GRID_NS,
+    Activities,
+    Blame,
+    Calls,
+    FoldedBlame,
+    FoldedWaits,
+    Holds,
+    Ints,
+    Process,
+    ProcessFacts,
+    Site,
+    Spans,
+    Steps,
+    Thread,
+    Waits,
+)
 from gilmon.traces import events
-from gilmon.traces.columns import Numbering, args_decoder, integers, lanes_of, times_of
-from gilmon.traces.events import Event, lane_id
-from gilmon.traces.schema import SliceArgs, StoredProcess
+from gilmon.traces.events import Event, EventSource, lane_id, lanes_of, lenient_arguments, times_of
+from gilmon.traces.schema import FOLDED_BLAME_COLUMNS, FOLDED_WAIT_COLUMNS, SliceArgs, StoredProcess
 
-_decode_args = args_decoder(SliceArgs)
-_TABLES = {events.GC: "activities", events.ACTIVITY: "activities", events.STEP: "steps"}
+_PIECE_COLUMNS = ("offset", "length", "held", "site")
+_Columns = dict[str, Ints]
 # Whose slice it is: the event's pid and tid, and the real thread id.
 _Owner = tuple[int | str, int | str, int]
 
@@ -28,9 +42,6 @@ class _Version(msgspec.Struct):
 
 class _Name(msgspec.Struct):
     name: str = ""
-
-
-_decode_names = args_decoder(_Name)
 
 
 @dataclass
@@ -56,8 +67,8 @@ def _on_grid(times: Ints) -> Ints:
 class GilReader:
     """For one file. Slices of other origin, with no process event, are read as far as they go."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, source: EventSource) -> None:
+        self._source, self._path = source, source.path
         self._owners: Numbering[_Owner] = Numbering()
         self._call_names: Numbering[str] = Numbering()
         self._tables: dict[str, list[Spans]] = defaultdict(list)
@@ -66,14 +77,14 @@ class GilReader:
 
     def add_metadata(self, event: Event) -> None:
         if event.name == "thread_name":
-            (args,) = _decode_names([event])
+            (args,) = lenient_arguments(self._source, [event], _Name)
             self._thread_names[lane_id(event.pid), lane_id(event.tid)] = args.name
         elif event.name == events.PROCESS_EVENT:
             try:
-                version = msgspec.json.decode(event.args, type=_Version, strict=False)
+                (version,) = self._source.arguments([event], _Version)
                 if version.format > events.FORMAT_VERSION:
                     raise UnreadableError(self._path, "a newer gilmon wrote it; upgrade gilmon")
-                stored = msgspec.json.decode(event.args, type=StoredProcess, strict=False)
+                (stored,) = self._source.arguments([event], StoredProcess)
             except msgspec.ValidationError as error:
                 raise UnreadableError(self._path, f"its GIL data is damaged ({error})") from None
             rest, _ = event.rest_ns or (0, 0)
@@ -82,53 +93,63 @@ class GilReader:
 
     def add(self, category: str | None, slices: list[Event]) -> None:
         if category == events.GIL:
-            holds = [event for event in slices if event.name.startswith(events.HELD)]
-            self._add_holds(holds)
-            if len(holds) == len(slices):
-                return
-            slices = [event for event in slices if event.name.startswith(events.WAIT)]
-        elif category != events.CALL and category not in _TABLES:
-            return
-        args = _decode_args(slices)
-        spans = self._spans(slices, args)
-        if category == events.CALL:
+            self._add_holds([event for event in slices if event.name.startswith(events.HELD)])
+            spans, args = self._spans([e for e in slices if e.name.startswith(events.WAIT)])
+            self._tables["waits"].append(Waits.of(**spans, site=[a.label for a in args]))
+        elif category == events.FOLDED:
+            spans, args = self._spans(slices)
+            sites = self._listed(spans, [a.sites for a in args], FOLDED_WAIT_COLUMNS)
+            self._tables["folded_waits"].append(FoldedWaits(**sites[0] | sites[1]))
+            blame = self._listed(spans, [a.blame for a in args], FOLDED_BLAME_COLUMNS)
+            self._tables["folded_blame"].append(FoldedBlame(**blame[0] | blame[1]))
+        elif category in (events.GC, events.ACTIVITY):
+            spans, args = self._spans(slices)
+            self._tables["activities"].append(Activities.of(**spans, kind=[a.label for a in args]))
+        elif category == events.STEP:
+            spans, args = self._spans(slices)
+            numbers, queued = [a.label for a in args], [a.run_queue_ns for a in args]
+            self._tables["steps"].append(Steps.of(**spans, number=numbers, run_queue=queued))
+        elif category == events.CALL:
             names = self._call_names.of(event.name for event in slices)
-            self._tables["calls"].append(replace(spans, label=names))
-        else:
-            label, value = [a.label for a in args], [a.run_queue_ns for a in args]
-            table = _TABLES.get(category or "", "waits")
-            self._tables[table].append(Spans.of(spans.thread, spans.start, spans.end, label, value))
+            self._tables["calls"].append(Calls(**self._spans(slices)[0], name=names))
 
-    def _spans(self, slices: list[Event], args: list[SliceArgs]) -> Spans:
+    def _spans(self, slices: list[Event]) -> tuple[_Columns, list[SliceArgs]]:
+        args = lenient_arguments(self._source, slices, SliceArgs)
         owners = self._owners.of_rows(*lanes_of(slices), [a.tid for a in args])
         start, end = times_of(slices)
         if any(event.rest_ns for event in slices):
             rest = np.array([event.rest_ns or (0, 0) for event in slices])
             start, end = start + rest[:, 0], np.maximum(end + rest[:, 1], start + rest[:, 0])
-        return Spans.of(owners, _on_grid(start), _on_grid(end))
+        return {"thread": owners, "start": _on_grid(start), "end": _on_grid(end)}, args
 
-    def _add_holds(self, slices: list[Event]) -> None:
-        args = _decode_args(slices)
-        spans = self._spans(slices, args)
-        held = integers([-1 if a.held_ns is None else a.held_ns for a in args])
-        held = np.where(held < 0, spans.duration, np.minimum(held, spans.duration))
-        counts = integers([a.holds for a in args])
-        self._tables["holds"].append(Spans.of(spans.thread, spans.start, spans.end, counts, held))
-
-        blamed = [row for row, a in enumerate(args) if a.blame]
-        texts = [args[row].blame for row in blamed]
+    def _listed(
+        self, spans: _Columns, texts: list[str], names: tuple[str, ...]
+    ) -> tuple[_Columns, _Columns]:
+        """For each row that the slices' texts list: its slice, and its own numbers."""
+        rows = [row for row, text in enumerate(texts) if text]
+        texts = [texts[row] for row in rows]
+        counts = [(text.count(" ") + 1) // len(names) for text in texts]
         try:
-            numbers = np.array(" ".join(texts).split(), np.int64).reshape(-1, 4).clip(0, 10**17)
-            holds = spans[
-                np.repeat(np.array(blamed, np.int64), [(t.count(" ") + 1) // 4 for t in texts])
-            ]
-            start = holds.start + numbers[:, 0]
+            numbers = np.array(" ".join(texts).split(), np.int64).reshape(sum(counts), len(names))
         except (ValueError, OverflowError):
             raise UnreadableError(self._path, "the blame of its GIL slices is damaged") from None
-        end = np.minimum(start + numbers[:, 1], holds.end)
-        blame = Spans.of(
-            holds.thread, start, end, numbers[:, 3], np.minimum(numbers[:, 2], end - start)
-        )
+        owner = np.repeat(integers(rows), integers(counts))
+        own = dict(zip(names, numbers.clip(0, 10**17).T, strict=True))
+        return {name: column[owner] for name, column in spans.items()}, own
+
+    def _add_holds(self, slices: list[Event]) -> None:
+        spans, args = self._spans(slices)
+        held = integers([-1 if a.held_ns is None else a.held_ns for a in args])
+        duration = spans["end"] - spans["start"]
+        held = np.where(held < 0, duration, np.minimum(held, duration))
+        counts = integers([a.holds for a in args])
+        self._tables["holds"].append(Holds(**spans, held=held, count=counts))
+
+        holds, pieces = self._listed(spans, [a.blame for a in args], _PIECE_COLUMNS)
+        start = holds["start"] + pieces["offset"]
+        end = np.minimum(start + pieces["length"], holds["end"])
+        held = np.minimum(pieces["held"], end - start)
+        blame = Blame(holds["thread"], start, end, held, pieces["site"])
         self._tables["blame"].append(blame[end > start])
 
     def processes(self, base_ns: int) -> list[tuple[int | str, Process]]:
@@ -138,21 +159,19 @@ class GilReader:
         result = []
         for pid, start, stored in self._stored:
             try:
-                threads, sites = stored.restore_threads(start + base_ns), stored.restore_sites()
+                sites = stored.restore_sites()
             except IndexError:
                 raise UnreadableError(self._path, "its table of stacks is damaged") from None
-            process = _bare_process(
-                stored.facts, start + base_ns, stored.duration_ns, threads, sites
-            )
+            began = start + base_ns
+            threads = [thread.shifted(began) for thread in stored.threads]
+            process = Process(stored.facts, began, began + stored.duration_ns, threads, sites)
             own = slices.get(pid, _Slices())
             self._fill(
                 process, pid, stored.rows, own.during(process) if recordings[pid] > 1 else own
             )
             result.append((pid, process))
         for pid in (pid for pid in slices if pid not in recordings):
-            process = _bare_process(
-                ProcessFacts(pid if isinstance(pid, int) else 0), 0, 0, [], [Site()]
-            )
+            process = Process(ProcessFacts(pid if isinstance(pid, int) else 0), 0, 0, [], [Site()])
             self._fill(process, pid, [], slices[pid])
             if len(spans := Spans.join([process.holds, process.waits])):
                 process.start, process.end = int(spans.start.min()), int(spans.end.max())
@@ -172,7 +191,8 @@ class GilReader:
             owners.append((lane_id(row), tid))
         part_of_owner, index_of_owner = integers(parts), integers(indexes)
         for name in list(self._tables):
-            spans = Spans.join(self._tables.pop(name)).shifted(base_ns)
+            batches = self._tables.pop(name)
+            spans = type(batches[0]).join(batches).shifted(base_ns)
             part = part_of_owner[spans.thread]
             spans = replace(spans, thread=index_of_owner[spans.thread])
             for own, table in zip(result.values(), split(spans, part, len(result)), strict=True):
@@ -194,25 +214,17 @@ class GilReader:
         for name, spans in slices.tables.items():
             setattr(process, name, replace(spans, thread=thread_of_owner[spans.thread]).by_start())
         process.call_names = self._call_names.in_order()
-        process.activities = process.activities[process.activities.label <= max(Activity)]
+        process.activities = process.activities[process.activities.kind <= max(Activity)]
         _complete_blame(process)
-
-
-def _bare_process(
-    facts: ProcessFacts, start: int, duration: int, threads: list[Thread], sites: list[Site]
-) -> Process:
-    nothing = Spans.empty()
-    return Process(facts, start, start + duration, threads, sites, nothing, nothing, nothing)
 
 
 def _complete_blame(process: Process) -> None:
     """What the file does not explain is unknown."""
-    for name in ("waits", "blame"):
-        spans = getattr(process, name)
-        setattr(
-            process, name, replace(spans, label=spans.label * (spans.label < len(process.sites)))
-        )
+    for name in ("waits", "blame", "folded_waits", "folded_blame"):
+        table = getattr(process, name)
+        setattr(process, name, replace(table, site=table.site * (table.site < len(process.sites))))
+    process.folded_blame = process.folded_blame[process.folded_blame.holder < len(process.threads)]
     parts, rows = contended_parts(process.holds, process.waits)
     explained = hold_of(process.holds, process.blame)
     blame = [process.blame[explained >= 0], parts[~np.isin(rows, explained)]]
-    process.blame = Spans.join(blame).by_start()
+    process.blame = Blame.join(blame).by_start()

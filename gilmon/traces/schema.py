@@ -1,9 +1,14 @@
 """The arguments of gilmon's own events in a trace. Stored data: change only by adding."""
 
-import msgspec
 from msgspec import Struct
 
 from gilmon.model import Cause, Frame, NativeFrame, Natural, Process, ProcessFacts, Site, Thread
+
+# The numbers that a slice of folded waits lists for each row of the model's two tables.
+FOLDED_WAIT_COLUMNS = ("site", "count", "waited", "longest", "longest_kept", "of_one_interval")
+FOLDED_BLAME_COLUMNS = (
+    "holder", "site", "caused", "holds", "longest", "waits", "waits_of_one_interval",
+)  # fmt: skip
 
 
 class SliceArgs(Struct, gc=False):
@@ -11,8 +16,9 @@ class SliceArgs(Struct, gc=False):
     holds: Natural = 1
     held_ns: Natural | None = None
     # For each piece of a contended hold: its start after the hold's, its length, the time held
-    # in it, and its site.
+    # in it, and its site. For folded waits, this and `sites` have the numbers listed above.
     blame: str = ""
+    sites: str = ""
     # A wait's site, an activity's kind or a step's number.
     label: Natural = 0
     run_queue_ns: Natural = 0
@@ -39,7 +45,7 @@ class StoredProcess(Struct):
     sites: list[StoredSite]
 
     @classmethod
-    def of(cls, process: Process, rows: list[int], version: int, origin: int) -> "StoredProcess":
+    def of(cls, process: Process, rows: list[int], version: int) -> "StoredProcess":
         frames: dict[Frame, int] = {}
         native: dict[NativeFrame, int] = {}
         sites = [
@@ -52,8 +58,8 @@ class StoredProcess(Struct):
             )
             for site in process.sites
         ]
-        threads = _shifted(process.threads, -origin)
-        duration = process.end - origin
+        threads = [thread.shifted(-process.start) for thread in process.threads]
+        duration = process.end - process.start
         return cls(version, process.facts, duration, threads, rows, [*frames], [*native], sites)
 
     def restore_sites(self) -> list[Site]:
@@ -67,10 +73,3 @@ class StoredProcess(Struct):
             )
             for site in self.sites
         ] or [Site()]
-
-    def restore_threads(self, origin: int) -> list[Thread]:
-        return _shifted(self.threads, origin)
-
-
-def _shifted(threads: list[Thread], by: int) -> list[Thread]:
-    return [msgspec.structs.replace(t, start=t.start + by, end=t.end + by) for t in threads]

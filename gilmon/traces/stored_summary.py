@@ -1,55 +1,80 @@
-"""The summary stored at the head of a JSON trace, so that a report need not read the events.
+"""The summary stored at the head of a JSON trace, so that a report need not parse the events.
 
-It is only a cache: another version of gilmon, or a file whose size has changed, ignores it.
+It is only a cache, and counts only for the very bytes, and the very code, that it was made from.
 """
 
 import base64
-import os
+import functools
 import re
 import zlib
+from collections.abc import Iterable, Iterator
+from importlib import resources
 from pathlib import Path
+from typing import Any
 
-from gilmon.traces.byte_stream import is_gzip, read_blocks
-from gilmon.traces.chrome.reader import MAX_PIECE_BYTES
-from gilmon.traces.events import SUMMARY_KEY
-from gilmon.version import VERSION
+from gilmon.paths import rank_in_name
+from gilmon.traces.byte_stream import MAX_PIECE_BYTES, read_blocks
+from gilmon.traces.events import CHECKSUM_KEY, SUMMARY_KEY
 
 _MAX_BYTES = 256 << 20
-_START = f'{{"{SUMMARY_KEY}":"{VERSION} '.encode()
-_SIZE_DIGITS = 15
-_SIZE = re.compile(rb"(\d{%d}) " % _SIZE_DIGITS)
+_END = b',"%b":"%%08x"}\n' % CHECKSUM_KEY.encode()
+_END_LENGTH = len(_END % 0)
 
 
-def opening(summary: bytes, file_size: int) -> bytes:
-    """The start of a JSON object. Its length does not depend on `file_size`."""
+@functools.cache
+def _code_checksum() -> int:
+    """Of the whole package, so that nobody has to know which changes alter a summary."""
+
+    def of(folder: Any, checksum: int) -> int:
+        for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
+            if entry.name.endswith((".py", ".pyc")):
+                checksum = zlib.crc32(entry.read_bytes(), checksum)
+            elif entry.name != "__pycache__" and entry.is_dir():
+                checksum = of(entry, checksum)
+        return checksum
+
+    return of(resources.files("gilmon"), 0)
+
+
+def _start(name: str) -> bytes:
+    """A trace that does not say which rank it is takes that from its name."""
+    return f'{{"{SUMMARY_KEY}":"{_code_checksum():08x} {rank_in_name(Path(name))} '.encode()
+
+
+def enclosing(members: Iterable[bytes], summary: bytes, name: str) -> Iterator[bytes]:
+    """The JSON object of these members, for a file of this name."""
     packed = base64.b64encode(zlib.compress(summary, 1))
-    if len(packed) > MAX_PIECE_BYTES // 2:  # The reader of the events would refuse such a head.
-        return b"{"
-    return b'%b%0*d %b",\n' % (_START, _SIZE_DIGITS, file_size, packed)
+    # The reader of the events would refuse a longer head.
+    head = b'%b%b",\n' % (_start(name), packed) if len(packed) <= MAX_PIECE_BYTES // 2 else b"{"
+    yield head
+    checksum = zlib.crc32(head)
+    for piece in members:
+        checksum = zlib.crc32(piece, checksum)
+        yield piece
+    yield _END % checksum
 
 
 def read_summary(path: Path) -> bytes | None:
-    with path.open("rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        if size > 4 and is_gzip(file):
-            file.seek(-4, os.SEEK_END)
-            size = int.from_bytes(file.read(), "little")
-    text = bytearray()
-    for block in read_blocks(path):
-        text += block
-        if not text.startswith(_START) or len(text) > _MAX_BYTES:
+    blocks, start, head = read_blocks(path), _start(path.name), b""
+    for block in blocks:
+        head += block
+        if not head.startswith(start[: len(head)]) or len(head) > MAX_PIECE_BYTES:
             return None
-        if (end := text.find(b'"', max(len(_START), len(text) - len(block)))) >= 0:
+        if packed := re.compile(rb'([^"]*)"').match(head, len(start)):
             break
     else:
         return None
-    stated = _SIZE.match(text, len(_START))
-    # gzip keeps the size modulo 2^32.
-    if stated is None or (int(stated[1]) - size) % 2**32:
+    checksum, last = 0, head
+    for block in blocks:
+        if len(block) < _END_LENGTH:
+            last += block
+        else:
+            checksum, last = zlib.crc32(last, checksum), block
+    if last[-_END_LENGTH:] != _END % zlib.crc32(last[:-_END_LENGTH], checksum):
         return None
     try:
         inflater = zlib.decompressobj()
-        summary = inflater.decompress(base64.b64decode(text[stated.end() : end]), _MAX_BYTES)
+        summary = inflater.decompress(base64.b64decode(packed[1]), _MAX_BYTES)
     except (ValueError, zlib.error):
         return None
     return summary if inflater.eof else None

@@ -5,10 +5,17 @@ from dataclasses import replace
 import msgspec
 import numpy as np
 
-from gilmon.intervals import split
-from gilmon.model import Lane, Natural, Spans, TorchEvents
-from gilmon.traces.columns import Numbering, args_decoder, integers, lanes_of, times_of
-from gilmon.traces.events import Event, lane_id
+from gilmon.intervals import Numbering, integers, split
+from gilmon.model import Calls, DeviceCalls, Ints, Lane, Natural, TorchEvents, tables_of
+from gilmon.traces.events import (
+    Event,
+    EventSource,
+    Pid,
+    lane_id,
+    lanes_of,
+    lenient_arguments,
+    times_of,
+)
 
 # The capitalised categories are those of 2021.
 _TABLE_OF_CATEGORY = {
@@ -29,56 +36,73 @@ class _LaunchArgs(msgspec.Struct, gc=False):
     correlation: Natural = 0
 
 
-_decode_launch_args = args_decoder(_LaunchArgs)
-
-
 class TorchReader:
-    """Serves all the files of one recording, so that their lanes and names share numbers."""
+    """For one file."""
 
-    def __init__(self) -> None:
+    def __init__(self, source: EventSource) -> None:
+        self._source = source
         self._lanes: Numbering[Lane] = Numbering()
         self._names: Numbering[str] = Numbering()
-        self._tables: dict[str, list[Spans]] = {table: [] for table in _TABLE_OF_CATEGORY.values()}
-        self._undated: list[tuple[str, Spans]] = []
+        self._tables: dict[str, list[Calls]] = {name: [] for name in tables_of(TorchEvents())}
 
     def add(self, category: str | None, events: list[Event]) -> None:
         table = _TABLE_OF_CATEGORY.get(category or "")
         if table is None:
             return
-        on_device = table in ("kernels", "launches")
-        value = [args.correlation for args in _decode_launch_args(events)] if on_device else 0
         lanes = self._lanes.of_rows(*lanes_of(events))
-        names = self._names.of([event.name for event in events])
-        self._undated.append((table, Spans.of(lanes, *times_of(events), names, value)))
+        calls = Calls(lanes, *times_of(events), self._names.of([event.name for event in events]))
+        if table in ("kernels", "launches"):
+            args = lenient_arguments(self._source, events, _LaunchArgs)
+            calls = DeviceCalls(**vars(calls), correlation=integers([a.correlation for a in args]))
+        self._tables[table].append(calls)
 
-    def end_file(self, base_ns: int) -> None:
-        while self._undated:
-            table, spans = self._undated.pop()
-            self._tables[table].append(spans.shifted(base_ns))
-
-    def result(self) -> TorchEvents:
+    def result(self, base_ns: int) -> TorchEvents:
         lanes = [(lane_id(pid), lane_id(tid)) for pid, tid in self._lanes.in_order()]
-        # In alphabetical order, so that no tie is broken by the order of events in a file.
-        names, renumbered = np.unique(np.array(self._names.in_order(), object), return_inverse=True)
-        joined = {name: Spans.join(self._tables.pop(name)) for name in list(self._tables)}
-        tables = {name: replace(t, label=renumbered[t.label]) for name, t in joined.items()}
-        torch = TorchEvents(lanes, names.tolist(), **tables)
+        tables = {
+            name: type(empty).join(self._tables.pop(name)).shifted(base_ns)
+            for name, empty in tables_of(TorchEvents()).items()
+        }
+        torch = TorchEvents(lanes, self._names.in_order(), **tables)
         if (are_regions := torch.named(torch.ops, *_REGION_NAMES)).any():
-            torch.regions = Spans.join([torch.regions, torch.ops[are_regions]])
+            torch.regions = Calls.join([torch.regions, torch.ops[are_regions]])
             torch.ops = torch.ops[~are_regions]
-        return torch
+        return joined([torch])
+
+
+def joined(parts: list[TorchEvents]) -> TorchEvents:
+    # In alphabetical order, so that no tie is broken by the order of events in a file.
+    names = Numbering(*sorted({name for part in parts for name in part.names}))
+    if len(parts) == 1 and parts[0].names == names.in_order():
+        return parts[0]
+    lanes: Numbering[Lane] = Numbering()
+    tables: dict[str, list[Calls]] = {name: [] for name in tables_of(TorchEvents())}
+    for part in parts:
+        lane, name = lanes.of(part.lanes), names.of(part.names)
+        for key, table in tables_of(part).items():
+            tables[key].append(replace(table, thread=lane[table.thread], name=name[table.name]))
+    whole = {key: type(empty).join(tables[key]) for key, empty in tables_of(TorchEvents()).items()}
+    return TorchEvents(lanes.in_order(), names.in_order(), **whole)
 
 
 def by_rank(
-    torch: TorchEvents, rank_of_pid: dict[int | str, int | None]
+    torch: TorchEvents, rank_of_pid: dict[Pid, int | None]
 ) -> dict[int | None, TorchEvents]:
     ranks: Numbering[int | None] = Numbering()
     part_of_pid = {pid: ranks.number(rank) for pid, rank in rank_of_pid.items()}
     part_of_lane = integers([part_of_pid.get(pid, -1) for pid, _ in torch.lanes])
     result = {rank: replace(torch) for rank in ranks.in_order()}
-    for name in set(_TABLE_OF_CATEGORY.values()):
-        spans = getattr(torch, name)
-        parts = split(spans, part_of_lane[spans.thread], len(result))
+    for name, table in tables_of(torch).items():
+        parts = split(table, part_of_lane[table.thread], len(result))
         for own, part in zip(result.values(), parts, strict=True):
             setattr(own, name, part)
     return result
+
+
+def op_ends(torch: TorchEvents) -> dict[int, Ints]:
+    """By thread id, in order."""
+    ops = split(torch.ops, torch.ops.thread, len(torch.lanes))
+    return {
+        tid: np.sort(own.end)
+        for (_, tid), own in zip(torch.lanes, ops, strict=True)
+        if isinstance(tid, int) and len(own)
+    }

@@ -147,8 +147,8 @@ def test_valid_json_is_read_exactly_wherever_the_blocks_end(
     trace = {"before": [1], "traceEvents": events, "after": [{"a": "]"}, {}]}
     (tmp_path / "t.json").write_text(json.dumps(trace, indent=indent, ensure_ascii=False), "utf-8")
     source = JsonTrace(tmp_path / "t.json")
-    assert [e for batch in source.batches() for e in json.loads(b"[%b]" % batch.text)] == events
+    assert [e for batch in source.whole_events() for e in batch] == events
     assert source.header | {"traceEvents": events} == trace
-    assert json.loads(b"[%b]" % b"".join(source.verbatim())) == events
+    assert json.loads(b"[%b]" % b"".join(source.text())) == events
     assert not source.truncated
-    assert not source.mended
+    assert not source._mended

@@ -44,12 +44,14 @@ VARIANTS = {
     "gzip in two members": lambda raw: gzip.compress(raw[:999]) + gzip.compress(raw[999:]),
     "byte-order mark": lambda raw: b"\xef\xbb\xbf" + raw,
     "utf-16": lambda raw: raw.decode().encode("utf-16"),
+    "utf-16 without its mark": lambda raw: raw.decode().encode("utf-16-be"),
+    "utf-32": lambda raw: raw.decode().encode("utf-32"),
     "crlf after blank lines": lambda raw: b"\n\n" + raw.replace(b"\n", b"\r\n"),
     "pretty": lambda raw: json.dumps(json.loads(raw), indent=3).encode(),
     "re-ordered": lambda raw: shuffled(json.loads(raw)),
     "base last": lambda raw: json.dumps(dict(reversed(json.loads(raw).items()))).encode(),
     "bare array": lambda raw: json.dumps(json.loads(raw)["traceEvents"]).encode(),
-    "trailing comma": lambda raw: raw.replace(b"\n]}", b",\n]}"),
+    "trailing comma": lambda raw: raw.replace(b"\n]", b",\n]"),
     "odd events": lambda raw: with_odd_events(json.loads(raw)),
 }
 
@@ -89,7 +91,8 @@ def test_kinetos_invalid_strings(tmp_path, monkeypatch, block_bytes, written, me
         b'{"traceEvents": [%b], "traceName": "C:\\out.json"}' % b",".join(events)
     )
     source = JsonTrace(tmp_path / "t.json")
-    read = [event for batch in source.batches() for event in json.loads(b"[%b]" % batch.text)]
+    read = [event for batch in source.whole_events() for event in batch]
+    assert json.loads(b"[%b]" % b"".join(source.text())) == read
     assert [event["name"] for event in read] == ["before", meant, "after"]
     assert read[1]["args"] == {"Note": 'a "quoted" word'}
     assert (source.header, source.truncated) == ({"traceName": "C:\\out.json"}, False)
@@ -180,7 +183,7 @@ def endless(piece, first=b""):
         (lambda: endless(b" "), "inflates"),
         (lambda: endless(b"x", b'{"name": "'), "without a trace event"),
         (lambda: endless(b'{"ph":"i","name":"' + b"x" * 900 + b'"},'), "inflates"),
-        (lambda: b'[{"ph":"M","name":"gilmon_process","args":{"format":2}}]', "newer gilmon"),
+        (lambda: b'[{"ph":"M","name":"gilmon_process","args":{"format":3}}]', "newer gilmon"),
         (lambda: b'[{"ph":"M","name":"gilmon_process","args":{"format":1}}]', "damaged"),
     ],
 )

@@ -6,7 +6,19 @@ import numpy as np
 
 from gilmon.intervals import contended_parts
 from gilmon.merging import write_recording
-from gilmon.model import Frame, NativeFrame, Process, ProcessFacts, Rank, Site, Spans, Thread
+from gilmon.model import (
+    Activities,
+    Frame,
+    Holds,
+    NativeFrame,
+    Process,
+    ProcessFacts,
+    Rank,
+    Site,
+    Steps,
+    Thread,
+    Waits,
+)
 from gilmon.traces.contents import Contents
 
 START = 1_800_000_000 * 10**9
@@ -27,22 +39,24 @@ def process(threads, duration, holds, waits, *, steps=(), activities=(), start=S
     def ns(milliseconds):
         return start + (np.array(milliseconds, float) * 1e6).astype(np.int64) // 8 * 8
 
-    def spans(rows, label=0):
+    def table(kind, rows, /, **columns):
         rows = list(rows)
         indexes = [names.index(row[0]) for row in rows]
-        table = Spans.of(indexes, ns([row[1] for row in rows]), ns([row[2] for row in rows]), label)
-        return replace(table, value=table.duration).by_start()
+        return kind.of(
+            indexes, ns([row[1] for row in rows]), ns([row[2] for row in rows]), **columns
+        )
 
     for *_, place in holds:
         if place is not None and place not in sites:
             sites.append(place)
-    labelled = spans(holds, [sites.index(row[3]) if row[3] else 0 for row in holds])
-    all_waits = spans(waits)
-    all_waits = replace(all_waits, end=all_waits.end - 8, value=all_waits.label)
-    blame, rows = contended_parts(labelled, all_waits)
-    step_spans = spans(
-        zip(names[:1] * len(steps), [0, *steps], steps, strict=False), np.arange(len(steps))
-    )
+    all_holds = table(Holds, holds, count=1)
+    all_holds = replace(all_holds, held=all_holds.duration)
+    all_waits = table(Waits, waits).by_start()
+    all_waits = replace(all_waits, end=all_waits.end - 8)
+    blame, rows = contended_parts(all_holds, all_waits)
+    site_of_hold = np.array([sites.index(row[3]) if row[3] else 0 for row in holds], np.int64)
+    step_rows = zip(names[:1] * len(steps), [0, *steps], steps, strict=False)
+    all_steps = table(Steps, step_rows, number=np.arange(len(steps)))
     end = int(ns(duration))
     facts = {
         "pid": threads[names[0]],
@@ -55,11 +69,11 @@ def process(threads, duration, holds, waits, *, steps=(), activities=(), start=S
         end,
         [Thread(tid, name, start, end) for name, tid in threads.items()],
         sites,
-        replace(labelled, label=np.ones(len(labelled), np.int64)),
+        all_holds.by_start(),
         all_waits,
-        replace(blame, label=labelled.label[rows]),
-        spans(activities, [row[3] for row in activities]),
-        replace(step_spans, end=step_spans.end - 8, value=np.zeros(len(steps), np.int64)),
+        replace(blame, site=site_of_hold[rows]).by_start(),
+        activities=table(Activities, activities, kind=[row[3] for row in activities]).by_start(),
+        steps=replace(all_steps, end=all_steps.end - 8),
     )
 
 

@@ -10,7 +10,7 @@ def headline(job: Job) -> str:
     if not job.victims:
         return "No thread took the GIL in this recording."
     victim = job.victims[0]
-    name = words.thread(victim.thread.name)
+    name = words.thread(words.victim(victim.thread))
     if job.is_distributed:
         name += f" of {words.ranks([victim.rank])}"
     if not job.is_contended:

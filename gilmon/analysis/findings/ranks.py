@@ -1,10 +1,10 @@
 """Findings from comparing the ranks: who was late, and who stopped."""
 
 import statistics
-from collections import Counter
 from collections.abc import Iterator
 
 from gilmon.analysis.findings import words
+from gilmon.analysis.job.breakdowns import lateness
 from gilmon.analysis.job.clocks import ClockFix
 from gilmon.analysis.job.results import Finding, Job
 from gilmon.analysis.summary import RankSummary
@@ -74,17 +74,13 @@ def stragglers(job: Job) -> Iterator[Finding]:
         return
     steady = [late for late in job.stragglers if late.step >= job.steps.first_steady]
     total_ns = job.estimates.step * len(steady)
-    late: Counter[tuple[int, str]] = Counter()
-    times: Counter[tuple[int, str]] = Counter()
-    for straggler in steady:
-        late[straggler.rank, straggler.cause] += straggler.late_ns
-        times[straggler.rank, straggler.cause] += 1
     others = len({rank.rank for rank in job.ranks if rank.rank is not None}) - 1
-    for (rank, cause), late_ns in late.most_common(3):
+    for late in lateness(steady)[:3]:
+        rank, cause, late_ns = late.worst.rank, late.worst.cause, late.late_ns
         if late_ns >= _STRAGGLER_SHARE * total_ns:
             yield Finding(
                 "straggler",
-                f"Rank {rank} came last in {times[rank, cause]:,} of "
+                f"Rank {rank} came last in {late.steps:,} of "
                 f"{words.counted(len(steady), 'step')}, by "
                 f"{words.duration(late_ns)} in all "
                 f"({words.percent(late_ns / total_ns)} of the job's time): {_CAUSE_WORDS[cause]}. "

@@ -138,8 +138,8 @@ def _starved(job: Job) -> Iterator[Finding]:
         worst = max(victims, key=lambda victim: victim.thread.run_queue_ns)
         rank = next(rank for rank in job.ranks if rank.rank == worst.rank)
         message = (
-            f"{worst.thread.name} spent {_queued_share([worst.thread])} of its time ready to run "
-            f"but without a core, which is not the GIL. The process may use "
+            f"{words.victim(worst.thread)} spent {_queued_share([worst.thread])} of its time "
+            f"ready to run but without a core, which is not the GIL. The process may use "
             f"{words.counted(len(rank.main.facts.cpus), 'CPU')}: give it more, or run fewer "
             "threads and workers."
         )

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Sequence
 
+from gilmon.analysis.summary import ThreadSummary
 from gilmon.model import Frame, Site, user_frame
 
 _NATIVE_FRAMES_SHOWN = 6
@@ -38,6 +39,10 @@ def ranks(numbers: Iterable[int | None], limit: int = 8) -> str:
 
 def thread(name: str) -> str:
     return "the pin-memory thread" if name.endswith("(_pin_memory_loop)") else name
+
+
+def victim(summary: ThreadSummary) -> str:
+    return summary.name + " with the other training threads" * summary.has_company
 
 
 def capitalized(sentence: str) -> str:

@@ -55,7 +55,7 @@ def compare(before: Job, after: Job) -> Comparison:
 
 def _units(job: Job, by_step: bool) -> float:
     if by_step:
-        return sum(len(rank.steps.number) for rank in job.ranks)
+        return job.steps_of_all_ranks
     return max(sum(r.main.end - r.main.start - r.main.own_work_ns for r in job.ranks), 1) / 1e9
 
 

@@ -5,13 +5,13 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from gilmon.analysis.summary import RankSummary, Steps, Syncs
+from gilmon.analysis.summary import RankSummary, StepFigures, Syncs
 
 _SLOWER = 10
 _FEWEST_STEPS = 5
 
 
-def _begins_with_start_up(steps: Steps) -> bool:
+def _begins_with_start_up(steps: StepFigures) -> bool:
     if len(steps.number) < _FEWEST_STEPS or steps.number[0] != 0:
         return False
     work = steps.duration[0] - steps.gil_wait[0]

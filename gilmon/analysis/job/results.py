@@ -1,6 +1,6 @@
 """The whole job's results, from its ranks' summaries."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -93,7 +93,6 @@ class Job:
     ops: list[OpCost]
     wait_sites: list[WaitSite]
     blocking: list[tuple[str, str, float]]
-    flame: list[tuple[str, float]]
     findings: list[Finding] = field(default_factory=list)
 
     @property
@@ -103,6 +102,10 @@ class Job:
     @property
     def is_distributed(self) -> bool:
         return len({rank.rank for rank in self.ranks}) > 1
+
+    @property
+    def steps_of_all_ranks(self) -> int:
+        return sum(len(rank.steps.number) for rank in self.ranks)
 
     @property
     def is_incomplete(self) -> bool:
@@ -148,7 +151,6 @@ def analyze(ranks: list[RankSummary]) -> Job:
         ops=_op_totals(ranks),
         wait_sites=_wait_site_totals(ranks),
         blocking=_blocking_totals(ranks),
-        flame=_flame_totals(ranks),
     )
 
 
@@ -245,10 +247,3 @@ def _blocking_totals(ranks: list[RankSummary]) -> list[tuple[str, str, float]]:
     for holder, waiter, caused in (row for rank in ranks for row in rank.blocking):
         totals[holder, waiter] += round(caused)
     return [(*pair, caused) for pair, caused in totals.most_common()]
-
-
-def _flame_totals(ranks: list[RankSummary]) -> list[tuple[str, float]]:
-    totals: dict[str, float] = defaultdict(float)
-    for path, caused in (row for rank in ranks for row in rank.flame):
-        totals[path] += caused
-    return sorted(totals.items())

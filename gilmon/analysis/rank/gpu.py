@@ -2,22 +2,22 @@
 
 import numpy as np
 
+from gilmon.analysis.rank.contention import Contention
 from gilmon.analysis.rank.steps import on_threads, unseen_by_torch
-from gilmon.analysis.rank.waiting import Ledger
 from gilmon.analysis.summary import GpuIdle
 from gilmon.intervals import FOREVER, Coverage, gaps, intersect, sum_by
-from gilmon.model import Ints, Mask, Rank, Spans
+from gilmon.model import DeviceCalls, Ints, Mask, Rank, Spans
 
 
-def gpu_idle(rank: Rank, ledger: Ledger, holder_of_piece: Ints) -> GpuIdle | None:
-    torch, process = rank.torch, ledger.process
+def gpu_idle(rank: Rank, contention: Contention, holder_of_piece: Ints) -> GpuIdle | None:
+    torch, process = rank.torch, contention.process
     kernels = torch.kernels[
         (torch.kernels.end > process.start) & (torch.kernels.start < process.end)
     ]
     if not len(kernels):
         return None
     launches = on_threads(rank, torch.launches)
-    launches = launches[np.argsort(launches.value, kind="stable")]
+    launches = launches[np.argsort(launches.correlation, kind="stable")]
     devices = list(dict.fromkeys(pid for pid, _ in torch.lanes))
     device = np.array([devices.index(pid) for pid, _ in torch.lanes])[kernels.thread]
 
@@ -28,7 +28,7 @@ def gpu_idle(rank: Rank, ledger: Ledger, holder_of_piece: Ints) -> GpuIdle | Non
         idle = gaps(work)[1:-1]
         # The GPU may have been busy all through a gap with kernels launched while nobody looked.
         # It can run behind, so that goes back to the launch of the kernel before the gap.
-        before = work.value[np.searchsorted(work.start, idle.end) - 1]
+        before = work.correlation[np.searchsorted(work.start, idle.end) - 1]
         rows, found = _launch_of(before, launches)
         since = np.where(found, np.append(launches.start, 0)[rows], idle.start)
         is_known = unseen.between(np.minimum(since, idle.start), idle.end) == 0
@@ -37,22 +37,22 @@ def gpu_idle(rank: Rank, ledger: Ledger, holder_of_piece: Ints) -> GpuIdle | Non
         idle_ns += int(idle.duration.sum())
         # Each gap ends with some kernel. Only waits before that kernel's launch can have delayed
         # it.
-        wanted = work.value[np.searchsorted(work.start, idle.end)]
+        wanted = work.correlation[np.searchsorted(work.start, idle.end)]
         rows, found = _launch_of(wanted, launches)
         idle, launch = idle[found], launches[rows[found]]
         delays = Spans.of(launch.thread, idle.start, np.minimum(idle.end, launch.start))
         delays = delays[delays.duration > 0]
         for thread in np.unique(delays.thread):
-            waits = ledger.waits[ledger.waits.thread == thread]
+            waits = contention.waits[contention.waits.thread == thread]
             stalls.append(intersect(waits, delays[delays.thread == thread])[0])
     stalled = Spans.join(stalls)
     blamed = holder_of_piece >= 0
-    by_holder = sum_by(holder_of_piece[blamed], ledger.caused_to(stalled)[blamed], 0)
+    by_holder = sum_by(holder_of_piece[blamed], contention.caused_to(stalled)[blamed], 0)
     ranked = [(int(h), float(by_holder[h])) for h in np.argsort(-by_holder) if by_holder[h] > 0]
     return GpuIdle(span_ns, idle_ns, int(stalled.duration.sum()), ranked)
 
 
-def _launch_of(correlations: Ints, launches: Spans) -> tuple[Ints, Mask]:
+def _launch_of(correlations: Ints, launches: DeviceCalls) -> tuple[Ints, Mask]:
     """Each one's row in `launches`, sorted by correlation id, and whether it has one."""
-    rows = np.searchsorted(launches.value, correlations)
-    return rows, np.append(launches.value, FOREVER)[rows] == correlations
+    rows = np.searchsorted(launches.correlation, correlations)
+    return rows, np.append(launches.correlation, FOREVER)[rows] == correlations

@@ -6,10 +6,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gilmon.analysis.rank.waiting import Ledger
-from gilmon.analysis.summary import Holder
-from gilmon.intervals import Coverage, group, hold_of, max_by, sum_by
-from gilmon.model import Floats, Ints, NativeFrame, Site, user_frame
+from gilmon.analysis.rank.contention import Contention
+from gilmon.analysis.summary import Flame, FlameFrame, Holder
+from gilmon.intervals import Coverage, Numbering, group, hold_of, max_by, sum_by
+from gilmon.model import (
+    Floats,
+    FoldedBlame,
+    Ints,
+    NativeFrame,
+    Site,
+    lasts_one_interval,
+    user_frame,
+)
 
 # Under one line of the user's, a library line with less of the wait is not a holder of its own.
 _MINOR_SHARE = 0.15
@@ -17,26 +25,33 @@ _MINOR_SHARE = 0.15
 _NATIVE_SHARE = 0.3
 _FLAME_PATHS = 150
 _BLOCKING_THREADS = 12
+_LONGEST = 1  # Its column among the figures.
 
 
 @dataclass
-class Blame:
+class Holders:
     holders: list[Holder]
     # For each piece of the process's blame, its holder, or -1 if it cost the victims nothing.
-    holder_of_piece: Ints
-    flame: list[tuple[str, float]]
+    of_piece: Ints
+    # The same for each row of the contention's folded blame.
+    of_folded: Ints
+    flame: Flame
 
 
-def find_holders(ledger: Ledger) -> Blame:
-    process, pieces = ledger.process, ledger.process.blame
-    first, pair_of_piece = group(pieces.thread, pieces.label)
-    pair_caused = sum_by(pair_of_piece, ledger.caused, len(first))
+def find_holders(contention: Contention) -> Holders:
+    process, pieces, folded = contention.process, contention.process.blame, contention.folded_blame
+    thread_of_row, site_of_row = (
+        np.append(pieces.thread, folded.holder),
+        np.append(pieces.site, folded.site),
+    )
+    row_caused = np.append(contention.caused, folded.caused * contention.victims[folded.thread])
+    first, pair_of_row = group(thread_of_row, site_of_row)
     pairs = [
         (process.threads[thread].name, process.sites[site], caused)
         for thread, site, caused in zip(
-            pieces.thread[first].tolist(),
-            pieces.label[first].tolist(),
-            pair_caused.tolist(),
+            thread_of_row[first].tolist(),
+            site_of_row[first].tolist(),
+            sum_by(pair_of_row, row_caused, len(first)).tolist(),
             strict=True,
         )
     ]
@@ -44,11 +59,16 @@ def find_holders(ledger: Ledger) -> Blame:
     holder_of_pair = np.full(len(pairs), -1)
     for index, rows in enumerate(members):
         holder_of_pair[rows] = index
-    holder_of_piece = np.where(ledger.caused > 0, holder_of_pair[pair_of_piece], -1)
+    of_piece, of_folded = np.split(
+        np.where(row_caused > 0, holder_of_pair[pair_of_row], -1), [len(pieces)]
+    )
 
-    figures = _figures(ledger, holder_of_piece, len(members))
+    whole = _figures(contention, of_piece, len(members))
+    brief = _folded_figures(folded[of_folded >= 0], of_folded[of_folded >= 0], len(members))
+    figures = whole + brief
+    figures[:, _LONGEST] = np.maximum(whole[:, _LONGEST], brief[:, _LONGEST])
     holders = []
-    for rows, (held, longest, holds, waits, prompt) in zip(members, figures, strict=True):
+    for rows, (held, longest, holds, waits, prompt) in zip(members, figures.tolist(), strict=True):
         weighted = [(pairs[row][1], pairs[row][2]) for row in rows]
         holders.append(
             Holder(
@@ -64,7 +84,7 @@ def find_holders(ledger: Ledger) -> Blame:
                 caused_by_gc_ns=sum(caused for site, caused in weighted if site.cause == "gc"),
             )
         )
-    return Blame(holders, holder_of_piece, _flame(pairs))
+    return Holders(holders, of_piece, of_folded, _flame(pairs))
 
 
 def _places(pairs: list[tuple[str, Site, float]]) -> list[list[int]]:
@@ -99,30 +119,41 @@ def _places(pairs: list[tuple[str, Site, float]]) -> list[list[int]]:
     return places
 
 
-def _figures(ledger: Ledger, holder_of_piece: Ints, count: int) -> list[list[float]]:
+def _figures(contention: Contention, holder_of_piece: Ints, count: int) -> Floats:
     """For each holder: time held, longest hold, holds, waits, and waits of one switch interval."""
-    process, blamed = ledger.process, holder_of_piece >= 0
+    process, blamed = contention.process, holder_of_piece >= 0
     hold = hold_of(process.holds, process.blame)
     # A hold is shared out by the sampled part of it, since nobody waited in the rest.
     sampled = sum_by(hold, process.blame.duration, len(process.holds))
     first, same = group(holder_of_piece[blamed], hold[blamed])
     holder, rows = holder_of_piece[blamed][first], hold[blamed][first]
     holds = process.holds[rows]
-    held = holds.value * sum_by(same, process.blame.duration[blamed], len(first)) / sampled[rows]
+    held = holds.held * sum_by(same, process.blame.duration[blamed], len(first)) / sampled[rows]
 
-    waits = ledger.victim_waits
-    intervals = waits.duration / max(process.facts.switch_interval_ns, 1)
-    prompt = waits[(intervals >= 0.95) & (intervals <= 1.3)]
+    waits = contention.victim_waits
+    prompt = waits[lasts_one_interval(waits, process.facts.switch_interval_ns)]
     columns: list[Floats] = [
         sum_by(holder, held, count),
-        max_by(holder, held / np.maximum(holds.label, 1), count),
-        sum_by(holder, holds.label, count),
+        max_by(holder, held / np.maximum(holds.count, 1), count),
+        sum_by(holder, holds.count, count),
     ]
     middles = (process.blame.start + process.blame.duration // 2)[blamed][first]
     for some in (waits, prompt):
         waiting = Coverage(some)
         columns.append(sum_by(holder, waiting.level[waiting.stretch(middles)], count))
-    return np.stack(columns, axis=1).tolist()  # type: ignore[no-any-return]
+    return np.stack(columns, axis=1)
+
+
+def _folded_figures(blame: FoldedBlame, holder: Ints, count: int) -> Floats:
+    """The same from folded waits. Several victims may have sat through the same holds, so those
+    of the victim that sat through the most are counted."""
+    first, same = group(holder, blame.thread)
+    held, holds = (
+        max_by(holder[first], sum_by(same, column, len(first)), count)
+        for column in (blame.caused, blame.holds)
+    )
+    waits, prompt = (sum_by(holder, c, count) for c in (blame.waits, blame.waits_of_one_interval))
+    return np.stack((held, max_by(holder, blame.longest, count), holds, waits, prompt), axis=1)
 
 
 def _heaviest(weighted: list[tuple[Site, float]], attribute: str) -> list[tuple[Site, float]]:
@@ -160,30 +191,37 @@ def _heaviest_path(paths: list[tuple[tuple[NativeFrame, ...], float]]) -> tuple[
         prefix += (best,)
 
 
-def _flame(named: list[tuple[str, Site, float]]) -> list[tuple[str, float]]:
-    paths: dict[str, float] = defaultdict(float)
+def _flame(named: list[tuple[str, Site, float]]) -> Flame:
+    frames: Numbering[FlameFrame] = Numbering()
+    paths: dict[tuple[int, ...], float] = defaultdict(float)
     ranked = sorted((pair for pair in named if pair[2] > 0), key=lambda pair: -pair[2])
     for position, (thread, site, caused) in enumerate(ranked):
-        # The first letter says what kind of frame it is: thread, user's, library's, native.
-        labels = [
-            f"{'L' if f.in_library else 'U'}{f.function} ({f.place})" for f in site.stack[::-1]
+        path = [
+            FlameFrame("library" if frame.in_library else "user", frame.function, frame.place)
+            for frame in site.stack[::-1]
         ]
-        labels += [f"N{frame.function}" for frame in site.native[::-1]]
+        path += [FlameFrame("native", frame.function) for frame in site.native[::-1]]
         if site.cause == "gc":
-            labels.append(f"Ngc, generation {site.generation}")
-        if position >= _FLAME_PATHS or not labels:
-            labels = ["Lother" if labels else "Lunknown"]
-        paths["\n".join(label.replace("\n", " ") for label in (f"T{thread}", *labels))] += caused
-    return list(paths.items())
+            path.append(FlameFrame("gc", str(site.generation)))
+        if position >= _FLAME_PATHS or not path:
+            path = [FlameFrame("other" if path else "unknown")]
+        paths[tuple(map(frames.number, (FlameFrame("thread", thread), *path)))] += caused
+    return Flame(frames.in_order(), [(list(path), caused) for path, caused in paths.items()])
 
 
-def who_blocks_whom(ledger: Ledger) -> list[tuple[str, str, float]]:
-    threads, waits = ledger.process.threads, ledger.waits[~ledger.hidden[ledger.waits.thread]]
+def who_blocks_whom(contention: Contention) -> list[tuple[str, str, float]]:
+    threads, blame = contention.process.threads, contention.process.blame
+    waits, folded, folded_blame = contention.waits, contention.folded_waits, contention.folded_blame
     waited = sum_by(waits.thread, waits.duration, len(threads))
+    waited = (waited + sum_by(folded.thread, folded.waited, len(threads))) * ~contention.hidden
     totals: Counter[tuple[str, str]] = Counter()
-    for waiter in np.argsort(-waited, kind="stable")[:_BLOCKING_THREADS].tolist():
-        caused = ledger.caused_to(waits[waits.thread == waiter])
-        by_holder = sum_by(ledger.process.blame.thread, caused, len(threads))
+    worst = np.argsort(-waited, kind="stable")[:_BLOCKING_THREADS]
+    for waiter in worst[waited[worst] > 0].tolist():
+        own = folded_blame[folded_blame.thread == waiter]
+        by_holder = sum_by(
+            blame.thread, contention.caused_to(waits[waits.thread == waiter]), len(threads)
+        )
+        by_holder += sum_by(own.holder, own.caused, len(threads))
         for holder in np.flatnonzero(by_holder).tolist():
             totals[threads[holder].name, threads[waiter].name] += round(by_holder[holder])
     return [(*pair, float(caused)) for pair, caused in totals.most_common(_BLOCKING_THREADS**2)]

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from gilmon.analysis.rank.contention import Contention
 from gilmon.analysis.rank.steps import on_threads
-from gilmon.analysis.rank.waiting import Ledger
 from gilmon.analysis.summary import OpCost, WaitSite
-from gilmon.intervals import Coverage, containing, group, run_starts, sum_by
-from gilmon.model import Ints, Rank, Spans
+from gilmon.intervals import Coverage, Numbering, containing, group, run_starts, sum_by
+from gilmon.model import Calls, Ints, Rank, Spans, Waits
 
 _KEPT = 40
 # torch's events and ours are on one clock to within this.
@@ -16,49 +16,49 @@ _CLOCK_SLACK_NS = 5_000
 _BACKWARD = "backward"
 
 
-def _outermost(ops: Spans) -> Spans:
+def _outermost(ops: Calls) -> Calls:
     # Breaking ties is slow, so it is left until the ops inside an earlier one are gone.
     order = np.argsort(ops.start, kind="stable")
     start, reach = ops.start[order], np.append(0, np.maximum.accumulate(ops.end[order]))
     ops = ops[order[start >= reach[np.searchsorted(start, start)]]]
-    ops = ops[np.lexsort((ops.label, -ops.end, ops.start))]
+    ops = ops[np.lexsort((ops.name, -ops.end, ops.start))]
     return ops[run_starts(ops.start)]
 
 
-def op_costs(rank: Rank, ledger: Ledger) -> tuple[list[OpCost], list[str]]:
+def op_costs(rank: Rank, contention: Contention) -> tuple[list[OpCost], list[str]]:
     """The costliest ops and regions, and for each of the victims' waits the op that it followed.
 
     torch releases the GIL around an op, so the wait to get it back lies just after the op's
     slice. A timer around the call sees both.
     """
-    torch, holds, waits = rank.torch, ledger.process.holds, ledger.victim_waits
+    torch, holds, waits = rank.torch, contention.process.holds, contention.victim_waits
     names = [*torch.names, _BACKWARD, ""]
     backward = len(torch.names)
     all_ops = on_threads(rank, torch.ops)
     regions = on_threads(rank, torch.regions[~torch.named(torch.regions, "ProfilerStep#")])
     followed = np.full(len(waits), -1)
     op_totals, region_totals = _Totals(names), _Totals(names)
-    for thread in np.flatnonzero(ledger.victims).tolist():
+    for thread in np.flatnonzero(contention.victims).tolist():
         ops, own_regions = all_ops[all_ops.thread == thread], regions[regions.thread == thread]
         if not len(ops) and not len(own_regions):
             continue
         ops, rows = _outermost(ops), np.flatnonzero(waits.thread == thread)
-        label = np.where(torch.named(ops, "autograd::engine::"), backward, ops.label)
+        name = np.where(torch.named(ops, "autograd::engine::"), backward, ops.name)
         within = containing(ops, waits.start[rows] + _CLOCK_SLACK_NS)
         op = np.where(within < 0, _op_before(ops, waits[rows], holds[holds.thread == thread]), -1)
-        followed[rows] = np.append(label, -1)[np.maximum(op, within)]
+        followed[rows] = np.append(name, -1)[np.maximum(op, within)]
         waiting = Coverage(waits[rows])
         inside = waiting.within(ops)
         after = sum_by(op[op >= 0], waits.duration[rows][op >= 0], len(ops))
         # The nodes of one backward pass are one call.
-        calls = (label != backward) | run_starts(label)
-        op_totals.add(label, calls, ops.duration - inside, inside + after)
+        calls = (name != backward) | run_starts(name)
+        op_totals.add(name, calls, ops.duration - inside, inside + after)
         inside = waiting.within(own_regions)
         region_totals.add(
-            own_regions.label, np.ones(len(inside)), own_regions.duration - inside, inside
+            own_regions.name, np.ones(len(inside)), own_regions.duration - inside, inside
         )
     costs = op_totals.costliest(False) + region_totals.costliest(True)
-    return costs, [names[label] for label in followed.tolist()]
+    return costs, [names[name] for name in followed.tolist()]
 
 
 def _op_before(ops: Spans, waits: Spans, holds: Spans) -> Ints:
@@ -72,8 +72,8 @@ class _Totals:
     def __init__(self, names: list[str]) -> None:
         self._names, self._sums = names, np.zeros((3, len(names)))
 
-    def add(self, label: Ints, *calls_work_and_wait: Any) -> None:
-        self._sums += [sum_by(label, column, len(self._names)) for column in calls_work_and_wait]
+    def add(self, name: Ints, *calls_work_and_wait: Any) -> None:
+        self._sums += [sum_by(name, column, len(self._names)) for column in calls_work_and_wait]
 
     def costliest(self, are_regions: bool) -> list[OpCost]:
         calls, work, wait = self._sums.astype(np.int64)
@@ -84,18 +84,24 @@ class _Totals:
         ]
 
 
-def wait_sites(ledger: Ledger, followed: list[str]) -> list[WaitSite]:
-    process, waits = ledger.process, ledger.victim_waits
-    op_names, op = np.unique(np.array(followed or [""] * len(waits), object), return_inverse=True)
-    first, same = group(waits.thread, waits.label, op)
-    is_first_piece = np.diff(waits.value, prepend=-1) != 0
-    counts = np.bincount(same[is_first_piece], minlength=len(first))
-    totals = sum_by(same, waits.duration, len(first))
+def wait_sites(contention: Contention, followed: list[str]) -> list[WaitSite]:
+    """Which op a folded wait followed is not known."""
+    process, whole = contention.process, contention.victim_waits
+    folded = contention.folded_waits[contention.victims[contention.folded_waits.thread]]
+    waits = Waits.join([whole, folded])
+    op_names = Numbering("")
+    op = np.zeros(len(waits), np.int64)
+    op[: len(followed)] = op_names.of(followed)
+    names = op_names.in_order()
+    first, same = group(waits.thread, waits.site, op)
+    is_first_piece = np.diff(whole.wait, prepend=-1) != 0
+    counts = sum_by(same, np.append(is_first_piece, folded.count), len(first))
+    totals = sum_by(same, np.append(whole.duration, folded.waited), len(first))
     sites: dict[object, WaitSite] = {}
     for index in np.argsort(-totals, kind="stable").tolist():
         row = first[index]
-        thread, site = process.threads[waits.thread[row]].name, process.sites[waits.label[row]]
-        blank = WaitSite(thread, site.stack, op_names[op[row]], 0, 0)
+        thread, site = process.threads[waits.thread[row]].name, process.sites[waits.site[row]]
+        blank = WaitSite(thread, site.stack, names[op[row]], 0, 0)
         entry = sites.setdefault((thread, site.frame, blank.after_op), blank)
         entry.waits += int(counts[index])
         entry.waited_ns += int(totals[index])

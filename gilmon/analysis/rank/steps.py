@@ -1,44 +1,45 @@
 """Finds a rank's steps and the threads that train."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from gilmon.activities import Activity
 from gilmon.intervals import gaps, group, union
-from gilmon.model import Ints, Mask, Rank, Spans
+from gilmon.model import Ints, Mask, Rank, S, Spans, Steps, is_autograd
 
 _STEP_PREFIX = "ProfilerStep#"
-AUTOGRAD_PREFIX = "pt_autograd"
 
 
-def on_threads(rank: Rank, spans: Spans) -> Spans:
+def on_threads(rank: Rank, spans: S) -> S:
     """torch's spans on the training process's threads, with `thread` indexing those threads."""
     if not rank.processes:
         return spans
     main = rank.processes[0]
     index = {(rank.torch_pid or main.facts.pid, t.tid): i for i, t in enumerate(main.threads)}
     threads: Ints = np.array([index.get(lane, -1) for lane in rank.torch.lanes], np.int64)  # type: ignore[arg-type]
-    spans = Spans(threads[spans.thread], spans.start, spans.end, spans.label, spans.value)
+    spans = replace(spans, thread=threads[spans.thread])
     return spans[(spans.thread >= 0) & (spans.end > main.start) & (spans.start < main.end)]
 
 
 def unseen_by_torch(rank: Rank) -> Spans:
     """When torch.profiler was muted, or between two of its windows."""
-    muted = [process.activities.labelled(Activity.MUTED) for process in rank.processes[:1]]
+    muted = [process.activities.of_kind(Activity.MUTED) for process in rank.processes[:1]]
     return union(Spans.join([*muted, gaps(rank.torch.windows)[1:-1]]))
 
 
-def find_steps(rank: Rank) -> Spans:
+def find_steps(rank: Rank) -> Steps:
     """The program's own marks, else torch's ProfilerStep#N, else the optimizer's steps."""
-    marked = rank.processes[0].steps if rank.processes else Spans.empty()
+    marked = rank.processes[0].steps if rank.processes else Steps.empty()
     if len(marked) and rank.processes[0].facts.explicit_steps:
         return marked
     torch = rank.torch
     scheduled = on_threads(rank, torch.regions[torch.named(torch.regions, _STEP_PREFIX)]).by_start()
     scheduled = scheduled[scheduled.end > _hand_over(rank, marked)]
-    digits = [torch.names[label].removeprefix(_STEP_PREFIX) for label in scheduled.label.tolist()]
+    digits = [torch.names[name].removeprefix(_STEP_PREFIX) for name in scheduled.name.tolist()]
     numbers = np.array([int(d) if d.isdecimal() and len(d) < 18 else -1 for d in digits], np.int64)
     if (numbers >= 0).any():
-        return Spans.of(scheduled.thread, scheduled.start, scheduled.end, numbers)[numbers >= 0]
+        return Steps.of(scheduled.thread, scheduled.start, scheduled.end, numbers)[numbers >= 0]
     return marked if len(marked) else _optimizer_steps(rank)
 
 
@@ -49,28 +50,27 @@ def _hand_over(rank: Rank, marked: Spans) -> int:
     """
     if not len(marked) or all(kind != "profiler" for kind, _ in rank.processes[0].facts.notices):
         return 0
-    own_work = rank.processes[0].activities.labelled(Activity.OWN_WORK)
+    own_work = rank.processes[0].activities.of_kind(Activity.OWN_WORK)
     return int(own_work.end[own_work.start < marked.end[-1]].max(initial=0))
 
 
-def _optimizer_steps(rank: Rank) -> Spans:
+def _optimizer_steps(rank: Rank) -> Steps:
     torch = rank.torch
     calls = on_threads(rank, torch.regions[torch.named(torch.regions, "Optimizer.step#")])
     if not len(calls):
-        return calls
-    _, optimizer = group(calls.label, calls.thread)
+        return Steps.empty()
+    _, optimizer = group(calls.name, calls.thread)
     calls = calls[optimizer == np.bincount(optimizer).argmax()]
     calls = calls[np.argsort(calls.end)]
     began = rank.processes[0].start if rank.processes else calls.start[0]
-    return Spans.of(
+    return Steps.of(
         calls.thread, np.append(began, calls.end[:-1]), calls.end, np.arange(len(calls))
     )
 
 
 def autograd_threads(rank: Rank) -> Mask:
-    """torch starts one for each device. They work while the caller of backward() sleeps."""
     names = [thread.kernel_name for thread in rank.processes[0].threads]
-    return np.array([name.startswith(AUTOGRAD_PREFIX) for name in names], bool)
+    return np.array([is_autograd(name) for name in names], bool)
 
 
 def training_threads(rank: Rank, steps: Spans) -> Mask:

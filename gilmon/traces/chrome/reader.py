@@ -1,22 +1,22 @@
 """Reads Chrome JSON a block at a time, so that memory does not grow with the file."""
 
+import codecs
+import contextlib
+import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from gilmon.errors import UnreadableError
 from gilmon.messages import progress
-from gilmon.traces.byte_stream import read_blocks
+from gilmon.traces.byte_stream import MAX_PIECE_BYTES, read_blocks
 from gilmon.traces.chrome.repair import decode_at, repaired
-from gilmon.traces.events import BASE_KEY, RANK_KEY, Batch, Event, decode_events
+from gilmon.traces.events import BASE_KEY, RANK_KEY, A, Event, Whole
 
-# For one event, and for what stands before or after the events. Real ones are thousands of
-# times smaller.
-MAX_PIECE_BYTES = 64 << 20
 _CUT_SEARCH_BYTES = 8 << 10
 _MAX_REPAIR_CHARS = 1 << 16
 _MAX_REPAIR_ATTEMPTS = 8
@@ -27,32 +27,85 @@ _EVENT_END = re.compile(r"\}(?=\s*(?:,\s*\{|\]))")
 _SEPARATOR = re.compile(r"[\s,]*")
 
 
+class _Event(Event, gc=False):
+    # Most are never looked at.
+    args: msgspec.Raw = msgspec.Raw(b"{}")
+
+
+_EVENTS = msgspec.json.Decoder(list[_Event], strict=False)
+_WHOLE_EVENTS = msgspec.json.Decoder(float_hook=float)
+
+
+class _Batch(NamedTuple):
+    """Successive events, and the same as valid JSON separated by commas."""
+
+    text: bytes
+    events: list[Event]
+
+
+def _decoded(text: bytes) -> _Batch:
+    """Raises msgspec.DecodeError unless `text` is JSON."""
+    array, events = b"".join((b"[", text, b"]")), list[Any]()
+    with contextlib.suppress(msgspec.ValidationError):
+        return _Batch(text, _EVENTS.decode(array))  # type: ignore[arg-type]
+    for raw in msgspec.json.decode(array, type=list[msgspec.Raw]):
+        with contextlib.suppress(msgspec.ValidationError):
+            events.append(msgspec.json.decode(raw, type=_Event, strict=False))
+    return _Batch(text, events)
+
+
+def _utf8_blocks(path: Path, advance: Callable[[int], None] = lambda size: None) -> Iterator[bytes]:
+    blocks = read_blocks(path, advance)
+    first = next(blocks, b"")
+    texts = codecs.iterdecode(
+        itertools.chain([first], blocks), json.detect_encoding(first), "replace"
+    )
+    return map(str.encode, texts)
+
+
 class JsonTrace:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.header: dict[str, Any] = {}
         self.truncated = False
         # Whether the text of the batches differs from the file's, and if not, where it lies.
-        self.mended = False
+        self._mended = False
         self._extent = (0, 0)
         self._consumed = 0
 
-    def batches(self) -> Iterator[Batch]:
-        with progress(f"Reading {self.path.name}", self.path.stat().st_size) as advance:
-            try:
-                yield from self._parse(read_blocks(self.path, advance))
-            except RecursionError:
-                raise UnreadableError(self.path, "it is nested too deeply to be a trace") from None
+    def batches(self) -> Iterator[list[Event]]:
+        return (batch.events for batch in self._batches())
 
-    def verbatim(self) -> Iterator[bytes]:
-        """The events' text again without parsing it, for a file read whole and not `mended`."""
+    def whole_events(self) -> Iterator[list[Whole]]:
+        for batch in self._batches():
+            events = _WHOLE_EVENTS.decode(b"[%b]" % batch.text)
+            yield [event for event in events if isinstance(event, dict)]
+
+    def arguments(self, events: list[Event], kind: type[A]) -> list[A]:
+        text = b"[%b]" % b",".join([event.args for event in events])
+        return msgspec.json.decode(text, type=list[kind], strict=False)  # type: ignore[valid-type]
+
+    def text(self) -> Iterator[bytes]:
+        """The events of a file that has been read, separated by commas, in any number of pieces."""
+        if self._mended:
+            for index, batch in enumerate(self._batches()):
+                yield b",\n" * bool(index) + batch.text
+            return
         start, end = self._extent
-        for block in read_blocks(self.path):
+        for block in _utf8_blocks(self.path):
             if start < len(block) and end > 0:
                 yield block[max(start, 0) : end]
             start, end = start - len(block), end - len(block)
 
-    def _parse(self, blocks: Iterator[bytes]) -> Iterator[Batch]:
+    def _batches(self) -> Iterator[_Batch]:
+        self._consumed = 0
+        with progress(f"Reading {self.path.name}", self.path.stat().st_size) as advance:
+            try:
+                yield from self._parse(_utf8_blocks(self.path, advance))
+            except RecursionError:
+                raise UnreadableError(self.path, "it is nested too deeply to be a trace") from None
+
+    def _parse(self, blocks: Iterator[bytes]) -> Iterator[_Batch]:
         buffer, in_object = self._read_head(blocks)
         first = self._consumed
         needed, at_end, closed = 0, False, False
@@ -74,7 +127,7 @@ class JsonTrace:
             needed = 0 if batch.text else min(2 * len(buffer), MAX_PIECE_BYTES)
         self._extent = first, self._consumed
         self.truncated = not closed
-        self.mended |= not closed
+        self._mended |= not closed
         if closed and in_object:
             for block in blocks:
                 buffer += block
@@ -114,7 +167,7 @@ class JsonTrace:
         self._consumed += count
 
     def _add_keys(self, data: bytes | bytearray) -> None:
-        text = data.decode(errors="replace").strip()
+        text = data.decode().strip()
         keys, _ = decode_at(text, 0) or (None, 0)
         if keys is None and len(text) < _MAX_REPAIR_CHARS:
             keys = repaired(text)
@@ -124,24 +177,22 @@ class JsonTrace:
         keys.pop("", None)
         self.header |= keys
 
-    def _take_sound_events(self, buffer: bytearray) -> Batch | None:
+    def _take_sound_events(self, buffer: bytearray) -> _Batch | None:
         """The fast way: cut between two events. A cut anywhere else does not parse."""
         cuts = list(_BETWEEN_EVENTS.finditer(buffer, max(len(buffer) - _CUT_SEARCH_BYTES, 0)))
         if not cuts:
             return None
-        text = buffer[: cuts[-1].start() + 1]
+        text = bytes(memoryview(buffer)[: cuts[-1].start() + 1])
         try:
-            if not text.isascii():
-                text.decode()  # The decoder does not check the strings that it skips.
-            events = decode_events(text, Event)
-        except (msgspec.DecodeError, UnicodeDecodeError):
+            batch = _decoded(text)
+        except msgspec.DecodeError:
             return None
         self._drop(buffer, cuts[-1].end() - 1)
-        return Batch(text, events)
+        return batch
 
-    def _take_events_one_by_one(self, buffer: bytearray, at_end: bool) -> tuple[Batch, bool]:
+    def _take_events_one_by_one(self, buffer: bytearray, at_end: bool) -> tuple[_Batch, bool]:
         """For the last block and for invalid JSON. Also says whether the array has ended."""
-        text = buffer.decode(errors="surrogateescape")
+        text = buffer.decode()
         pieces, position, closed = [], 0, False
         while (position := _skip_separator(text, position)) < len(text):
             if closed := text[position] == "]":
@@ -155,24 +206,24 @@ class JsonTrace:
             if not at_end and _skip_separator(text, end) == len(text):
                 break  # Its comma has not come yet.
             pieces.append(piece)
-            self.mended |= text.count(",", end, _skip_separator(text, end)) > 1
+            self._mended |= text.count(",", end, _skip_separator(text, end)) > 1
             position = end
-        consumed = text[:position].encode(errors="surrogateescape")
+        consumed = text[:position].encode()
         joined = b",".join(pieces)
-        self.mended |= closed and consumed.rstrip().endswith(b",")
+        self._mended |= closed and consumed.rstrip().endswith(b",")
         self._drop(buffer, len(consumed))
         try:
-            return Batch(joined, decode_events(joined, Event)), closed
+            return _decoded(joined), closed
         except msgspec.DecodeError as error:
             raise UnreadableError(self.path, f"its JSON is damaged ({error})") from None
 
     def _event_at(self, text: str, start: int, at_end: bool) -> tuple[bytes, int] | None:
         """The event as valid JSON, and where it ends. None if more of the file is needed."""
         if decoded := decode_at(text, start):
-            piece = text[start : decoded[1]].encode(errors="surrogateescape")
+            piece = text[start : decoded[1]].encode()
             try:
                 msgspec.json.decode(piece)
-            except (msgspec.DecodeError, UnicodeDecodeError):
+            except msgspec.DecodeError:
                 return self._mend(decoded[0]), decoded[1]
             return piece, decoded[1]
         ends = _EVENT_END.finditer(text, start, start + _MAX_REPAIR_CHARS)
@@ -185,7 +236,7 @@ class JsonTrace:
         return None
 
     def _mend(self, event: dict[str, Any]) -> bytes:
-        self.mended = True
+        self._mended = True
         text = json.dumps(event, ensure_ascii=False)
         return re.sub("[\ud800-\udfff]", "\ufffd", text).encode()
 

@@ -1,64 +1,134 @@
-"""Writes Chrome JSON, plain or gzipped."""
+"""Writes Chrome JSON, plain or gzipped, in one pass."""
 
 import contextlib
 import gzip
+import io
 import json
-import shutil
 from collections.abc import Iterable, Iterator
+from itertools import chain, repeat
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-from gilmon.messages import progress
-from gilmon.traces import stored_summary
-from gilmon.traces.byte_stream import BLOCK_BYTES
+import msgspec
+import numpy as np
+
+from gilmon.model import Ints
+from gilmon.traces import events, stored_summary
+from gilmon.traces.chrome.reader import JsonTrace
+from gilmon.traces.combine import Part
+from gilmon.traces.drawing import Arrows, Metadata, Slices, WaiterCounts
+
+# This far from the base, a double resolves only whole microseconds reliably.
+_COARSE_NS = 2**43 * 1000
+_ENCODER = msgspec.json.Encoder()
+
+
+class _Slice(msgspec.Struct, gc=False, omit_defaults=True, tag_field="ph", tag="X"):
+    cat: str
+    pid: int
+    tid: int
+    ts: float
+    dur: float
+    name: str
+    args: dict[str, Any]
+    rest_ns: list[int] | None = None
 
 
 def write_json(
-    path: Path, header: dict[str, Any], parts: Iterable[Iterable[bytes | bytearray]], summary: bytes
+    path: Path, name: str, header: dict[str, Any], parts: Iterable[Part], summary: bytes
 ) -> None:
-    """Each of `parts` is some whole events, separated by commas, in any number of pieces."""
-    with path.open("wb") as file:
-        file.write(stored_summary.opening(summary, 0) if summary else b"{")
-        for key, value in header.items():
-            file.write(f"{json.dumps(key)}: {json.dumps(value)},\n".encode())
-        file.write(b'"traceEvents": [')
-        separator = b"\n"
-        for part in parts:
-            begun = False
-            for piece in part:
-                if not begun and piece.strip():
-                    file.write(separator)
-                    begun, separator = True, b",\n"
-                file.write(piece)
-        file.write(b"\n]}\n")
-        if summary:
-            size = file.tell()
-            file.seek(0)
-            file.write(stored_summary.opening(summary, size))
+    """`name` is the one that the file will have."""
+    with contextlib.ExitStack() as stack:
+        file: io.BufferedIOBase = stack.enter_context(path.open("wb"))
+        if name.endswith(".gz"):
+            file = stack.enter_context(gzip.GzipFile("", "wb", compresslevel=2, fileobj=file))
+        file.writelines(stored_summary.enclosing(_members(header, parts), summary, name))
 
 
-def add_summary(path: Path, summary: bytes) -> None:
-    """To a file that `write_json` wrote with none."""
-    with _rewriting(path) as (source, target):
-        source.seek(len(b"{"))
-        size = len(stored_summary.opening(summary, 0)) + path.stat().st_size - source.tell()
-        target.write(stored_summary.opening(summary, size))
-        shutil.copyfileobj(source, target, BLOCK_BYTES)
+def _members(header: dict[str, Any], parts: Iterable[Part]) -> Iterator[bytes]:
+    """The text between the file's braces."""
+    for key, value in header.items():
+        yield f"{json.dumps(key)}: {json.dumps(value)},\n".encode()
+    yield b'"traceEvents": ['
+    separator, base_ns = b"\n", events.base_time(header)
+    for part in parts:
+        begun = False
+        for piece in _text(part, base_ns):
+            if not begun and piece.strip():
+                yield separator
+                begun, separator = True, b",\n"
+            yield piece
+    yield b"\n]"
 
 
-def compress(path: Path) -> None:
-    with (
-        _rewriting(path) as (source, raw),
-        gzip.GzipFile("", "wb", compresslevel=2, fileobj=raw) as target,
-        progress("Compressing", path.stat().st_size) as advance,
-    ):
-        while block := source.read(BLOCK_BYTES):
-            advance(target.write(block))
+def _text(part: Part, base_ns: int) -> Iterable[bytes]:
+    if isinstance(part, JsonTrace):
+        return part.text()
+    lines = _ENCODER.encode_lines(part if isinstance(part, list) else _events(part, base_ns))
+    # Perfetto 52 takes any quote after a backslash for an escaped one, so a source line that is
+    # continued with a backslash would make it refuse the whole file.
+    return [lines[:-1].replace(b"\n", b",\n").replace(rb"\\", rb"\u005c")]
 
 
-@contextlib.contextmanager
-def _rewriting(path: Path) -> Iterator[tuple[BinaryIO, BinaryIO]]:
-    rewritten = path.with_suffix(".new")
-    with path.open("rb") as source, rewritten.open("wb") as target:
-        yield source, target
-    rewritten.replace(path)
+def _events(drawn: Slices | Arrows | WaiterCounts | Metadata, base_ns: int) -> Iterable[object]:
+    pid = drawn.pid
+    if isinstance(drawn, Slices):
+        start, end = drawn.spans.start - base_ns, drawn.spans.end - base_ns
+        rests: Iterable[list[int] | None] = repeat(None)
+        durations = (end - start) / 1000
+        if _is_coarse(start):
+            rests = np.stack((start % 1000, end % 1000), axis=1).tolist()
+            durations = end // 1000 - start // 1000
+        columns = drawn.spans.thread.tolist(), _stamps(start), durations.tolist()
+        return map(
+            _Slice,
+            repeat(drawn.category),
+            repeat(drawn.pid),
+            *columns,
+            drawn.names,
+            drawn.args,
+            rests,
+        )
+    if isinstance(drawn, Arrows):
+        common = {"cat": events.HANDOFF, "name": "GIL", "pid": pid}
+        ends = (
+            (
+                {**phase, **common, "id": number, "tid": row, "ts": ts}
+                for number, row, ts in zip(
+                    drawn.ids, rows.tolist(), _stamps(times - base_ns), strict=True
+                )
+            )
+            for phase, rows, times in (
+                ({"ph": "s"}, drawn.from_row, drawn.leaves),
+                ({"ph": "f", "bp": "e"}, drawn.to_row, drawn.arrives),
+            )
+        )
+        return chain.from_iterable(zip(*map(list, ends), strict=True))
+    if isinstance(drawn, WaiterCounts):
+        common = {"ph": "C", "cat": events.WAITERS, "name": "GIL", "pid": pid, "tid": 0}
+        counts = zip(_stamps(drawn.times - base_ns), drawn.counts.tolist(), strict=True)
+        return ({**common, "ts": ts, "args": {"waiters": count}} for ts, count in counts)
+    event: events.Whole = {
+        "ph": "M",
+        "name": drawn.name,
+        "pid": pid,
+        "tid": drawn.row,
+        "ts": 0,
+        "args": drawn.args,
+    }
+    if drawn.time is not None:
+        time = np.array([drawn.time - base_ns])
+        event["ts"] = _stamps(time)[0]
+        event |= {"rest_ns": [int(time[0] % 1000), 0]} if _is_coarse(time) else {}
+    return [event]
+
+
+def _is_coarse(nanoseconds: Ints) -> bool:
+    return bool(abs(nanoseconds).max(initial=0) >= _COARSE_NS)
+
+
+def _stamps(nanoseconds: Ints) -> list[float]:
+    stamps: list[float] = (
+        nanoseconds // 1000 if _is_coarse(nanoseconds) else nanoseconds / 1000
+    ).tolist()
+    return stamps

@@ -1,4 +1,4 @@
-"""Reads a trace in Perfetto's own format, as pftrace_writer.py writes it, as Chrome events."""
+"""Reads a trace in Perfetto's own format, as writer.py writes it."""
 
 import json
 from collections import defaultdict
@@ -13,8 +13,7 @@ from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace, TrackEvent
 from gilmon.errors import UnreadableError, pass_on_interruption
 from gilmon.messages import progress
 from gilmon.traces import events
-from gilmon.traces.byte_stream import read_blocks
-from gilmon.traces.chrome.reader import MAX_PIECE_BYTES
+from gilmon.traces.byte_stream import MAX_PIECE_BYTES, read_blocks
 from gilmon.traces.perfetto.tracks import lane_of
 from gilmon.traces.perfetto.writer import HEADER_EVENT, METADATA
 
@@ -47,7 +46,14 @@ class PerfettoTrace:
         self.header: dict[str, Any] = {}
         self.truncated = False
 
-    def batches(self) -> Iterator[events.Batch]:
+    def batches(self) -> Iterator[list[events.Event]]:
+        return (msgspec.convert(batch, list[events.Event]) for batch in self.whole_events())
+
+    def arguments(self, some: list[events.Event], /, kind: type[events.A]) -> list[events.A]:
+        args = [event.args or {} for event in some]
+        return msgspec.convert(args, list[kind], strict=False)  # type: ignore[valid-type]
+
+    def whole_events(self) -> Iterator[list[events.Whole]]:
         translator, pending = _Translator(), b""
         with progress(f"Reading {self.path.name}", self.path.stat().st_size) as advance:
             try:
@@ -57,8 +63,7 @@ class PerfettoTrace:
                     packets, pending = Trace.FromString(pending[:end]).packet, pending[end:]
                     if len(pending) > MAX_PIECE_BYTES:
                         raise DecodeError
-                    text = msgspec.json.encode(list(translator.translate(packets)))[1:-1]
-                    yield events.Batch(text, events.decode_events(text, events.Event))
+                    yield list(translator.translate(packets))
             except (DecodeError, ValueError, RecursionError) as error:
                 pass_on_interruption(error)
                 raise UnreadableError(self.path, "it is not a trace, or is damaged") from None

@@ -24,6 +24,10 @@ def _uuid(pid: int, tid: int, layer: int = 0) -> int:
     return (layer << _PID_BITS | pid) << _TID_BITS | tid
 
 
+def process_of(uuid: int) -> int:
+    return _uuid(lane_of(uuid)[0], 0)
+
+
 class Tracks:
     def __init__(self) -> None:
         self._pids: dict[Any, int] = {}

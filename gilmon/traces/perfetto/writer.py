@@ -1,22 +1,26 @@
-"""Writes Chrome trace events in Perfetto's own format."""
+"""Writes a trace in Perfetto's own format."""
 
 import bisect
+import contextlib
 import json
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import TrackEvent
 from perfetto.trace_builder.proto_builder import TraceProtoBuilder
 
+from gilmon.intervals import Numbering
 from gilmon.messages import progress
 from gilmon.traces import events
-from gilmon.traces.columns import Numbering
-from gilmon.traces.perfetto.tracks import MAX_LAYERS, Tracks
+from gilmon.traces.chrome.reader import JsonTrace
+from gilmon.traces.combine import Part
+from gilmon.traces.drawing import Args, Arrows, Metadata, Slices, WaiterCounts
+from gilmon.traces.perfetto.tracks import MAX_LAYERS, Tracks, process_of
 from gilmon.traces.torch_reader import DEVICE_CATEGORIES
 
 # The category of the instants that carry what Chrome JSON keeps in metadata events and its header.
@@ -29,29 +33,32 @@ class _Event(events.Event, gc=False):
     bp: str = ""
 
 
+class _Label(NamedTuple):
+    category: str | None
+    name: str
+    args: Args
+
+
 @dataclass(slots=True)
 class _Slice:
     start: int
     end: int
-    event: events.Event
+    label: _Label
     flows: tuple[int, ...] = ()
 
 
 @dataclass
 class _Row:
     slices: list[_Slice] = field(default_factory=list)
-    begun: list[tuple[int, events.Event]] = field(default_factory=list)
+    begun: list[tuple[int, _Label]] = field(default_factory=list)
     # (time, whether it belongs to the next slice rather than the enclosing one, flow id)
     flow_ends: list[tuple[int, bool, int]] = field(default_factory=list)
 
 
-def write_pftrace(
-    path: Path, header: dict[str, Any], parts: Iterable[Iterable[bytes | bytearray]]
-) -> None:
+def write_pftrace(path: Path, header: dict[str, Any], parts: Iterable[Part]) -> None:
     writer = _Writer(events.base_time(header))
     for part in parts:
-        for event in events.decode_events(b"".join(part), _Event):
-            writer.add(event)
+        writer.add(part)
     with path.open("wb") as file:
         file.writelines(writer.serialize(header))
 
@@ -62,7 +69,7 @@ class _Writer:
         self._tracks = Tracks()
         self._rows: dict[int, _Row] = defaultdict(_Row)
         self._flow_ids: Numbering[tuple[str | None, int | str]] = Numbering()
-        self._instants: list[tuple[int, int, events.Event]] = []
+        self._instants: list[tuple[int, int, _Label]] = []
         self._counts: list[tuple[int, int, float]] = []
         self._builder = TraceProtoBuilder()
 
@@ -70,31 +77,58 @@ class _Writer:
         whole = math.floor(microseconds) if abs(microseconds) < events.LATEST_US else 0
         return whole * 1000 + round(min(max(microseconds - whole, 0), 1) * 1000)
 
-    def add(self, event: _Event) -> None:
+    def add(self, part: Part) -> None:
+        tracks = self._tracks
+        if isinstance(part, JsonTrace):
+            for batch in part.whole_events():
+                self.add(batch)
+        elif isinstance(part, list):
+            for whole in part:
+                with contextlib.suppress(msgspec.ValidationError):
+                    self._add_foreign(msgspec.convert(whole, _Event, strict=False))
+        elif isinstance(part, Slices):
+            columns = (column.tolist() for column in vars(part.spans).values())
+            for row, start, end, name, args in zip(*columns, part.names, part.args, strict=True):
+                piece = _Slice(max(start, 0), max(end, 0), _Label(part.category, name, args))
+                self._rows[tracks.row(part.pid, row)].slices.append(piece)
+        elif isinstance(part, Arrows):
+            flows = [self._flow_ids.number((events.HANDOFF, number)) + 1 for number in part.ids]
+            for rows, times in ((part.from_row, part.leaves), (part.to_row, part.arrives)):
+                for row, time, flow in zip(rows.tolist(), times.tolist(), flows, strict=True):
+                    self._rows[tracks.row(part.pid, row)].flow_ends.append((time, False, flow))
+        elif isinstance(part, WaiterCounts):
+            uuid = tracks.use(tracks.counter(part.pid, "GIL waiters"))
+            counts = zip(part.times.tolist(), part.counts.tolist(), strict=True)
+            self._counts += ((max(time, 0), uuid, count) for time, count in counts)
+        else:
+            self._add_metadata(part)
+
+    def _add_foreign(self, event: _Event) -> None:
         rest, _ = event.rest_ns or (0, 0)
         time, tracks = max(self._base_ns + self._time(event.ts) + rest, 0), self._tracks
+        label = _Label(event.cat, event.name, event.args if isinstance(event.args, dict) else {})
         if event.ph == "M":
-            self._add_metadata(time, event)
+            self._add_metadata(Metadata(event.pid, event.tid, event.name, label.args, time))
         elif event.ph == "C":
-            for key, value in _arguments(event).items():
+            for key, value in label.args.items():
                 if isinstance(value, int | float) and abs(value) < 1e300:
                     uuid = tracks.use(tracks.counter(event.pid, f"{event.name} {key}"))
                     self._counts.append((time, uuid, value))
         elif event.ph in ("X", "B", "E", "s", "t", "f"):
-            self._add_to_row(time, event)
+            self._add_to_row(time, event, label)
         else:
-            self._instants.append((time, tracks.use(tracks.row(event.pid, event.tid)), event))
+            self._instants.append((time, tracks.use(tracks.row(event.pid, event.tid)), label))
 
-    def _add_to_row(self, time: int, event: _Event) -> None:
+    def _add_to_row(self, time: int, event: _Event, label: _Label) -> None:
         row = self._rows[self._tracks.row(event.pid, event.tid)]
         if event.ph == "X":
             at_start, at_end = event.rest_ns or (0, 0)
             duration = max(self._time(event.dur) + at_end - at_start, 0)
-            row.slices.append(_Slice(time, time + duration, event))
+            row.slices.append(_Slice(time, time + duration, label))
             if event.cat in DEVICE_CATEGORIES:
                 self._tracks.device_pids.add(self._tracks.pid(event.pid))
         elif event.ph == "B":
-            row.begun.append((time, event))
+            row.begun.append((time, label))
         elif event.ph == "E":
             if row.begun:
                 start, begin = row.begun.pop()
@@ -103,17 +137,16 @@ class _Writer:
             flow = self._flow_ids.number((event.cat, event.id)) + 1
             row.flow_ends.append((time, event.ph == "f" and event.bp != "e", flow))
 
-    def _add_metadata(self, time: int, event: _Event) -> None:
+    def _add_metadata(self, metadata: Metadata) -> None:
         tracks = self._tracks
-        if event.name in (events.PROCESS_EVENT, events.RANK_EVENT):
-            self._instants.append(
-                (time, tracks.process(event.pid), _carrier(event.name, event.args))
-            )
-        elif isinstance(name := _arguments(event).get("name"), str):
-            if event.name == "process_name":
-                tracks.name(tracks.process(event.pid), name)
-            elif event.name == "thread_name":
-                tracks.name(tracks.row(event.pid, event.tid), name)
+        if metadata.name in (events.PROCESS_EVENT, events.RANK_EVENT):
+            carrier, time = _carrier(metadata.name, metadata.args), max(metadata.time or 0, 0)
+            self._instants.append((time, tracks.process(metadata.pid), carrier))
+        elif isinstance(name := metadata.args.get("name"), str):
+            if metadata.name == "process_name":
+                tracks.name(tracks.process(metadata.pid), name)
+            elif metadata.name == "thread_name":
+                tracks.name(tracks.row(metadata.pid, metadata.row), name)
 
     def serialize(self, header: dict[str, Any]) -> Iterator[bytes]:
         placed = {uuid: self._lay_out(uuid, row) for uuid, row in self._rows.items() if row.slices}
@@ -121,14 +154,13 @@ class _Writer:
             self._builder.add_packet().track_descriptor.CopyFrom(descriptor)
         # Events that have no time of their own must not stretch the timeline back to the base.
         first = min((self._rows[uuid].slices[0].start for uuid in placed), default=0)
-        for time, uuid, event in self._instants:
-            timeless = event.name == events.RANK_EVENT
+        for time, uuid, label in self._instants:
+            timeless = label.name == events.RANK_EVENT
             self._describe(
-                self._packet(first if timeless else time, uuid, TrackEvent.TYPE_INSTANT), event
+                self._packet(first if timeless else time, uuid, TrackEvent.TYPE_INSTANT), label
             )
         if placed:
-            uuid = self._tracks.process(self._rows[next(iter(placed))].slices[0].event.pid)
-            carrier = _carrier(HEADER_EVENT, json.dumps(header).encode())
+            uuid, carrier = process_of(next(iter(placed))), _carrier(HEADER_EVENT, header)
             self._describe(self._packet(first, uuid, TrackEvent.TYPE_INSTANT), carrier)
         for time, uuid, value in self._counts:
             self._packet(time, uuid, TrackEvent.TYPE_COUNTER).double_counter_value = value
@@ -140,7 +172,7 @@ class _Writer:
                     else:
                         packet = self._packet(time, uuid, TrackEvent.TYPE_SLICE_BEGIN)
                         packet.flow_ids.extend(begun.flows)
-                        self._describe(packet, begun.event)
+                        self._describe(packet, begun.label)
                     if count % _PACKETS_PER_WRITE == 0:
                         yield self._builder.serialize()
                         self._builder = TraceProtoBuilder()
@@ -178,11 +210,11 @@ class _Writer:
         return event
 
     @staticmethod
-    def _describe(packet: Any, event: events.Event) -> None:
-        packet.name = event.name
-        if event.cat:
-            packet.categories.append(event.cat)
-        for key, value in _arguments(event).items():
+    def _describe(packet: Any, label: _Label) -> None:
+        packet.name = label.name
+        if label.category:
+            packet.categories.append(label.category)
+        for key, value in label.args.items():
             if isinstance(value, bool):
                 packet.debug_annotations.add(name=key, bool_value=value)
             elif isinstance(value, int) and abs(value) < 2**63:
@@ -207,10 +239,5 @@ def _attach_flows(row: _Row, parents: list[int]) -> None:
             row.slices[index].flows += (flow,)
 
 
-def _carrier(name: str, payload: bytes | msgspec.Raw) -> events.Event:
-    args = msgspec.json.encode({"json": bytes(payload).decode()})
-    return events.Event("i", METADATA, name, args=msgspec.Raw(args))
-
-
-def _arguments(event: events.Event) -> dict[str, Any]:
-    return next(iter(events.as_dicts(bytes(event.args))), {})
+def _carrier(name: str, content: dict[str, Any]) -> _Label:
+    return _Label(METADATA, name, {"json": json.dumps(content)})

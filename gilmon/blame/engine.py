@@ -1,0 +1,258 @@
+"""Turns a spool into holds, waits and blame, a batch at a time.
+
+Between batches it keeps what is still open, and tables that it folds to stay within a budget. So
+it serves a spool of any length, and one that is still being written.
+"""
+
+import copy
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from gilmon.activities import COLLECTIONS, Activity
+from gilmon.blame import folding
+from gilmon.blame.attribution import Attribution, Evidence, condensed, with_stacks
+from gilmon.blame.calls import CallLog, CallTree
+from gilmon.blame.causes import Clues
+from gilmon.blame.folding import Coarseness, Landmarks, Tables
+from gilmon.blame.marks import Marked
+from gilmon.blame.pairing import Pairing
+from gilmon.blame.stacks import Stacks
+from gilmon.blame.threads import Threads
+from gilmon.intervals import Numbering, contended_parts, edges, hold_of, union
+from gilmon.model import (
+    GRID_NS,
+    Activities,
+    Calls,
+    Holds,
+    Ints,
+    Process,
+    ProcessFacts,
+    Site,
+    Spans,
+    Waits,
+    does_own_work,
+    is_autograd,
+)
+from gilmon.spool import layout, notes
+from gilmon.spool.reader import Batch, Samples, Spool
+
+# With more holds than this, those in which nobody waited are folded.
+HOLD_BUDGET = 200_000
+# With more slices than this, all but the longest are folded, until half as many are left.
+SLICE_BUDGET = 400_000
+# So many of the longest waits, and of the longest contended holds, always stay whole.
+ALWAYS_WHOLE = 100
+# At first a folded slice spans about this fraction of the recording. It widens as fewer stay whole.
+_BUCKETS = 20_000
+_WHOLE_PER_BUCKET = 50
+
+
+class Engine:
+    def __init__(
+        self, spool: Spool, facts: ProcessFacts, start: int, op_ends: dict[int, Ints]
+    ) -> None:
+        """It leaves out what came before `start`. `op_ends` is as in `Landmarks`."""
+        self._spool, self._facts, self._start, self._op_ends = spool, facts, start, op_ends
+        self._pairing, self._marked, self._call_log = Pairing(start), Marked(start), CallLog(start)
+        self._clues = Clues()
+        self._attribution = Attribution(self._clues)
+        # Evidence about holds and waits that have not ended.
+        self._samples, self._activities = Samples.empty(), Activities.empty()
+        self._innermost = Calls.empty()
+        self._until = 0
+
+        self._tables: list[Tables] = []
+        self._own_work: list[Spans] = []
+        self._hold_count = self._size = 0
+        self._size_limit, self._whole = SLICE_BUDGET, _BUCKETS * _WHOLE_PER_BUCKET
+        self._coarseness: Coarseness | None = None
+        spool.skip_events_before(start)
+
+    def advance(self, until: int, on_read: Callable[[int], None] = lambda size: None) -> None:
+        """Takes in the spool up to this time, by which all its records must have been written."""
+        for batch, size in self._spool.batches(until):
+            self._add(batch)
+            on_read(size)
+
+    def _add(self, batch: Batch) -> None:
+        self._samples = Samples.join([self._samples, batch.samples])
+        self._activities = Activities.join([self._activities, self._marked.add(batch.marks)])
+        self._innermost = Calls.join([self._innermost, self._call_log.add(batch.marks)])
+        holds, waits = self._pairing.add(batch.events)
+        open_hold, open_waits = self._pairing.still_open(batch.until + GRID_NS)
+        complete_from, self._until = self._until, batch.until
+        self._hold_count += len(holds)
+        if self._coarseness is None and self._hold_count > HOLD_BUDGET:
+            self._refold(Coarseness(), Spans.join([waits, open_waits]))
+        self._settle(holds, waits, open_waits, complete_from)
+        if self._size > self._size_limit:
+            self._coarsen(open_waits)
+
+        unsettled, _ = contended_parts(open_hold, open_waits)
+        since = int(unsettled.start.min(initial=batch.until))
+        since_wait = self._samples.time + 4 * GRID_NS >= open_waits.start.min(initial=batch.until)
+        is_waiter = self._samples.kind == layout.WAITER
+        is_of_open_wait = is_waiter & since_wait & np.isin(self._samples.tid, open_waits.thread)
+        self._samples = self._samples[
+            np.where(is_waiter, is_of_open_wait, self._samples.time >= since)
+        ]
+        self._innermost = self._innermost[self._innermost.end > since]
+        # The profiler's own work also cuts a hold or a wait that is open and uncontended.
+        oldest = int(Spans.join([open_hold, open_waits]).start.min(initial=batch.until))
+        needed_from = np.where(self._activities.kind == Activity.OWN_WORK, oldest, since)
+        self._activities = self._activities[self._activities.end > needed_from]
+
+    def _settle(self, holds: Holds, waits: Waits, open_waits: Spans, complete_from: int) -> None:
+        """Blames these holds, which follow those before, and adds them and the waits."""
+        activities = Activities.join([self._activities, self._marked.still_open(self._until)])
+        helpers = self._spool.notes.threads_named(does_own_work)
+        own_work = union(
+            Spans.join(
+                [activities.of_kind(Activity.OWN_WORK), holds[np.isin(holds.thread, helpers)]]
+            )
+        )
+        self._own_work.append(own_work)
+        all_waits = Spans.join([waits, open_waits])
+        is_waiter = self._samples.kind == layout.WAITER
+        samples, boundaries = self._samples[~is_waiter], edges(all_waits, own_work)
+        exact = {
+            "call": Evidence(*vars(self._innermost).values()),
+            "fork": self._forks(),
+            "generation": Evidence(*vars(activities.of_kind(*COLLECTIONS)).values()),
+        }
+        if self._coarseness is not None:
+            self._coarseness = self._widened(self._coarseness)
+            # A hold that has evidence of its own is not joined, so that folding changes no blame.
+            cuts = np.concatenate((boundaries, samples.time, edges(*exact.values())))
+            holds = folding.with_runs_joined(holds, all_waits, cuts, self._coarseness)
+        parts, _ = contended_parts(holds, all_waits)
+        blame = self._attribution.blame(parts, samples, exact, boundaries)
+        tables = Tables(holds, with_stacks(waits, self._samples[is_waiter]), blame)
+        if self._coarseness is not None:
+            landmarks = self._landmarks(own_work, open_waits, complete_from)
+            tables = folding.fold(tables, self._coarseness, landmarks)
+        self._tables.append(tables)
+        self._size += tables.size
+
+    def _notes(self, kind: type[notes.N]) -> list[notes.N]:
+        return self._spool.notes.of(kind)
+
+    def _forks(self) -> Evidence:
+        forks, clock = self._notes(notes.Fork), self._spool.clock
+        began, ended = clock.times([f.began for f in forks]), clock.times([f.ended for f in forks])
+        return Evidence.of([fork.tid for fork in forks], began, ended, np.arange(len(forks)))
+
+    def _landmarks(self, own_work: Spans, open_waits: Spans, complete_from: int) -> Landmarks:
+        moments = self._marked.training_moments(complete_from)
+        return Landmarks(
+            own_work,
+            open_waits,
+            complete_from,
+            edges(moments),
+            [*self._marked.trainers, *self._spool.notes.threads_named(is_autograd)],
+            self._op_ends,
+            self._facts.switch_interval_ns,
+        )
+
+    def _widened(self, how: Coarseness) -> Coarseness:
+        """Buckets double, so that each new one is made of whole old ones."""
+        buckets = max(self._whole // _WHOLE_PER_BUCKET, 1)
+        wanted = 1 << max((self._until - self._start) // buckets, 0).bit_length()
+        return replace(how, bucket_ns=max(how.bucket_ns, wanted))
+
+    def _refold(self, how: Coarseness, open_waits: Spans) -> None:
+        self._coarseness = self._widened(how)
+        self._own_work = [union(Spans.join(self._own_work))]
+        landmarks = self._landmarks(self._own_work[0], open_waits, 0)
+        self._tables = [folding.fold(Tables.join(self._tables), self._coarseness, landmarks)]
+        self._size = self._tables[0].size
+
+    def _coarsen(self, open_waits: Spans) -> None:
+        self._refold(self._coarseness or Coarseness(), open_waits)
+        target, shrinks = SLICE_BUDGET // 2, True
+        while self._size > target and shrinks and self._coarseness is not None:
+            (tables,), how, before = self._tables, self._coarseness, self._size
+            holds = tables.holds[np.unique(hold_of(tables.holds, tables.blame))]
+            lengths = holds.held[holds.count == 1], tables.waits.duration
+            present = min(self._whole, max(map(len, lengths)))
+            self._whole = max(present * target // (2 * before), ALWAYS_WHOLE)
+            hold_ns, wait_ns = (_shortest_of_the_longest(some, self._whole) for some in lengths)
+            how = Coarseness(max(how.hold_ns, hold_ns), max(how.wait_ns, wait_ns), how.bucket_ns)
+            self._refold(how, open_waits)
+            # What is left then stands for steps, torch's ops or pairs of threads.
+            shrinks = self._size < 0.9 * before
+        self._size_limit = max(SLICE_BUDGET, 2 * self._size)
+
+    def process(self) -> Process:
+        """All so far, as if whatever is open ended now. The engine can go on afterwards."""
+        end, spool = self._until, self._spool
+        ending = copy.copy(self)
+        ending._tables, ending._own_work = list(self._tables), list(self._own_work)
+        ending._clues = self._clues.copy()
+        ending._attribution = self._attribution.copy(ending._clues)
+        ending._settle(*self._pairing.still_open(end), Spans.empty(), end)
+        tables = Tables.join(ending._tables)
+
+        stacks = Stacks(spool)
+        tree = CallTree(spool.notes, stacks)
+        sites = Numbering(Site())
+
+        def resolved(numbers: Ints, site_of: Callable[[int], Site]) -> Ints:
+            used, which = np.unique(numbers, return_inverse=True)
+            return sites.of(map(site_of, used.tolist()))[which]
+
+        def waiting_at(stack: int) -> Site:
+            return Site(stacks.python(stack))
+
+        def blamed_by(clue: int) -> Site:
+            return ending._clues.site(clue, stacks, tree, self._notes(notes.Fork))
+
+        holds, waits, blame, folded_waits, folded_blame = vars(tables).values()
+        waits = replace(waits, site=resolved(waits.site, waiting_at))
+        folded_waits = replace(folded_waits, site=resolved(folded_waits.site, waiting_at))
+        blame = replace(blame, site=resolved(blame.site, blamed_by))
+        folded_blame = replace(folded_blame, site=resolved(folded_blame.site, blamed_by))
+        blame = condensed(blame, hold_of(holds, blame), edges(waits, *ending._own_work))
+        folded_waits, folded_blame = folding.totals(folded_waits), folding.totals(folded_blame)
+
+        steps, explicit_steps = self._marked.steps(spool.clock.start, end)
+        activity = Spans.join([holds, waits, folded_waits])
+        threads = Threads(spool, np.append(activity.thread, steps.thread), self._start, end)
+        threads.fit_lives(threads.indexed(activity))
+        holders = threads.index(folded_blame.holder, folded_blame.start)
+        calls, call_names = tree.named(self._call_log.longest_calls())
+        self._facts.explicit_steps = explicit_steps
+        return Process(
+            self._facts,
+            self._start,
+            end,
+            threads.threads,
+            sites.in_order(),
+            threads.indexed(holds).by_start(),
+            threads.indexed(waits).by_start(),
+            threads.indexed(blame).by_start(),
+            threads.indexed(folded_waits).by_start(),
+            threads.indexed(replace(folded_blame, holder=holders)).by_start(),
+            threads.indexed(
+                Activities.join([self._marked.activities(end), self._muted()]).by_start()
+            ),
+            threads.indexed(steps),
+            threads.indexed(calls[calls.end <= end]),
+            call_names,
+        )
+
+    def _muted(self) -> Activities:
+        muted, clock = self._notes(notes.Muted), self._spool.clock
+        began, ended = (
+            np.clip(clock.times(ticks), self._start, self._until)
+            for ticks in ([note.began for note in muted], [note.ended for note in muted])
+        )
+        spans = Activities.of([note.tid for note in muted], began, ended, Activity.MUTED)
+        return spans[spans.duration > 0]
+
+
+def _shortest_of_the_longest(lengths: Ints, count: int) -> int:
+    """Zero if there are no more than `count`. Of equals, all go."""
+    return int(np.partition(lengths, -count - 1)[-count - 1]) + 1 if len(lengths) > count else 0

@@ -1,0 +1,271 @@
+"""Replaces brief holds and waits by their totals, so that a trace has a bounded size.
+
+Tables that have been folded can be folded again, more coarsely. Here `thread` columns are the
+kernel's ids.
+"""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import TypeVar
+
+import numpy as np
+
+from gilmon.blame.attribution import condensed
+from gilmon.intervals import (
+    FOREVER,
+    containing,
+    contended_parts,
+    edges,
+    expand,
+    group,
+    hold_of,
+    max_by,
+    rounded,
+    run_starts,
+    sum_by,
+    union,
+)
+from gilmon.model import (
+    Blame,
+    FoldedBlame,
+    FoldedWaits,
+    Holds,
+    Ints,
+    Mask,
+    Spans,
+    Waits,
+    lasts_one_interval,
+)
+
+# A longer hold is not joined to its neighbours until it has been blamed.
+_BRIEF_HOLD_NS = 100_000
+# With many waiters, the pairs of a wait and a hold far outnumber both.
+_PAIRS_AT_ONCE = 1 << 18
+# torch's events and ours are on one clock to within this.
+_CLOCK_SLACK_NS = 5_000
+F = TypeVar("F", FoldedWaits, FoldedBlame)
+
+
+@dataclass(frozen=True)
+class Tables:
+    """As in a `Process`, and in order of start but for the last two."""
+
+    holds: Holds = field(default_factory=Holds.empty)
+    waits: Waits = field(default_factory=Waits.empty)
+    blame: Blame = field(default_factory=Blame.empty)
+    folded_waits: FoldedWaits = field(default_factory=FoldedWaits.empty)
+    folded_blame: FoldedBlame = field(default_factory=FoldedBlame.empty)
+
+    @classmethod
+    def join(cls, parts: Sequence["Tables"]) -> "Tables":
+        """Of successive batches, in which only a wait can begin before the previous one ends."""
+        columns = zip(*(vars(part).values() for part in (cls(), *parts)), strict=True)
+        joined = cls(*(type(tables[0]).join(tables) for tables in columns))
+        return replace(joined, waits=joined.waits.by_start())
+
+    @property
+    def size(self) -> int:
+        """In slices. A row of blame takes a fraction of a slice's bytes."""
+        slices = len(self.holds) + len(self.waits) + len(self.folded_waits)
+        return slices + (len(self.blame) + len(self.folded_blame)) // 4
+
+
+@dataclass(frozen=True)
+class Coarseness:
+    """Contended holds and waits of at least these lengths stay whole. Folded rows begin afresh at
+    each multiple of `bucket_ns`."""
+
+    hold_ns: int = 0
+    wait_ns: int = 0
+    bucket_ns: int = 1 << 20
+
+
+@dataclass(frozen=True)
+class Landmarks:
+    """What the analysis needs to find in its place among the folded rows."""
+
+    # It leaves this time out, so no row may lie partly in it. Disjoint and in order.
+    own_work: Spans
+    # The waits that have not ended, and those whose holds are not all in the tables.
+    open_waits: Spans
+    complete_from: int
+    # The edges of steps and their phases, at which the waits of the `trainers` begin new rows.
+    moments: Ints
+    trainers: list[int]
+    # By thread, when torch's ops ended. The wait after an op stays whole, to be charged to it.
+    op_ends: dict[int, Ints]
+    switch_interval_ns: int
+
+
+def with_runs_joined(holds: Holds, waits: Spans, cuts: Ints, how: Coarseness) -> Holds:
+    """The cheap first step, before any blame: successive brief holds of one thread become one row
+    as long as none of the `cuts` lies among them."""
+    whole = holds.held >= _BRIEF_HOLD_NS
+    if how.hold_ns < _BRIEF_HOLD_NS:
+        candidates = np.flatnonzero(holds.held >= how.hold_ns)
+        whole[candidates[contended_parts(holds[candidates], waits)[1]]] = True
+    opens = _period_starts(holds, whole, cuts, how) | run_starts(holds.thread)
+    first = np.flatnonzero(opens)
+    if len(first) == len(holds):
+        return holds
+    last = np.append(first[1:], len(holds)) - 1
+    held = np.diff(np.cumsum(holds.held)[last], prepend=0)
+    return Holds(holds.thread[first], holds.start[first], holds.end[last], held, last - first + 1)
+
+
+def _period_starts(holds: Holds, whole: Mask, cuts: Ints, how: Coarseness) -> Mask:
+    """The first hold of each period in which holds may be folded. A hold that stays `whole`, or
+    in which there is a cut, has a period to itself."""
+    opens = np.append(run_starts(holds.start // how.bucket_ns) | whole, True)
+    opens[1:] |= whole
+    following = np.searchsorted(holds.start, cuts)
+    opens[following] = True
+    opens[following[np.append(0, holds.end)[following] > cuts] - 1] = True
+    return opens[:-1]
+
+
+def fold(tables: Tables, how: Coarseness, landmarks: Landmarks) -> Tables:
+    return _with_holds_folded(_with_waits_folded(tables, how, landmarks), how, landmarks)
+
+
+def _with_holds_folded(tables: Tables, how: Coarseness, landmarks: Landmarks) -> Tables:
+    holds, blame = tables.holds, tables.blame
+    if not len(holds):
+        return tables
+    waits = Spans.join([tables.waits, landmarks.open_waits])
+    cuts = edges(waits, landmarks.own_work)
+    long = np.flatnonzero((holds.held >= how.hold_ns) & (holds.count == 1))
+    in_long = containing(holds[long], blame.start)
+    whole = np.zeros(len(holds), bool)
+    whole[long[in_long[in_long >= 0]]] = True
+
+    first, same = group(np.cumsum(_period_starts(holds, whole, cuts, how)), holds.thread)
+    folded = Holds(
+        holds.thread[first],
+        holds.start[first],
+        max_by(same, holds.end, len(first)),
+        *(rounded(sum_by(same, column, len(first))) for column in (holds.held, holds.count)),
+    )
+    # Folded waits have their own blame, so a piece is needed only for a whole wait or hold.
+    is_needed = np.zeros(len(folded), bool)
+    is_needed[contended_parts(folded, waits)[1]] = is_needed[same[whole]] = True
+    order = np.flatnonzero(is_needed)
+    needed = folded[order[np.argsort(folded.start[order], kind="stable")]]
+    blame = blame[containing(union(needed), blame.start) >= 0]
+    hold = hold_of(needed, blame)
+    blame = condensed(blame[hold >= 0], hold[hold >= 0], cuts)
+    return replace(tables, holds=folded.by_start(), blame=blame.by_start())
+
+
+def _with_waits_folded(tables: Tables, how: Coarseness, landmarks: Landmarks) -> Tables:
+    if not how.wait_ns:
+        return tables
+    waits, own_edges = tables.waits, edges(landmarks.own_work)
+    is_brief = (waits.duration < how.wait_ns) & (waits.start > landmarks.complete_from)
+    is_brief &= np.searchsorted(own_edges, waits.start, "right") >= np.searchsorted(
+        own_edges, waits.end
+    )
+    for tid in landmarks.op_ends.keys() & set(
+        waits.thread[run_starts(waits.thread)].tolist() if landmarks.op_ends else ()
+    ):
+        own = np.flatnonzero(waits.thread == tid)
+        ops = np.searchsorted(landmarks.op_ends[tid], waits.start[own] + _CLOCK_SLACK_NS, "right")
+        is_brief[own[np.diff(ops, prepend=0) > 0]] = False
+    brief = waits[is_brief]
+
+    # Each thread's time is cut into stretches, and each stretch gets the totals of its waits.
+    old_waits, old_blame = tables.folded_waits, tables.folded_blame
+    spans = Spans.join([brief, old_waits, old_blame])
+    phase = np.zeros(len(spans), np.int64)
+    trains = np.isin(spans.thread, landmarks.trainers)
+    phase[trains] = np.searchsorted(landmarks.moments, spans.start[trains])
+    period = spans.start // how.bucket_ns + np.searchsorted(own_edges, spans.start, "right") + phase
+    first, stretch = group(period, spans.thread)
+    start = FOREVER - max_by(stretch, FOREVER - spans.start, len(first))
+    stretches = Spans(spans.thread[first], start, max_by(stretch, spans.end, len(first)))
+    of_brief, of_waits, of_blame = np.split(stretch, np.cumsum([len(brief), len(old_waits)]))
+
+    prompt = lasts_one_interval(brief, landmarks.switch_interval_ns)
+    caused, kept = _blame_for(brief, of_brief, prompt, tables)
+    duration = brief.duration
+    new = FoldedWaits.of(of_brief, 0, 0, brief.site, 1, duration, duration, kept, prompt)
+    folded_waits = _totals([new, replace(old_waits, thread=of_waits)])
+    folded_blame = _totals([*caused, replace(old_blame, thread=of_blame)])
+    return replace(
+        tables,
+        waits=waits[~is_brief],
+        folded_waits=replace(folded_waits, **vars(stretches[folded_waits.thread])),
+        folded_blame=replace(folded_blame, **vars(stretches[folded_blame.thread])),
+    )
+
+
+def _blame_for(
+    waits: Waits, stretch: Ints, prompt: Mask, tables: Tables
+) -> tuple[list[FoldedBlame], Ints]:
+    """Who held the GIL during these waits, with each wait's stretch for `thread`. Also how long it
+    was held during each."""
+    blame, kept = tables.blame, np.zeros(len(waits), np.int64)
+    if not len(waits) or not len(blame):
+        return [], kept
+    holds = tables.holds[_holds_of_pieces(tables)]
+    count = np.maximum(rounded(holds.count * (blame.held / np.maximum(holds.held, 1))), 1)
+    culprit_rows, culprit = group(blame.thread, blame.site)
+    # Only a piece of a whole hold can begin before a wait and end in it.
+    first = np.searchsorted(blame.start, waits.start)
+    first -= np.append(0, blame.end)[first] > waits.start
+    counts = np.searchsorted(blame.start, waits.end) - first
+    bounds = np.flatnonzero(run_starts(np.cumsum(counts) // _PAIRS_AT_ONCE)).tolist()
+    totals: list[FoldedBlame] = []
+    for low, high in itertools.pairwise([*bounds, len(waits)]):
+        wait, piece = expand(first[low:high], counts[low:high])
+        since = waits.start[low:high][wait]
+        caused = blame.held[piece] - np.maximum(since - blame.start[piece], 0)
+        kept[low:high] = sum_by(wait, caused, high - low)
+        rows, same = group(stretch[low:high][wait], culprit[piece])
+        is_new = run_starts(wait, same)
+        sums = (caused, count[piece], is_new, is_new & prompt[low:high][wait])
+        total, sat_through, waited, promptly = (sum_by(same, c, len(rows)) for c in sums)
+        by = culprit_rows[culprit[piece[rows]]]
+        totals.append(
+            FoldedBlame.of(
+                thread=stretch[low:high][wait[rows]],
+                holder=blame.thread[by],
+                site=blame.site[by],
+                caused=total,
+                holds=sat_through,
+                longest=max_by(same, caused // count[piece], len(rows)),
+                waits=waited,
+                waits_of_one_interval=promptly,
+            )
+        )
+        if sum(map(len, totals[1:])) > max(len(totals[0]), _PAIRS_AT_ONCE):
+            totals = [_totals(totals)]
+    return totals, kept
+
+
+def _holds_of_pieces(tables: Tables) -> Ints:
+    """Unless holds of several threads have been folded together, it is the one that began last."""
+    holds, blame = tables.holds, tables.blame
+    if (holds.end[:-1] <= holds.start[1:]).all():
+        return np.searchsorted(holds.start, blame.start, "right") - 1
+    return hold_of(holds, blame)
+
+
+def _totals(parts: Sequence[F]) -> F:
+    return totals(type(parts[0]).join(parts))
+
+
+def totals(table: F) -> F:
+    """One row for those that differ only in their figures."""
+    keys = {"thread", "start", "end", "site", "holder"}
+    names = [column.name for column in fields(table)]
+    first, same = group(*(vars(table)[name] for name in names if name in keys - {"end"}))
+    figures = {
+        name: max_by(same, column, len(first))
+        if name.startswith("longest")
+        else rounded(sum_by(same, column, len(first)))
+        for name, column in vars(table).items()
+        if name not in keys
+    }
+    return replace(table[first], **figures)
