@@ -56,7 +56,8 @@ def test_it_follows_the_colour_scheme(browser, page_file):
         page = browser.new_page(color_scheme=scheme)
         page.goto(page_file.as_uri())
         brightness[scheme] = page.evaluate(
-            "['backgroundColor', 'color'].map(name => +getComputedStyle(document.body)[name].match(/\\d+/)[0])"
+            "['backgroundColor', 'color']"
+            ".map(name => +getComputedStyle(document.body)[name].match(/\\d+/)[0])"
         )
         page.close()
     assert brightness["light"][0] > 200 > 60 > brightness["light"][1]

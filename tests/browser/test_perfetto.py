@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from support import made_up, public_traces
 from support.browser import Perfetto
-from support.sandbox import ROOT
+from support.sandbox import PROGRAMS, ROOT
 
 FORMATS = ["trace.json", "trace.json.gz", "trace.pftrace"]
 COUNTS = "select category, count(*) from slice where dur >= 0 and category not null group by 1"
@@ -18,18 +18,7 @@ COUNTS = "select category, count(*) from slice where dur >= 0 and category not n
 
 @pytest.fixture(scope="module")
 def traced(module_box):
-    module_box.run("""
-        import gc, torch
-        model = torch.nn.Linear(64, 64)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        loader = torch.utils.data.DataLoader(torch.ones(80, 64), batch_size=4, num_workers=1)
-        with gilmon.trace(calls=True) as t, beside(lambda: holding.usleep(8000), "it's \\"odd\\"", 0.004):
-            for batch in loader:
-                model(batch).sum().backward()
-                optimizer.step()
-                gc.collect(0)
-                t.step()
-    """)
+    module_box.python(PROGRAMS / "perfetto/busy_program.py")
     for name in FORMATS[1:]:
         module_box.gilmon("merge", "trace.json", "-o", name)
     return module_box
@@ -50,8 +39,10 @@ def test_every_slice_arrow_and_count_is_there(traced, ui, name):
     assert ui.value("select max(depth) from slice where category = 'gil'") == 0
 
     arrows = ui.rows("""
-        select a.category, a.name like 'GIL held: %', b.name like 'GIL held%', a.ts < b.ts, a.track_id != b.track_id, count(*)
-        from flow join slice a on a.id = slice_out join slice b on b.id = slice_in group by 1, 2, 3, 4, 5""")
+        select a.category, a.name like 'GIL held: %', b.name like 'GIL held%',
+            a.ts < b.ts, a.track_id != b.track_id, count(*)
+        from flow join slice a on a.id = slice_out join slice b on b.id = slice_in
+        group by 1, 2, 3, 4, 5""")
     written = Counter(event["cat"] for event in events if event["ph"] == "s")
     assert [row for row in arrows if row[0] == "gil"] == [
         ("gil", 1, 1, 1, 1, written["gil_handoff"])
@@ -59,24 +50,24 @@ def test_every_slice_arrow_and_count_is_there(traced, ui, name):
     assert sum(row[-1] for row in arrows if row[0] == "cpu_op") == written["fwdbwd"] > 0
     assert (
         ui.value(
-            "select max(value) from counter join counter_track t on t.id = track_id where t.name = 'GIL waiters'"
+            "select max(value) from counter join counter_track t on t.id = track_id "
+            "where t.name = 'GIL waiters'"
         )
         >= 1
     )
     longest = (
         "select extract_arg(arg_set_id, '{}.stack') from slice where name like '%usleep%' limit 1"
     )
-    assert "<lambda> (program.py:" in ui.value(
+    assert "<lambda> (busy_program.py:" in ui.value(
         longest.format("debug" if "pftrace" in name else "args")
     )
 
 
 def test_in_perfettos_format_each_gil_track_is_under_its_thread(traced, ui):
-    rows = ui.open(
-        traced / "trace.pftrace"
-    ).rows("""
+    rows = ui.open(traced / "trace.pftrace").rows("""
         select distinct thread.name, track.name, thread.tid = extract_arg(arg_set_id, 'debug.tid')
-        from slice join thread_track track on track.id = track_id join thread using (utid) where category = 'gil'""")
+        from slice join thread_track track on track.id = track_id join thread using (utid)
+        where category = 'gil'""")
     assert ('it\'s "odd"', 'it\'s "odd" GIL', 1) in rows
     assert all(row[1:] == (f"{row[0]} GIL", 1) for row in rows)
     assert traced.report("trace.pftrace") == traced.report("trace.json")

@@ -56,15 +56,7 @@ def test_rank_is_by_wait_caused_not_by_time_held(box):
 
 
 def test_a_slow_fork_handler_is_not_the_fork(box):
-    box.run("""
-        os.register_at_fork(before=lambda: holding.usleep(80_000))  # CULPRIT
-        def fork():
-            if os.fork() == 0:
-                os._exit(0)
-            os.wait()
-        with gilmon.trace(profiler=None):
-            stall(fork, 4)
-    """)
+    box.python(PROGRAMS / "blame/slow_fork_handler.py")
     assert reports.share(box.report("trace.json", "--victim", "victim")) >= 0.8
 
 
@@ -103,47 +95,23 @@ def test_the_run_queue_is_not_the_gil(box):
 
 @pytest.mark.emulated
 def test_lines_are_right_in_generators_coroutines_and_odd_files(box):
-    box.run("""
-        import asyncio
-        def generator():
-            yield holding.usleep(
-                30_000)
-        async def coroutine():
-            await asyncio.sleep(0)
-            holding.usleep(20_000)
-        padding = "\\n" * 700
-        exec(compile(f"def größe():{padding} holding.usleep(10_000)", "<模块 😀>", "exec"))
-        with gilmon.trace(profiler=None):
-            stall(lambda: (list(generator()), asyncio.run(coroutine()), größe()), 5)
-    """)
+    box.python(PROGRAMS / "blame/odd_frames.py")
     holders = box.report("trace.json", "--victim", "victim")["holders"]
     places = {(h["stack"][0]["function"], h["stack"][0]["line"]) for h in holders[:3]}
-    assert places == {("generator", 5), ("coroutine", 9), ("größe", 701)}
+    assert places == {("generator", 9), ("coroutine", 14), ("größe", 701)}
     assert "<模块 😀>" in {holder["stack"][0]["file"] for holder in holders[:3]}
 
 
 @pytest.mark.emulated
 def test_a_deep_recursion_keeps_both_its_ends(box):
-    box.run("""
-        def dive(depth):
-            return dive(depth - 1) if depth else holding.usleep(30_000)
-        with gilmon.trace(profiler=None):
-            stall(lambda: dive(900), 3)
-    """)
+    box.python(PROGRAMS / "blame/deep_recursion.py")
     stack = box.report("trace.json", "--victim", "victim")["holders"][0]["stack"]
     assert (stack[0]["function"], stack[-1]["function"]) == ("dive", "_bootstrap")
 
 
 @pytest.mark.per_version
 def test_code_that_is_freed_and_made_again_is_never_mistaken(box):
-    box.run("""
-        def act(count=[0]):
-            count[0] += 1
-            source = "\\n" * count[0] + "holding.usleep(8000)"
-            exec(compile(source, f"<made {count[0]}>", "exec"))
-        with gilmon.trace(profiler=None):
-            stall(act, 40)
-    """)
+    box.python(PROGRAMS / "blame/recycled_code.py")
     holders = box.report("trace.json", "--victim", "victim")["holders"]
     made = {(f["file"], f["line"]) for h in holders for f in h["stack"][:1] if "<made" in f["file"]}
     assert made == {(f"<made {number}>", number + 1) for number in range(1, 41)}

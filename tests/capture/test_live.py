@@ -6,22 +6,12 @@ import json
 
 import pytest
 from support import reports
+from support.sandbox import PROGRAMS
 
 
 @pytest.mark.emulated
 def test_a_listener_gets_each_event_in_order(box):
-    result = box.run("""
-        events, began = [], time.time_ns()
-        gilmon.listen(lambda *event: events.append(event))
-        stall(lambda: holding.usleep(20_000), 5)
-        getpid = ctypes.CDLL(None).getpid
-        for _ in range(1000):
-            getpid()
-        gilmon.listen(None)
-        count = len(events)
-        time.sleep(0.1)
-        say([events, count, threading.get_native_id(), began, time.time_ns()])
-    """)
+    result = box.python(PROGRAMS / "live/listener_order.py")
     events, count, main, began, ended = result.json
     assert len(events) == count
     times = [time_ns for _, _, time_ns in events]
@@ -36,23 +26,12 @@ def test_a_listener_gets_each_event_in_order(box):
 
 
 def test_events_come_while_the_program_runs(box):
-    result = box.run("""
-        arrived = threading.Event()
-        gilmon.listen(lambda *event: arrived.set())
-        say(arrived.wait(30))
-    """)
+    result = box.python(PROGRAMS / "live/listener_while_running.py")
     assert result.json is True
 
 
 def test_a_raising_listener_stays_and_is_mentioned_once(box):
-    result = box.run("""
-        calls = []
-        gilmon.listen(lambda *event: calls.append(1) or 1 / 0)
-        for _ in range(50):
-            time.sleep(0.001)
-        gilmon.listen(None)
-        say(len(calls))
-    """)
+    result = box.python(PROGRAMS / "live/raising_listener.py")
     assert result.json >= 100
     assert len(result.notices) == 1
     assert "ZeroDivisionError" in result.err
@@ -60,51 +39,25 @@ def test_a_raising_listener_stays_and_is_mentioned_once(box):
 
 @pytest.mark.per_version
 def test_a_slow_listener_holds_up_neither_the_program_nor_its_exit(box):
-    box.run(
-        """
-        gilmon.listen(lambda *event: time.sleep(1000))
-        for _ in range(200):
-            time.sleep(0.001)
-        """,
+    box.python(
+        PROGRAMS / "live/slow_listener.py",
         timeout=60,
     )
 
 
 def test_a_listener_may_remove_itself(box):
-    result = box.run("""
-        calls = []
-        gilmon.listen(lambda *event: (calls.append(1), gilmon.listen(None)))
-        for _ in range(50):
-            time.sleep(0.01)
-        say(len(calls))
-    """)
+    result = box.python(PROGRAMS / "live/leaving_listener.py")
     assert (result.json, result.err) == (1, "")
 
 
 def test_the_listeners_own_use_of_the_gil_dies_down(box):
-    result = box.run("""
-        times = []
-        gilmon.listen(lambda *event: times.append(event[2]))
-        busy(2)
-        middle = time.time_ns()
-        busy(2)
-        end = time.time_ns()
-        gilmon.listen(None)
-        say(sum(middle < when < end for when in times))
-    """)
+    result = box.python(PROGRAMS / "live/listener_echoes.py")
     assert result.json <= 12
 
 
 @pytest.mark.timing
 def test_a_monitors_figures_agree_with_a_trace_beside_it(box):
-    result = box.run("""
-        with gilmon.monitor(threshold=None) as monitor, gilmon.trace():
-            with beside(lambda: holding.usleep(10_000), pause=0.003):
-                for _ in range(50):
-                    time.sleep(0.002)
-            first, second = monitor.stats(), monitor.stats()
-        say([first, second])
-    """)
+    result = box.python(PROGRAMS / "live/monitor_beside_trace.py")
     first, second = result.json
     main = reports.thread(box.report(), "MainThread")
     assert first["waited_ms"] == pytest.approx(main["waited_ms"], rel=0.03)
@@ -116,10 +69,7 @@ def test_a_monitors_figures_agree_with_a_trace_beside_it(box):
 
 @pytest.mark.per_version
 def test_long_waits_are_dumped_at_a_limited_rate(box):
-    result = box.run("""
-        with gilmon.monitor(threshold=0.05):
-            stall(lambda: holding.usleep(80_000), 10)  # CULPRIT
-    """)
+    result = box.python(PROGRAMS / "live/limited_dumps.py")
     (dump,) = (box / "gilmon-dumps").iterdir()
     assert dump.name in result.err
     report = box.report(dump, "--victim", "victim")
@@ -128,32 +78,13 @@ def test_long_waits_are_dumped_at_a_limited_rate(box):
 
 
 def test_only_the_latest_dumps_are_kept(box):
-    result = box.run("""
-        with gilmon.monitor(threshold=0.05, min_interval=0, max_dumps=2):
-            for _ in range(4):
-                earlier = set(os.listdir("gilmon-dumps"))
-                stall(lambda: holding.usleep(80_000))
-                while set(os.listdir("gilmon-dumps")) <= earlier or any(n[0] == "." for n in os.listdir("gilmon-dumps")):
-                    time.sleep(0.02)
-    """)
+    result = box.python(PROGRAMS / "live/latest_dumps.py")
     assert len(result.notices) >= 4
     assert len(list((box / "gilmon-dumps").iterdir())) == 2
 
 
 def test_a_monitors_disk_is_bounded_and_a_dump_still_has_names_and_stacks(box):
-    result = box.run("""
-        import pathlib
-        getpid, sizes = ctypes.CDLL(None).getpid, []
-        with gilmon.monitor(threshold=None, max_bytes=1 << 20, keep_seconds=1) as monitor:
-            for _ in range(6):
-                for _ in range(200_000):
-                    getpid()
-                stall(lambda: holding.usleep(30_000), 2)  # CULPRIT
-                time.sleep(0.06)
-                sizes.append(sum(path.stat().st_size for path in pathlib.Path("gilmon-dumps").glob("*/*")))
-            monitor.dump("last.json")
-        say(max(sizes))
-    """)
+    result = box.python(PROGRAMS / "live/bounded_disk.py")
     assert result.json <= 1 << 20
     report = box.report("last.json", "--victim", "victim")
     assert reports.share(report) >= 0.9
@@ -164,41 +95,16 @@ def test_a_monitors_disk_is_bounded_and_a_dump_still_has_names_and_stacks(box):
 
 @pytest.mark.emulated
 def test_calls_are_exact(box):
-    box.run("""
-        def leaf():
-            return len("abc")
-        def generate():
-            yield leaf()
-        def fail():
-            raise ValueError
-        def work():
-            for _ in range(100):
-                leaf()
-            list(generate())
-            try:
-                fail()
-            except ValueError:
-                pass
-        with gilmon.trace(calls=True):
-            work()
-            stall(work)
-    """)
+    box.python(PROGRAMS / "live/exact_calls.py")
     names = [event["name"] for event in box.events() if event.get("cat") == "gil_call"]
-    assert names.count("leaf (program.py:3)") == 202
-    assert names.count("fail (program.py:7)") == 2
+    assert names.count("leaf (exact_calls.py:6)") == 202
+    assert names.count("fail (exact_calls.py:14)") == 2
     assert names.count("len") >= 202
 
 
 @pytest.mark.timing
 def test_calls_blame_what_is_too_brief_to_sample(box):
-    box.run("""
-        numbers = list(range(5000))
-        def act():
-            for _ in range(20):
-                sum(numbers)  # CULPRIT
-        with gilmon.trace(calls=True):
-            stall(act, 300, 0.0003)
-    """)
+    box.python(PROGRAMS / "live/brief_calls.py")
     report = box.report("trace.json", "--victim", "victim")
     assert reports.is_culprit(report["holders"][0])
     assert reports.native_names(report["holders"][0]).endswith("sum")
@@ -207,21 +113,7 @@ def test_calls_blame_what_is_too_brief_to_sample(box):
 @pytest.mark.parametrize("order", ["hook first", "trace first"])
 @pytest.mark.per_version
 def test_calls_leave_a_profile_hook_working(box, order):
-    result = box.run(f"""
-        seen = []
-        def hook(frame, event, argument):
-            if event == "call" and frame.f_code.co_name == "marked":
-                seen.append(1)
-        def marked(): pass
-        if {order == "hook first"}: sys.setprofile(hook)
-        with gilmon.trace(calls=True):
-            if {order == "trace first"}: sys.setprofile(hook)
-            marked()
-            inside = sys.getprofile() is hook
-            stall(lambda: holding.usleep(30_000))  # CULPRIT
-        marked()
-        say([len(seen), inside, sys.getprofile() is hook])
-    """)
+    result = box.python(PROGRAMS / "live/profile_hook.py", order)
     assert result.json == [2, True, True]
     assert reports.share(box.report("trace.json", "--victim", "victim")) >= 0.9
 
@@ -229,12 +121,7 @@ def test_calls_leave_a_profile_hook_working(box, order):
 @pytest.mark.skipif(not importlib.util.find_spec("coverage"), reason="coverage is not installed")
 @pytest.mark.per_version
 def test_calls_leave_coverage_working(box):
-    program = box.write("""
-        def covered():
-            return 1
-        with gilmon.trace(calls=True):
-            covered()
-    """)
+    program = PROGRAMS / "live/under_coverage.py"
     box.python("-m", "coverage", "run", "--include", program, program)
     box.python("-m", "coverage", "json")
     assert json.loads((box / "coverage.json").read_text())["totals"]["percent_covered"] == 100

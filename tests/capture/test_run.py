@@ -1,22 +1,18 @@
 """`gilmon run` is invisible to the program."""
 
+import shutil
 import signal
 
 import pytest
 from support import reports
-
-SELF_PORTRAIT = """
-    main = sys.modules["__main__"]
-    say([sys.argv, __name__, os.path.abspath(sys.path[0]), os.path.abspath(__file__),
-         main.__dict__ is globals(), __spec__ and __spec__.name, "numpy" in sys.modules])
-"""
+from support.sandbox import PROGRAMS
 
 
 @pytest.mark.parametrize("program", [["sub/program.py"], ["-m", "sub.program"]])
 @pytest.mark.per_version
 def test_the_program_sees_what_it_would_without_gilmon(box, program):
     (box / "sub").mkdir()
-    box.write(SELF_PORTRAIT, "sub/program.py")
+    shutil.copy(PROGRAMS / "run/self_portrait.py", box / "sub/program.py")
     arguments = [*program, "-o", "x", "--json", "--", "-m", "y"]
     assert box.gilmon("run", *arguments).json == box.python(*arguments).json
     assert box.files() == ["sub", "trace.json"]
@@ -38,7 +34,7 @@ def test_the_program_sees_what_it_would_without_gilmon(box, program):
 )
 @pytest.mark.per_version
 def test_status_and_stderr_are_passed_on(box, ending, status):
-    program = box.write(ending)
+    program = box.write(f"import sys; {ending}")
     traced = box.gilmon("run", "-o", "out/t.json", program, status=status)
     assert (
         traced.err.replace(f"{traced.notices[0]}\n", "") == box.python(program, status=status).err
@@ -47,11 +43,7 @@ def test_status_and_stderr_are_passed_on(box, ending, status):
 
 
 def test_threads_that_outlive_the_script_are_traced_without_our_frames(box):
-    program = box.write("""
-        with beside(int, pause=0.001):
-            holding.usleep(100_000)
-        threading.Thread(target=stall, args=(lambda: holding.usleep(30_000), 3, 0.05)).start()
-    """)
+    program = PROGRAMS / "run/outliving_threads.py"
     box.gilmon("run", program)
     report = box.report()
     by_main = next(holder for holder in report["holders"] if holder["thread"] == "MainThread")
@@ -60,11 +52,7 @@ def test_threads_that_outlive_the_script_are_traced_without_our_frames(box):
 
 
 def test_the_programs_own_trace_has_its_own_output(box):
-    program = box.write("""
-        stall(lambda: holding.usleep(30_000))
-        with gilmon.trace("inner.json"):
-            stall(lambda: holding.usleep(30_000), 2)
-    """)
+    program = PROGRAMS / "run/own_trace.py"
     box.gilmon("run", program)
     for name, holds in (("inner.json", 2), ("trace.json", 3)):
         holders = box.report(name, "--victim", "victim")["holders"]
@@ -73,14 +61,7 @@ def test_the_programs_own_trace_has_its_own_output(box):
 
 @pytest.mark.per_version
 def test_spawned_children_find_the_main_module(box):
-    program = box.write("""
-        import multiprocessing
-        def square(number):
-            return number**2
-        if __name__ == "__main__":
-            with multiprocessing.get_context("spawn").Pool(1) as pool:
-                say(pool.map(square, [3]))
-    """)
+    program = PROGRAMS / "run/spawned_child.py"
     assert box.gilmon("run", program).json == [9]
     assert len(box.report()["processes"]) == 2
 
@@ -89,6 +70,6 @@ def test_spawned_children_find_the_main_module(box):
     "arguments", [[], ["missing.py"], ["-m", "missing"], ["-o", "x.txt", "program.py"]]
 )
 def test_what_cannot_be_run_is_refused(box, arguments):
-    box.write("say('ran')")
+    box.write("print('ran')")
     box.refusal("run", *arguments)
     assert box.files() == []

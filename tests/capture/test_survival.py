@@ -6,26 +6,22 @@ import time
 
 import pytest
 from support import reports
+from support.sandbox import PROGRAMS
 
-STALLED = """
-    with gilmon.trace():
-        stall(lambda: holding.usleep(30_000), 3)  # CULPRIT
-        time.sleep(0.25)
-        {}
-"""
+STALLED = PROGRAMS / "survival/stalled_then_ended.py"
 
 
 @pytest.mark.parametrize(
     ("ending", "status"),
     [
-        ("os.kill(os.getpid(), signal.SIGKILL)", -signal.SIGKILL),
-        ("os.kill(os.getpid(), signal.SIGTERM)", -signal.SIGTERM),
-        ("ctypes.string_at(1, 8)", -signal.SIGSEGV),
-        ("os._exit(7)", 7),
+        ("SIGKILL", -signal.SIGKILL),
+        ("SIGTERM", -signal.SIGTERM),
+        ("crash", -signal.SIGSEGV),
+        ("_exit", 7),
     ],
 )
 def test_a_killed_run_is_reported_and_merged(box, ending, status):
-    box.run(STALLED.format(ending), status=status)
+    box.python(STALLED, ending, status=status)
     report = box.report("trace.json", "--victim", "victim")
     assert report["holders"][0]["holds"] == 3
     assert reports.share(report) >= 0.9
@@ -35,7 +31,7 @@ def test_a_killed_run_is_reported_and_merged(box, ending, status):
 
 
 def test_the_spool_is_private(box):
-    box.run(STALLED.format("os._exit(0)"))
+    box.python(STALLED, "_exit", status=7)
     (folder,) = box.folder.glob("trace.json.spool-*")
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
     assert stat.S_IMODE((folder / "main.gil").stat().st_mode) == 0o600
@@ -43,13 +39,7 @@ def test_the_spool_is_private(box):
 
 @pytest.mark.emulated
 def test_a_hold_that_never_ended_is_there_up_to_the_kill(box):
-    program = box.write("""
-        def hold():
-            holding.close(holding.creat(b"holding", 0o600))
-            holding.pause()  # CULPRIT
-        with gilmon.trace():
-            stall(hold)
-    """)
+    program = PROGRAMS / "survival/endless_hold.py"
     process = box.start(program)
     box.wait_for("holding")
     time.sleep(1)
@@ -61,32 +51,22 @@ def test_a_hold_that_never_ended_is_there_up_to_the_kill(box):
 
 
 def test_an_earlier_trace_is_replaced_only_by_a_complete_one(box):
-    box.run("with gilmon.trace(): pass")
+    box.run("import gilmon; gilmon.trace().start().stop()")
     earlier = (box / "trace.json").read_bytes()
-    box.run(STALLED.format("os._exit(0)"))
+    box.python(STALLED, "_exit", status=7)
     assert (box / "trace.json").read_bytes() == earlier
     report = box.report()
     assert report["verdict"] == "contended"
     assert "newer than trace.json" in reports.message(report, "incomplete")
-    box.run("with gilmon.trace(): pass")
+    box.run("import gilmon; gilmon.trace().start().stop()")
     assert box.files() == ["trace.json"]
     assert box.report()["verdict"] == "not_contended"
 
 
 def test_a_full_disk_stops_the_recording_and_not_the_program(box):
-    box.run("with gilmon.trace(): pass")
+    box.run("import gilmon; gilmon.trace().start().stop()")
     earlier = (box / "trace.json").read_bytes()
-    result = box.run("""
-        import resource
-        resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
-        getpid = ctypes.CDLL(None).getpid
-        with gilmon.trace():
-            for _ in range(5):
-                time.sleep(0.06)
-                for _ in range(20_000):
-                    getpid()
-        say("trained")
-    """)
+    result = box.python(PROGRAMS / "survival/full_disk.py")
     assert result.json == "trained"
     assert len(result.err.splitlines()) == 1
     assert "the program goes on" in result.err
@@ -95,11 +75,7 @@ def test_a_full_disk_stops_the_recording_and_not_the_program(box):
 
 
 def test_a_failed_merge_keeps_the_recording(box):
-    result = box.run("""
-        with gilmon.trace():
-            stall(lambda: holding.usleep(30_000))
-            os.makedirs("trace.json/in the way")
-    """)
+    result = box.python(PROGRAMS / "survival/failed_merge.py")
     (folder,) = box.folder.glob("trace.json.spool-*")
     assert str(folder) in result.err
     assert box.report(folder)["verdict"] == "contended"
@@ -107,12 +83,7 @@ def test_a_failed_merge_keeps_the_recording(box):
 
 @pytest.mark.per_version
 def test_a_hold_that_hangs_is_diagnosed_once_without_the_gil(box):
-    result = box.run("""
-        def stuck_here():
-            holding.usleep(1_500_000)
-        with gilmon.trace(hang_after=0.3):
-            stall(stuck_here)
-    """)
+    result = box.python(PROGRAMS / "survival/hanging_hold.py")
     assert len(result.notices) == 1
     for text in (result.err, reports.message(box.report(), "hang")):
         opening, holder = text.split("\n  ", 1)
@@ -126,34 +97,18 @@ def test_a_hold_that_hangs_is_diagnosed_once_without_the_gil(box):
 
 
 def test_a_spinning_holder_is_diagnosed_with_its_native_stack(box, misbehaving):
-    result = box.run(f"""
-        with gilmon.trace(hang_after=0.3):
-            stall(lambda: ctypes.PyDLL({str(misbehaving)!r}).spin(1_000_000))
-    """)
+    result = box.python(PROGRAMS / "survival/spinning_holder.py", misbehaving)
     assert "engine::crunch" in result.err
 
 
 def test_a_hang_that_is_not_the_gil_says_where_each_thread_stands(box):
-    result = box.run("""
-        def deadlocked():
-            threading.Event().wait(1.2)
-        with gilmon.trace(hang_after=0.4) as t:
-            time.sleep(0.8)  # Before the first step, no step is no hang.
-            thread = threading.Thread(target=deadlocked, name="loader")
-            thread.start()
-            t.step()
-            thread.join()
-    """)
+    result = box.python(PROGRAMS / "survival/hang_elsewhere.py")
     assert len(result.notices) == 1
     assert "Nobody is waiting for the GIL" in result.err
     assert "deadlocked" in result.err.partition("loader")[2]
-    assert "program.py:10" in result.err
+    assert "hang_elsewhere.py:16" in result.err
 
 
 def test_a_program_that_deletes_its_output_folder_is_told(box):
-    result = box.run("""
-        import shutil
-        with gilmon.trace("out/trace.json"):
-            shutil.rmtree("out")
-    """)
+    result = box.python(PROGRAMS / "survival/deleted_folder.py")
     assert "was deleted during the run" in result.notices[0]

@@ -7,6 +7,7 @@ import re
 import pytest
 from support import made_up, public_traces, reports
 from support.made_up import site, stalled_loop
+from support.sandbox import PROGRAMS
 
 import gilmon
 from gilmon.activities import Activity
@@ -244,13 +245,7 @@ def test_names_cannot_steer_the_terminal(box):
 
 def test_a_report_needs_neither_torch_nor_the_native_core(box):
     made_up.write(box / "trace.json", stalled_loop())
-    result = box.run("""
-        sys.modules["torch"] = sys.modules["gilmon._native"] = None
-        try:
-            gilmon.trace().start()
-        except gilmon.GilmonError as error:
-            say([str(error), gilmon.load("trace.json", victim="Main").to_dict()["verdict"]])
-    """)
+    result = box.python(PROGRAMS / "analysis/report_without_extras.py")
     assert "native core" in result.json[0]
     assert result.json[1] == "contended"
 
@@ -329,11 +324,7 @@ def test_slow_work_shows_progress_on_a_terminal_and_nowhere_else(box):
         process = stalled_loop(rank=rank, world_size=3, recording=str(rank))
         made_up.write(box / f"trace.rank{rank}.json", process)
     box.env["TERM"] = "xterm"
-    program = box.write("""
-        import gilmon.messages
-        gilmon.messages._QUIET_SECONDS = 0
-        gilmon.load(".")
-    """)
+    program = PROGRAMS / "analysis/slow_work.py"
     assert box.python(program).err == ""
     on_terminal = box.python(
         "-c", f"import pty, sys; pty.spawn([sys.executable, {str(program)!r}])"

@@ -1,4 +1,4 @@
-"""Whatever is done to a file, reading it gives a report or a GilmonError, and mild damage is read."""
+"""Reading a damaged file gives a report or a GilmonError, and mild damage is read."""
 
 import contextlib
 import json
@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 import gilmon
@@ -82,6 +82,7 @@ def test_damaged_bytes(tmp_path, name):
 
     @fuzzing
     @given(edits=edits)
+    @example(edits=[((DATA / name).read_bytes().rindex(b"worker"), 0, b"\xff", True)])
     def damage(edits):
         data = bytearray((DATA / name).read_bytes())
         for position, removed, inserted, overwrite in edits:

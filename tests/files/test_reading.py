@@ -81,7 +81,8 @@ def test_a_variant_reads_and_merges_like_the_clean_file(clean, box, variant):
 )
 def test_kinetos_invalid_strings(tmp_path, monkeypatch, block_bytes, written, meant):
     monkeypatch.setattr(byte_stream, "BLOCK_BYTES", block_bytes)
-    event = b'\n {"ph": "X", "cat": "cpu_op", "name": "%b", "pid": 1, "tid": 1,\n "ts": 5, "dur": 1, "args": {"Note": "%b"}}'
+    event = b'\n {"ph": "X", "cat": "cpu_op", "name": "%b", "pid": 1, "tid": 1,\n'
+    event += b' "ts": 5, "dur": 1, "args": {"Note": "%b"}}'
     events = [
         event % (b"before", b""),
         event % (written, b'a "quoted" word'),

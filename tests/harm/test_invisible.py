@@ -108,11 +108,7 @@ def test_the_programs_modules_are_its_own_and_not_ours(box, command):
 
 
 def test_writing_the_trace_loads_nothing_into_the_program(box):
-    result = box.run("""
-        with gilmon.trace("trace.pftrace"):
-            stall(int)
-        say([name for name in ("numpy", "msgspec", "google.protobuf") if name in sys.modules])
-    """)
+    result = box.python(PROGRAMS / "invisible/loaded_modules.py")
     assert (result.json, box.files()) == ([], ["trace.pftrace"])
 
 
@@ -122,12 +118,7 @@ def test_a_timeout_sent_by_another_thread_arrives(box):
 
 
 def test_a_stderr_that_takes_no_text_and_variables_for_another_python(box):
-    program = box.write("""
-        os.environ["PYTHONHOME"] = "/nowhere"
-        sys.stderr = open(os.devnull, "wb")
-        with gilmon.trace():
-            pass
-    """)
+    program = PROGRAMS / "invisible/odd_stderr.py"
     box.gilmon("run", program)
     assert [name.startswith("trace.") and name.endswith(".json") for name in box.files()] == [
         True

@@ -40,7 +40,7 @@ def test_nor_that_of_a_job_that_still_runs(box):
 def test_a_job_killed_beside_another_is_not_cleared_away(box):
     survivor = box.start(AWKWARD, "job", "start", "+a", "killed", "stop")
     box.wait_for("a")
-    box.run("with gilmon.trace(): time.sleep(0.1), os._exit(0)")
+    box.run("import gilmon, os, time\nwith gilmon.trace(): time.sleep(0.1), os._exit(0)")
     (box / "killed").touch()
     notice = box.finish(survivor).notices[0]
     (folder,) = box.folder.glob("trace.json.spool-*")
@@ -48,7 +48,9 @@ def test_a_job_killed_beside_another_is_not_cleared_away(box):
 
 
 def test_the_programs_own_trace_to_the_path_of_gilmon_run(box):
-    result = box.gilmon("run", box.write("with gilmon.trace() as t: say(os.getpid())"))
+    result = box.gilmon(
+        "run", box.write("import gilmon, os\nwith gilmon.trace(): print(os.getpid())")
+    )
     assert box.files() == ["trace.json", f"trace.pid{result.json}.json"]
     assert f"gilmon report trace.pid{result.json}.json" in result.notices[-1]
 
@@ -79,30 +81,13 @@ def test_a_fork_that_outlives_the_block_is_mentioned(box):
 
 @pytest.mark.per_version
 def test_a_cell_that_is_run_twice(box):
-    result = box.run("""
-        for _ in range(2):
-            t = gilmon.trace()
-            t.start()
-            say(os.path.exists("trace.json"))
-        t.stop()
-        with gilmon.trace():
-            pass
-    """)
+    result = box.python(PROGRAMS / "nothing_lost/cell_run_twice.py")
     assert result.out.split() == ["false", "true"]
     assert "never stopped" in result.notices[0]
 
 
 def test_a_cell_whose_output_keeps_the_first_trace_alive(box):
-    result = box.run("""
-        shown, t = gilmon.trace().start(), gilmon.trace()
-        try:
-            t.start()
-        except gilmon.GilmonError as error:
-            t.stop()
-            say([str(error), t.report().to_dict()["format"]])
-        with gilmon.trace():
-            pass
-    """)
+    result = box.python(PROGRAMS / "nothing_lost/cell_keeps_its_trace.py")
     assert "`stop()`" in result.json[0]
 
 
@@ -136,23 +121,13 @@ def test_one_that_never_handles_sigterm_dies_at_once_and_is_called_terminated(bo
 
 
 def test_where_the_writer_cannot_start_the_recording_stays(box):
-    result = box.run("""
-        with gilmon.trace() as t:
-            stall(lambda: holding.usleep(30_000))
-            sys.executable = "/nowhere/python"
-        say(t.report().to_dict()["verdict"])
-    """)
+    result = box.python(PROGRAMS / "nothing_lost/no_writer.py")
     (folder,) = box.folder.glob("trace.json.spool-*")
     assert str(folder) in result.notices[0]
     assert result.json == "contended"
 
 
 def test_a_fork_that_runs_another_program_is_no_daemon(box):
-    program = box.write("""
-        if os.fork() == 0:
-            os.closerange(0, 3)
-            os.execv("/bin/sleep", ["sleep", "60"])
-        time.sleep(0.3)
-    """)
+    program = PROGRAMS / "nothing_lost/fork_and_exec.py"
     assert len(box.gilmon("run", program).notices) == 1
     assert box.files() == ["trace.json"]

@@ -260,7 +260,7 @@ def kept_alive():
 
 
 def wrappers():
-    """What stands in for a function can be inspected, pickled and kept in a class as the function can."""
+    """A stand-in can be inspected, pickled and kept in a class, as its function can."""
     before = str(inspect.signature(os.kill)), signal.signal
     with gilmon.trace():
         signal.signal(signal.SIGTERM, print)

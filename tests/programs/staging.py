@@ -6,8 +6,6 @@ import json
 import threading
 import time
 
-__all__ = ["beside", "busy", "holding", "say", "stall"]
-
 # Calls through a PyDLL keep the GIL.
 holding = ctypes.PyDLL(None)
 

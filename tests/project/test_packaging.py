@@ -48,7 +48,7 @@ def dist(repository, tmp_path_factory):
 def install_and_use(box, requirement):
     run(sys.executable, "-m", "venv", box / "env")
     run(box / "env/bin/pip", "install", requirement)
-    program = box.write("stall(lambda: holding.usleep(30_000))")
+    program = box.write("from staging import holding, stall; stall(lambda: holding.usleep(30_000))")
     gilmon = (box / "env/bin/gilmon",)
     box.finish(box.start("run", "-o", "trace.pftrace", program, command=gilmon))
     report = box.finish(box.start("report", "trace.pftrace", "--html", "page.html", command=gilmon))

@@ -30,7 +30,8 @@ def site(line, source="work()", cause="native", file="/project/train.py", functi
 
 
 def process(threads, duration, holds, waits, *, steps=(), activities=(), start=START, **facts):
-    """`threads` maps names to ids. Holds are (name, from, to, site or None); waits (name, from, to).
+    """`threads` maps names to ids. Holds are (name, from, to, site or None), and waits are
+    (name, from, to).
 
     Steps are the times at which the first thread ends one.
     """

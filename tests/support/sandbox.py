@@ -7,7 +7,6 @@ import shlex
 import signal
 import subprocess
 import sys
-import textwrap
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,11 +17,6 @@ PROGRAMS = ROOT / "tests" / "programs"
 PYTHON = os.environ.get("GILMON_TEST_PYTHON", sys.executable)
 # Under emulation everything takes longer.
 TIMEOUT = 120 * float(os.environ.get("GILMON_TEST_SLOWDOWN", "1"))
-
-# Stands before every inline program.
-PRELUDE = (
-    "import ctypes, json, os, signal, sys, threading, time; import gilmon; from staging import *\n"
-)
 
 
 class ProgramError(Exception):
@@ -84,8 +78,9 @@ class Sandbox:
         return self.finish(self.start(line, command=("bash", "-ec")), status, timeout)
 
     def write(self, source, name="program.py"):
+        """For a line or two. A longer program is a file in tests/programs."""
         path = self.folder / name
-        path.write_text(PRELUDE + textwrap.dedent(source), "utf-8")
+        path.write_text(source, "utf-8")
         return path
 
     def run(self, source, *arguments, status=0, timeout=TIMEOUT):

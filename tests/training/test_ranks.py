@@ -147,20 +147,7 @@ def test_gathering_gives_up_on_a_rank_that_never_comes(box):
 
 @pytest.mark.timing
 def test_ranks_spawned_by_an_unchanged_program(box):
-    program = box.write("""
-        import torch
-        def main(rank):
-            torch.distributed.init_process_group("gloo", f"file://{os.getcwd()}/store", world_size=2, rank=rank)
-            model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 4))
-            optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-            for step in range(6):
-                time.sleep(0.05 * rank)
-                model(torch.ones(4)).sum().backward()
-                optimizer.step()
-            torch.distributed.destroy_process_group()
-        if __name__ == "__main__":
-            torch.multiprocessing.spawn(main, nprocs=2)
-    """)
+    program = PROGRAMS / "ranks/spawning.py"
     box.gilmon("run", "--no-profiler", program)
     assert [(late["rank"], late["cause"]) for late in box.report()["stragglers"][1:]] == [
         (1, "other")

@@ -36,38 +36,11 @@ def test_stalls_in_real_libraries(box, case, cause, functions, least):
     assert "with_phil" not in reports.native_names(top)
 
 
-TRAINING = """
-    import torch
-    model = torch.nn.Linear(32, 32)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    go, started = threading.Semaphore(0), threading.Semaphore(0)
-    def hog():
-        while go.acquire():
-            started.release()
-            holding.usleep(50_000)  # CULPRIT
-    threading.Thread(target=hog, name="hog", daemon=True).start()
-    def train(step):
-        if step % 10 == 7:
-            go.release()
-            started.acquire()
-        model(torch.ones(4, 32)).sum().backward()
-        optimizer.step()
-"""
-
-
 @pytest.mark.parametrize("marks", ["step()", "optimizer"])
 @pytest.mark.parametrize("profiler", ["auto", None])
 @pytest.mark.timing
 def test_some_steps_are_slow(box, marks, profiler):
-    box.run(
-        TRAINING
-        + f"""
-    with gilmon.trace(profiler={profiler!r}) as t:
-        for step in range(30):
-            train(step)
-            {"t.step()" if marks == "step()" else ""}
-    """
-    )
+    box.python(PROGRAMS / "symptoms/slow_steps.py", profiler, marks)
     report = box.report()
     assert [step["step"] for step in report["steps"]] == list(range(30))
     worst = sorted(report["steps"], key=lambda step: -step["gil_wait_ms"])[:3]
@@ -78,33 +51,14 @@ def test_some_steps_are_slow(box, marks, profiler):
 
 
 def test_steps_keep_the_numbers_of_profiler_steps(box):
-    box.run(
-        TRAINING
-        + """
-    theirs = torch.profiler.profile(schedule=torch.profiler.schedule(wait=5, warmup=1, active=3, repeat=1))
-    with gilmon.trace(profiler=theirs):
-        for step in range(10):
-            train(step)
-            theirs.step()
-    """
-    )
+    box.python(PROGRAMS / "symptoms/profiler_steps.py")
     steps = box.report()["steps"]
     assert [step["step"] for step in steps] == [6, 7, 8]
     assert max(steps, key=lambda step: step["gil_wait_ms"])["step"] == 7
 
 
 def test_the_programs_own_schedule_does_not_cut_the_steps_short(box):
-    program = box.write(
-        TRAINING
-        + """
-    schedule = torch.profiler.schedule(wait=2, warmup=1, active=3, repeat=1)
-    with torch.profiler.profile(schedule=schedule) as theirs:
-        for step in range(20):
-            train(step)
-            theirs.step()
-    theirs.export_chrome_trace("theirs.json")
-    """
-    )
+    program = PROGRAMS / "symptoms/own_schedule.py"
     box.gilmon("run", program)
     assert [step["step"] for step in box.report()["steps"]] == list(range(20))
     box.gilmon("merge", "trace.json", "theirs.json", "-o", "both.json")
@@ -113,18 +67,7 @@ def test_the_programs_own_schedule_does_not_cut_the_steps_short(box):
 
 @pytest.mark.timing
 def test_a_timed_op_is_slow_because_of_the_wait_that_follows_it(box):
-    result = box.run("""
-        import torch
-        big, timed = torch.ones(4_000_000), 0
-        with gilmon.trace() as t, beside(lambda: holding.usleep(20_000), pause=0.0005):
-            for _ in range(20):
-                began = time.perf_counter()
-                with torch.profiler.record_function("copy"):
-                    big.sin_()
-                timed += time.perf_counter() - began
-                t.step()
-        say(timed * 1e3)
-    """)
+    result = box.python(PROGRAMS / "symptoms/timed_op.py")
     report = box.report()
     ops = {op["name"]: op for op in report["ops"]}
     assert ops["aten::sin_"]["calls"] == 20
@@ -135,30 +78,9 @@ def test_a_timed_op_is_slow_because_of_the_wait_that_follows_it(box):
     assert report["wait_sites"][0]["after_op"] == "aten::sin_"
 
 
-LOADER = """
-    import torch
-    class Slow(torch.utils.data.Dataset):
-        def __len__(self): return 24
-        def __getitem__(self, index):
-            end = time.thread_time() + 0.03
-            while time.thread_time() < end: pass
-            return index
-    def pin_to_one_core(worker):
-        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-"""
-
-
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_workers_that_share_one_core(box, method):
-    box.run(
-        LOADER
-        + f"""
-    if __name__ == "__main__":
-        with gilmon.trace() as t:
-            for _ in torch.utils.data.DataLoader(Slow(), num_workers=2, worker_init_fn=pin_to_one_core, multiprocessing_context={method!r}):
-                t.step()
-    """
-    )
+    box.python(PROGRAMS / "symptoms/shared_core.py", method)
     report = box.report()
     assert report["verdict"] == "not_contended"
     assert sorted(p["name"] for p in report["processes"][1:]) == [
@@ -171,17 +93,7 @@ def test_workers_that_share_one_core(box, method):
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two CPUs")
 def test_undoing_the_affinity_as_advised_frees_the_workers(box):
-    program = box.write(
-        LOADER
-        + """
-    def start_worker(worker):
-        pin_to_one_core(worker)
-        exec(sys.argv[1])
-    with gilmon.trace(profiler=None) as t:
-        for _ in torch.utils.data.DataLoader(Slow(), num_workers=2, worker_init_fn=start_worker):
-            t.step()
-    """
-    )
+    program = PROGRAMS / "symptoms/undone_affinity.py"
 
     box.python(program, "pass")
     box.python(program, reports.message(box.report(), "shared_core").split("`")[-2])
@@ -191,15 +103,7 @@ def test_undoing_the_affinity_as_advised_frees_the_workers(box):
 
 
 def test_more_workers_than_cores_and_then_fewer(box):
-    program = box.write(
-        LOADER
-        + """
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
-    with gilmon.trace(profiler=None) as t:
-        for _ in torch.utils.data.DataLoader(Slow(), num_workers=int(sys.argv[1])):
-            t.step()
-    """
-    )
+    program = PROGRAMS / "symptoms/many_workers.py"
 
     def queued_with(workers):
         box.python(program, workers)
@@ -213,15 +117,7 @@ def test_more_workers_than_cores_and_then_fewer(box):
 
 
 def test_persistent_workers_from_before_the_trace(box):
-    box.run(
-        LOADER
-        + """
-    loader = torch.utils.data.DataLoader(range(4), num_workers=2, persistent_workers=True)
-    list(loader)
-    with gilmon.trace(profiler=None):
-        list(loader)
-    """
-    )
+    box.python(PROGRAMS / "symptoms/persistent_workers.py")
     assert "2 child processes" in reports.message(box.report(), "unrecorded_workers")
 
 

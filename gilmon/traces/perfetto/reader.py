@@ -91,11 +91,11 @@ class _Translator:
     def _track(self, track: Any) -> Iterator[dict[str, Any]]:
         pid, tid = lane_of(track.uuid)
         if track.HasField("counter"):
-            self._counter_names[track.uuid] = track.name
+            self._counter_names[track.uuid] = _text(track.name)
             return
         kind = "process_name" if track.HasField("process") else "thread_name"
         name = track.process.process_name or track.thread.thread_name or track.name
-        yield {"ph": "M", "name": kind, "pid": pid, "tid": tid, "args": {"name": name}}
+        yield {"ph": "M", "name": kind, "pid": pid, "tid": tid, "args": {"name": _text(name)}}
 
     def _event(self, time: int, source: Any) -> Iterator[dict[str, Any]]:
         uuid = source.track_uuid
@@ -106,12 +106,12 @@ class _Translator:
             return
         pid, tid = lane_of(uuid)
         event = {
-            "cat": next(iter(source.categories), ""),
-            "name": source.name,
+            "cat": _text(next(iter(source.categories), "")),
+            "name": _text(source.name),
             "pid": pid,
             "tid": tid,
             "ts": time / 1000,
-            "args": {note.name: _value(note) for note in source.debug_annotations},
+            "args": {_text(note.name): _value(note) for note in source.debug_annotations},
         }
         if source.type == TrackEvent.TYPE_SLICE_BEGIN:
             self.begun[uuid].append((time, event))
@@ -144,6 +144,11 @@ class _Translator:
                 yield second | {"ph": "f", "bp": "e"}
             else:
                 self._open_flows[flow] = here
+
+
+def _text(field: str | bytes) -> str:
+    """protobuf gives bytes for a string that is not UTF-8."""
+    return field if isinstance(field, str) else field.decode(errors="replace")
 
 
 def _value(annotation: Any) -> Any:

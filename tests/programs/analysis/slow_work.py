@@ -1,0 +1,5 @@
+import gilmon
+import gilmon.messages
+
+gilmon.messages._QUIET_SECONDS = 0
+gilmon.load(".")

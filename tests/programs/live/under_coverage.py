@@ -1,0 +1,9 @@
+import gilmon
+
+
+def covered():
+    return 1
+
+
+with gilmon.trace(calls=True):
+    covered()

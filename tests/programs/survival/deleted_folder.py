@@ -1,0 +1,6 @@
+import shutil
+
+import gilmon
+
+with gilmon.trace("out/trace.json"):
+    shutil.rmtree("out")
