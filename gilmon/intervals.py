@@ -119,6 +119,12 @@ def run_starts(*keys: Ints) -> Mask:
     return starts
 
 
+def distinct(values: Ints) -> Ints:
+    """np.unique, which is many times slower on values that are nearly in order."""
+    values = np.sort(values[run_starts(values)], kind="stable")
+    return values[run_starts(values)]
+
+
 def split(spans: S, part: Ints, count: int) -> list[S]:
     """The rows of each part from 0 to `count` - 1, in one pass however many there are."""
     if count == 1 and not part.any():
@@ -166,16 +172,23 @@ def containing(spans: Spans, times: Ints) -> Ints:
 
 def hold_of(holds: Spans, parts: Spans) -> Ints:
     """The row of the hold of the same thread in which each part begins, or -1."""
-    # Where times were cut to microseconds, a hold can have no length and hide the next.
-    rows = np.flatnonzero(holds.end > holds.start)
-    started = np.searchsorted(holds.start[rows], parts.start, "right")
-    # In order of thread, and within a thread in order of start.
-    keys = holds.thread[rows] * (len(rows) + 1) + np.arange(len(rows))
-    order = np.argsort(keys)
-    latest = np.searchsorted(keys[order], parts.thread * (len(rows) + 1) + started) - 1
-    rows = np.append(rows[order], -1)[latest]
-    is_own = np.append(holds.thread, -1)[rows] == parts.thread
-    return np.where(is_own & (parts.start < np.append(holds.end, 0)[rows]), rows, -1)
+    if not len(holds):
+        return np.full(len(parts), -1)
+
+    def checked(rows: Ints, parts: Spans) -> Ints:
+        is_inside = (holds.start[rows] <= parts.start) & (parts.start < holds.end[rows])
+        return np.where(is_inside & (holds.thread[rows] == parts.thread), rows, -1)
+
+    started = np.searchsorted(holds.start, parts.start, "right")
+    result = checked(started - 1, parts)
+    # It is not the last to have begun where the folded holds of several threads overlap, or where
+    # times were cut to microseconds and a hold of no length hides it.
+    if len(rest := np.flatnonzero(result < 0)):
+        rows = np.flatnonzero(holds.end > holds.start)
+        keys = np.append(-1, np.sort(holds.thread[rows] * len(holds) + rows, kind="stable"))
+        latest = keys[np.searchsorted(keys, parts.thread[rest] * len(holds) + started[rest]) - 1]
+        result[rest] = checked(latest % len(holds), parts[rest])
+    return result
 
 
 def contended_parts(holds: Holds, waits: Spans) -> tuple[Blame, Ints]:
@@ -210,6 +223,10 @@ def group(*keys: Ints) -> tuple[Ints, Ints]:
         for key, low, size in zip(keys[1:], lowest[1:], sizes[1:], strict=True):
             packed = packed * size + (key - low)
         keys = (packed,)
+    if math.prod(sizes) <= 4 * len(keys[0]):  # And so few combinations need no sorting.
+        first = np.full(math.prod(sizes), FOREVER)
+        np.minimum.at(first, keys[0], np.arange(len(keys[0])))
+        return first[first < FOREVER], (np.cumsum(first < FOREVER) - 1)[keys[0]]
     order = np.lexsort(keys[::-1])
     starts = run_starts(*(key[order] for key in keys))
     groups = np.empty(len(order), np.int64)

@@ -5,6 +5,7 @@ It answers on stdout, in lines of JSON: any notices, and then a result or an err
 
 import base64
 import contextlib
+import gc
 import json
 import os
 import time
@@ -143,6 +144,7 @@ def convert(source: str, path: str) -> None:
 
 
 def main(request: str) -> None:
+    gc.disable()  # It makes millions of objects, and hardly a cycle.
     name, arguments = json.loads(request)
     jobs: dict[str, Any] = {job.__name__: job for job in (finish, export_cycle, convert)}
     try:

@@ -20,7 +20,7 @@ from gilmon.blame.marks import Marked
 from gilmon.blame.pairing import Pairing
 from gilmon.blame.stacks import Stacks
 from gilmon.blame.threads import Threads
-from gilmon.intervals import Numbering, contended_parts, edges, hold_of, union
+from gilmon.intervals import Numbering, distinct, contended_parts, edges, hold_of, union
 from gilmon.model import (
     GRID_NS,
     Activities,
@@ -40,13 +40,14 @@ from gilmon.spool.reader import Batch, Samples, Spool
 
 # With more holds than this, those in which nobody waited are folded.
 HOLD_BUDGET = 200_000
-# With more slices than this, all but the longest are folded, until half as many are left.
-SLICE_BUDGET = 400_000
+# With more slices than this, all but the longest are folded. From then on the limit is a third of
+# it, because folding again takes time in proportion to what is kept.
+SLICE_BUDGET = 300_000
 # So many of the longest waits, and of the longest contended holds, always stay whole.
 ALWAYS_WHOLE = 100
 # At first a folded slice spans about this fraction of the recording. It widens as fewer stay whole.
 _BUCKETS = 20_000
-_WHOLE_PER_BUCKET = 50
+_WHOLE_PER_BUCKET = 20
 
 
 class Engine:
@@ -170,20 +171,25 @@ class Engine:
         self._size = self._tables[0].size
 
     def _coarsen(self, open_waits: Spans) -> None:
-        self._refold(self._coarseness or Coarseness(), open_waits)
-        target, shrinks = SLICE_BUDGET // 2, True
+        if self._coarseness is None:
+            self._refold(Coarseness(), open_waits)
+            if self._size <= SLICE_BUDGET // 2:
+                return
+        target, shrinks = SLICE_BUDGET // 6, True
         while self._size > target and shrinks and self._coarseness is not None:
-            (tables,), how, before = self._tables, self._coarseness, self._size
-            holds = tables.holds[np.unique(hold_of(tables.holds, tables.blame))]
-            lengths = holds.held[holds.count == 1], tables.waits.duration
-            present = min(self._whole, max(map(len, lengths)))
-            self._whole = max(present * target // (2 * before), ALWAYS_WHOLE)
+            self._tables = [tables := Tables.join(self._tables)]
+            how, before = self._coarseness, self._size
+            holds = tables.holds[distinct(hold_of(tables.holds, tables.blame))]
+            # Those that are whole for their length, and not for where they lie.
+            held, waited = holds.held[holds.count == 1], tables.waits.duration
+            lengths = held[held >= how.hold_ns], waited[waited >= how.wait_ns]
+            self._whole = max(int(0.8 * target / before * max(map(len, lengths))), ALWAYS_WHOLE)
             hold_ns, wait_ns = (_shortest_of_the_longest(some, self._whole) for some in lengths)
             how = Coarseness(max(how.hold_ns, hold_ns), max(how.wait_ns, wait_ns), how.bucket_ns)
             self._refold(how, open_waits)
             # What is left then stands for steps, torch's ops or pairs of threads.
             shrinks = self._size < 0.9 * before
-        self._size_limit = max(SLICE_BUDGET, 2 * self._size)
+        self._size_limit = 2 * max(target, self._size)
 
     def process(self) -> Process:
         """All so far, as if whatever is open ended now. The engine can go on afterwards."""

@@ -166,9 +166,7 @@ def _with_waits_folded(tables: Tables, how: Coarseness, landmarks: Landmarks) ->
     is_brief &= np.searchsorted(own_edges, waits.start, "right") >= np.searchsorted(
         own_edges, waits.end
     )
-    for tid in landmarks.op_ends.keys() & set(
-        waits.thread[run_starts(waits.thread)].tolist() if landmarks.op_ends else ()
-    ):
+    for tid in landmarks.op_ends:
         own = np.flatnonzero(waits.thread == tid)
         ops = np.searchsorted(landmarks.op_ends[tid], waits.start[own] + _CLOCK_SLACK_NS, "right")
         is_brief[own[np.diff(ops, prepend=0) > 0]] = False
@@ -208,8 +206,10 @@ def _blame_for(
     blame, kept = tables.blame, np.zeros(len(waits), np.int64)
     if not len(waits) or not len(blame):
         return [], kept
-    holds = tables.holds[_holds_of_pieces(tables)]
-    count = np.maximum(rounded(holds.count * (blame.held / np.maximum(holds.held, 1))), 1)
+    # A piece that is not all held stands for its share of the holds in a folded row.
+    count, sparse = np.ones(len(blame), np.int64), np.flatnonzero(blame.held < blame.duration)
+    holds = tables.holds[hold_of(tables.holds, blame[sparse])]
+    count[sparse] = np.maximum(rounded(holds.count * (blame.held[sparse] / holds.held)), 1)
     culprit_rows, culprit = group(blame.thread, blame.site)
     # Only a piece of a whole hold can begin before a wait and end in it.
     first = np.searchsorted(blame.start, waits.start)
@@ -242,14 +242,6 @@ def _blame_for(
         if sum(map(len, totals[1:])) > max(len(totals[0]), _PAIRS_AT_ONCE):
             totals = [_totals(totals)]
     return totals, kept
-
-
-def _holds_of_pieces(tables: Tables) -> Ints:
-    """Unless holds of several threads have been folded together, it is the one that began last."""
-    holds, blame = tables.holds, tables.blame
-    if (holds.end[:-1] <= holds.start[1:]).all():
-        return np.searchsorted(holds.start, blame.start, "right") - 1
-    return hold_of(holds, blame)
 
 
 def _totals(parts: Sequence[F]) -> F:

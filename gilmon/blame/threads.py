@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from gilmon.intervals import FOREVER
+from gilmon.intervals import FOREVER, distinct
 from gilmon.model import Ints, S, Spans, Thread
 from gilmon.spool import notes
 from gilmon.spool.reader import Spool
@@ -27,7 +27,7 @@ class Threads:
         names = _by_tid(spool.notes.of(notes.Thread))
         exits = _by_tid(spool.notes.of(notes.Exit))
         readings = _by_tid(spool.notes.of(notes.Scheduler))
-        for tid in np.unique(tids).tolist():
+        for tid in distinct(tids).tolist():
             rebirths = [note.ticks for note in names[tid][1:] if note.new]
             self._lives[tid] = len(self.threads), [self._clock.time(ticks) for ticks in rebirths]
             for since, until in zip([0, *rebirths], [*rebirths, FOREVER * 2], strict=True):

@@ -29,6 +29,8 @@ main(sys.argv[1])
 _PATH_AT_IMPORT = list(sys.path)
 # As it was then, too: what the program sets later is for its own children.
 _ENVIRONMENT = os.environ | {"OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": "", "PYTHONINSPECT": ""}
+# Or glibc hands back, and faults in again, the arrays of every batch.
+_ENVIRONMENT |= {"MALLOC_MMAP_THRESHOLD_": str(8 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
 
 
 def write(job: str, **arguments: object) -> Any:
