@@ -4,14 +4,24 @@ CSRC := $(wildcard csrc/*.* csrc/*/*)
 NATIVE := $(CSRC) setup.py
 CPP := $(CSRC) $(wildcard tests/native/*.cpp)
 
-.PHONY: demo test lint tidy format bench stress interpreters aarch64
+PACKAGE := $(shell find gilmon -name '*.py' -o -name '*.css') pyproject.toml
+# With QUICK=1, 3.10 runs once, with the oldest torch.
+INTERPRETERS := 3.10-oldest 3.12-torch 3.11-debian 3.13-shared 3.14 3.15 3.14-free-threaded \
+    $(if $(QUICK),,3.10-shared)
+
+.PHONY: demo test lint tidy format bench stress environments interpreters aarch64
 
 demo: .venv/gilmon
 	$(BIN)/python examples/train.py
 
 test: .venv/tools
 	$(BIN)/python -m compileall -q gilmon
+ifdef ARGS
 	$(BIN)/python -m pytest $(ARGS)
+else
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not timing"
+	$(BIN)/python -m pytest -m timing
+endif
 
 lint: .venv/tools
 	$(BIN)/ruff check .
@@ -35,8 +45,20 @@ bench: .venv/tools
 stress: .venv/tools
 	GILMON_STRESS_SECONDS=1200 $(BIN)/python -m pytest -s tests/capture/test_stress.py
 
-interpreters aarch64:
-	bash .ci/$@
+environments: $(INTERPRETERS:%=.envs/%/installed)
+
+interpreters: $(INTERPRETERS:%=test-on-%)
+
+test-on-%: .envs/%/installed
+	bash .ci/interpreters test $*
+
+aarch64: .venv/tools
+	bash .ci/aarch64
+
+.PRECIOUS: .envs/%/installed
+.envs/%/installed: $(NATIVE) $(PACKAGE)
+	bash .ci/interpreters install $*
+	touch $@
 
 .venv/base:
 	$(PYTHON) -m venv .venv

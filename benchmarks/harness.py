@@ -22,6 +22,14 @@ def spread(values: Sequence[float], unit: str = "x", digits: int = 2) -> str:
     return f"{middle:,.{digits}f}{unit} ({low:,.{digits}f} to {high:,.{digits}f})"
 
 
+def median_within(values: Sequence[float], unit: str, digits: int) -> str:
+    """The median, and in brackets the range that holds the true one with 95% confidence."""
+    ordered, margin = sorted(values), 0.98 * len(values) ** 0.5
+    rank = max(int(len(values) / 2 - margin), 0)
+    low, middle, high = ordered[rank], statistics.median(values), ordered[-rank - 1]
+    return f"{middle:,.{digits}f}{unit} ({low:,.{digits}f} to {high:,.{digits}f})"
+
+
 def ratios(pairs: Sequence[Sequence[float]]) -> list[float]:
     return [second / first for first, second in pairs]
 

@@ -7,7 +7,10 @@ from typing import Any
 
 import gilmon
 from benchmarks import workloads
-from benchmarks.harness import Rows, apart, ratios, spread
+from benchmarks.harness import Rows, apart, median_within, ratios, spread
+from gilmon.record.recorder import recorder
+from gilmon.record.spooling import Spooling
+from gilmon.spool.reader import Spool
 
 
 def pairs(workload: str, count: int, tool: str = "gil") -> list[list[float]]:
@@ -33,6 +36,43 @@ def pairs(workload: str, count: int, tool: str = "gil") -> list[list[float]]:
     traced()
     # Each goes first in half of the pairs.
     return [[work(), traced()] if i % 2 else [traced(), work()][::-1] for i in range(count)]
+
+
+def _own_threads_seconds() -> float:
+    threads = Path("/proc/self/task").iterdir()
+    ours = (thread for thread in threads if (thread / "comm").read_text().startswith("gilmon-"))
+    return sum(int((thread / "schedstat").read_text().split()[0]) for thread in ours) / 1e9
+
+
+def close_pairs(workload: str, count: int) -> list[list[float]]:
+    """Untraced, recorded, and the share of a core that gilmon's threads took. No trace is written,
+    so the two halves of a pair lie close together and the machine's speed drifts less."""
+    work = getattr(workloads, workload)
+    workloads.add_idle_thread()
+
+    def untraced() -> list[float]:
+        work()
+        return [work()]
+
+    def recorded() -> list[float]:
+        with recorder.use(lambda: None):
+            spooling = Spooling(Path("pair.gil"), "benchmark")
+            work()  # The rings' first lap faults their pages in.
+            before, began = _own_threads_seconds(), time.perf_counter()
+            seconds = work()
+            share = (_own_threads_seconds() - before) / (time.perf_counter() - began)
+            spooling.close()
+        dropped = Spool(spooling.path).dropped
+        spooling.path.unlink()
+        if dropped:
+            raise RuntimeError("events were dropped")
+        return [seconds, share]
+
+    rows = []
+    for index in range(count):
+        first, second = (untraced, recorded)[:: 1 if index % 2 else -1]
+        rows.append([value for half in sorted((first(), second()), key=len) for value in half])
+    return rows
 
 
 def second_thread() -> list[float]:
@@ -80,22 +120,34 @@ def endings(count: int) -> list[list[float]]:
     return results
 
 
+def _size(seconds: float) -> str:
+    return f"{seconds * 1e9:.0f} ns" if seconds < 1e-5 else f"{seconds * 1e3:.1f} ms"
+
+
 def run(folder: Path) -> Rows:
     def ratio(workload: str, count: int, tool: str = "gil") -> tuple[str, str]:
         measured = apart(folder, pairs, workload, count, tool).json
-        untraced = statistics.median(pair[0] for pair in measured)
-        size = f"{untraced * 1e9:.0f} ns" if untraced < 1e-5 else f"{untraced * 1e3:.1f} ms"
-        return size, spread(ratios(measured), digits=3)
+        return _size(statistics.median(pair[0] for pair in measured)), median_within(
+            ratios(measured), "x", 3
+        )
 
-    yield "Python call loop", *ratio("call_loop", 41)
-    bare = apart(folder, pairs, "bare_release", 21).json
-    added = [1e9 * (traced - untraced) for untraced, traced in bare]
-    untraced = f"{1e9 * statistics.median(pair[0] for pair in bare):.0f} ns"
-    yield "One bare release and acquire, added", untraced, spread(added, " ns", 1)
-    yield "`os.write`, one thread", *ratio("writes", 31)
-    yield "`os.write`, four threads", *ratio("writes_on_four_threads", 21)
-    yield "Training step, loading in process", *ratio("brief_training", 301)
-    yield "The same with a holder", *ratio("contended_training", 151)
+    for title, workload, count in (
+        ("Python call loop", "call_loop", 101),
+        ("One bare release and acquire", "bare_release", 101),
+        ("`os.write`, one thread", "writes", 151),
+        ("`os.write`, four threads", "writes_on_four_threads", 151),
+        ("Training step, loading in process", "brief_training", 401),
+        ("The same with a holder", "contended_training", 151),
+    ):
+        plain, recorded, shares = zip(
+            *apart(folder, close_pairs, workload, count).json, strict=True
+        )
+        both = list(zip(plain, recorded, strict=True))
+        cost = median_within(ratios(both), "x", 3)
+        if workload == "bare_release":
+            cost = median_within([1e9 * (second - first) for first, second in both], " ns added", 1)
+        own = f"{100 * statistics.mean(shares):.1f}% of a core"
+        yield title, _size(statistics.median(plain)), cost, own
     yield "Training step with a worker", *ratio("training", 31)
     yield "The same untraced twice: its noise", *ratio("training", 15, "none")
     yield "The victim's wait", *ratio("victims_wait", 11)

@@ -6,7 +6,7 @@ import gilmon
 from benchmarks import workloads
 from benchmarks.harness import Outcome, Rows, apart, python, spread
 
-_REPEATS = 3
+_REPEATS = 7
 
 
 def record(name: str, steps: int) -> list[float]:

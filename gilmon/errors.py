@@ -16,6 +16,10 @@ class UnreadableError(GilmonError):
 
     def __init__(self, path: object, reason: str) -> None:
         super().__init__(f"cannot read {path}: {reason}.")
+        self._parts = str(path), reason
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), self._parts
 
 
 class NoGilDataError(GilmonError):

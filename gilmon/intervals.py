@@ -29,6 +29,9 @@ class Numbering(Generic[Key]):
         self._numbers: dict[Key, int] = defaultdict(itertools.count().__next__)
         self.of(first)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Numbering, tuple(self._numbers)
+
     def number(self, key: Key) -> int:
         return self._numbers[key]
 

@@ -25,11 +25,13 @@ _SUMMARIES = msgspec.msgpack.Decoder(list[RankSummary])
 T = TypeVar("T")
 
 
-def load_job(paths: Iterable[str | os.PathLike[str]], victim: str | None, workers: bool) -> Job:
-    return load_sources(find_sources(paths), victim, workers)
+def load_job(
+    paths: Iterable[str | os.PathLike[str]], victim: str | None, workers: bool, cores: int = 1
+) -> Job:
+    return load_sources(find_sources(paths), victim, workers, cores)
 
 
-def load_sources(sources: list[Source], victim: str | None, workers: bool) -> Job:
+def load_sources(sources: list[Source], victim: str | None, workers: bool, cores: int = 1) -> Job:
     selection = Selection(victim, workers)
     summaries: list[RankSummary] = []
     findings: list[Finding] = []
@@ -38,7 +40,9 @@ def load_sources(sources: list[Source], victim: str | None, workers: bool) -> Jo
     with progress("Reading ranks", len(sources) if len(sources) > 1 else 0) as advance:
         for source in sources:
             try:
-                summaries += (_deduplicated(s, shared) for s in _summaries(source, selection))
+                summaries += (
+                    _deduplicated(s, shared) for s in _summaries(source, selection, cores)
+                )
             except GilmonError as error:
                 errors.append(error)
                 if not source.incidental and rank_in_name(source.path) is None:
@@ -111,12 +115,12 @@ def decode_summaries(data: bytes | None) -> list[RankSummary]:
         return []
 
 
-def _summaries(source: Source, selection: Selection) -> list[RankSummary]:
+def _summaries(source: Source, selection: Selection, cores: int) -> list[RankSummary]:
     if isinstance(source.location, Path) and selection == Selection():
         with reading(source.location):
             if stored := decode_summaries(read_summary(source.location)):
                 return stored
-    ranks = [rank for rank in read_contents(source.location).ranks if rank.processes]
+    ranks = [rank for rank in read_contents(source.location, cores).ranks if rank.processes]
     if not ranks:
         raise NoGilDataError(source.path)
     return [summarize(rank, selection) for rank in ranks]

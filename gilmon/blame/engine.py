@@ -20,7 +20,7 @@ from gilmon.blame.marks import Marked
 from gilmon.blame.pairing import Pairing
 from gilmon.blame.stacks import Stacks
 from gilmon.blame.threads import Threads
-from gilmon.intervals import Numbering, distinct, contended_parts, edges, hold_of, union
+from gilmon.intervals import Numbering, contended_parts, distinct, edges, hold_of, union
 from gilmon.model import (
     GRID_NS,
     Activities,

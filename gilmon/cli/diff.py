@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from gilmon.cli.options import add_victim_options
+from gilmon.cli.options import add_victim_options, reading_cores
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +19,9 @@ def main(arguments: argparse.Namespace) -> int:
     from gilmon.render import as_json, terminal
 
     paths = arguments.before, arguments.after
-    changes = compare(*(load_job([path], arguments.victim, arguments.workers) for path in paths))
+    changes = compare(
+        *(load_job([path], arguments.victim, arguments.workers, reading_cores()) for path in paths)
+    )
     if arguments.json:
         sys.stdout.buffer.write(as_json.encode(as_json.comparison_json(changes)))
     else:

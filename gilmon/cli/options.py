@@ -1,11 +1,19 @@
 """Options that several commands share."""
 
 import argparse
+import os
+import sys
 from collections.abc import Callable
 from typing import TypeVar
 
 PATH_HELP = "a trace, a folder of traces, or the output path of a killed run"
 Number = TypeVar("Number", int, float)
+
+
+def reading_cores() -> int:
+    """Each reader also passes over the others' share of a file, so more than four gain little."""
+    usable = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    return min(usable or 1, 4)
 
 
 def at_least(

@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from gilmon.cli.options import add_paths, add_victim_options, at_least
+from gilmon.cli.options import add_paths, add_victim_options, at_least, reading_cores
 from gilmon.messages import notify
 
 
@@ -31,7 +31,7 @@ def main(arguments: argparse.Namespace) -> int:
     from gilmon.paths import prepare_output, replacing
     from gilmon.render.sections import DEFAULT_TOP
 
-    job = load_job(arguments.paths, arguments.victim, arguments.workers)
+    job = load_job(arguments.paths, arguments.victim, arguments.workers, reading_cores())
     top = arguments.top or DEFAULT_TOP
     if arguments.html:
         from gilmon.render import as_html

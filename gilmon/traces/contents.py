@@ -1,6 +1,8 @@
 """Reads a trace file or a spool folder into ranks."""
 
 import contextlib
+import signal
+import sys
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -16,10 +18,13 @@ from gilmon.paths import rank_in_name
 from gilmon.spool.folder import SpoolFolder
 from gilmon.traces import events
 from gilmon.traces.byte_stream import read_blocks
-from gilmon.traces.chrome.reader import JsonTrace
+from gilmon.traces.chrome.reader import JsonTrace, Share, UnsharableError
 from gilmon.traces.events import Event, EventSource, Pid, lane_id, lenient_arguments
 from gilmon.traces.gil_reader import GilReader
 from gilmon.traces.torch_reader import TorchReader, by_rank, joined, op_ends
+
+# A share that is smaller takes less time to read than a process to start.
+SHARE_BYTES = 16 << 20
 
 
 class _RankInfo(msgspec.Struct):
@@ -69,11 +74,12 @@ def open_events(path: Path) -> EventSource:
     return JsonTrace(path)
 
 
-def read_contents(source: Path | SpoolFolder) -> Contents:
+def read_contents(source: Path | SpoolFolder, cores: int = 1) -> Contents:
+    """More `cores` take other processes, which only gilmon's own commands may start."""
     if isinstance(source, SpoolFolder):
         return read_recording(source, source.torch_traces())
     with reading(source):
-        file, processes = _read_file(source)
+        file, processes = _read_file(source, cores)
     if file.source.truncated:
         notice = ("incomplete", f"{source} is cut off; this is what it had up to there.")
         for _, process in processes[:1]:
@@ -105,8 +111,41 @@ def read_recording(
     return Contents(ranks, files)
 
 
-def _read_file(path: Path) -> tuple[TraceFile, list[tuple[Pid, Process]]]:
-    source = open_events(path)
+def _read_file(path: Path, cores: int = 1) -> tuple[TraceFile, list[tuple[Pid, Process]]]:
+    source, readers = open_events(path), min(cores, path.stat().st_size // SHARE_BYTES)
+    shares = _scan_together(path, readers) if readers > 1 and isinstance(source, JsonTrace) else []
+    (file, gil), *others = shares or [_scan(source)]
+    for other, other_gil in others:
+        gil.absorb(other_gil)
+        file.pids |= other.pids
+        file.rank_of_pid |= other.rank_of_pid
+    file.torch = joined([file.torch, *(other.torch for other, _ in others)])
+    processes = gil.processes(events.base_time(file.source.header))
+    file.has_gil_events = bool(processes)
+    return file, processes
+
+
+def _scan_together(path: Path, readers: int) -> list[tuple[TraceFile, GilReader]]:
+    """Nothing if the file needs repair, or if other processes cannot be had."""
+    from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+    from multiprocessing import get_context
+
+    first, *others = (JsonTrace(path, Share(turn, readers)) for turn in range(readers))
+    context = get_context("fork" if sys.platform == "linux" else None)
+    with (
+        contextlib.suppress(UnsharableError, BrokenExecutor, OSError, NotImplementedError),
+        ProcessPoolExecutor(len(others), context, _die_quietly_on_ctrl_c) as pool,
+    ):
+        scans = pool.map(_scan, others)
+        return [_scan(first), *scans]
+    return []
+
+
+def _die_quietly_on_ctrl_c() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
+def _scan(source: EventSource) -> tuple[TraceFile, GilReader]:
     file, gil, torch = TraceFile(source), GilReader(source), TorchReader(source)
     for batch in source.batches():
         slices: dict[str | None, list[Event]] = defaultdict(list)
@@ -122,11 +161,9 @@ def _read_file(path: Path) -> tuple[TraceFile, list[tuple[Pid, Process]]]:
         for category, same in slices.items():
             torch.add(category, same)
             gil.add(category, same)
-    base_ns = events.base_time(source.header)
-    file.torch, processes = torch.result(base_ns), gil.processes(base_ns)
-    file.has_gil_events = bool(processes)
+    file.torch = torch.result(events.base_time(source.header))
     file.pids = set(map(lane_id, file.pids))
-    return file, processes
+    return file, gil
 
 
 def ranks_in_file(

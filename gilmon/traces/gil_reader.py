@@ -93,7 +93,11 @@ class GilReader:
 
     def add(self, category: str | None, slices: list[Event]) -> None:
         if category == events.GIL:
-            self._add_holds([event for event in slices if event.name.startswith(events.HELD)])
+            # Comparing is quicker than a call, and most slices have the plain name.
+            holds = [e for e in slices if e.name == events.HELD or e.name.startswith(events.HELD)]
+            self._add_holds(holds)
+            if len(holds) == len(slices):
+                return
             spans, args = self._spans([e for e in slices if e.name.startswith(events.WAIT)])
             self._tables["waits"].append(Waits.of(**spans, site=[a.label for a in args]))
         elif category == events.FOLDED:
@@ -117,7 +121,7 @@ class GilReader:
         args = lenient_arguments(self._source, slices, SliceArgs)
         owners = self._owners.of_rows(*lanes_of(slices), [a.tid for a in args])
         start, end = times_of(slices)
-        if any(event.rest_ns for event in slices):
+        if [event for event in slices if event.rest_ns]:
             rest = np.array([event.rest_ns or (0, 0) for event in slices])
             start, end = start + rest[:, 0], np.maximum(end + rest[:, 1], start + rest[:, 0])
         return {"thread": owners, "start": _on_grid(start), "end": _on_grid(end)}, args
@@ -151,6 +155,19 @@ class GilReader:
         held = np.minimum(pieces["held"], end - start)
         blame = Blame(holds["thread"], start, end, held, pieces["site"])
         self._tables["blame"].append(blame[end > start])
+
+    def absorb(self, other: "GilReader") -> None:
+        """Takes over what another has read of the same file."""
+        owners = self._owners.of(other._owners.in_order())
+        names = self._call_names.of(other._call_names.in_order())
+        for key, tables in other._tables.items():
+            table = type(tables[0]).join(tables)
+            table = replace(table, thread=owners[table.thread])
+            if isinstance(table, Calls):
+                table = replace(table, name=names[table.name])
+            self._tables[key].append(table)
+        self._stored += other._stored
+        self._thread_names |= other._thread_names
 
     def processes(self, base_ns: int) -> list[tuple[int | str, Process]]:
         """Each process with the pid that its events carry."""

@@ -66,7 +66,7 @@ class TorchReader:
         if (are_regions := torch.named(torch.ops, *_REGION_NAMES)).any():
             torch.regions = Calls.join([torch.regions, torch.ops[are_regions]])
             torch.ops = torch.ops[~are_regions]
-        return joined([torch])
+        return torch
 
 
 def joined(parts: list[TorchEvents]) -> TorchEvents:

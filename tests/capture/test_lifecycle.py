@@ -20,7 +20,7 @@ def test_after_the_first_trace_the_interpreter_is_as_it_was(box):
 def interposers(tmp_path_factory):
     folder, flags = (
         tmp_path_factory.mktemp("interposers"),
-        ["-I", ROOT / "csrc", ROOT / "csrc/got.cpp"],
+        ["-I", ROOT / "csrc", ROOT / "csrc/hooks/got.cpp"],
     )
     return (
         build_library(folder / "libpatcher.so", "interposer.cpp", *flags),
@@ -63,6 +63,7 @@ def test_errno_survives_the_hooks(box, misbehaving):
 
 
 @pytest.mark.emulated
+@pytest.mark.lengthy
 def test_start_and_stop_again_and_again_while_threads_wait(box):
     box.python(PROGRAMS / "lifecycle/restarts.py")
     assert {"a", "b"} <= {thread["name"] for thread in box.report()["threads"]}

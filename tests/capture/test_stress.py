@@ -7,6 +7,7 @@ from support.sandbox import PROGRAMS, TIMEOUT
 
 
 @pytest.mark.per_version
+@pytest.mark.lengthy
 def test_no_crash_hang_or_growth(box, misbehaving):
     seconds = float(os.environ.get("GILMON_STRESS_SECONDS", "12"))
     seed = os.environ.get("GILMON_STRESS_SEED", "1")

@@ -8,10 +8,14 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import made_up, public_traces, reports
+from support import made_up, made_up_spool, public_traces, reports
+from support.sandbox import ROOT
 
 import gilmon
-from gilmon.traces import byte_stream, stored_summary
+from gilmon.loading import load_job
+from gilmon.report import Report
+from gilmon.spool import layout
+from gilmon.traces import byte_stream, contents, stored_summary
 from gilmon.traces.chrome.reader import JsonTrace
 
 DATA = Path(__file__).parents[1] / "data"
@@ -114,6 +118,65 @@ def test_the_stored_summary_is_only_a_cache(clean, tmp_path):
     trace["traceEvents"] = [e for e in trace["traceEvents"] if e["name"] != "GIL wait"]
     (tmp_path / "edited.json").write_text(json.dumps(trace, separators=(",", ":")))
     assert gilmon.load(tmp_path / "edited.json").to_dict()["verdict"] == "not_contended"
+
+
+@pytest.mark.parametrize("packed", [bytes, gzip.compress])
+@pytest.mark.parametrize("old", [b"logger", b"train.py"])
+def test_an_edit_of_the_same_length_shows_in_the_report(clean, tmp_path, packed, old):
+    (tmp_path / "same.json").write_bytes(packed(clean.read_bytes()))
+    assert stored_summary.read_summary(tmp_path / "same.json")
+    (tmp_path / "t.json").write_bytes(packed(clean.read_bytes().replace(old, b"x" * len(old))))
+    report = str(gilmon.load(tmp_path / "t.json"))
+    assert "x" * len(old) in report
+    assert old.decode() not in report
+
+
+def test_an_edit_anywhere_voids_the_summary(tmp_path, monkeypatch):
+    monkeypatch.setattr(byte_stream, "BLOCK_BYTES", 500)
+    path = made_up.write(tmp_path / "t.json", made_up.stalled_loop(2))
+    data = path.read_bytes()
+    assert stored_summary.read_summary(path)
+    for position in range(len(data)):
+        path.write_bytes(data[:position] + bytes([data[position] ^ 1]) + data[position + 1 :])
+        assert stored_summary.read_summary(path) is None
+
+
+def test_a_change_to_the_analysis_voids_the_summary_with_no_new_version(clean, box):
+    shutil.copytree(ROOT / "gilmon", box / "gilmon")
+    assert (
+        json.loads(box.gilmon("report", "--json", clean).out)["threads"][0]["acquisitions"] == 1500
+    )
+    source = box / "gilmon/analysis/rank/contention.py"
+    source.write_text(source.read_text().replace("holds.count, count)", "2 * holds.count, count)"))
+    assert (
+        json.loads(box.gilmon("report", "--json", clean).out)["threads"][0]["acquisitions"] == 3000
+    )
+
+
+def test_a_trace_that_is_renamed_to_a_rank_is_that_rank(clean, tmp_path):
+    report = gilmon.load(shutil.copy(clean, tmp_path / "trace.rank3.json")).to_dict()
+    assert report["processes"][0]["rank"] == 3
+
+
+@pytest.mark.parametrize("variant", [*VARIANTS, "unescaped quotes", "cut off"])
+def test_several_processes_read_a_file_as_one_does(clean, tmp_path, monkeypatch, variant):
+    damage = {
+        "unescaped quotes": lambda raw: raw.replace(b'"step 700"', b'"a "step""'),
+        "cut off": lambda raw: raw[: len(raw) * 9 // 10],
+    }
+    (tmp_path / "t.json").write_bytes((VARIANTS | damage)[variant](clean.read_bytes()))
+    monkeypatch.setattr(contents, "SHARE_BYTES", 1000)
+    monkeypatch.setattr(byte_stream, "BLOCK_BYTES", 50_000)
+    assert bool(contents._scan_together(tmp_path / "t.json", 3)) == (variant != "unescaped quotes")
+    together = Report(load_job([tmp_path / "t.json"], "Main", False, cores=3))
+    assert together.to_dict() == gilmon.load(tmp_path / "t.json", victim="Main").to_dict()
+
+
+def test_what_one_of_them_cannot_read_is_refused_as_by_one(clean, tmp_path, monkeypatch):
+    monkeypatch.setattr(contents, "SHARE_BYTES", 1000)
+    (tmp_path / "t.json").write_bytes(clean.read_bytes().replace(b'"format":1', b'"format":9'))
+    with pytest.raises(gilmon.GilmonError, match="newer gilmon"):
+        load_job([tmp_path / "t.json"], None, False, cores=3)
 
 
 @pytest.mark.parametrize("name", ["merged.json", "merged.json.gz"])
@@ -220,6 +283,52 @@ def test_a_newer_spool_is_refused(box):
     spool = box / "trace.json.spool-1/main.gil"
     spool.write_bytes(b"GILMON\x03\x00" + spool.read_bytes()[8:])
     assert "newer gilmon" in box.refusal("report", spool.parent)
+
+
+def one_stall(*between, **options):
+    """A spool in which the logger holds up the main thread at line 2 for 30 ms."""
+    held = [(1000, layout.ACQUIRE, 2), (2000, layout.WAIT, 1)]
+    handed_over = [(30_002_000, layout.RELEASE, 2), (30_003_000, layout.ACQUIRE, 1)]
+    seen = [(time, layout.RUNNING, 2, 2) for time in range(100_000, 30_000_000, 300_000)]
+    return b"".join(
+        [
+            made_up_spool.beginning({1: "MainThread", 2: "logger"}, **options),
+            made_up_spool.events(held),
+            *between,
+            made_up_spool.events(handed_over),
+            # Records that no lock orders may come late and in any order.
+            made_up_spool.samples(seen[::-1]),
+            made_up_spool.stop(40_000_000),
+        ]
+    )
+
+
+@pytest.mark.parametrize(
+    ("record", "name"),
+    [
+        (made_up_spool.chunk(9, b"of a later release"), "chunk 9"),
+        (made_up_spool.note("wakeup", tid=1), "note wakeup"),
+        (made_up_spool.marks([(5000, 77, 2, 0)]), "mark 77"),
+        (made_up_spool.samples([(5000, 8, 2, 3)]), "sample 8"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_kind_of_record_from_a_later_release_is_skipped_and_named(tmp_path, record, name):
+    plain = gilmon.load(made_up_spool.folder(tmp_path, one_stall())).to_dict()
+    report = gilmon.load(made_up_spool.folder(tmp_path, one_stall(record))).to_dict()
+    assert f"does not know ({name})" in reports.message(report, "incomplete")
+    assert report["holders"][0]["caused_wait_ms"] == 30
+    assert report | {"findings": []} == plain | {"findings": []}
+
+
+@pytest.mark.parametrize(
+    "saved", ["# coding: latin-1\ngröße()".encode("latin-1"), "\r\ngröße()\r\n".encode("utf-8-sig")]
+)
+def test_a_source_line_is_decoded_as_python_does(tmp_path, saved):
+    (tmp_path / "train.py").write_bytes(saved)
+    os.utime(tmp_path / "train.py", (0, 0))
+    folder = made_up_spool.folder(tmp_path, one_stall(file=tmp_path / "train.py"))
+    assert "größe()" in str(gilmon.load(folder))
 
 
 @pytest.mark.parametrize("name", ["v1.json", "v1.pftrace", "v1-killed.json.spool-1"])

@@ -1,5 +1,6 @@
 """Runs programs and commands in subprocesses, with a timeout, in a folder of their own."""
 
+import argparse
 import contextlib
 import json
 import os
@@ -11,12 +12,19 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import gilmon
+
 ROOT = Path(__file__).parents[2]
 PROGRAMS = ROOT / "tests" / "programs"
 # The interpreter under test, where that cannot be the one that runs pytest.
 PYTHON = os.environ.get("GILMON_TEST_PYTHON", sys.executable)
 # Under emulation everything takes longer.
 TIMEOUT = 120 * float(os.environ.get("GILMON_TEST_SLOWDOWN", "1"))
+
+_REPORT_OPTIONS = argparse.ArgumentParser()
+_REPORT_OPTIONS.add_argument("paths", nargs="*")
+_REPORT_OPTIONS.add_argument("--victim")
+_REPORT_OPTIONS.add_argument("--workers", action="store_true")
 
 
 class ProgramError(Exception):
@@ -90,7 +98,11 @@ class Sandbox:
         return self.python("-m", "gilmon", *arguments, status=status, timeout=timeout)
 
     def report(self, *arguments):
-        return json.loads(self.gilmon("report", "--json", *(arguments or ["trace.json"])).out)
+        """What `gilmon report --json` prints, without the start of another process."""
+        options = _REPORT_OPTIONS.parse_args(map(str, arguments))
+        paths = (self / path for path in options.paths or ["trace.json"])
+        report = gilmon.load(*paths, victim=options.victim, workers=options.workers)
+        return json.loads(json.dumps(report.to_dict()))
 
     def refusal(self, *arguments):
         """The one sentence with which a command turns its input down."""

@@ -71,6 +71,7 @@ def test_the_users_profiler_inside_an_open_region(box, theirs):
 
 @pytest.mark.parametrize("main_thread", ["busy", "joining"])
 @pytest.mark.per_version
+@pytest.mark.lengthy
 def test_the_users_profiler_on_another_thread(box, main_thread):
     box.python(PROGRAMS / "profiler/theirs_on_a_thread.py", main_thread)
     assert "aten::sin" in names(box.events("theirs.json"))

@@ -27,6 +27,7 @@ def test_an_endless_loop_of_tiny_ops_keeps_to_the_budget(box, loop):
 
 
 @pytest.mark.per_version
+@pytest.mark.lengthy
 def test_after_a_long_set_up_it_holds_whole_steps(box):
     box.gilmon("run", PROFILED, "after_set_up")
     events = box.events()
@@ -40,6 +41,7 @@ def test_after_a_long_set_up_it_holds_whole_steps(box):
 
 
 @pytest.mark.per_version
+@pytest.mark.lengthy
 def test_with_checkpointing_it_has_all_that_torch_alone_records(box):
     box.python(PROFILED, "checkpointed")
     assert counts(box.events()) == counts(box.events("theirs.json"))
@@ -57,6 +59,7 @@ def test_it_can_end_inside_an_op(box, where, what):
 
 
 @pytest.mark.per_version
+@pytest.mark.lengthy
 def test_it_can_start_and_end_while_other_threads_run_ops(box):
     box.env["MALLOC_PERTURB_"] = "165"
     assert box.python(PROFILED, "ops_on_other_threads_while_it_stops").notices == []

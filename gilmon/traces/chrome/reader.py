@@ -63,9 +63,24 @@ def _utf8_blocks(path: Path, advance: Callable[[int], None] = lambda size: None)
     return map(str.encode, texts)
 
 
+class Share(NamedTuple):
+    """One of several readers of a file. All cut it alike, and they take the batches in turn."""
+
+    turn: int = 0
+    readers: int = 1
+
+
+class UnsharableError(Exception):
+    """A cut was not between two sound events, which the other readers cannot know."""
+
+
+WHOLE = Share()
+
+
 class JsonTrace:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, share: Share = WHOLE) -> None:
+        self.path, self._share = path, share
+        self._cuts = 0
         self.header: dict[str, Any] = {}
         self.truncated = False
         # Whether the text of the batches differs from the file's, and if not, where it lies.
@@ -99,7 +114,8 @@ class JsonTrace:
 
     def _batches(self) -> Iterator[_Batch]:
         self._consumed = 0
-        with progress(f"Reading {self.path.name}", self.path.stat().st_size) as advance:
+        size = self.path.stat().st_size if self._share.turn == 0 else 0
+        with progress(f"Reading {self.path.name}", size) as advance:
             try:
                 yield from self._parse(_utf8_blocks(self.path, advance))
             except RecursionError:
@@ -183,9 +199,13 @@ class JsonTrace:
         if not cuts:
             return None
         text = bytes(memoryview(buffer)[: cuts[-1].start() + 1])
+        self._cuts += 1
+        is_own = self._cuts % self._share.readers == self._share.turn
         try:
-            batch = _decoded(text)
+            batch = _decoded(text) if is_own else _Batch(text, [])
         except msgspec.DecodeError:
+            if self._share != WHOLE:
+                raise UnsharableError from None
             return None
         self._drop(buffer, cuts[-1].end() - 1)
         return batch
@@ -213,7 +233,7 @@ class JsonTrace:
         self._mended |= closed and consumed.rstrip().endswith(b",")
         self._drop(buffer, len(consumed))
         try:
-            return _decoded(joined), closed
+            return _decoded(joined) if self._share.turn == 0 else _Batch(joined, []), closed
         except msgspec.DecodeError as error:
             raise UnreadableError(self.path, f"its JSON is damaged ({error})") from None
 

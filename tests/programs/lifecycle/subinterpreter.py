@@ -1,6 +1,5 @@
 import sys
 
-from other_patcher import other
 from staging import holding, stall
 
 import gilmon
