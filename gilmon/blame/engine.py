@@ -20,7 +20,7 @@ from gilmon.blame.marks import Marked
 from gilmon.blame.pairing import Pairing
 from gilmon.blame.stacks import Stacks
 from gilmon.blame.threads import Threads
-from gilmon.intervals import Numbering, contended_parts, distinct, edges, hold_of, union
+from gilmon.intervals import Numbering, contended_parts, distinct, edges, group, hold_of, union
 from gilmon.model import (
     GRID_NS,
     Activities,
@@ -52,10 +52,10 @@ _WHOLE_PER_BUCKET = 20
 
 class Engine:
     def __init__(
-        self, spool: Spool, facts: ProcessFacts, start: int, op_ends: dict[int, Ints]
+        self, spool: Spool, facts: ProcessFacts, start: int, torch_edges: dict[int, Ints]
     ) -> None:
-        """It leaves out what came before `start`. `op_ends` is as in `Landmarks`."""
-        self._spool, self._facts, self._start, self._op_ends = spool, facts, start, op_ends
+        """It leaves out what came before `start`. `torch_edges` is as in `Landmarks`."""
+        self._spool, self._facts, self._start, self._torch_edges = spool, facts, start, torch_edges
         self._pairing, self._marked, self._call_log = Pairing(start), Marked(start), CallLog(start)
         self._clues = Clues()
         self._attribution = Attribution(self._clues)
@@ -67,7 +67,7 @@ class Engine:
         self._tables: list[Tables] = []
         self._own_work: list[Spans] = []
         self._hold_count = self._size = 0
-        self._size_limit, self._whole = SLICE_BUDGET, _BUCKETS * _WHOLE_PER_BUCKET
+        self._size_limit, self._buckets = SLICE_BUDGET, _BUCKETS
         self._coarseness: Coarseness | None = None
         spool.skip_events_before(start)
 
@@ -153,14 +153,13 @@ class Engine:
             complete_from,
             edges(moments),
             [*self._marked.trainers, *self._spool.notes.threads_named(is_autograd)],
-            self._op_ends,
+            self._torch_edges,
             self._facts.switch_interval_ns,
         )
 
     def _widened(self, how: Coarseness) -> Coarseness:
         """Buckets double, so that each new one is made of whole old ones."""
-        buckets = max(self._whole // _WHOLE_PER_BUCKET, 1)
-        wanted = 1 << max((self._until - self._start) // buckets, 0).bit_length()
+        wanted = 1 << max((self._until - self._start) // self._buckets, 0).bit_length()
         return replace(how, bucket_ns=max(how.bucket_ns, wanted))
 
     def _refold(self, how: Coarseness, open_waits: Spans) -> None:
@@ -183,8 +182,12 @@ class Engine:
             # Those that are whole for their length, and not for where they lie.
             held, waited = holds.held[holds.count == 1], tables.waits.duration
             lengths = held[held >= how.hold_ns], waited[waited >= how.wait_ns]
-            self._whole = max(int(0.8 * target / before * max(map(len, lengths))), ALWAYS_WHOLE)
-            hold_ns, wait_ns = (_shortest_of_the_longest(some, self._whole) for some in lengths)
+            whole = max(int(0.8 * target / before * max(map(len, lengths))), ALWAYS_WHOLE)
+            hold_ns, wait_ns = (_shortest_of_the_longest(some, whole) for some in lengths)
+            # Each bucket can have a row of folded blame for every waiter and every culprit.
+            waiters = distinct(np.append(tables.waits.thread, tables.folded_waits.thread))
+            pairs = len(waiters) * len(group(tables.blame.thread, tables.blame.site)[0])
+            self._buckets = max(min(whole // _WHOLE_PER_BUCKET, 2 * target // max(pairs, 1)), 1)
             how = Coarseness(max(how.hold_ns, hold_ns), max(how.wait_ns, wait_ns), how.bucket_ns)
             self._refold(how, open_waits)
             # What is left then stands for steps, torch's ops or pairs of threads.

@@ -42,8 +42,8 @@ from gilmon.model import (
 _BRIEF_HOLD_NS = 100_000
 # With many waiters, the pairs of a wait and a hold far outnumber both.
 _PAIRS_AT_ONCE = 1 << 18
-# torch's events and ours are on one clock to within this.
-_CLOCK_SLACK_NS = 5_000
+# So many waits on each side of a torch edge stay whole. One would do if the two clocks agreed.
+_WAITS_NEAR_AN_EDGE = 2
 F = TypeVar("F", FoldedWaits, FoldedBlame)
 
 
@@ -93,8 +93,9 @@ class Landmarks:
     # The edges of steps and their phases, at which the waits of the `trainers` begin new rows.
     moments: Ints
     trainers: list[int]
-    # By thread, when torch's ops ended. The wait after an op stays whole, to be charged to it.
-    op_ends: dict[int, Ints]
+    # By thread, when torch's ops and regions began and ended. Its waits begin new rows there too,
+    # and those nearest stay whole, because a wait is charged to the op that it follows.
+    torch_edges: dict[int, Ints]
     switch_interval_ns: int
 
 
@@ -166,10 +167,7 @@ def _with_waits_folded(tables: Tables, how: Coarseness, landmarks: Landmarks) ->
     is_brief &= np.searchsorted(own_edges, waits.start, "right") >= np.searchsorted(
         own_edges, waits.end
     )
-    for tid in landmarks.op_ends:
-        own = np.flatnonzero(waits.thread == tid)
-        ops = np.searchsorted(landmarks.op_ends[tid], waits.start[own] + _CLOCK_SLACK_NS, "right")
-        is_brief[own[np.diff(ops, prepend=0) > 0]] = False
+    is_brief &= ~_near_edges(waits, landmarks.torch_edges)
     brief = waits[is_brief]
 
     # Each thread's time is cut into stretches, and each stretch gets the totals of its waits.
@@ -178,6 +176,8 @@ def _with_waits_folded(tables: Tables, how: Coarseness, landmarks: Landmarks) ->
     phase = np.zeros(len(spans), np.int64)
     trains = np.isin(spans.thread, landmarks.trainers)
     phase[trains] = np.searchsorted(landmarks.moments, spans.start[trains])
+    for tid, times in landmarks.torch_edges.items():
+        phase[spans.thread == tid] += np.searchsorted(times, spans.start[spans.thread == tid])
     period = spans.start // how.bucket_ns + np.searchsorted(own_edges, spans.start, "right") + phase
     first, stretch = group(period, spans.thread)
     start = FOREVER - max_by(stretch, FOREVER - spans.start, len(first))
@@ -196,6 +196,17 @@ def _with_waits_folded(tables: Tables, how: Coarseness, landmarks: Landmarks) ->
         folded_waits=replace(folded_waits, **vars(stretches[folded_waits.thread])),
         folded_blame=replace(folded_blame, **vars(stretches[folded_blame.thread])),
     )
+
+
+def _near_edges(waits: Waits, torch_edges: dict[int, Ints]) -> Mask:
+    is_near = np.zeros(len(waits), bool)
+    for tid, times in torch_edges.items():
+        if len(own := np.flatnonzero(waits.thread == tid)):
+            first, last = np.searchsorted(times, waits.start[own[[0, -1]]])
+            following = np.searchsorted(waits.start[own], times[max(first - 1, 0) : last + 1])
+            for offset in range(-_WAITS_NEAR_AN_EDGE, _WAITS_NEAR_AN_EDGE):
+                is_near[own[np.clip(following + offset, 0, len(own) - 1)]] = True
+    return is_near
 
 
 def _blame_for(

@@ -25,14 +25,14 @@ class Window:
 
 
 def read_folder(
-    folder: SpoolFolder, window: Window | None, op_ends: dict[int, Ints]
+    folder: SpoolFolder, window: Window | None, torch_edges: dict[int, Ints]
 ) -> list[Process]:
     """The traced process, then its children. A `window` is cut from a recording that goes on.
-    `op_ends` has, by thread id, the times at which torch saw an op end."""
+    `torch_edges` has, by thread id, the times at which torch's ops and regions began and ended."""
     since = folder.manifest().get("since")
     if window is None and isinstance(since, int):
         window = Window(min(max(since, 0), FOREVER))
-    main = read_process(folder.main, window, op_ends)
+    main = read_process(folder.main, window, torch_edges)
     manifest = folder.manifest()
     if isinstance(lost := manifest.get("lost"), str):
         main.facts.notices.append(("incomplete", lost))
@@ -58,7 +58,7 @@ def read_folder(
 
 
 def read_process(
-    path: Path, window: Window | None = None, op_ends: dict[int, Ints] | None = None
+    path: Path, window: Window | None = None, torch_edges: dict[int, Ints] | None = None
 ) -> Process:
     spool = Spool(path)
     stop = spool.notes.last(notes.Stop)
@@ -67,7 +67,7 @@ def read_process(
     window = window or Window()
     start = max(spool.clock.start, window.start // GRID_NS * GRID_NS)
     end = spool.clock.time(stop.ticks) if stop else spool.clock.end
-    engine = Engine(spool, facts, start, op_ends or {})
+    engine = Engine(spool, facts, start, torch_edges or {})
     with progress("Reading GIL events", spool.unread_bytes()) as advance:
         engine.advance(max(min(end, window.end // GRID_NS * GRID_NS), start), advance)
     process = engine.process()

@@ -21,7 +21,7 @@ from gilmon.traces.byte_stream import read_blocks
 from gilmon.traces.chrome.reader import JsonTrace, Share, UnsharableError
 from gilmon.traces.events import Event, EventSource, Pid, lane_id, lenient_arguments
 from gilmon.traces.gil_reader import GilReader
-from gilmon.traces.torch_reader import TorchReader, by_rank, joined, op_ends
+from gilmon.traces.torch_reader import TorchReader, by_rank, joined, torch_edges
 
 # A share that is smaller takes less time to read than a process to start.
 SHARE_BYTES = 16 << 20
@@ -101,7 +101,7 @@ def read_recording(
             notices.append(("incomplete", f"torch's events are missing: {error}"))
     torch = joined([file.torch for file in files])
     with reading(folder.path):
-        processes = read_folder(folder, window, op_ends(torch))
+        processes = read_folder(folder, window, torch_edges(torch))
     processes[0].facts.notices += notices
     ranks = _group([(p.facts.pid, p) for p in processes], torch, _RankInfo())
     for rank in ranks[1:]:

@@ -3,10 +3,9 @@
 from dataclasses import replace
 
 import msgspec
-import numpy as np
 
-from gilmon.intervals import Numbering, integers, split
-from gilmon.model import Calls, DeviceCalls, Ints, Lane, Natural, TorchEvents, tables_of
+from gilmon.intervals import Numbering, edges, integers, split
+from gilmon.model import Calls, DeviceCalls, Ints, Lane, Natural, Spans, TorchEvents, tables_of
 from gilmon.traces.events import (
     Event,
     EventSource,
@@ -98,11 +97,8 @@ def by_rank(
     return result
 
 
-def op_ends(torch: TorchEvents) -> dict[int, Ints]:
-    """By thread id, in order."""
-    ops = split(torch.ops, torch.ops.thread, len(torch.lanes))
-    return {
-        tid: np.sort(own.end)
-        for (_, tid), own in zip(torch.lanes, ops, strict=True)
-        if isinstance(tid, int) and len(own)
-    }
+def torch_edges(torch: TorchEvents) -> dict[int, Ints]:
+    """By thread id, when its ops and regions began and ended."""
+    spans = Spans.join([torch.ops, torch.regions])
+    lanes = zip(torch.lanes, split(spans, spans.thread, len(torch.lanes)), strict=True)
+    return {tid: edges(own) for (_, tid), own in lanes if isinstance(tid, int) and len(own)}

@@ -20,9 +20,10 @@ STEPS, OPS_SEEN = 150, 20
 
 def convoy(folder):
     """In each step the trainer gives the GIL up twelve times, four of them while it gets a batch,
-    and waits a switch interval for each. torch has seen the first few ops."""
+    and waits a switch interval for each. torch has seen the first few ops, and one region."""
     now, chunks, ops = MS, [made_up_spool.beginning({TRAINER: "MainThread", LOGGER: "logger"})], []
     chunks.append(made_up_spool.events([(now, ACQUIRE, TRAINER)]))
+    step_ends = []
     for step in range(STEPS):
         events, samples, marks = [], [], [(now + 800, Mark.SPAN_BEGIN, TRAINER, Activity.DATA)]
         for turn in range(12):
@@ -42,11 +43,16 @@ def convoy(folder):
             samples += [(waits + t, RUNNING, LOGGER, line) for t in range(800, length, 300_000)]
             now = waits + length + 1600
         marks.append((now, Mark.STEP, TRAINER, 0))
+        step_ends.append(now)
         chunks += made_up_spool.events(events), made_up_spool.samples(samples)
         chunks += made_up_spool.marks(marks), made_up_spool.heartbeat(now)
     spool = made_up_spool.folder(folder, b"".join([*chunks, made_up_spool.stop(now + MS)]))
     op = {"ph": "X", "cat": "cpu_op", "name": "aten::add", "pid": TRAINER, "tid": TRAINER}
     slices = [op | {"ts": start / 1000, "dur": length / 1000} for start, length in ops]
+    region = op | {"cat": "user_annotation", "name": "no op in here"}
+    slices.append(
+        region | {"ts": step_ends[9] / 1000, "dur": (step_ends[12] - step_ends[9]) / 1000}
+    )
     torch = {"baseTimeNanoseconds": made_up.START, "traceEvents": slices}
     (spool / "torch-00000.json").write_text(json.dumps(torch))
     return spool

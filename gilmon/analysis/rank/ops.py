@@ -47,7 +47,8 @@ def op_costs(rank: Rank, contention: Contention) -> tuple[list[OpCost], list[str
         within = containing(ops, waits.start[rows] + _CLOCK_SLACK_NS)
         op = np.where(within < 0, _op_before(ops, waits[rows], holds[holds.thread == thread]), -1)
         followed[rows] = np.append(name, -1)[np.maximum(op, within)]
-        waiting = Coverage(waits[rows])
+        folded = contention.folded_waits[contention.folded_waits.thread == thread]
+        waiting = Coverage.weighted((waits[rows], 1), (folded, folded.density))
         inside = waiting.within(ops)
         after = sum_by(op[op >= 0], waits.duration[rows][op >= 0], len(ops))
         # The nodes of one backward pass are one call.
