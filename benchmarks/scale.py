@@ -9,7 +9,7 @@ from pathlib import Path
 
 import gilmon
 from benchmarks import workloads
-from benchmarks.harness import Rows, apart, python
+from benchmarks.harness import Rows, apart, python, spread
 
 
 def _peak_mib(whose: int = resource.RUSAGE_SELF) -> float:
@@ -24,6 +24,26 @@ def record_events(millions: int, threads: int) -> list[float]:
     seconds, dropped = time.perf_counter() - began, t.report().to_dict()["dropped_events"]
     writer = _peak_mib(resource.RUSAGE_CHILDREN)
     return [recording, seconds, writer, t.path.stat().st_size / 1e6, dropped]
+
+
+def leave_busy_block(seconds: int) -> list[float]:
+    """Four threads make small reads. Returns the memory that the program gained from before the
+    trace until after it, the time to leave the block, the writer's peak and the file's size."""
+    zeros, done, before = os.open("/dev/zero", os.O_RDONLY), threading.Event(), _peak_mib()
+
+    def read() -> None:
+        while not done.is_set():
+            os.read(zeros, 65536)
+            sum(range(100))
+
+    with gilmon.trace("busy.json", profiler=None) as t:
+        for _ in range(4):
+            threading.Thread(target=read).start()
+        time.sleep(seconds)
+        done.set()
+        began = time.perf_counter()
+    leaving, writer = time.perf_counter() - began, _peak_mib(resource.RUSAGE_CHILDREN)
+    return [_peak_mib() - before, leaving, writer, t.path.stat().st_size / 1e6]
 
 
 def tiny_ops(in_a_step: int) -> list[float]:
@@ -89,6 +109,9 @@ def run(folder: Path) -> Rows:
             ).json
             figures = f"{during:.0f} MiB", f"{seconds:.1f} s", f"{peak:.0f} MiB", f"{size:.0f} MB"
             yield f"{millions} million, {threads} thread(s)", *figures, str(dropped)
+    runs = [apart(folder, leave_busy_block, 30).json for _ in range(3)]
+    units = zip(zip(*runs, strict=True), (" MiB added", " s", " MiB", " MB"), strict=True)
+    yield "30 s of four busy threads", *(spread(values, unit, 1) for values, unit in units), ""
     for in_a_step in (0, 1000, 300_000):
         added, longest, stop = apart(folder, tiny_ops, in_a_step).json
         figures = (

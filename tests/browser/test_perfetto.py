@@ -85,6 +85,18 @@ def test_the_documented_queries(traced, ui, name):
     )
 
 
+@pytest.mark.parametrize("name", ["t.json", "t.pftrace"])
+def test_the_documented_totals_count_folded_slices(box, ui, name):
+    box.gilmon("merge", ROOT / "tests/data/v2-folded.json", "-o", name)
+    query = re.findall("```sql\n(.*?)```", (ROOT / "docs/perfetto.md").read_text(), re.S)[0]
+    assert ui.open(box / name).import_errors() == {}
+    assert ui.value("select count(*) from slice where category = 'gil_folded'") > 0
+    assert {tid: times for tid, *times in ui.rows(query)} == {
+        thread["tid"]: pytest.approx([thread["held_ms"], thread["waited_ms"]], abs=0.001)
+        for thread in box.report(name)["threads"]
+    }
+
+
 @pytest.mark.parametrize("name", ["trace.json", "merged.json", "trace.pftrace"])
 @pytest.mark.parametrize("text", ["config = {} | \\", 'say("\\"", {\\\\'])
 def test_a_line_or_a_name_that_ends_in_a_backslash(box, ui, name, text):

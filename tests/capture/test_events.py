@@ -106,6 +106,22 @@ def test_past_the_budget_holds_are_folded_and_the_totals_stay_exact(box):
     )
 
 
+@pytest.mark.timing  # Threads that share one core hardly ever wait.
+def test_past_the_budget_waits_are_folded_too_and_the_long_ones_stay_whole(box):
+    counted = box.python(PROGRAMS / "events/storm.py").json
+    events, report = box.events(), box.report()
+    assert len(reports.gil_slices(events, "GIL wait")) < counted["all_waits"] / 5
+    for key in ("waits", "waited_ms", "acquisitions", "held_ms"):
+        total = sum(thread[key] for thread in report["threads"])
+        assert total == pytest.approx(counted[f"all_{key}"], rel=0.01)
+    victim = reports.thread(report, "victim")["tid"]
+    waits = [
+        wait for wait in reports.gil_slices(events, "GIL wait") if wait["args"]["tid"] == victim
+    ]
+    assert sum(wait["dur"] > 45_000 for wait in waits) >= 3
+    assert reports.share(box.report("trace.json", "--victim", "victim")) >= 0.8
+
+
 def test_memory_does_not_grow_while_recording(box):
     result = box.python(PROGRAMS / "events/steady_memory.py")
     assert result.json < 8 << 20

@@ -75,14 +75,16 @@ def use(path, scratch):
     return False
 
 
-@pytest.mark.parametrize("name", ["v1.json", "v1.pftrace", "v1-killed.json.spool-1/main.gil"])
+@pytest.mark.parametrize(
+    "name", ["v1.json", "v1.pftrace", "v1-killed.json.spool-1/main.gil", "v2-folded.json"]
+)
 def test_damaged_bytes(tmp_path, name):
     shutil.copytree(DATA, tmp_path / "data")
     were_read = []
 
     @fuzzing
     @given(edits=edits)
-    @example(edits=[((DATA / name).read_bytes().rindex(b"worker"), 0, b"\xff", True)])
+    @example(edits=[((DATA / name).read_bytes().rindex(b"work"), 0, b"\xff", True)])
     def damage(edits):
         data = bytearray((DATA / name).read_bytes())
         for position, removed, inserted, overwrite in edits:

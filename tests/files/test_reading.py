@@ -344,6 +344,27 @@ def test_files_of_format_1_open_whole(name):
     assert gilmon.load(DATA / name).to_dict()["step_summary"]["count"] == 3
 
 
+@pytest.mark.parametrize("name", ["v2-folded.json", "v2-folded.pftrace", "v2.json.spool-1"])
+def test_files_of_format_2_open_whole(name):
+    """Never regenerate these either. The figures come from the history behind them."""
+    report = gilmon.load(DATA / name, victim="thread a").to_dict()
+    caused = {(h["thread"], h["stack"][0]["line"]): h["caused_wait_ms"] for h in report["holders"]}
+    assert caused == {
+        ("thread b", 1): 4.520952,
+        ("thread b", 2): 6.961,
+        ("thread c", 1): 5.854248,
+        ("thread c", 2): 6.235712,
+    }
+    victim = reports.thread(report, "thread a")
+    assert (victim["waits"], victim["waited_ms"]) == (14, 31.923976)
+    assert [step["gil_wait_ms"] for step in report["steps"]] == [0, 4.46624, 13.752656, 6.9316, 0]
+
+
+def test_only_a_trace_with_folded_waits_is_beyond_the_first_release(clean):
+    assert b'"format":1' in clean.read_bytes()
+    assert b'"format":2' in (DATA / "v2-folded.json").read_bytes()
+
+
 def test_a_stored_file_with_muted_time_and_split_timestamps_opens_whole():
     """Format 1's optional parts: `rest_ns`, and the time in which torch.profiler was muted."""
     report = gilmon.load(DATA / "v1-muted-from-1970.json", victim="Main").to_dict()
