@@ -102,9 +102,11 @@ def build_job(summaries: list[RankSummary], findings: list[Finding]) -> Job:
 
 def encode_summaries(ranks: Sequence[Rank]) -> bytes:
     """What is stored with a trace: the summaries for the default choice of victims."""
-    return msgspec.msgpack.encode(
-        [summarize(rank, Selection()) for rank in ranks if rank.processes]
-    )
+    summaries = [summarize(rank, Selection()) for rank in ranks if rank.processes]
+    try:
+        return msgspec.msgpack.encode(summaries)
+    except OverflowError:  # An edited file can have numbers of any size, and gets no summary.
+        return b""
 
 
 def decode_summaries(data: bytes | None) -> list[RankSummary]:

@@ -15,6 +15,7 @@ from gilmon.spool.reader import Marks
 
 # Blame uses every call. The trace shows the longest so many.
 CALL_BUDGET = 300_000
+_FIRST_STAND_IN = 1 << 32  # A mark's value has 32 bits.
 
 
 class CallLog:
@@ -25,6 +26,9 @@ class CallLog:
         self._latest = self._entered = Marks.empty()
         self._last_times: dict[int, int] = {}
         self._kept: list[Calls] = []
+        # Stretches that were used before their end was seen: each one's node, once it has been.
+        self._confirmed: list[int] = []
+        self._unconfirmed: dict[int, int] = {}  # By thread id, an index into that list.
 
     def add(self, marks: Marks) -> Calls:
         """Which call was innermost in each stretch that these marks end."""
@@ -36,7 +40,23 @@ class CallLog:
         self._latest = marks[is_latest]
         spans = Calls(marks.tid, marks.time, np.roll(marks.time, -1), marks.value)
         # A stretch counts only if its end was seen: the hook may have been replaced meanwhile.
-        return spans[~is_latest & (marks.value != 0) & (np.roll(marks.kind, -1) != Mark.CALLS_LOST)]
+        counts = ~is_latest & (marks.value != 0) & (np.roll(marks.kind, -1) != Mark.CALLS_LOST)
+        for row in np.flatnonzero(run_starts(marks.tid) & ~is_latest).tolist():
+            if (index := self._unconfirmed.pop(int(marks.tid[row]), None)) is not None:
+                self._confirmed[index] = int(marks.value[row] * counts[row])
+        return spans[counts]
+
+    def still_open(self, until: int) -> Calls:
+        """With stand-ins for their nodes, which `node` resolves."""
+        latest = self._latest[self._latest.value != 0]
+        for tid in latest.tid.tolist():
+            if self._unconfirmed.setdefault(tid, len(self._confirmed)) == len(self._confirmed):
+                self._confirmed.append(0)
+        stand_ins = [_FIRST_STAND_IN + self._unconfirmed[tid] for tid in latest.tid.tolist()]
+        return Calls.of(latest.tid, latest.time, until, stand_ins)
+
+    def node(self, number: int) -> int:
+        return number if number < _FIRST_STAND_IN else self._confirmed[number - _FIRST_STAND_IN]
 
     def _keep_calls(self, marks: Marks) -> None:
         # Nested calls must not share an instant, or rounding could make them overlap.
@@ -76,15 +96,15 @@ def _by_thread(marks: Marks) -> Marks:
 
 
 class CallTree:
-    def __init__(self, spool_notes: notes.Notes, stacks: Stacks) -> None:
+    def __init__(self, spool_notes: notes.Notes, stacks: Stacks, log: CallLog) -> None:
         self._nodes = {call.id: call for call in spool_notes.of(notes.Call)}
         self._callers = {call.parent for call in self._nodes.values()}
-        self._stacks = stacks
+        self._stacks, self._log = stacks, log
         self._site = functools.cache(self._make_site)
 
     def refined(self, sampled: Site, node: int) -> Site:
         """Puts the exact call over what the samples said."""
-        exact = self._site(node)
+        exact = self._site(self._log.node(node))
         if not exact.stack:
             return sampled
         if sampled.stack:

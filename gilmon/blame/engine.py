@@ -65,7 +65,7 @@ class Engine:
         self._until = 0
 
         self._tables: list[Tables] = []
-        self._own_work: list[Spans] = []
+        self._barriers: list[Spans] = []
         self._hold_count = self._size = 0
         self._size_limit, self._buckets = SLICE_BUDGET, _BUCKETS
         self._coarseness: Coarseness | None = None
@@ -109,17 +109,21 @@ class Engine:
         """Blames these holds, which follow those before, and adds them and the waits."""
         activities = Activities.join([self._activities, self._marked.still_open(self._until)])
         helpers = self._spool.notes.threads_named(does_own_work)
-        own_work = union(
-            Spans.join(
-                [activities.of_kind(Activity.OWN_WORK), holds[np.isin(holds.thread, helpers)]]
-            )
+        marked, by_helpers = (
+            activities.of_kind(Activity.OWN_WORK),
+            holds[np.isin(holds.thread, helpers)],
         )
-        self._own_work.append(own_work)
+        reuses = self._spool.clock.times(self._spool.notes.reuse_ticks)
+        reuses = reuses[reuses >= Spans.join([holds, waits]).start.min(initial=complete_from)]
+        reuses = reuses[reuses <= self._until]
+        barriers = union(Spans.join([marked, by_helpers, Spans.of(0, reuses, reuses)]))
+        self._barriers.append(barriers)
         all_waits = Spans.join([waits, open_waits])
         is_waiter = self._samples.kind == layout.WAITER
-        samples, boundaries = self._samples[~is_waiter], edges(all_waits, own_work)
+        samples, boundaries = self._samples[~is_waiter], edges(all_waits, barriers)
+        innermost = Calls.join([self._innermost, self._call_log.still_open(self._until)])
         exact = {
-            "call": Evidence(*vars(self._innermost).values()),
+            "call": Evidence(*vars(innermost).values()),
             "fork": self._forks(),
             "generation": Evidence(*vars(activities.of_kind(*COLLECTIONS)).values()),
         }
@@ -132,7 +136,7 @@ class Engine:
         blame = self._attribution.blame(parts, samples, exact, boundaries)
         tables = Tables(holds, with_stacks(waits, self._samples[is_waiter]), blame)
         if self._coarseness is not None:
-            landmarks = self._landmarks(own_work, open_waits, complete_from)
+            landmarks = self._landmarks(barriers, open_waits, complete_from)
             tables = folding.fold(tables, self._coarseness, landmarks)
         self._tables.append(tables)
         self._size += tables.size
@@ -145,10 +149,10 @@ class Engine:
         began, ended = clock.times([f.began for f in forks]), clock.times([f.ended for f in forks])
         return Evidence.of([fork.tid for fork in forks], began, ended, np.arange(len(forks)))
 
-    def _landmarks(self, own_work: Spans, open_waits: Spans, complete_from: int) -> Landmarks:
+    def _landmarks(self, barriers: Spans, open_waits: Spans, complete_from: int) -> Landmarks:
         moments = self._marked.training_moments(complete_from)
         return Landmarks(
-            own_work,
+            barriers,
             open_waits,
             complete_from,
             edges(moments),
@@ -164,8 +168,8 @@ class Engine:
 
     def _refold(self, how: Coarseness, open_waits: Spans) -> None:
         self._coarseness = self._widened(how)
-        self._own_work = [union(Spans.join(self._own_work))]
-        landmarks = self._landmarks(self._own_work[0], open_waits, 0)
+        self._barriers = [union(Spans.join(self._barriers))]
+        landmarks = self._landmarks(self._barriers[0], open_waits, 0)
         self._tables = [folding.fold(Tables.join(self._tables), self._coarseness, landmarks)]
         self._size = self._tables[0].size
 
@@ -198,14 +202,14 @@ class Engine:
         """All so far, as if whatever is open ended now. The engine can go on afterwards."""
         end, spool = self._until, self._spool
         ending = copy.copy(self)
-        ending._tables, ending._own_work = list(self._tables), list(self._own_work)
+        ending._tables, ending._barriers = list(self._tables), list(self._barriers)
         ending._clues = self._clues.copy()
         ending._attribution = self._attribution.copy(ending._clues)
         ending._settle(*self._pairing.still_open(end), Spans.empty(), end)
         tables = Tables.join(ending._tables)
 
         stacks = Stacks(spool)
-        tree = CallTree(spool.notes, stacks)
+        tree = CallTree(spool.notes, stacks, self._call_log)
         sites = Numbering(Site())
 
         def resolved(numbers: Ints, site_of: Callable[[int], Site]) -> Ints:
@@ -223,7 +227,7 @@ class Engine:
         folded_waits = replace(folded_waits, site=resolved(folded_waits.site, waiting_at))
         blame = replace(blame, site=resolved(blame.site, blamed_by))
         folded_blame = replace(folded_blame, site=resolved(folded_blame.site, blamed_by))
-        blame = condensed(blame, hold_of(holds, blame), edges(waits, *ending._own_work))
+        blame = condensed(blame, hold_of(holds, blame), edges(waits, *ending._barriers))
         folded_waits, folded_blame = folding.totals(folded_waits), folding.totals(folded_blame)
 
         steps, explicit_steps = self._marked.steps(spool.clock.start, end)
@@ -231,6 +235,8 @@ class Engine:
         threads = Threads(spool, np.append(activity.thread, steps.thread), self._start, end)
         threads.fit_lives(threads.indexed(activity))
         holders = threads.index(folded_blame.holder, folded_blame.start)
+        # A new thread is announced in the middle of its first hold, all of which is its own.
+        hold, holds = hold_of(holds, blame), threads.indexed(holds)
         calls, call_names = tree.named(self._call_log.longest_calls())
         self._facts.explicit_steps = explicit_steps
         return Process(
@@ -239,9 +245,9 @@ class Engine:
             end,
             threads.threads,
             sites.in_order(),
-            threads.indexed(holds).by_start(),
+            holds.by_start(),
             threads.indexed(waits).by_start(),
-            threads.indexed(blame).by_start(),
+            replace(blame, thread=holds.thread[hold]).by_start(),
             threads.indexed(folded_waits).by_start(),
             threads.indexed(replace(folded_blame, holder=holders)).by_start(),
             threads.indexed(

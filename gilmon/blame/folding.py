@@ -85,15 +85,16 @@ class Coarseness:
 class Landmarks:
     """What the analysis needs to find in its place among the folded rows."""
 
-    # It leaves this time out, so no row may lie partly in it. Disjoint and in order.
-    own_work: Spans
+    # No row may lie partly in one of these: the profiler's own work, which the analysis leaves
+    # out, and the instants at which a thread's id is reused. Disjoint and in order.
+    barriers: Spans
     # The waits that have not ended, and those whose holds are not all in the tables.
     open_waits: Spans
     complete_from: int
     # The edges of steps and their phases, at which the waits of the `trainers` begin new rows.
     moments: Ints
     trainers: list[int]
-    # By thread, when torch's ops and regions began and ended. Its waits begin new rows there too,
+    # By thread, when torch's events began and ended. Its waits begin new rows there too,
     # and those nearest stay whole, because a wait is charged to the op that it follows.
     torch_edges: dict[int, Ints]
     switch_interval_ns: int
@@ -135,7 +136,7 @@ def _with_holds_folded(tables: Tables, how: Coarseness, landmarks: Landmarks) ->
     if not len(holds):
         return tables
     waits = Spans.join([tables.waits, landmarks.open_waits])
-    cuts = edges(waits, landmarks.own_work)
+    cuts = edges(waits, landmarks.barriers)
     long = np.flatnonzero((holds.held >= how.hold_ns) & (holds.count == 1))
     in_long = containing(holds[long], blame.start)
     whole = np.zeros(len(holds), bool)
@@ -162,10 +163,10 @@ def _with_holds_folded(tables: Tables, how: Coarseness, landmarks: Landmarks) ->
 def _with_waits_folded(tables: Tables, how: Coarseness, landmarks: Landmarks) -> Tables:
     if not how.wait_ns:
         return tables
-    waits, own_edges = tables.waits, edges(landmarks.own_work)
+    waits, barrier_edges = tables.waits, edges(landmarks.barriers)
     is_brief = (waits.duration < how.wait_ns) & (waits.start > landmarks.complete_from)
-    is_brief &= np.searchsorted(own_edges, waits.start, "right") >= np.searchsorted(
-        own_edges, waits.end
+    is_brief &= np.searchsorted(barrier_edges, waits.start, "right") >= np.searchsorted(
+        barrier_edges, waits.end
     )
     is_brief &= ~_near_edges(waits, landmarks.torch_edges)
     brief = waits[is_brief]
@@ -178,7 +179,9 @@ def _with_waits_folded(tables: Tables, how: Coarseness, landmarks: Landmarks) ->
     phase[trains] = np.searchsorted(landmarks.moments, spans.start[trains])
     for tid, times in landmarks.torch_edges.items():
         phase[spans.thread == tid] += np.searchsorted(times, spans.start[spans.thread == tid])
-    period = spans.start // how.bucket_ns + np.searchsorted(own_edges, spans.start, "right") + phase
+    period = (
+        spans.start // how.bucket_ns + np.searchsorted(barrier_edges, spans.start, "right") + phase
+    )
     first, stretch = group(period, spans.thread)
     start = FOREVER - max_by(stretch, FOREVER - spans.start, len(first))
     stretches = Spans(spans.thread[first], start, max_by(stretch, spans.end, len(first)))
@@ -217,10 +220,10 @@ def _blame_for(
     blame, kept = tables.blame, np.zeros(len(waits), np.int64)
     if not len(waits) or not len(blame):
         return [], kept
-    # A piece that is not all held stands for its share of the holds in a folded row.
-    count, sparse = np.ones(len(blame), np.int64), np.flatnonzero(blame.held < blame.duration)
-    holds = tables.holds[hold_of(tables.holds, blame[sparse])]
-    count[sparse] = np.maximum(rounded(holds.count * (blame.held[sparse] / holds.held)), 1)
+    # The pieces of a row of holds share its count.
+    hold = hold_of(tables.holds, blame)
+    share = blame.held / np.maximum(sum_by(hold, blame.held, 0)[hold], 1)
+    count = tables.holds.count[hold] * share
     culprit_rows, culprit = group(blame.thread, blame.site)
     # Only a piece of a whole hold can begin before a wait and end in it.
     first = np.searchsorted(blame.start, waits.start)
@@ -244,8 +247,8 @@ def _blame_for(
                 holder=blame.thread[by],
                 site=blame.site[by],
                 caused=total,
-                holds=sat_through,
-                longest=max_by(same, caused // count[piece], len(rows)),
+                holds=rounded(sat_through),
+                longest=max_by(same, caused / np.maximum(count[piece], 1), len(rows)),
                 waits=waited,
                 waits_of_one_interval=promptly,
             )

@@ -28,7 +28,7 @@ def read_folder(
     folder: SpoolFolder, window: Window | None, torch_edges: dict[int, Ints]
 ) -> list[Process]:
     """The traced process, then its children. A `window` is cut from a recording that goes on.
-    `torch_edges` has, by thread id, the times at which torch's ops and regions began and ended."""
+    `torch_edges` has, by thread id, the times at which torch's events began and ended."""
     since = folder.manifest().get("since")
     if window is None and isinstance(since, int):
         window = Window(min(max(since, 0), FOREVER))

@@ -148,6 +148,9 @@ class Notes:
     def __init__(self) -> None:
         self._by_type: dict[type[Note], list[Note]] = defaultdict(list)
         self._named: dict[str, set[int]] = defaultdict(set)
+        self._announced: set[int] = set()
+        # When a new thread had the id of an earlier one.
+        self.reuse_ticks: list[int] = []
         self.unknown_kinds: set[str] = set()
 
     def add(self, lines: bytes) -> None:
@@ -159,9 +162,16 @@ class Notes:
                     note = _DECODER.decode(line)
                     self._by_type[type(note)].append(note)
                     if isinstance(note, Thread | Scheduler):
-                        self._named[note.name].add(note.tid)
+                        self._note_name(note)
                 else:
                     self.unknown_kinds.add(kind)
+
+    def _note_name(self, note: Thread | Scheduler) -> None:
+        self._named[note.name].add(note.tid)
+        if isinstance(note, Thread):
+            if note.new and note.tid in self._announced:
+                self.reuse_ticks.append(note.ticks)
+            self._announced.add(note.tid)
 
     def of(self, kind: type[N]) -> list[N]:
         return cast("list[N]", self._by_type[kind])

@@ -1,6 +1,7 @@
 """Puts the events of several files and recordings on one timeline."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -35,14 +36,21 @@ class Timeline:
         self._pids: dict[tuple[int | None, Pid], Pid] = {}
         self._taken: set[Pid] = set()
         self._spare_pids = itertools.count(_FIRST_SPARE_PID)
-        # With the number of its rank, and the pid that its events had.
-        self._processes: list[tuple[int | None, int, Process]] = []
+        # With the number of its rank, and the pid that its events get.
+        self._processes: list[tuple[int | None, Pid, Process]] = []
+        sharing: dict[Pid, list[Process]] = defaultdict(list)
         for rank in ranks:
-            for index, process in enumerate(rank.processes):
+            for index, unmoved in enumerate(rank.processes):
+                process = unmoved.shifted(self._shifts.get(rank.number, 0))
                 pid = (rank.torch_pid if index == 0 else None) or process.facts.pid
-                shift_ns = self._shifts.get(rank.number, 0)
-                self._processes.append((rank.number, pid, process.shifted(shift_ns)))
-                self._pid(rank.number, pid)
+                # Recordings of one pid are told apart by their times. Two containers can overlap.
+                while any(
+                    other.start < process.end and process.start < other.end
+                    for other in sharing[self._pid(rank.number, pid)]
+                ):
+                    pid = next(self._spare_pids)
+                sharing[merged := self._pid(rank.number, pid)].append(process)
+                self._processes.append((rank.number, merged, process))
         for file in files:
             for own_pid in sorted(file.pids, key=str):
                 self._pid(file.rank_of(own_pid), own_pid)
@@ -83,7 +91,7 @@ class Timeline:
 
     def ranks(self, path: Path) -> list[Rank]:
         """As they will be read from the file at this path."""
-        processes = [(self._pid(number, pid), process) for number, pid, process in self._processes]
+        processes = [(pid, process) for _, pid, process in self._processes]
         torch = joined([self._moved_tables(file) for file in self._files])
         return ranks_in_file(processes, torch, self._rank_of_pid(), self.header(), path)
 
@@ -102,8 +110,8 @@ class Timeline:
     def parts(self) -> Iterator[Part]:
         """The GIL comes first, so that a file that gets cut off still has a report in it."""
         flow_ids = itertools.count(_FLOW_RANGE * len(self._files) + _FLOW_RANGE // 2)
-        for number, pid, process in self._processes:
-            yield from Drawing(process, int(self._pid(number, pid)), flow_ids)
+        for _, pid, process in self._processes:
+            yield from Drawing(process, int(pid), flow_ids)
         for index, file in enumerate(self._files):
             with reading(file.source.path):
                 yield from self._torch_events(file, index * _FLOW_RANGE)
@@ -116,7 +124,7 @@ class Timeline:
             if self._has_several and number is not None:
                 name = f"rank {number}: {name}"
             if self._has_several or (number, pid) not in torch_pids:
-                yield Metadata(self._pid(number, pid), 0, "process_name", {"name": name})
+                yield Metadata(pid, 0, "process_name", {"name": name})
         for merged_pid, number in self._rank_of_pid().items():
             yield Metadata(merged_pid, 0, events.RANK_EVENT, {"rank": number})
 

@@ -244,4 +244,6 @@ def _complete_blame(process: Process) -> None:
     parts, rows = contended_parts(process.holds, process.waits)
     explained = hold_of(process.holds, process.blame)
     blame = [process.blame[explained >= 0], parts[~np.isin(rows, explained)]]
-    process.blame = Blame.join(blame).by_start()
+    pieces = Blame.join(blame).by_start()
+    # In an edited file, one thread's holds may overlap and hide one another.
+    process.blame = pieces[hold_of(process.holds, pieces) >= 0]

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import msgspec
 
-from gilmon.intervals import Numbering, edges, integers, split
+from gilmon.intervals import Numbering, distinct, edges, integers, split
 from gilmon.model import Calls, DeviceCalls, Ints, Lane, Natural, Spans, TorchEvents, tables_of
 from gilmon.traces.events import (
     Event,
@@ -98,7 +98,15 @@ def by_rank(
 
 
 def torch_edges(torch: TorchEvents) -> dict[int, Ints]:
-    """By thread id, when its ops and regions began and ended."""
-    spans = Spans.join([torch.ops, torch.regions])
-    lanes = zip(torch.lanes, split(spans, spans.thread, len(torch.lanes)), strict=True)
-    return {tid: edges(own) for (_, tid), own in lanes if isinstance(tid, int) and len(own)}
+    """By thread id, when its ops, regions and launches began and ended. For a thread that
+    launches kernels, also when those did."""
+    spans, launching = (
+        Spans.join([torch.ops, torch.regions, torch.launches]),
+        distinct(torch.launches.thread),
+    )
+    by_lane = enumerate(zip(torch.lanes, split(spans, spans.thread, len(torch.lanes)), strict=True))
+    return {
+        tid: edges(own, torch.kernels) if lane in launching else edges(own)
+        for lane, ((_, tid), own) in by_lane
+        if isinstance(tid, int) and len(own)
+    }

@@ -2,12 +2,16 @@
 
 import json
 
+import numpy as np
 import pytest
-from support import made_up, made_up_spool, reports
+from support import made_up, made_up_spool
 
 import gilmon
 from gilmon.activities import Activity
+from gilmon.analysis.rank import summarize
+from gilmon.analysis.rank.contention import Contention
 from gilmon.blame import engine
+from gilmon.model import Spans
 from gilmon.spool import reader
 from gilmon.spool.folder import SpoolFolder
 from gilmon.spool.layout import ACQUIRE, RELEASE, RUNNING, WAIT, WAITER, Mark
@@ -20,7 +24,8 @@ STEPS, OPS_SEEN = 150, 20
 
 def convoy(folder):
     """In each step the trainer gives the GIL up twelve times, four of them while it gets a batch,
-    and waits a switch interval for each. torch has seen the first few ops, and one region."""
+    and waits a switch interval for each. torch has seen the first few ops, one region and ten
+    kernels. Some of the waits are for a collection."""
     now, chunks, ops = MS, [made_up_spool.beginning({TRAINER: "MainThread", LOGGER: "logger"})], []
     chunks.append(made_up_spool.events([(now, ACQUIRE, TRAINER)]))
     step_ends = []
@@ -41,6 +46,9 @@ def convoy(folder):
             samples.append((waits, WAITER, TRAINER, 1))
             line = 2 + step % 2
             samples += [(waits + t, RUNNING, LOGGER, line) for t in range(800, length, 300_000)]
+            if turn == 11 and step % 10 == 9:
+                marks.append((waits - 800, Mark.SPAN_BEGIN, LOGGER, Activity.GC_0))
+                marks.append((waits + length + 8, Mark.SPAN_END, LOGGER, Activity.GC_0))
             now = waits + length + 1600
         marks.append((now, Mark.STEP, TRAINER, 0))
         step_ends.append(now)
@@ -53,9 +61,19 @@ def convoy(folder):
     slices.append(
         region | {"ts": step_ends[9] / 1000, "dur": (step_ends[12] - step_ends[9]) / 1000}
     )
+    for number, end in enumerate(step_ends[20:30], 1):
+        launch = op | {"cat": "cuda_runtime", "ts": end / 1000 + 9, "args": {"correlation": number}}
+        kernel = launch | {"cat": "kernel", "pid": 0, "ts": end / 1000 + 20, "dur": 20_000}
+        slices += launch, kernel
     torch = {"baseTimeNanoseconds": made_up.START, "traceEvents": slices}
     (spool / "torch-00000.json").write_text(json.dumps(torch))
     return spool
+
+
+def fold_nearly_all(patch):
+    patch.setattr(engine, "SLICE_BUDGET", 600)
+    patch.setattr(engine, "ALWAYS_WHOLE", 5)
+    patch.setattr(reader, "BATCH_BYTES", 30_000)
 
 
 @pytest.fixture(scope="module")
@@ -64,11 +82,9 @@ def both(tmp_path_factory):
     spool = convoy(tmp_path_factory.mktemp("convoy"))
     whole = gilmon.load(spool).to_dict()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(engine, "SLICE_BUDGET", 600)
-        patch.setattr(engine, "ALWAYS_WHOLE", 5)
-        patch.setattr(reader, "BATCH_BYTES", 30_000)
+        fold_nearly_all(patch)
         (process,) = read_contents(SpoolFolder(spool)).ranks[0].processes
-        assert len(process.waits) < 100
+        assert len(process.waits) < 200
         return whole, gilmon.load(spool).to_dict()
 
 
@@ -83,6 +99,7 @@ def both(tmp_path_factory):
         "step_summary",
         "estimates",
         "ops",
+        "gpu",
         "findings",
     ],
 )
@@ -92,9 +109,21 @@ def test_it_is_what_it_would_be_with_every_wait_whole(both, key):
     assert folded[key] == whole[key]
 
 
-def test_the_time_getting_batches_leaves_the_folded_waits_out(both):
-    whole, folded = both
-    assert reports.kinds(folded) == reports.kinds(whole) == ["convoy"]
+def test_a_loss_to_a_collection_or_a_batch_is_still_told_from_the_gil(tmp_path, monkeypatch):
+    """As the cause of a straggler is."""
+    spool = SpoolFolder(convoy(tmp_path))
+
+    def losses():
+        (rank,) = read_contents(spool).ranks
+        process, training = rank.processes[0], np.array([True, False])
+        lost = summarize._losses(rank, Contention(process, training, training), training)
+        whole_run = Spans.of(0, [process.start], process.end)
+        return [int(kind.within(whole_run)[0]) for kind in (lost.gil, lost.gc, lost.data)]
+
+    whole = losses()
+    fold_nearly_all(monkeypatch)
+    assert losses() == pytest.approx(whole, rel=1e-6)
+    assert min(whole) > 50 * MS
 
 
 def test_holders_keep_their_counts(both):
@@ -102,3 +131,43 @@ def test_holders_keep_their_counts(both):
         for key in ("stack", "cause", "caused_wait_ms", "holds"):
             assert folded[key] == whole[key]
         assert folded["max_hold_ms"] == pytest.approx(whole["max_hold_ms"], abs=0.1)
+
+
+def test_two_threads_that_had_one_id_are_not_folded_together(tmp_path, monkeypatch):
+    fold_nearly_all(monkeypatch)
+    now, parts = 800, [made_up_spool.beginning({TRAINER: "MainThread", LOGGER: "first"})]
+    for turn in range(3000):
+        events = [(now, ACQUIRE, LOGGER), (now + 800, WAIT, TRAINER), (now + 8800, RELEASE, LOGGER)]
+        events += [(now + 9600, ACQUIRE, TRAINER), (now + 10_400, RELEASE, TRAINER)]
+        if turn == 1234:
+            ticks = made_up_spool.FIRST_TICKS + now + 4000
+            parts.append(
+                made_up_spool.note("thread", tid=LOGGER, ticks=ticks, name="second", new=1)
+            )
+        parts.append(made_up_spool.events(events))
+        now += 11_200
+    spool = made_up_spool.folder(tmp_path, b"".join([*parts, made_up_spool.stop(now)]))
+    holders = gilmon.load(spool).to_dict()["holders"]
+    assert {h["thread"]: (h["holds"], round(h["caused_wait_ms"] / 0.008, 6)) for h in holders} == {
+        "first": (1234, 1234),
+        "second": (1766, 1766),
+    }
+
+
+def test_a_hold_with_samples_at_many_instructions_is_one_hold(tmp_path, monkeypatch):
+    fold_nearly_all(monkeypatch)
+    now, parts = 800, [made_up_spool.beginning({TRAINER: "MainThread", LOGGER: "logger"})]
+    for turn in range(1000):
+        end = now + MS + 8 * turn
+        events = [(now, ACQUIRE, LOGGER), (now + 800, WAIT, TRAINER), (end, RELEASE, LOGGER)]
+        events += [(end + 800, ACQUIRE, TRAINER), (end + 1600, RELEASE, TRAINER)]
+        # As many holds in which nobody waits, so that the thread's total is no guide.
+        events += [(end + 2400, ACQUIRE, LOGGER), (end + 3200, RELEASE, LOGGER)]
+        parts.append(made_up_spool.events(events))
+        for instruction in range(1, 5):
+            seen = [(now + instruction * 200_000, RUNNING, LOGGER, 2)]
+            parts.append(made_up_spool.samples(seen, instruction))
+        now = end + 4000
+    spool = made_up_spool.folder(tmp_path, b"".join([*parts, made_up_spool.stop(now)]))
+    (holder,) = gilmon.load(spool).to_dict()["holders"]
+    assert holder["holds"] == pytest.approx(1000, rel=0.1)

@@ -253,6 +253,26 @@ def test_what_the_engine_keeps_between_batches_does_not_grow(tmp_path, monkeypat
     assert max(rows) < 4 * 2000
 
 
+@pytest.mark.parametrize(("ending", "named"), [(Mark.CALL_LEAVE, True), (Mark.CALLS_LOST, False)])
+def test_a_call_that_ends_in_a_later_batch_counts_if_its_end_is_seen(
+    tmp_path, monkeypatch, ending, named
+):
+    monkeypatch.setattr(reader, "BATCH_BYTES", 1)
+    events = [(800, ACQUIRE, 2), (2400, WAIT, 1), (80_000, RELEASE, 2), (88_000, ACQUIRE, 1)]
+    parts = [
+        made_up_spool.beginning(THREADS),
+        made_up_spool.note("call", id=1, parent=0, line=0, function="work", file="/project/a.py"),
+        made_up_spool.note("call", id=2, parent=1, line=7, function="crunch"),
+        made_up_spool.marks([(1600, Mark.CALL_ENTER, 2, 2)]),
+        made_up_spool.events(events),
+        made_up_spool.events([(160_000, RELEASE, 1), (168_000, ACQUIRE, 2)]),
+        made_up_spool.marks([(176_000, ending, 2, 0)]),
+        made_up_spool.stop(184_000),
+    ]
+    (holder,) = gilmon.load(made_up_spool.folder(tmp_path, b"".join(parts))).to_dict()["holders"]
+    assert [frame["function"] for frame in holder["native"]] == ["crunch"] * named
+
+
 def test_nothing_is_paired_across_lost_events(tmp_path, monkeypatch):
     monkeypatch.setattr(reader, "BATCH_BYTES", 1)
     kinds = [(ACQUIRE, 1), (WAIT, 2), (GAP, 0), (RELEASE, 1), (ACQUIRE, 2), (RELEASE, 2)]

@@ -423,3 +423,25 @@ def test_separate_runs_are_called_so_and_merging_over_one_loses_nothing(box):
     for _ in range(2):
         box.gilmon("merge", ".", "-o", "a.json")
         assert len(box.report("a.json")["processes"]) == 2
+
+
+def test_runs_of_one_pid_at_the_same_time_stay_apart_in_a_merge(box):
+    """As in two containers."""
+    for name, stall in (("a.json", 30), ("b.json", 7)):
+        made_up.write(box / name, made_up.stalled_loop(stall=stall, recording=name))
+    box.gilmon("merge", "a.json", "b.json", "-o", "merged.json")
+    for choice in ([], ["--victim", "Main"]):
+        threads = box.report("merged.json", *choice)["threads"]
+        assert sorted(round(thread["waited_ms"]) for thread in threads) == [0, 0, 70, 300]
+
+
+def test_edits_that_no_recording_could_have_still_read_and_merge(box):
+    trace = json.loads((DATA / "v2-folded.json").read_bytes())
+    for event in trace["traceEvents"]:
+        if event["name"] == "gilmon_process":
+            event["args"]["threads"][0]["cpu_ns"] = 10**30
+        elif event["name"].startswith("GIL held") and event["args"].pop("blame", None):
+            event["dur"] *= 20
+    (box / "edited.json").write_text(json.dumps(trace))
+    box.gilmon("merge", "edited.json", "-o", "merged.json")
+    assert reports.thread(box.report("merged.json"), "thread a")["waits"] == 14

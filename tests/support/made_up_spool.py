@@ -9,7 +9,7 @@ from gilmon.spool.layout import Chunk
 from support.made_up import START
 
 # Ticks never start at zero.
-_FIRST_TICKS = 1 << 40
+FIRST_TICKS = 1 << 40
 
 
 def chunk(kind, data):
@@ -21,7 +21,7 @@ def note(kind, **fields):
 
 
 def heartbeat(time):
-    return chunk(Chunk.HEARTBEAT, struct.pack("<4q", _FIRST_TICKS + time, time, START + time, 0))
+    return chunk(Chunk.HEARTBEAT, struct.pack("<4q", FIRST_TICKS + time, time, START + time, 0))
 
 
 def beginning(threads, file="/project/train.py", lines=range(1, 10)):
@@ -46,23 +46,25 @@ def events(rows):
         if kind != layout.GAP:
             words.append(time - previous << 2 | kind)
             previous = time
-    return chunk(Chunk.EVENTS, struct.pack(f"<q{len(words)}I", _FIRST_TICKS + rows[0][0], *words))
+    return chunk(Chunk.EVENTS, struct.pack(f"<q{len(words)}I", FIRST_TICKS + rows[0][0], *words))
 
 
-def samples(rows):
+def samples(rows, instruction=0):
     """Of (time, kind, tid, stack)."""
-    packed = (struct.pack("<qIIIHH", _FIRST_TICKS + t, tid, s, 0, 0, k) for t, k, tid, s in rows)
+    packed = (
+        struct.pack("<qIIIHH", FIRST_TICKS + t, tid, s, 0, instruction, k) for t, k, tid, s in rows
+    )
     return chunk(Chunk.SAMPLES, b"".join(packed))
 
 
 def marks(rows):
     """Of (time, kind, tid, value)."""
-    packed = (struct.pack("<qII", _FIRST_TICKS + t, tid << 8 | k, v) for t, k, tid, v in rows)
+    packed = (struct.pack("<qII", FIRST_TICKS + t, tid << 8 | k, v) for t, k, tid, v in rows)
     return chunk(Chunk.MARKS, b"".join(packed))
 
 
 def stop(time):
-    return heartbeat(time) + note("stop", ticks=_FIRST_TICKS + time, switch_interval_ns=5_000_000)
+    return heartbeat(time) + note("stop", ticks=FIRST_TICKS + time, switch_interval_ns=5_000_000)
 
 
 def folder(parent, data):

@@ -3,13 +3,14 @@
 import numpy as np
 
 from gilmon.analysis.rank.contention import Contention
+from gilmon.analysis.rank.holders import Holders
 from gilmon.analysis.rank.steps import on_threads, unseen_by_torch
 from gilmon.analysis.summary import GpuIdle
 from gilmon.intervals import FOREVER, Coverage, gaps, intersect, sum_by
-from gilmon.model import DeviceCalls, Ints, Mask, Rank, Spans
+from gilmon.model import DeviceCalls, Floats, Ints, Mask, Rank, Spans
 
 
-def gpu_idle(rank: Rank, contention: Contention, holder_of_piece: Ints) -> GpuIdle | None:
+def gpu_idle(rank: Rank, contention: Contention, holders: Holders) -> GpuIdle | None:
     torch, process = rank.torch, contention.process
     kernels = torch.kernels[
         (torch.kernels.end > process.start) & (torch.kernels.start < process.end)
@@ -21,7 +22,9 @@ def gpu_idle(rank: Rank, contention: Contention, holder_of_piece: Ints) -> GpuId
     devices = list(dict.fromkeys(pid for pid, _ in torch.lanes))
     device = np.array([devices.index(pid) for pid, _ in torch.lanes])[kernels.thread]
 
-    span_ns = idle_ns = 0
+    span_ns = idle_ns = folded_ns = 0
+    folded, folded_blame = contention.folded_waits, contention.folded_blame
+    folded_caused = np.zeros(len(folded_blame))
     stalls, unseen = [], Coverage(unseen_by_torch(rank))
     for index in np.unique(device):
         work = kernels[device == index].by_start()
@@ -44,12 +47,22 @@ def gpu_idle(rank: Rank, contention: Contention, holder_of_piece: Ints) -> GpuId
         delays = delays[delays.duration > 0]
         for thread in np.unique(delays.thread):
             waits = contention.waits[contention.waits.thread == thread]
-            stalls.append(intersect(waits, delays[delays.thread == thread])[0])
+            own = delays[delays.thread == thread]
+            stalls.append(intersect(waits, own)[0])
+            folded_ns += round((folded.waited * _share_in(folded, own, thread)).sum())
+            folded_caused += folded_blame.caused * _share_in(folded_blame, own, thread)
     stalled = Spans.join(stalls)
-    blamed = holder_of_piece >= 0
-    by_holder = sum_by(holder_of_piece[blamed], contention.caused_to(stalled)[blamed], 0)
+    holder = np.append(holders.of_piece, holders.of_folded)
+    caused = np.append(contention.caused_to(stalled), folded_caused)
+    by_holder = sum_by(holder[holder >= 0], caused[holder >= 0], 0)
     ranked = [(int(h), float(by_holder[h])) for h in np.argsort(-by_holder) if by_holder[h] > 0]
-    return GpuIdle(span_ns, idle_ns, int(stalled.duration.sum()), ranked)
+    return GpuIdle(span_ns, idle_ns, int(stalled.duration.sum()) + folded_ns, ranked)
+
+
+def _share_in(folded: Spans, delays: Spans, thread: int) -> Floats:
+    inside = Coverage(delays).within(folded) * (folded.thread == thread)
+    share: Floats = inside / np.maximum(folded.duration, 1)
+    return share
 
 
 def _launch_of(correlations: Ints, launches: DeviceCalls) -> tuple[Ints, Mask]:

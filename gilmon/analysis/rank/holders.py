@@ -67,18 +67,25 @@ def find_holders(contention: Contention) -> Holders:
     brief = _folded_figures(folded[of_folded >= 0], of_folded[of_folded >= 0], len(members))
     figures = whole + brief
     figures[:, _LONGEST] = np.maximum(whole[:, _LONGEST], brief[:, _LONGEST])
+    # A hold counts twice if both a whole wait and a folded one sat through it.
+    most_held, most_holds = Counter[str](), Counter[str]()
+    for totals, column in ((most_held, process.holds.held), (most_holds, process.holds.count)):
+        sums = sum_by(process.holds.thread, column, len(process.threads))
+        for thread, total in zip(process.threads, sums.tolist(), strict=True):
+            totals[thread.name] += round(total)
     holders = []
     for rows, (held, longest, holds, waits, prompt) in zip(members, figures.tolist(), strict=True):
         weighted = [(pairs[row][1], pairs[row][2]) for row in rows]
+        name = pairs[rows[0]][0]
         holders.append(
             Holder(
                 pid=process.facts.pid,
-                thread=pairs[rows[0]][0],
+                thread=name,
                 site=_typical_site(weighted),
                 caused_ns=sum(caused for _, caused in weighted),
-                held_ns=held,
+                held_ns=min(held, most_held[name]),
                 max_hold_ns=longest,
-                holds=round(holds),
+                holds=min(max(round(holds), 1), most_holds[name]),
                 waits=round(waits),
                 waits_of_one_interval=round(prompt),
                 caused_by_gc_ns=sum(caused for site, caused in weighted if site.cause == "gc"),

@@ -46,7 +46,7 @@ def summarize(rank: Rank, selection: Selection) -> RankSummary:
         blocking=who_blocks_whom(main),
         flames=[some.flame for some in found],
         ops=op_costs,
-        gpu=gpu_idle(rank, main, found[0].of_piece),
+        gpu=gpu_idle(rank, main, found[0]),
         steps=StepFigures(before=0)
         if training is None
         else _step_figures(steps, main, training, losses, found[0]),
@@ -76,9 +76,13 @@ def _losses(rank: Rank, contention: Contention, training: Mask) -> Losses:
     data = intersect(fetching, gaps(Spans.join([gc, gil, contention.own_work])))[0]
     # The training threads' folded waits begin afresh at each end of a fetch.
     while_fetching, rows, _ = intersect(folded, fetching)
+    blame = contention.folded_blame
+    is_gc = np.array([site.cause == "gc" for site in contention.process.sites])
+    by_gc = blame[training[blame.thread] & is_gc[blame.site]]
+    gc_density = by_gc.caused / np.maximum(by_gc.duration, 1)
     return Losses(
-        Coverage.weighted((gil, 1), (folded, folded.density)),
-        Coverage(gc),
+        Coverage.weighted((gil, 1), (folded, folded.density), (by_gc, -gc_density)),
+        Coverage.weighted((gc, 1), (by_gc, gc_density)),
         Coverage.weighted((data, 1), (while_fetching, -folded.density[rows])),
         contention.process.steps,
     )
