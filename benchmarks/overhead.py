@@ -1,5 +1,6 @@
 """What recording costs the program: alternating pairs of untraced and traced runs."""
 
+import contextlib
 import statistics
 import time
 from pathlib import Path
@@ -39,9 +40,12 @@ def pairs(workload: str, count: int, tool: str = "gil") -> list[list[float]]:
 
 
 def _own_threads_seconds() -> float:
-    threads = Path("/proc/self/task").iterdir()
-    ours = (thread for thread in threads if (thread / "comm").read_text().startswith("gilmon-"))
-    return sum(int((thread / "schedstat").read_text().split()[0]) for thread in ours) / 1e9
+    total_ns = 0
+    for thread in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):  # One of the workload's, which has just ended.
+            if (thread / "comm").read_text().startswith("gilmon-"):
+                total_ns += int((thread / "schedstat").read_text().split()[0])
+    return total_ns / 1e9
 
 
 def close_pairs(workload: str, count: int) -> list[list[float]]:

@@ -128,10 +128,11 @@ class Table:
         return len(next(iter(vars(self).values())))
 
     def __getitem__(self: T, rows: Ints | Mask | slice) -> T:
-        chosen = (
-            np.flatnonzero(rows) if not isinstance(rows, slice) and rows.dtype == bool else rows
-        )
-        return type(self)(*(column[chosen] for column in vars(self).values()))
+        if not isinstance(rows, slice) and rows.dtype == bool:
+            if rows.all():
+                return self
+            rows = np.flatnonzero(rows)
+        return type(self)(*(column[rows] for column in vars(self).values()))
 
 
 @dataclass(frozen=True)

@@ -37,8 +37,7 @@ class Pairing:
     def _clipped(self, spans: S) -> S:
         if len(spans) and spans.start[0] < self._start:
             spans = replace(spans, start=np.maximum(spans.start, self._start))
-        lasts = spans.end > spans.start
-        return spans if lasts.all() else spans[lasts]
+        return spans[spans.end > spans.start]
 
 
 def _as_holds(spans: Spans) -> Holds:

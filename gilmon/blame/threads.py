@@ -68,7 +68,7 @@ class Threads:
     def indexed(self, spans: S) -> S:
         """The spans with thread ids replaced by indexes into `threads`."""
         spans = replace(spans, thread=self.index(spans.thread, spans.end))
-        return spans if (spans.thread >= 0).all() else spans[spans.thread >= 0]
+        return spans[spans.thread >= 0]
 
     def fit_lives(self, activity: Spans) -> None:
         """A thread that began or ended in the recording lived from its first event to its last."""

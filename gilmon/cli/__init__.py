@@ -40,6 +40,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return run.main(arguments)
     # numpy would start a thread for each core as it is imported, and we multiply no matrices.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Once glibc has freed a block this large, it stops handing each smaller one back to the kernel.
+    bytes(24 << 20)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
     try:

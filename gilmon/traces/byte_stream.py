@@ -8,7 +8,7 @@ from typing import BinaryIO
 from gilmon.errors import UnreadableError
 
 # Small enough for a block's events to stay in the CPU's cache while they are sorted into columns.
-BLOCK_BYTES = 1 << 19
+BLOCK_BYTES = 1 << 18
 # For one event, and for what stands before or after the events. Real ones are thousands of
 # times smaller.
 MAX_PIECE_BYTES = 64 << 20

@@ -198,11 +198,12 @@ class JsonTrace:
         cuts = list(_BETWEEN_EVENTS.finditer(buffer, max(len(buffer) - _CUT_SEARCH_BYTES, 0)))
         if not cuts:
             return None
-        text = bytes(memoryview(buffer)[: cuts[-1].start() + 1])
         self._cuts += 1
         is_own = self._cuts % self._share.readers == self._share.turn
         try:
-            batch = _decoded(text) if is_own else _Batch(text, [])
+            # Another reader's batch has no events here, and just enough text to count as progress.
+            with memoryview(buffer)[: cuts[-1].start() + 1] as text:
+                batch = _decoded(bytes(text)) if is_own else _Batch(b"{}", [])
         except msgspec.DecodeError:
             if self._share != WHOLE:
                 raise UnsharableError from None
