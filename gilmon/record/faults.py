@@ -28,3 +28,7 @@ class contained(ignoring):  # noqa: N801
             return False
         degrade(f"The trace may lack {self._loss}: {reason_of(error)}.")
         return True
+
+
+# Made once: after a step's work the caches are cold, and every call costs microseconds.
+MARKING_STEP = contained("steps")

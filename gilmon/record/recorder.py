@@ -55,12 +55,12 @@ class _Recorder:
                 native.set_hang_after(int(min(self._hang_limits, default=0) * 1e9))
 
     def mark_step(self, kind: layout.Mark, optimizer: int | None) -> None:
-        with faults.contained("steps"):
-            # Reading /proc costs microseconds, and only the comparison of ranks uses it.
-            if self.is_distributed:
-                native.mark_run_queue()
-            native.mark(kind, optimizer or 0)
-            broadcasts.stepped.emit(optimizer)
+        """The caller contains its faults."""
+        # Reading /proc costs microseconds, and only the comparison of ranks uses it.
+        if self.is_distributed:
+            native.mark_run_queue()
+        native.mark(kind, optimizer or 0)
+        broadcasts.stepped.emit(optimizer)
 
     def _start(self) -> None:
         with ExitStack() as stack:

@@ -18,7 +18,7 @@ from gilmon.paths import prepare_output, tagged
 from gilmon.record import broadcasts, call_hooks, ranks, writer_process
 from gilmon.record.children import Invitation, family, note_earlier_children
 from gilmon.record.extension import native, own_work, places
-from gilmon.record.faults import contained
+from gilmon.record.faults import MARKING_STEP, contained
 from gilmon.record.patches import when_imported
 from gilmon.record.recorder import recorder
 from gilmon.record.spooling import Spooling
@@ -106,7 +106,8 @@ class Session:
 
     def step(self) -> None:
         if self._running is not None:
-            recorder.mark_step(layout.Mark.STEP, None)
+            with MARKING_STEP:
+                recorder.mark_step(layout.Mark.STEP, None)
             if self._profiler is not None:
                 self._profiler.step()
             if self._options.calls:

@@ -13,7 +13,7 @@ import torch
 from gilmon.activities import Activity
 from gilmon.record import broadcasts, ranks
 from gilmon.record.extension import native
-from gilmon.record.faults import contained
+from gilmon.record.faults import MARKING_STEP, contained
 from gilmon.record.patches import patched
 from gilmon.spool import layout
 
@@ -39,11 +39,11 @@ class _OptimizerSteps:
     def after_step(self, optimizer: Any, *_: object) -> None:
         if _is_compiling():
             return  # A call into the native core would break the program's graph.
-        with contained("steps"):
+        with MARKING_STEP:
             # The number goes up with each op of a forward pass.
             this_round = id(optimizer), torch.autograd._get_sequence_nr()
             groups = optimizer.param_groups
-            turn = tuple(id(next(iter(group["params"]), None)) for group in groups)
+            turn = tuple([id(next(iter(group["params"]), None)) for group in groups])
             if this_round != self._round or turn in self._turns:
                 self._round, self._turns = this_round, set()
             number = (id(optimizer) >> 4) + (len(self._turns) << 24) & 0xFFFFFFFF
