@@ -216,6 +216,13 @@ def max_by(keys: Ints, values: npt.NDArray[Any], size: int) -> Any:
     return result
 
 
+def min_by(keys: Ints, values: Ints, size: int) -> Ints:
+    """FOREVER for a key that has no values."""
+    result = np.full(size, FOREVER)
+    np.minimum.at(result, keys, values)
+    return result
+
+
 def group(*keys: Ints) -> tuple[Ints, Ints]:
     """The first row with each distinct combination of keys, and the group of every row. The
     groups are in the order of their keys."""
@@ -227,8 +234,7 @@ def group(*keys: Ints) -> tuple[Ints, Ints]:
             packed = packed * size + (key - low)
         keys = (packed,)
     if math.prod(sizes) <= 4 * len(keys[0]):  # And so few combinations need no sorting.
-        first = np.full(math.prod(sizes), FOREVER)
-        np.minimum.at(first, keys[0], np.arange(len(keys[0])))
+        first = min_by(keys[0], np.arange(len(keys[0])), math.prod(sizes))
         return first[first < FOREVER], (np.cumsum(first < FOREVER) - 1)[keys[0]]
     order = np.lexsort(keys[::-1])
     starts = run_starts(*(key[order] for key in keys))

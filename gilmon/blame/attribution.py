@@ -16,6 +16,7 @@ from gilmon.intervals import (
     group,
     intersect,
     max_by,
+    min_by,
     rounded,
     run_starts,
     sum_by,
@@ -30,6 +31,8 @@ _REACH_NS = 1_500_000
 # Holds contended for less than this can fall between two samples.
 _BRIEF_NS = 600_000
 _UNCOVERED = -1
+# A waiter's sample carries the time at which its wait began, which the grid may have put off.
+WAIT_SAMPLE_SLACK_NS = 4 * GRID_NS
 
 
 @dataclass(frozen=True)
@@ -185,7 +188,7 @@ def condensed(blame: Blame, hold: Ints, boundaries: Ints) -> Blame:
     # share the time in which the thread did not hold the GIL.
     opens = run_starts(hold, stretch[first])
     part, count = np.cumsum(opens) - 1, int(opens.sum())
-    begin = (FOREVER - max_by(part[same], FOREVER - pieces.start, count))[part]
+    begin = min_by(part[same], pieces.start, count)[part]
     total = rounded(sum_by(part, held, count))[part]
     idle = max_by(part[same], pieces.end, count)[part] - begin - total
     after = np.cumsum(held) - (np.cumsum(held) - held)[opens][part]
@@ -199,9 +202,8 @@ def condensed(blame: Blame, hold: Ints, boundaries: Ints) -> Blame:
 
 
 def with_stacks(waits: Waits, samples: Samples) -> Waits:
-    """Puts the number of each wait's stack into `site`. A waiter's sample carries the time at
-    which its wait began, which the grid may have put off a little."""
+    """Puts the number of each wait's stack into `site`."""
     stacks, rows = np.zeros(len(waits), np.int64), np.searchsorted(waits.start, samples.time)
-    found = np.append(waits.start, FOREVER)[rows] - samples.time <= 4 * GRID_NS
+    found = np.append(waits.start, FOREVER)[rows] - samples.time <= WAIT_SAMPLE_SLACK_NS
     stacks[rows[found]] = samples.stack[found]
     return replace(waits, site=stacks)

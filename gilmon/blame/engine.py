@@ -12,7 +12,13 @@ import numpy as np
 
 from gilmon.activities import COLLECTIONS, Activity
 from gilmon.blame import folding
-from gilmon.blame.attribution import Attribution, Evidence, condensed, with_stacks
+from gilmon.blame.attribution import (
+    WAIT_SAMPLE_SLACK_NS,
+    Attribution,
+    Evidence,
+    condensed,
+    with_stacks,
+)
 from gilmon.blame.calls import CallLog, CallTree
 from gilmon.blame.causes import Clues
 from gilmon.blame.folding import Coarseness, Landmarks, Tables
@@ -93,7 +99,8 @@ class Engine:
 
         unsettled, _ = contended_parts(open_hold, open_waits)
         since = int(unsettled.start.min(initial=batch.until))
-        since_wait = self._samples.time + 4 * GRID_NS >= open_waits.start.min(initial=batch.until)
+        oldest_wait = open_waits.start.min(initial=batch.until)
+        since_wait = self._samples.time + WAIT_SAMPLE_SLACK_NS >= oldest_wait
         is_waiter = self._samples.kind == layout.WAITER
         is_of_open_wait = is_waiter & since_wait & np.isin(self._samples.tid, open_waits.thread)
         self._samples = self._samples[
@@ -228,7 +235,7 @@ class Engine:
         blame = replace(blame, site=resolved(blame.site, blamed_by))
         folded_blame = replace(folded_blame, site=resolved(folded_blame.site, blamed_by))
         blame = condensed(blame, hold_of(holds, blame), edges(waits, *ending._barriers))
-        folded_waits, folded_blame = folding.totals(folded_waits), folding.totals(folded_blame)
+        folded_waits, folded_blame = folding.totals([folded_waits]), folding.totals([folded_blame])
 
         steps, explicit_steps = self._marked.steps(spool.clock.start, end)
         activity = Spans.join([holds, waits, folded_waits])

@@ -13,7 +13,6 @@ import numpy as np
 
 from gilmon.blame.attribution import condensed
 from gilmon.intervals import (
-    FOREVER,
     containing,
     contended_parts,
     edges,
@@ -21,6 +20,7 @@ from gilmon.intervals import (
     group,
     hold_of,
     max_by,
+    min_by,
     rounded,
     run_starts,
     sum_by,
@@ -183,7 +183,7 @@ def _with_waits_folded(tables: Tables, how: Coarseness, landmarks: Landmarks) ->
         spans.start // how.bucket_ns + np.searchsorted(barrier_edges, spans.start, "right") + phase
     )
     first, stretch = group(period, spans.thread)
-    start = FOREVER - max_by(stretch, FOREVER - spans.start, len(first))
+    start = min_by(stretch, spans.start, len(first))
     stretches = Spans(spans.thread[first], start, max_by(stretch, spans.end, len(first)))
     of_brief, of_waits, of_blame = np.split(stretch, np.cumsum([len(brief), len(old_waits)]))
 
@@ -191,8 +191,8 @@ def _with_waits_folded(tables: Tables, how: Coarseness, landmarks: Landmarks) ->
     caused, kept = _blame_for(brief, of_brief, prompt, tables)
     duration = brief.duration
     new = FoldedWaits.of(of_brief, 0, 0, brief.site, 1, duration, duration, kept, prompt)
-    folded_waits = _totals([new, replace(old_waits, thread=of_waits)])
-    folded_blame = _totals([*caused, replace(old_blame, thread=of_blame)])
+    folded_waits = totals([new, replace(old_waits, thread=of_waits)])
+    folded_blame = totals([*caused, replace(old_blame, thread=of_blame)])
     return replace(
         tables,
         waits=waits[~is_brief],
@@ -230,7 +230,7 @@ def _blame_for(
     first -= np.append(0, blame.end)[first] > waits.start
     counts = np.searchsorted(blame.start, waits.end) - first
     bounds = np.flatnonzero(run_starts(np.cumsum(counts) // _PAIRS_AT_ONCE)).tolist()
-    totals: list[FoldedBlame] = []
+    found: list[FoldedBlame] = []
     for low, high in itertools.pairwise([*bounds, len(waits)]):
         wait, piece = expand(first[low:high], counts[low:high])
         since = waits.start[low:high][wait]
@@ -241,7 +241,7 @@ def _blame_for(
         sums = (caused, count[piece], is_new, is_new & prompt[low:high][wait])
         total, sat_through, waited, promptly = (sum_by(same, c, len(rows)) for c in sums)
         by = culprit_rows[culprit[piece[rows]]]
-        totals.append(
+        found.append(
             FoldedBlame.of(
                 thread=stretch[low:high][wait[rows]],
                 holder=blame.thread[by],
@@ -253,17 +253,14 @@ def _blame_for(
                 waits_of_one_interval=promptly,
             )
         )
-        if sum(map(len, totals[1:])) > max(len(totals[0]), _PAIRS_AT_ONCE):
-            totals = [_totals(totals)]
-    return totals, kept
+        if sum(map(len, found[1:])) > max(len(found[0]), _PAIRS_AT_ONCE):
+            found = [totals(found)]
+    return found, kept
 
 
-def _totals(parts: Sequence[F]) -> F:
-    return totals(type(parts[0]).join(parts))
-
-
-def totals(table: F) -> F:
+def totals(parts: Sequence[F]) -> F:
     """One row for those that differ only in their figures."""
+    table = type(parts[0]).join(parts)
     keys = {"thread", "start", "end", "site", "holder"}
     names = [column.name for column in fields(table)]
     first, same = group(*(vars(table)[name] for name in names if name in keys - {"end"}))
