@@ -74,14 +74,10 @@ void Sampler::sample_holder() {
   // It is trying to release the GIL, so its line is not to blame.
   if (blocked_in_hold && is_inside_gil(blocked->first_argument)) return;
 
-  const bool unmoved = last_.hold.since == hold.since && last_.frames == *frames;
-  Sample sample{when, hold.tid, last_.sample.python_stack, 0, last_.sample.instruction, kRunning};
-  if (!unmoved) {
-    const auto place = table_.place_of(*frames, reader_.frames);
-    if (!place) return;
-    sample.python_stack = place->stack;
-    sample.instruction = place->instruction;
-  }
+  // Asked even if the holder has not moved: the last answer may have been for code since freed.
+  const auto place = table_.place_of(*frames, reader_.frames);
+  if (!place) return;
+  Sample sample{when, hold.tid, place->stack, 0, place->instruction, kRunning};
   if (blocked_in_hold) {
     sample.kind = kBlocked;
     const std::vector<NativeFrame> native = reader_.blocked_stack(hold.tid, *blocked);

@@ -19,7 +19,7 @@ class Sampler {
   Watchdog& watchdog() { return watchdog_; }
 
  private:
-  // What was last seen of the holder. Reused while it stands in the same place.
+  // What was last seen of the holder, which a CPU snapshot has to agree with.
   struct Sighting {
     Hold hold{};
     std::vector<RawFrame> frames;

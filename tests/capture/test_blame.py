@@ -115,3 +115,11 @@ def test_code_that_is_freed_and_made_again_is_never_mistaken(box):
     holders = box.report("trace.json", "--victim", "victim")["holders"]
     made = {(f["file"], f["line"]) for h in holders for f in h["stack"][:1] if "<made" in f["file"]}
     assert made == {(f"<made {number}>", number + 1) for number in range(1, 41)}
+
+
+@pytest.mark.per_version
+def test_a_long_hold_is_not_blamed_on_the_code_that_had_the_address_before(box):
+    box.python(PROGRAMS / "blame/replaced_code.py")
+    holders = box.report("trace.json", "--victim", "victim")["holders"]
+    files = {frame["file"] for holder in holders for frame in holder["stack"][:1]}
+    assert files >= {f"<new {number}>" for number in range(1, 5)}
