@@ -106,7 +106,6 @@ def test_past_the_budget_holds_are_folded_and_the_totals_stay_exact(box):
     )
 
 
-@pytest.mark.timing  # Threads that share one core hardly ever wait.
 def test_past_the_budget_waits_are_folded_too_and_the_long_ones_stay_whole(box):
     counted = box.python(PROGRAMS / "events/storm.py").json
     events, report = box.events(), box.report()

@@ -105,11 +105,16 @@ def resources():
 
 
 def one_round(chance, number):
+    def sometimes(share):
+        # The first round uses every tool, so that what one sets up once, such as memray's pipe, is
+        # there before growth is measured.
+        return chance.random() < share or number == 0
+
     with contextlib.ExitStack() as stack:
-        tools = [lambda: gilmon.trace(profiler=None, calls=chance.random() < 0.2)]
-        if chance.random() < 0.3:
+        tools = [lambda: gilmon.trace(profiler=None, calls=sometimes(0.2))]
+        if sometimes(0.3):
             tools.append(lambda: gilmon.monitor(threshold=None, max_bytes=1 << 20))
-        if chance.random() < 0.2 and importlib.util.find_spec("memray"):
+        if sometimes(0.2) and importlib.util.find_spec("memray"):
             import memray
 
             destination = memray.FileDestination("memray.bin", overwrite=True)
@@ -117,7 +122,7 @@ def one_round(chance, number):
         chance.shuffle(tools)
         for tool in tools:
             stack.enter_context(tool())
-        if chance.random() < 0.3:
+        if sometimes(0.3):
             gilmon.listen(lambda *event: None)
             stack.callback(gilmon.listen, None)
         stack.callback(sys.setswitchinterval, 0.005)

@@ -15,7 +15,7 @@ zeros, totals = os.open("/dev/zero", os.O_RDONLY), Counter()
 
 def read():
     os.read(zeros, 65536)
-    sum(range(100))
+    holding.sched_yield()  # Or threads that share one core would hardly ever wait.
 
 
 with gilmon.trace(profiler=None), gilmon.monitor(threshold=None) as monitor:
@@ -25,6 +25,6 @@ with gilmon.trace(profiler=None), gilmon.monitor(threshold=None) as monitor:
         while totals["all_waits"] < 150_000:
             time.sleep(0.2)
             totals.update(monitor.stats())
-        stall(lambda: holding.usleep(50_000), 3)  # CULPRIT
+        stall(lambda: holding.usleep(200_000), 3)  # CULPRIT
     totals.update(monitor.stats())
 say(totals)
