@@ -86,7 +86,7 @@ void Sampler::sample_holder() {
     }
   }
   records_.add(sample);
-  last_ = {hold, std::move(*frames), sample};
+  last_ = {std::move(*frames), sample};
 }
 
 // A snapshot is kept only if the Python sample before or after it saw the same instruction.
@@ -95,7 +95,7 @@ void Sampler::collect_cpu_snapshot(const Sighting& earlier) {
   if (snapshot == nullptr) return;
   for (const Sighting* sighting : {&earlier, static_cast<const Sighting*>(&last_)}) {
     const RawFrame innermost = sighting->frames.empty() ? RawFrame{} : sighting->frames.front();
-    if (sighting->hold.tid != snapshot->tid || !(innermost == snapshot->frame)) continue;
+    if (sighting->sample.tid != snapshot->tid || !(innermost == snapshot->frame)) continue;
     Sample sample = sighting->sample;
     sample.ticks = snapshot->ticks;
     sample.kind = kCpuStack;

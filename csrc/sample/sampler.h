@@ -21,7 +21,6 @@ class Sampler {
  private:
   // What was last seen of the holder, which a CPU snapshot has to agree with.
   struct Sighting {
-    Hold hold{};
     std::vector<RawFrame> frames;
     Sample sample{};
   };
