@@ -178,6 +178,20 @@ class Machine {
     if (reg == kFramePointer) rule_.frame_pointer_set_at = location_;
   }
 
+  // The one expression that is understood is the linker's for x86-64's PLT, through which most
+  // calls into another library go: CFA = rsp + 8, or + 16 once the 16-byte entry has pushed.
+  void set_base_by_expression(Cursor& in) {
+    constexpr size_t kPushedFrom = 7;  // DW_OP_lit0 plus that offset in the entry.
+    constexpr uint8_t kLiteral0 = 0x30;
+    std::array<uint8_t, 12> plt{11, 0x77, 8, 0x80, 0, 0x3F, 0x1A, 0, 0x2A, 0x33, 0x24, 0x22};
+    const auto block = Cursor(in).fixed<decltype(plt)>();
+    in.skip_block();
+    plt[kPushedFrom] = block[kPushedFrom];
+    rule_.is_plt = block == plt;
+    rule_.base = rule_.is_plt ? UnwindRule::Base::kStackPointer : UnwindRule::Base::kUnsupported;
+    rule_.cfa_offset = kLiteral0 + target_ % 16 >= block[kPushedFrom] ? 16 : 8;
+  }
+
   void execute(Cursor& in) {
     const auto byte = in.fixed<uint8_t>();
     const unsigned operand = byte & kOperandBits;
@@ -200,10 +214,7 @@ class Machine {
         break;
       case kDefCfaOffset: rule_.cfa_offset = static_cast<int64_t>(in.uleb()); break;
       case kDefCfaOffsetSf: rule_.cfa_offset = scaled(in.leb128(true)); break;
-      case kDefCfaExpression:
-        in.skip_block();
-        rule_.base = UnwindRule::Base::kUnsupported;
-        break;
+      case kDefCfaExpression: set_base_by_expression(in); break;
       case kGnuArgsSize: in.uleb(); break;
       default: execute_on_register(opcode, in);
     }

@@ -20,6 +20,7 @@ struct UnwindRule {
   std::optional<int64_t> return_address;
   std::optional<int64_t> frame_pointer;
   bool outermost = false;
+  bool is_plt = false;  // A jump on the way to a function, and no frame of its own.
   int64_t lowest_saved = 0;
   uintptr_t frame_pointer_set_at = 0;
 };

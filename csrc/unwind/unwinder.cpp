@@ -88,12 +88,12 @@ std::vector<NativeFrame> Unwinder::unwind(const StackSnapshot& stack) {
   uintptr_t address = stack.program_counter;
   uintptr_t stack_pointer = stack.stack_pointer;
   uintptr_t frame_pointer = stack.frame_pointer;
-  while (frames.size() < kMaxFrames) {
+  for (size_t depth = 0; depth < kMaxFrames; ++depth) {
     const std::shared_ptr<Module> module = modules_.find(address);
     if (module == nullptr) break;
     const std::optional<UnwindRule> rule = rule_at(*module, address);
     if (rule && is_interpreter_loop(rule->function)) break;
-    frames.push_back({module, rule ? rule->function : address});
+    if (!rule || !rule->is_plt) frames.push_back({module, rule ? rule->function : address});
     if (!rule || rule->outermost || rule->base == UnwindRule::Base::kUnsupported) break;
 
     const bool from_frame_pointer = rule->base == UnwindRule::Base::kFramePointer;
@@ -108,7 +108,7 @@ std::vector<NativeFrame> Unwinder::unwind(const StackSnapshot& stack) {
     const auto read_saved = [&](int64_t offset, uintptr_t& out) {
       return read_slot(stack, cfa + static_cast<uintptr_t>(offset), out);
     };
-    uintptr_t caller = frames.size() == 1 ? stack.link_register : 0;
+    uintptr_t caller = depth == 0 ? stack.link_register : 0;
     if (rule->return_address && !read_saved(*rule->return_address, caller)) break;
     // In an epilogue the saved value lies below the stack pointer and is back in its register.
     if (rule->frame_pointer) read_saved(*rule->frame_pointer, frame_pointer);

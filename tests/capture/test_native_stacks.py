@@ -41,6 +41,15 @@ def test_a_holder_on_the_cpu_has_a_short_demangled_name(box, misbehaving):
 
 
 @only_x86
+def test_a_holder_that_is_caught_between_two_functions_keeps_its_callers(box, misbehaving):
+    top_holder(box, misbehaving, "call_through_plt", 30)
+    (stored,) = (e["args"] for e in box.events() if e["name"] == "gilmon_process")
+    stacks = [[stored["native_frames"][i] for i in s.get("native", [])] for s in stored["sites"]]
+    own = [stack for stack in stacks if stack and stack[0]["library"] == misbehaving.name]
+    assert {stack[-1]["function"] for stack in own} == {"call_through_plt"}
+
+
+@only_x86
 def test_a_stripped_function_is_an_offset_and_not_its_neighbour(box, misbehaving):
     subprocess.run(["strip", "-o", box / "libbare.so", misbehaving], check=True)
     holder, _ = top_holder(box, box / "libbare.so", "nap", 30_000)

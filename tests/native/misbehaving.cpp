@@ -51,6 +51,13 @@ void nap(int microseconds) {
 
 void spin(int microseconds) { g_sink = engine::crunch(microseconds); }
 
+// It is exported, so even this library's own calls of it go through the PLT.
+__attribute__((noinline)) void next_to_nothing() { g_sink = 0; }
+
+void call_through_plt(int millions) {
+  for (long i = 0; i < millions * 1000000L; ++i) next_to_nothing();
+}
+
 // Alternates between the CPU and system calls that no SA_RESTART restarts.
 int count_interruptions(int rounds) {
   int interrupted = 0;
