@@ -1,6 +1,7 @@
 #include "unwind/cfi.h"
 
 #include <algorithm>
+#include <array>
 #include <string>
 #include <vector>
 
@@ -45,6 +46,19 @@ enum Opcode : uint8_t {
   kRestore = 0xC0,
 };
 constexpr unsigned kOperandBits = 0x3F;
+
+// Operations of expressions (DWARF 5, table 7.9), less their prefix DW_OP_.
+enum Operation : uint8_t {
+  kAnd = 0x1A,
+  kPlus = 0x22,
+  kShl = 0x24,
+  kGe = 0x2A,
+  kLit0 = 0x30,
+  kLit3 = kLit0 + 3,
+  kLit15 = kLit0 + 15,
+  kBregRsp = 0x77,
+  kBregRip = 0x80,
+};
 
 // How .eh_frame stores a pointer (DW_EH_PE_): its format, and what it is relative to.
 enum Encoding : uint8_t {
@@ -181,15 +195,16 @@ class Machine {
   // The one expression that is understood is the linker's for x86-64's PLT, through which most
   // calls into another library go: CFA = rsp + 8, or + 16 once the 16-byte entry has pushed.
   void set_base_by_expression(Cursor& in) {
-    constexpr size_t kPushedFrom = 7;  // DW_OP_lit0 plus that offset in the entry.
-    constexpr uint8_t kLiteral0 = 0x30;
-    std::array<uint8_t, 12> plt{11, 0x77, 8, 0x80, 0, 0x3F, 0x1A, 0, 0x2A, 0x33, 0x24, 0x22};
+    // Its length, then rsp + 8 + (((rip & 15) >= N) << 3). N differs with the kind of entry.
+    std::array<uint8_t, 12> plt{11,   kBregRsp, 8,   kBregRip, 0,    kLit15,
+                                kAnd, kLit0,    kGe, kLit3,    kShl, kPlus};
+    constexpr size_t kPushedFrom = 7;  // Where N stands.
     const auto block = Cursor(in).fixed<decltype(plt)>();
     in.skip_block();
     plt[kPushedFrom] = block[kPushedFrom];
     rule_.is_plt = block == plt;
     rule_.base = rule_.is_plt ? UnwindRule::Base::kStackPointer : UnwindRule::Base::kUnsupported;
-    rule_.cfa_offset = kLiteral0 + target_ % 16 >= block[kPushedFrom] ? 16 : 8;
+    rule_.cfa_offset = kLit0 + target_ % 16 >= block[kPushedFrom] ? 16 : 8;
   }
 
   void execute(Cursor& in) {
