@@ -5,6 +5,7 @@
 
 #include "cpython/callbacks.h"
 #include "cpython/calls.h"
+#include "hooks/lock_hooks.h"
 #include "hooks/op_gate.h"
 #include "recorder.h"
 
@@ -21,6 +22,7 @@ std::shared_ptr<Recorder>* g_recorder = new std::shared_ptr<Recorder>();
 
 void after_fork_in_child() {
   forget_interruption();
+  reset_lock_hooks_after_fork();
   if (*g_recorder == nullptr) return;
   Recorder::abandon_after_fork();
   g_recorder = new std::shared_ptr<Recorder>();
@@ -111,6 +113,11 @@ void bind_records(py::module_& module) {
     if (*g_recorder) (*g_recorder)->records.add((*g_recorder)->threads.set_name(tid, name, is_new));
   });
   module.def("mark", [](uint32_t kind, uint32_t value) {
+    g_marks.record(static_cast<MarkKind>(kind), value);
+  });
+  module.def("mark_step", [](uint32_t kind, uint32_t value) {
+    g_marks.set_trainer(PyThreadState_Get());
+    g_marks.record(kCpuTime, static_cast<uint32_t>(read_clock(CLOCK_THREAD_CPUTIME_ID) / 1000));
     g_marks.record(static_cast<MarkKind>(kind), value);
   });
   module.def("mark_run_queue", [] {

@@ -5,7 +5,9 @@ namespace gilmon {
 Recorder::Recorder() {
   g_events.reset();
   g_marks.reset();
+  g_blocks.reset();
   g_marks.last_step_ns = 0;
+  g_marks.set_trainer(kCPython.own_thread_state());
   writer_thread_ = std::make_unique<Worker>("gilmon-writer", g_events.backlog_wakeup,
                                             [this] { return writer_turn(); });
   inspector_thread_ = std::make_unique<Worker>("gilmon-inspect", inspector_wakeup_,
@@ -28,6 +30,7 @@ Recorder::~Recorder() {
   CpuTimer::remove_handler();
   g_events.release_memory();
   g_marks.release_memory();
+  g_blocks.release_memory();
 }
 
 void Recorder::abandon_after_fork() {
@@ -57,12 +60,13 @@ void Recorder::open_spool(const std::string& path, const std::string& preamble,
                           uint64_t size_limit) {
   with_writer([&](Writer& writer) { writer.open(path, preamble, size_limit); });
   inspector_thread_->call([&] { inspector_.catch_up(); });
+  g_events.wait_wakeup.send();  // Blocks must not go on using the stack ids of an earlier spool.
 }
 
 void Recorder::flush() {
   // The first pass finds the threads, and the sampler's turn the last functions to name.
   with_writer([](Writer&) {});
-  if (sampler_thread_) sampler_thread_->call([&] { sampler_.turn(); });
+  if (sampler_thread_) sampler_thread_->call([&] { sampler_.catch_up(); });
   inspector_thread_->call([&] { inspector_.catch_up(); });
   with_writer([](Writer&) {});
 }

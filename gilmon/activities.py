@@ -1,4 +1,4 @@
-"""What a thread can be marked as doing. Spools and traces store these numbers."""
+"""What a thread can be doing. Spools and traces store these numbers."""
 
 import enum
 
@@ -13,6 +13,17 @@ class Activity(enum.IntEnum):
     COLLECTIVE = 6
     BARRIER = 7
     MUTED = 8  # torch.profiler, on all threads.
+    PINNING = 9
 
 
 COLLECTIONS = (Activity.GC_0, Activity.GC_1, Activity.GC_2)
+
+
+class Blocked(enum.IntEnum):
+    """What a thread was blocked on, other than the GIL."""
+
+    LOCK = 0  # Or anything built on locks: a queue, an event, a future.
+    RETRIED = 1  # A lock too. The wait timed out, and the thread waited again.
+    WORKER = 2  # A DataLoader's worker, whose pid stands for the waker.
+    CALLBACK = 3  # A native thread that ran Python code meanwhile. This is inferred.
+    ASLEEP = 4  # Anything else. This is sampled, and may overlap the two before it.

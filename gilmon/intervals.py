@@ -194,6 +194,16 @@ def hold_of(holds: Spans, parts: Spans) -> Ints:
     return result
 
 
+def following(spans: Spans, thread: Ints, times: Ints) -> Ints:
+    """The row of the same thread's first span that begins at or after each time, or -1."""
+    rows = np.flatnonzero(np.isin(spans.thread, thread))
+    rows = rows[np.argsort(spans.start[rows], kind="stable")]
+    size = len(rows) + 1
+    keys = np.append(np.sort(spans.thread[rows] * size + np.arange(len(rows))), FOREVER)
+    found = keys[np.searchsorted(keys, thread * size + np.searchsorted(spans.start[rows], times))]
+    return np.append(rows, -1)[np.where(found // size == thread, found % size, -1)]
+
+
 def contended_parts(holds: Holds, waits: Spans) -> tuple[Blame, Ints]:
     """The end of each hold from the moment that someone waited, and the rows of those holds."""
     waiting = union(waits)

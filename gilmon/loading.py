@@ -139,6 +139,8 @@ def _deduplicated(summary: RankSummary, shared: dict[object, object]) -> RankSum
         holder.site = once(holder.site)
     for site in summary.wait_sites:
         site.stack = once(site.stack)
+    for place in summary.places.values():
+        place.stack = once(place.stack)
     for flame in summary.flames:
         flame.frames = list(map(once, flame.frames))
     return summary

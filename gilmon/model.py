@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -24,6 +25,7 @@ GRID_NS = 8
 _LIBRARY_PATH = re.compile(
     r"[/\\](site|dist)-packages[/\\]|[/\\]lib(64)?[/\\]python3\.\d+t?[/\\]|^<frozen "
 )
+_PACKAGE = re.compile(r"[/\\](?:site|dist)-packages[/\\](\w+)")
 
 
 class Frame(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -79,6 +81,12 @@ class Site(Struct, frozen=True):
         return user_frame(self.stack) or next(iter(self.stack), None)
 
     @property
+    def package(self) -> str | None:
+        """The installed package whose Python code is innermost, below the user's line."""
+        inner = itertools.takewhile(lambda frame: frame.in_library, self.stack)
+        return next((found[1] for frame in inner if (found := _PACKAGE.search(frame.file))), None)
+
+    @property
     def native_path(self) -> list[NativeFrame]:
         """Outermost first. Freeing begins at the destructor nearest to the work."""
         path = list(self.native[::-1])
@@ -94,10 +102,12 @@ class Site(Struct, frozen=True):
 
 
 UNKNOWN_SITE = 0
+NOBODY = -1
 
 
 T = TypeVar("T", bound="Table")
 S = TypeVar("S", bound="Spans")
+B = TypeVar("B", bound="Blocks")
 
 
 @dataclass(frozen=True)
@@ -220,6 +230,30 @@ class FoldedBlame(Spans):
 
 
 @dataclass(frozen=True)
+class Blocks(Spans):
+    """Times in which a thread waited for something other than the GIL."""
+
+    kind: Ints  # A `Blocked`.
+    site: Ints
+    # The thread that ended it, or NOBODY, and how long before the end it did so.
+    waker: Ints
+    lag: Ints
+
+
+@dataclass(frozen=True)
+class FoldedBlocks(Blocks):
+    """Totals of a thread's brief blocks in a stretch of time. The stretch has a row for each kind,
+    site and waker."""
+
+    count: Ints
+    blocked: Ints
+
+    @property
+    def density(self) -> Floats:
+        return self.blocked / np.maximum(self.duration, 1)
+
+
+@dataclass(frozen=True)
 class Activities(Spans):
     kind: Ints  # An `Activity`.
 
@@ -231,6 +265,7 @@ class Activities(Spans):
 class Steps(Spans):
     number: Ints
     run_queue: Ints
+    cpu: Ints
 
 
 @dataclass(frozen=True)
@@ -280,6 +315,10 @@ def is_autograd(thread_name: str) -> bool:
     return thread_name.startswith("pt_autograd")
 
 
+def is_pin_memory(thread_name: str) -> bool:
+    return thread_name.endswith("(_pin_memory_loop)")
+
+
 class ProcessFacts(Struct):
     pid: int
     name: str = "python"
@@ -326,6 +365,8 @@ class Process:
     steps: Steps = field(default_factory=Steps.empty)
     calls: Calls = field(default_factory=Calls.empty)
     call_names: list[str] = field(default_factory=list)
+    blocks: Blocks = field(default_factory=Blocks.empty)
+    folded_blocks: FoldedBlocks = field(default_factory=FoldedBlocks.empty)
 
     def shifted(self, nanoseconds: int) -> Process:
         threads = [thread.shifted(nanoseconds) for thread in self.threads]

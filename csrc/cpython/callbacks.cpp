@@ -35,6 +35,19 @@ PyObject* call_timed(PyObject*, PyObject* const* arguments, Py_ssize_t count, Py
   return result;
 }
 
+PyObject* call_awaiting(PyObject*, PyObject* const* arguments, Py_ssize_t count,
+                        PyObject* keywords) {
+  if (count < 3) return PyErr_Format(PyExc_TypeError, "needs two functions and their argument");
+  PyObject* pid = PyObject_CallOneArg(arguments[0], arguments[2]);
+  if (pid == nullptr) return nullptr;
+  g_marks.record(kAwaitsWorker, PyLong_Check(pid) ? PyLong_AsUnsignedLongMask(pid) : 0);
+  Py_DECREF(pid);
+  PyObject* result =
+      PyObject_Vectorcall(arguments[1], arguments + 2, static_cast<size_t>(count - 2), keywords);
+  g_marks.record(kAwaitsWorker, 0);
+  return result;
+}
+
 // What a signal handler raised while one of our fork handlers ran.
 PyObject* g_interruption = nullptr;
 // Where that fork was called.
@@ -118,6 +131,8 @@ void run_thread(void* argument) {
 PyMethodDef g_callbacks[] = {
     {"on_collection", on_collection, METH_VARARGS, nullptr},
     {"call_timed", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call_timed)),
+     METH_FASTCALL | METH_KEYWORDS, nullptr},
+    {"call_awaiting", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call_awaiting)),
      METH_FASTCALL | METH_KEYWORDS, nullptr},
     {"call_before_fork", call_before_fork, METH_O, nullptr},
     {"call_after_fork", call_after_fork, METH_O, nullptr},

@@ -145,6 +145,29 @@ int line_at(const std::string& table, int line, int64_t index) {
   return line;
 }
 
+#if PY_VERSION_HEX >= 0x030B0000
+// How many values are on the stack when an exception at this instruction is caught. The format is
+// in CPython's notes on exception handling.
+size_t depth_of_handler(const std::string& table, int64_t index) {
+  size_t cursor = 0;
+  const auto varint = [&] {
+    unsigned value = 0;
+    for (unsigned byte = 64; (byte & 64) != 0 && cursor < table.size();) {
+      byte = uint8_t(table[cursor++]);
+      value = value << 6 | (byte & 63);
+    }
+    return int64_t{value};
+  };
+  while (cursor < table.size()) {
+    const int64_t start = varint(), length = varint();
+    varint();
+    const int64_t depth = varint() >> 1;
+    if (start <= index && index < start + length) return static_cast<size_t>(depth);
+  }
+  return 0;
+}
+#endif
+
 void append_utf8(std::string& out, uint32_t point) {
   if (point > 0x10FFFF || (point >= 0xD800 && point < 0xE000)) point = 0xFFFD;
   const int extra = (point >= 0x80) + (point >= 0x800) + (point >= 0x10000);
@@ -172,12 +195,39 @@ uint32_t thread_id(const PyThreadState& state, [[maybe_unused]] SafeMemory& memo
 #endif
 }
 
+uint32_t fingerprint(const void* own_thread_state) {
+#if PY_VERSION_HEX >= 0x030D0000
+  const void* running = PyThreadState_GetUnchecked();
+#else
+  const void* running = _PyThreadState_UncheckedGet();
+#endif
+  if (own_thread_state == nullptr || own_thread_state == running) return 0;
+  const auto read = [](uintptr_t from, void* out, size_t size) {
+    memcpy(out, reinterpret_cast<const void*>(from), size);
+    return true;
+  };
+  constexpr size_t kDeepest = 128;
+  uintptr_t address = 0;
+  uint64_t hash = 0;
+  read_current_frame(read, address_of(own_thread_state), address);
+  for (size_t depth = 0; address != 0 && depth < kDeepest; ++depth) {
+    RawFrame frame;
+    read_frame(read, address, frame);
+    if (frame.code == 0) continue;
+    for (const uint64_t word : {frame.code, frame.instruction}) {
+      hash = (hash ^ hash >> 29 ^ word) * 0x9E3779B97F4A7C15;
+    }
+  }
+  return static_cast<uint32_t>(hash >> 32);
+}
+
 }  // namespace
 
 const Interpreter kCPython{
     reinterpret_cast<const void*>(&PyEval_SaveThread),
     [] { PyEval_RestoreThread(PyEval_SaveThread()); },
     []() -> const void* { return PyGILState_GetThisThreadState(); },
+    fingerprint,
     adopt_gil,
 };
 
@@ -196,7 +246,7 @@ std::vector<PythonThread> FrameReader::threads() {
   PyThreadState state;
   while (address != 0 && result.size() < kMaxDepth && memory_.read(address, state) &&
          address_of(state.interp) == g_interpreter_state) {
-    result.insert(result.begin(), {address, thread_id(state, memory_)});
+    result.insert(result.begin(), {address, thread_id(state, memory_), state.thread_id});
     address = address_of(state.next);
   }
   return result;
@@ -312,6 +362,66 @@ std::optional<PythonStack> FrameReader::resolve(const std::vector<RawFrame>& raw
     if (!resolve_frame(frame, stack)) return std::nullopt;
   }
   return stack;
+}
+
+HeldValues FrameReader::values(uintptr_t thread_state) {
+  memory_.forget();
+  const auto read = [&](uintptr_t from, void* out, size_t size) {
+    return memory_.read(from, out, size);
+  };
+  HeldValues values;
+  uintptr_t next = 0;
+  read_current_frame(read, thread_state, next);
+  for (size_t depth = 0; next != 0 && depth < kMaxDepth; ++depth) {
+    const uintptr_t address = next;
+    RawFrame raw;
+    PyCodeObject code;
+    if (!read_frame(read, next, raw)) break;
+    if (!read(raw.code, &code, kCodeHeader) || type_of(code) != &PyCode_Type) continue;
+#if PY_VERSION_HEX >= 0x030B0000
+    const uintptr_t stack = address + kFrameHeader + sizeof(void*) * code.co_nlocalsplus;
+    std::string table;
+    read_bytes(code.co_exceptiontable, table);
+    const size_t entered =
+        depth_of_handler(table, instruction_index(memory_, raw, code).value_or(-1));
+#else
+    Frame frame;
+    if (!memory_.read(address, frame) || static_cast<size_t>(frame.f_iblock) > CO_MAXBLOCKS) break;
+    const uintptr_t stack = address_of(frame.f_valuestack);
+    const size_t entered = frame.f_iblock == 0 ? 0 : frame.f_blockstack[frame.f_iblock - 1].b_level;
+#endif
+    constexpr size_t kMaxValues = 256;
+    const size_t count = depth == 0 ? static_cast<size_t>(code.co_stacksize) : entered;
+    for (size_t slot = 0; slot < std::min(count, kMaxValues); ++slot) {
+      constexpr uintptr_t kTagBits = 3;
+      uintptr_t value = 0;
+      memory_.read(stack + slot * sizeof value, value);
+      (slot < entered ? values.entered : values.innermost).push_back(value & ~kTagBits);
+    }
+  }
+  return values;
+}
+
+std::optional<PythonLock> FrameReader::as_lock(uintptr_t object) {
+  // How _thread's two locks begin, whichever way they are built.
+  struct {
+    PyObject head;
+    uintptr_t lock;
+    uintptr_t owner;
+  } fields;
+  if (!memory_.read(object, fields)) return std::nullopt;
+  if (type_of(fields) == &PyCFunction_Type) {
+    const bool is_bound = memory_.read(object + offsetof(PyCFunctionObject, m_self), object);
+    if (!is_bound || !memory_.read(object, fields)) return std::nullopt;
+  }
+  uintptr_t name_address = 0;
+  char name[16] = {};
+  memory_.read(address_of(type_of(fields)) + offsetof(PyTypeObject, tp_name), name_address);
+  memory_.read_some(name_address, name, sizeof name - 1);
+  const PythonLock lock{object + sizeof fields.head, fields.lock, fields.owner};
+  if (strcmp(name, "_thread.RLock") == 0) return lock;
+  if (strcmp(name, "_thread.lock") == 0) return PythonLock{lock.address, lock.semaphore, {}};
+  return std::nullopt;
 }
 
 bool is_inside_gil(uintptr_t address) { return address - g_gil < sizeof(_gil_runtime_state); }

@@ -43,6 +43,22 @@ struct PythonStack {
 struct PythonThread {
   uintptr_t state;
   uint32_t tid;
+  uintptr_t ident;  // As threading.get_ident() gives it.
+};
+
+// Addresses of objects on a thread's value stacks.
+struct HeldValues {
+  // Below the innermost `try` or `with` of each frame, where a `with` keeps its manager.
+  std::vector<uintptr_t> entered;
+  // All of the innermost frame's, of which some may be left over from earlier.
+  std::vector<uintptr_t> innermost;
+};
+
+struct PythonLock {
+  // It is one of the two: a word in the object, or the semaphore to which that word points.
+  uintptr_t address;
+  uintptr_t semaphore;
+  std::optional<uintptr_t> owner_ident;  // Only an RLock has one.
 };
 
 class FrameReader {
@@ -55,6 +71,11 @@ class FrameReader {
   std::optional<std::vector<RawFrame>> raw_frames(uintptr_t thread_state);
   // Nothing if a frame turns out not to be one.
   std::optional<PythonStack> resolve(const std::vector<RawFrame>& raw);
+
+  // For a thread that stands still.
+  HeldValues values(uintptr_t thread_state);
+  // Takes a lock, or one of its bound methods.
+  std::optional<PythonLock> as_lock(uintptr_t object);
 
  private:
   struct Code {

@@ -2,8 +2,9 @@
 
 #include <stdexcept>
 
-#include "hooks/event_log.h"
+#include "hooks/block_log.h"
 #include "hooks/got.h"
+#include "hooks/lock_hooks.h"
 
 namespace gilmon {
 namespace {
@@ -84,6 +85,7 @@ void install_hooks(const Interpreter& interpreter) {
     g_signal_patch.install(interpreter.address_in_module);
     g_timedwait_patch.install(interpreter.address_in_module);
     g_gil_mutex = find_gil(interpreter);
+    install_lock_hooks(interpreter);
   } catch (...) {
     remove_hooks();
     throw;
@@ -98,6 +100,7 @@ void set_hooks_recording(bool recording) {
   g_events.forget_who_holds_and_waits();
   g_released = recording ? g_probed[0] : nullptr;
   g_acquired = recording ? g_probed[1] : nullptr;
+  g_blocks.recording = recording;
   pthread_mutex_unlock(mutex);
 }
 
@@ -113,6 +116,7 @@ void remove_hooks() {
   if (mutex != nullptr) pthread_mutex_lock(mutex);
   mute_hooks();
   if (mutex != nullptr) pthread_mutex_unlock(mutex);
+  remove_lock_hooks();
   g_timedwait_patch.remove();
   g_signal_patch.remove();
 }

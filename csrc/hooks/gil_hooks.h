@@ -3,6 +3,8 @@
 
 #include <pthread.h>
 
+#include <cstdint>
+
 namespace gilmon {
 
 // What the hooks need of an interpreter. The sanitizer tests supply a GIL of their own.
@@ -10,12 +12,14 @@ struct Interpreter {
   const void* address_in_module;
   void (*release_and_reacquire)();
   const void* (*own_thread_state)();
+  // Of the calling thread's frames. Zero while it holds the GIL, when they may be half built.
+  uint32_t (*fingerprint)(const void* own_thread_state);
   // Given the two condition variables, the mutex that guards them; null if they are not a GIL's.
   pthread_mutex_t* (*adopt_gil)(pthread_cond_t* released, pthread_cond_t* acquired);
 };
 
 // With the GIL held. Throws, leaving nothing patched, if the hooks do not see this GIL.
-// They begin paused.
+// They begin paused. The hooks on locks come, go and pause with them. `interpreter` must last.
 void install_hooks(const Interpreter& interpreter);
 
 // With the GIL held. When it returns, no hook is recording.

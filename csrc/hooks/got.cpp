@@ -135,17 +135,21 @@ void* real_function(const LoadedModule& module, void* current, void* linked, con
 }  // namespace
 
 void ImportPatch::install(const void* address_in_module) {
+  if (!install_if_imported(address_in_module)) {
+    throw std::runtime_error(std::string("the interpreter does not import ") + symbol_);
+  }
+}
+
+bool ImportPatch::install_if_imported(const void* address_in_module) {
   // Slots that remove() had to leave: another tool patched over us and still calls our hook.
   // Forwarding to that tool would be a loop.
   const auto still_chained = [](const Slot& slot) { return *slot.address != slot.original; };
-  if (std::any_of(slots_.begin(), slots_.end(), still_chained)) return;
+  if (std::any_of(slots_.begin(), slots_.end(), still_chained)) return true;
   slots_.clear();
 
   const LoadedModule module = module_containing(address_in_module);
   const std::vector<void**> addresses = find_slots(module, symbol_);
-  if (addresses.empty()) {
-    throw std::runtime_error(std::string("the interpreter does not import ") + symbol_);
-  }
+  if (addresses.empty()) return false;
   forward_->store(real_function(module, *addresses.front(), linked_, symbol_));
   for (void** address : addresses) {
     void* original = *address;
@@ -154,6 +158,7 @@ void ImportPatch::install(const void* address_in_module) {
     }
     slots_.push_back({address, original});
   }
+  return true;
 }
 
 void ImportPatch::remove() {

@@ -14,6 +14,8 @@ class ImportPatch {
 
   // Patches the module that contains `address_in_module`. Throws if it does not import the symbol.
   void install(const void* address_in_module);
+  // False if it does not.
+  bool install_if_imported(const void* address_in_module);
   void remove();
 
  private:

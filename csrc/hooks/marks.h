@@ -15,6 +15,9 @@ enum MarkKind : uint32_t {
   kCallEnter = 6,  // value: the call that is innermost from now on
   kCallLeave = 7,
   kCallsLost = 8,
+  kCpuTime = 9,  // value: the thread's CPU time in microseconds, modulo 2^32
+  kAwaitsWorker =
+      10,  // value: the pid of the worker that owes the next batch, or zero once it came
 };
 
 // The spans of a collection are numbered by its generation; others start above these.
@@ -52,12 +55,11 @@ class MarkLog {
     return true;
   }
 
-  void drain(std::vector<Mark>& out) {
-    const uint64_t end = ring_.head();
-    for (uint64_t position = ring_.tail(); position != end; ++position) {
-      out.push_back(ring_.at(position));
-    }
-    ring_.consume_until(end);
+  void drain(std::vector<Mark>& out) { ring_.drain(out); }
+
+  void set_trainer(const void* thread_state) {
+    trainer_tid = current_tid();
+    trainer_state = thread_state;
   }
 
   uint64_t dropped() const { return dropped_.load(std::memory_order_relaxed); }
@@ -66,6 +68,9 @@ class MarkLog {
 
   std::atomic<bool> enabled{false};
   std::atomic<int64_t> last_step_ns{0};
+  // The thread that stepped last, and until then the one that began the recording.
+  std::atomic<uint32_t> trainer_tid{0};
+  std::atomic<const void*> trainer_state{nullptr};
 
  private:
   Ring<Mark, 1 << 20> ring_;

@@ -8,6 +8,7 @@
 #include <cerrno>
 #include <cstdint>
 #include <system_error>
+#include <vector>
 
 namespace gilmon {
 
@@ -52,6 +53,12 @@ class Ring {
 
   // Consumer.
   const Record& at(uint64_t position) const { return records_[position & (Capacity - 1)]; }
+
+  void drain(std::vector<Record>& out) {
+    const uint64_t end = head();
+    for (uint64_t position = tail(); position != end; ++position) out.push_back(at(position));
+    consume_until(end);
+  }
 
   void consume_until(uint64_t position) {
     // A slow producer would in time make the whole ring resident, so drop the blocks that it has

@@ -11,7 +11,14 @@ namespace gilmon {
 
 // Only kEvents is in the order of the GIL's mutex. The records of any other kind carry their own
 // times, and a reader skips a kind that it does not know.
-enum ChunkKind : uint32_t { kNotes = 1, kEvents = 2, kSamples = 3, kMarks = 4, kHeartbeat = 5 };
+enum ChunkKind : uint32_t {
+  kNotes = 1,
+  kEvents = 2,
+  kSamples = 3,
+  kMarks = 4,
+  kHeartbeat = 5,
+  kBlocks = 6
+};
 
 void append_chunk(std::string& out, ChunkKind kind, const void* data, size_t size);
 

@@ -32,7 +32,7 @@ std::string Writer::heartbeat() {
   const struct {
     ClockReading clocks;
     uint64_t dropped;
-  } beat{scale.update(), g_events.dropped() + g_marks.dropped()};
+  } beat{scale.update(), g_events.dropped() + g_marks.dropped() + g_blocks.dropped()};
   std::string chunk;
   append_chunk(chunk, kHeartbeat, &beat, sizeof beat);
   return chunk;
@@ -54,6 +54,18 @@ void Writer::write_out() {
   chunks_.clear();
 }
 
+template <typename Log, typename Record>
+void Writer::append_records(ChunkKind kind, Log& log, std::vector<Record>& records) {
+  records.clear();
+  log.drain(records);
+  constexpr size_t kPerChunk = (128 << 10) / sizeof(Record);
+  for (size_t done = 0; done < records.size(); done += kPerChunk) {
+    if (done != 0) write_out();
+    const size_t count = std::min(kPerChunk, records.size() - done);
+    append_chunk(chunks_, kind, &records[done], count * sizeof(Record));
+  }
+}
+
 int64_t Writer::turn() {
   scale.update();
   g_events.drain(*this);
@@ -66,14 +78,8 @@ int64_t Writer::turn() {
   records_.take(notes, samples);
   append_chunk(chunks_, kNotes, notes.data(), notes.size());
   append_chunk(chunks_, kSamples, samples.data(), samples.size() * sizeof(Sample));
-  marks_.clear();
-  g_marks.drain(marks_);
-  constexpr size_t kMarksPerChunk = 8192;
-  for (size_t done = 0; done < marks_.size(); done += kMarksPerChunk) {
-    if (done != 0) write_out();
-    const size_t count = std::min(kMarksPerChunk, marks_.size() - done);
-    append_chunk(chunks_, kMarks, &marks_[done], count * sizeof(Mark));
-  }
+  append_records(kMarks, g_marks, marks_);
+  append_records(kBlocks, g_blocks, blocks_);
   write_out();
 
   for (auto entry = spools_.begin(); entry != spools_.end();) {

@@ -6,6 +6,7 @@
 #include <optional>
 #include <set>
 
+#include "hooks/block_log.h"
 #include "hooks/marks.h"
 #include "output/live_figures.h"
 #include "output/record_queue.h"
@@ -46,6 +47,8 @@ class Writer {
   void end_events();
   void write_out();
   std::string heartbeat();
+  template <typename Log, typename Record>
+  void append_records(ChunkKind kind, Log& log, std::vector<Record>& records);
 
   RecordQueue& records_;
   ThreadRegistry& threads_;
@@ -53,6 +56,7 @@ class Writer {
   std::string chunks_;
   std::vector<uint32_t> words_;
   std::vector<Mark> marks_;
+  std::vector<Block> blocks_;
   std::set<uint32_t> seen_tids_;
   uint64_t previous_ticks_ = 0;
   uint32_t tid_ = 0;

@@ -9,7 +9,7 @@ namespace gilmon {
 namespace {
 
 constexpr int64_t kInterval = 300 * kMicrosecond;
-constexpr int64_t kIdleInterval = 100 * kMillisecond;
+constexpr int64_t kLongestInterval = 100 * kMillisecond;
 // Most waits are over within one sample. Only one in so many of those is worth a timer and a look
 // at the waiter.
 constexpr uint32_t kBriefWaitsPerLook = 4;
@@ -33,7 +33,10 @@ void ask_for_prompt_wakeups() {
 int64_t Sampler::turn() {
   if (!tuned_) ask_for_prompt_wakeups();
   tuned_ = true;
-  if (table_.renew()) last_ = {};
+  if (table_.renew()) {
+    last_ = {};
+    blocks_.renew();
+  }
   g_events.wake_on_wait = false;
 
   const Sighting earlier = last_;
@@ -51,14 +54,15 @@ int64_t Sampler::turn() {
     timer_.request(hold.tid);
     sample_waiters();
   }
+  const int64_t longest_pause = blocks_.turn();
   watchdog_.check(contended_ns, holder_frames_);
 
   was_contended_ = contended;
   // A hold of a week must not fill the disk: past 90 ms, each sample stands for 1/300 of it.
-  if (contended) return std::clamp(contended_ns / 300, kInterval, kIdleInterval);
+  if (contended) return std::clamp(contended_ns / 300, kInterval, kLongestInterval);
   timer_.cancel();
   g_events.wake_on_wait = true;
-  return g_events.anyone_waits() ? 0 : kIdleInterval;
+  return g_events.anyone_waits() ? 0 : longest_pause;
 }
 
 void Sampler::sample_holder() {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "hooks/event_log.h"
+#include "sample/block_sampler.h"
 #include "sample/cpu_timer.h"
 #include "sample/watchdog.h"
 
@@ -15,6 +16,10 @@ class Sampler {
         watchdog_(records, reader_, table_, threads) {}
 
   int64_t turn();
+  void catch_up() {
+    turn();
+    blocks_.note_open_blocks(ticks());
+  }
   void finish() { timer_.cancel(); }
   Watchdog& watchdog() { return watchdog_; }
 
@@ -32,6 +37,7 @@ class Sampler {
   StackReader reader_;
   StackTable table_;
   Watchdog watchdog_;
+  BlockSampler blocks_{reader_, table_};
   CpuTimer timer_{reader_.files};
   Sighting last_;
   std::vector<NativeFrame> holder_frames_;

@@ -46,6 +46,41 @@ void Watchdog::check(int64_t contended_ns, const std::vector<NativeFrame>& holde
              holder_frames);
   }
   diagnosed_ = hanging;
+  // If the steps have stopped too, that is about to be diagnosed.
+  const bool steps_go_on = stepless_ns < hang_after_ns_ / 2;
+  if (!hanging && steps_go_on && has_new_deadlock()) {
+    diagnose("threads have been deadlocked for " + seconds(hang_after_ns_), holder_frames);
+  }
+}
+
+// A thread that has nothing to do is blocked for long too, so only a cycle is a hang. One can close
+// only with a new block.
+bool Watchdog::has_new_deadlock() {
+  if (monotonic_ns() < next_search_ns_) return false;
+  next_search_ns_ = monotonic_ns() + hang_after_ns_ / 4;
+  const uint64_t now = scale_.update().ticks, searched_until = searched_until_;
+  std::vector<BlockedThread> stuck;
+  for (const BlockedThread& thread : g_blocks.blocked()) {
+    if (scale_.duration_ns(static_cast<int64_t>(now - thread.since)) < hang_after_ns_) continue;
+    stuck.push_back(thread);
+    searched_until_ = std::max(searched_until_, thread.since);
+  }
+  if (searched_until_ == searched_until) return false;
+  const auto cycle = find_cycle(find_lock_owners(reader_.memory, reader_.frames, stuck));
+  return !cycle.empty() && cycle != diagnosed_cycle_;
+}
+
+std::string Watchdog::label(uint32_t tid) const {
+  return printable(threads_.name(tid)) + " (thread " + std::to_string(tid) + ")";
+}
+
+std::string Watchdog::describe_deadlock(const LockOwners& owners) const {
+  std::string text;
+  for (const uint32_t tid : diagnosed_cycle_) {
+    text += text.empty() ? " Deadlock: " : "; ";
+    text += label(tid) + " is blocked on a lock that " + label(owners.at(tid)) + " holds";
+  }
+  return text.empty() ? text : text + ".";
 }
 
 void Watchdog::note_whereabouts() {
@@ -84,9 +119,8 @@ std::string Watchdog::describe(const PythonThread& thread,
 }
 
 void Watchdog::diagnose(const std::string& symptom, const std::vector<NativeFrame>& holder_frames) {
-  const auto label = [&](uint32_t tid) {
-    return printable(threads_.name(tid)) + " (thread " + std::to_string(tid) + ")";
-  };
+  const LockOwners owners = find_lock_owners(reader_.memory, reader_.frames, g_blocks.blocked());
+  diagnosed_cycle_ = find_cycle(owners);
   const Hold hold = g_events.hold();
   const uint32_t holder = hold.since != 0 ? hold.tid : 0;
   std::set<uint32_t> waiters;
@@ -97,8 +131,8 @@ void Watchdog::diagnose(const std::string& symptom, const std::vector<NativeFram
   }
   std::string text = "Hang: " + symptom + ". ";
   if (holder != 0) text += label(holder) + " holds the GIL. ";
-  text +=
-      waiters.empty() ? "Nobody is waiting for the GIL.\n" : "Waiting for it: " + waiting + ".\n";
+  text += waiters.empty() ? "Nobody is waiting for the GIL." : "Waiting for it: " + waiting + ".";
+  text += describe_deadlock(owners) + "\n";
 
   std::vector<PythonThread> threads = reader_.frames.threads();
   std::stable_partition(threads.begin(), threads.end(),
@@ -108,6 +142,11 @@ void Watchdog::diagnose(const std::string& symptom, const std::vector<NativeFram
     text += "  " + label(thread.tid);
     if (thread.tid == holder) text += " holds the GIL";
     if (waiters.count(thread.tid) != 0) text += " waits for the GIL";
+    if (const auto owner = owners.find(thread.tid); owner != owners.end()) {
+      text += " waits for a lock that " + label(owner->second) + " holds";
+    } else if (g_blocks.is_blocked(thread.tid)) {
+      text += " waits for a lock, a queue or an event";
+    }
     text += describe(thread, thread.tid == holder ? holder_frames : std::vector<NativeFrame>{});
   }
   records_.add(Note("hang").number("ticks", static_cast<int64_t>(ticks())).text("text", text));

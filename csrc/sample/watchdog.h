@@ -1,6 +1,7 @@
 // Notices a program that stands still and says where. Runs on the sampler thread.
 #pragma once
 
+#include "sample/lock_owners.h"
 #include "sample/stack_reader.h"
 #include "sample/stack_table.h"
 
@@ -21,6 +22,9 @@ class Watchdog {
 
  private:
   void note_whereabouts();
+  bool has_new_deadlock();
+  std::string label(uint32_t tid) const;
+  std::string describe_deadlock(const LockOwners& owners) const;
   void diagnose(const std::string& symptom, const std::vector<NativeFrame>& holder_frames);
   std::string describe(const PythonThread& thread, const std::vector<NativeFrame>& if_running);
 
@@ -30,6 +34,10 @@ class Watchdog {
   const ThreadRegistry& threads_;
   int64_t hang_after_ns_ = 0;
   bool diagnosed_ = false;
+  TickScale scale_;
+  int64_t next_search_ns_ = 0;
+  uint64_t searched_until_ = 0;
+  std::vector<uint32_t> diagnosed_cycle_;
   int64_t seen_step_ns_ = 0;
   int64_t next_whereabouts_ns_ = 0;
 };

@@ -29,10 +29,18 @@ class ThreadSummary(Struct, gc=False):
     max_wait_ns: int
     run_queue_ns: int
     cpu_ns: int
+    # As a victim: the waits of the threads on which it was blocked, and so on as for its own.
+    indirect_ns: int
+    indirect_kept_ns: int
+    longest_indirect_ns: int
     # It works only while another victim sleeps in a call to it, so its life is that one's.
     is_stand_in: bool = False
     # It stands for the threads that train together, and the others' waits matter too.
     has_company: bool = False
+
+    @property
+    def lost_ns(self) -> int:
+        return self.waited_ns + self.indirect_ns
 
 
 class ProcessSummary(Struct):
@@ -47,9 +55,18 @@ class ProcessSummary(Struct):
 
 class Holder(Struct, gc=False):
     pid: int
+    # The name of its process, if that is a worker.
+    worker: str
     thread: str
+    threads: int
     site: Site
     caused_ns: float
+    indirect_ns: float
+    # The threads through which the indirect wait came, from the holder's end.
+    via: list[str]
+    is_inferred: bool
+    # The number of the place at which most of it kept a victim blocked.
+    place: int | None
     held_ns: float
     max_hold_ns: float
     holds: int
@@ -57,6 +74,63 @@ class Holder(Struct, gc=False):
     waits: int
     waits_of_one_interval: int
     caused_by_gc_ns: float
+
+    @property
+    def cost_ns(self) -> float:
+        return self.caused_ns + self.indirect_ns
+
+
+class BlockedPlace(Struct, gc=False):
+    thread: str
+    stack: tuple[Frame, ...]
+    blocked_ns: float
+    woken_by: str | None
+    # `work` is another thread's or a worker's, through a queue, an event, a future or a join.
+    on: Literal["lock", "work", "callback", "asleep"]
+    indirect_ns: float
+
+
+class TimeSpent(Struct, gc=False):
+    running: float = 0
+    gil: float = 0
+    indirect: float = 0
+    run_queue: float = 0
+    blocked: float = 0
+
+    @property
+    def total(self) -> float:
+        return self.running + self.gil + self.indirect + self.run_queue + self.blocked
+
+
+class Pool(Struct):
+    name: str
+    threads: int
+    at_once: int
+    # While it lived, by any thread.
+    gil_busy_share: float
+    held_ns: float
+    stages: list[tuple[str, float]]
+    useful_threads: int
+    limit: Literal["gil", "cores"]
+
+
+class StarvedThread(Struct):
+    thread: str
+    # How much of its time the victims kept it waiting, and mostly where.
+    share: float
+    site: Site
+
+
+class Helper(Struct, gc=False):
+    """The threads of one role that are not victims, during the steps."""
+
+    role: str
+    is_in_worker: bool
+    cores: float
+    # How much of the time it works, if the trainer regularly waits for it.
+    needed_share: float
+    # The same if the trainer regularly wakes it, and so might come to wait for it.
+    driven_share: float
 
 
 class FlameFrame(Struct, frozen=True, gc=False):
@@ -104,12 +178,21 @@ class StepFigures(Struct):
     number: list[int] = []
     duration: list[int] = []
     gil_wait: list[int] = []
+    indirect: list[int] = []
+    running: list[int] = []
+    run_queue: list[int] = []
     data: list[int] = []
     gc: list[int] = []  # The stepping thread's own collections.
     # Rows of (step, holder, wait caused) for the holders that mattered in each step.
     caused: tuple[list[int], list[int], list[int]] = ([], [], [])
     # By step number, the profiler's own work since the step before, where it is noticeable.
     pauses: dict[int, int] = {}
+    # By row, the number of the place at which the step was blocked longest, where it is noticeable.
+    blocked_at: dict[int, int] = {}
+
+    @property
+    def lost(self) -> list[int]:
+        return [own + other for own, other in zip(self.gil_wait, self.indirect, strict=True)]
 
 
 class Syncs(Struct):
@@ -150,6 +233,11 @@ class RankSummary(Struct):
     torch_syncs: Syncs
     own_syncs: Syncs
     ending: Ending
+    time: TimeSpent
+    places: dict[int, BlockedPlace]  # By number, longest first.
+    pools: list[Pool]
+    starved: StarvedThread | None
+    helpers: list[Helper]
 
     @property
     def main(self) -> ProcessSummary:

@@ -19,13 +19,15 @@ from gilmon.blame.attribution import (
     condensed,
     with_stacks,
 )
+from gilmon.blame.blocks import BlockLog
 from gilmon.blame.calls import CallLog, CallTree
 from gilmon.blame.causes import Clues
 from gilmon.blame.folding import Coarseness, Landmarks, Tables
 from gilmon.blame.marks import Marked
 from gilmon.blame.pairing import Pairing
+from gilmon.blame.sleeps import Sleeps
 from gilmon.blame.stacks import Stacks
-from gilmon.blame.threads import Threads
+from gilmon.blame.threads import Threads, scheduler_readings
 from gilmon.intervals import Numbering, contended_parts, distinct, edges, group, hold_of, union
 from gilmon.model import (
     GRID_NS,
@@ -40,6 +42,8 @@ from gilmon.model import (
     Waits,
     does_own_work,
     is_autograd,
+    is_helper,
+    is_pin_memory,
 )
 from gilmon.spool import layout, notes
 from gilmon.spool.reader import Batch, Samples, Spool
@@ -63,6 +67,7 @@ class Engine:
         """It leaves out what came before `start`. `torch_edges` is as in `Landmarks`."""
         self._spool, self._facts, self._start, self._torch_edges = spool, facts, start, torch_edges
         self._pairing, self._marked, self._call_log = Pairing(start), Marked(start), CallLog(start)
+        self._blocks, self._sleeps = BlockLog(start), Sleeps()
         self._clues = Clues()
         self._attribution = Attribution(self._clues)
         # Evidence about holds and waits that have not ended.
@@ -85,9 +90,11 @@ class Engine:
 
     def _add(self, batch: Batch) -> None:
         self._samples = Samples.join([self._samples, batch.samples])
-        self._activities = Activities.join([self._activities, self._marked.add(batch.marks)])
+        activities = self._marked.add(batch.marks)
+        self._activities = Activities.join([self._activities, activities])
         self._innermost = Calls.join([self._innermost, self._call_log.add(batch.marks)])
         holds, waits = self._pairing.add(batch.events)
+        self._add_blocks(batch, activities, holds, waits)
         open_hold, open_waits = self._pairing.still_open(batch.until + GRID_NS)
         complete_from, self._until = self._until, batch.until
         self._hold_count += len(holds)
@@ -111,6 +118,15 @@ class Engine:
         oldest = int(Spans.join([open_hold, open_waits]).start.min(initial=batch.until))
         needed_from = np.where(self._activities.kind == Activity.OWN_WORK, oldest, since)
         self._activities = self._activities[self._activities.end > needed_from]
+
+    def _add_blocks(self, batch: Batch, activities: Activities, holds: Spans, waits: Spans) -> None:
+        named, sleeps = self._spool.notes.threads_named, self._sleeps
+        activities = Activities.join([activities, self._marked.still_open(batch.until)])
+        sleeps.note(batch.marks, activities, *self._blocks.add(batch.blocks, waits))
+        others = [*self._spool.notes.python_threads, *named(is_autograd), *named(is_helper)]
+        sleeps.note_callbacks(*(spans[~np.isin(spans.thread, others)] for spans in (holds, waits)))
+        trainers = self._marked.trainers or {self._facts.pid}
+        self._blocks.keep(sleeps.explained(holds, waits, trainers, named(is_pin_memory)))
 
     def _settle(self, holds: Holds, waits: Waits, open_waits: Spans, complete_from: int) -> None:
         """Blames these holds, which follow those before, and adds them and the waits."""
@@ -237,9 +253,14 @@ class Engine:
         blame = condensed(blame, hold_of(holds, blame), edges(waits, *ending._barriers))
         folded_waits, folded_blame = folding.totals([folded_waits]), folding.totals([folded_blame])
 
-        steps, explicit_steps = self._marked.steps(spool.clock.start, end)
+        readings = scheduler_readings(spool, self._marked.trainers)
+        steps, explicit_steps = self._marked.steps(spool.clock.start, end, readings)
         activity = Spans.join([holds, waits, folded_waits])
-        threads = Threads(spool, np.append(activity.thread, steps.thread), self._start, end)
+        blocks, folded_blocks = self._blocks.tables(end, activity)
+        blocks = replace(blocks, site=resolved(blocks.site, waiting_at))
+        folded_blocks = replace(folded_blocks, site=resolved(folded_blocks.site, waiting_at))
+        tids = np.concatenate((activity.thread, steps.thread, blocks.thread))
+        threads = Threads(spool, tids, self._start, end)
         threads.fit_lives(threads.indexed(activity))
         holders = threads.index(folded_blame.holder, folded_blame.start)
         # A new thread is announced in the middle of its first hold, all of which is its own.
@@ -263,6 +284,8 @@ class Engine:
             threads.indexed(steps),
             threads.indexed(calls[calls.end <= end]),
             call_names,
+            threads.with_wakers(blocks[self._sleeps.are_credible(blocks)]),
+            threads.with_wakers(folded_blocks[self._sleeps.are_credible(folded_blocks)]),
         )
 
     def _muted(self) -> Activities:

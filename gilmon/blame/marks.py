@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable
-from dataclasses import replace
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from gilmon.spool.reader import Marks
 # youngest generation thousands of times a second.
 COLLECTION_BUDGET = 50_000
 _PHASES = (Activity.DATA, Activity.BACKWARD, Activity.COLLECTIVE, Activity.BARRIER)
+_OF_STEPS = (Mark.STEP, Mark.OPTIMIZER_STEP, Mark.RUN_QUEUE, Mark.CPU_TIME)
 
 
 class Marked:
@@ -30,7 +30,7 @@ class Marked:
 
     def add(self, marks: Marks) -> Activities:
         """Returns the spans that these marks end: the outermost of each kind on each thread."""
-        if len(of_steps := marks.of_kind(Mark.STEP, Mark.OPTIMIZER_STEP, Mark.RUN_QUEUE)):
+        if len(of_steps := marks.of_kind(*_OF_STEPS)):
             self._step_marks.append(of_steps)
             self.trainers.update(of_steps.tid.tolist())
         marks = marks.of_kind(Mark.SPAN_BEGIN, Mark.SPAN_END)
@@ -79,8 +79,11 @@ class Marked:
         phases = Activities.join([others, self.still_open(FOREVER)]).of_kind(*_PHASES)
         return Spans.join([Spans(ends.tid, ends.time, ends.time), phases])
 
-    def steps(self, began: int, until: int) -> tuple[Steps, bool]:
-        """The steps since the recording `began`, and whether the program marked them itself."""
+    def steps(self, began: int, until: int, readings: Marks) -> tuple[Steps, bool]:
+        """The steps since the recording `began`, and whether the program marked them itself.
+
+        `readings` are the threads' CPU and run-queue times, taken now and then, in nanoseconds.
+        """
         marks = Marks.join(self._step_marks)
         ends = marks.of_kind(Mark.STEP)
         explicit = bool(len(ends))
@@ -97,9 +100,13 @@ class Marked:
             if len(loading) and loading.start[0] < ends.time[0]:
                 began = int(loading.start[0])
         start, end = np.append(began, ends.time[:-1]), ends.time - GRID_NS
-        steps = Steps(ends.tid, start, end, np.arange(len(ends)), _run_queue(marks, ends))
         # A window that a profiler opened in `step()` begins just after the step does.
-        steps = replace(steps, start=np.maximum(start, self._start))
+        spans = Spans(ends.tid, np.maximum(start, self._start), end)
+        queued, cpu = (
+            _spent(spans, marks.of_kind(kind), readings.of_kind(kind))
+            for kind in (Mark.RUN_QUEUE, Mark.CPU_TIME)
+        )
+        steps = Steps(**vars(spans), number=np.arange(len(ends)), run_queue=queued, cpu=cpu)
         return steps[steps.duration > 0], explicit
 
 
@@ -107,12 +114,18 @@ def _reaching(tables: list[T], is_recent: Callable[[T], object]) -> list[T]:
     return list(itertools.takewhile(is_recent, reversed(tables)))
 
 
-def _run_queue(marks: Marks, ends: Marks) -> Ints:
-    """Each step's time on the run queue, from the reading taken just before each step's mark."""
-    readings = marks.of_kind(Mark.RUN_QUEUE)
-    readings = readings[readings.tid == ends.tid[0]]
-    if not len(readings):
-        return np.zeros(len(ends), np.int64)
-    total_us = np.append(0, np.cumsum(np.diff(readings.value) % 2**32))
-    at_end = total_us[np.maximum(np.searchsorted(readings.time, ends.time, "right") - 1, 0)]
-    return np.diff(at_end, prepend=0) * 1000
+def _spent(steps: Spans, marks: Marks, readings: Marks) -> Ints:
+    """How far a thread's counter went in each step: exactly, where it was marked just before both
+    of the step's ends, and otherwise as the readings suggest."""
+    spent = np.zeros(len(steps), np.int64)
+    for tid in np.unique(steps.thread).tolist():
+        rows, own = np.flatnonzero(steps.thread == tid), marks[marks.tid == tid]
+        ends = np.stack((steps.start[rows], steps.end[rows] + GRID_NS))
+        if len(read := readings[readings.tid == tid]):
+            origin = read.time[0]
+            spent[rows] = np.diff(np.interp(ends - origin, read.time - origin, read.value), axis=0)
+        before, after = np.searchsorted(own.time, ends, "right") - 1
+        is_marked = (before >= 0) & (after > before)
+        total_us = np.append(0, np.cumsum(np.diff(own.value) % 2**32))
+        spent[rows[is_marked]] = (total_us[after[is_marked]] - total_us[before[is_marked]]) * 1000
+    return np.clip(spent, 0, np.maximum(steps.duration, 0))

@@ -7,10 +7,12 @@ from typing import TypeVar
 
 import numpy as np
 
+from gilmon.activities import Blocked
 from gilmon.intervals import FOREVER, distinct
-from gilmon.model import Ints, S, Spans, Thread
+from gilmon.model import B, Ints, S, Spans, Thread
 from gilmon.spool import notes
-from gilmon.spool.reader import Spool
+from gilmon.spool.layout import Mark
+from gilmon.spool.reader import Marks, Spool
 
 _N = TypeVar("_N", notes.Thread, notes.Exit, notes.Scheduler)
 
@@ -70,6 +72,12 @@ class Threads:
         spans = replace(spans, thread=self.index(spans.thread, spans.end))
         return spans[spans.thread >= 0]
 
+    def with_wakers(self, blocks: B) -> B:
+        """As `indexed`, and the same for the wakers that are threads."""
+        wakers = self.index(blocks.waker, blocks.end)
+        waker = np.where(blocks.kind == Blocked.WORKER, blocks.waker, wakers)
+        return self.indexed(replace(blocks, waker=waker)).by_start()
+
     def fit_lives(self, activity: Spans) -> None:
         """A thread that began or ended in the recording lived from its first event to its last."""
         first = np.full(len(self.threads), self._end)
@@ -88,6 +96,18 @@ def _by_tid(items: Iterable[_N]) -> dict[int, list[_N]]:
     for item in items:
         result[item.tid].append(item)
     return result
+
+
+def scheduler_readings(spool: Spool, tids: set[int]) -> Marks:
+    notes_of_them = [note for note in spool.notes.of(notes.Scheduler) if note.tid in tids]
+    when = spool.clock.times([note.ticks for note in notes_of_them])
+    whose = [note.tid for note in notes_of_them]
+    return Marks.join(
+        [
+            Marks.of(when, whose, Mark.CPU_TIME, [note.cpu_ns for note in notes_of_them]),
+            Marks.of(when, whose, Mark.RUN_QUEUE, [note.run_queue_ns for note in notes_of_them]),
+        ]
+    )
 
 
 def parse_cpu_list(text: str) -> list[int]:

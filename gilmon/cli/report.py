@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--fail-over",
         type=at_least(float, 0, 100),
         metavar="PERCENT",
-        help="exit with status 1 if the victims waited for more of their time than this",
+        help="exit with status 1 if the victims lost more of their time to the GIL than this",
     )
 
 
@@ -47,9 +47,9 @@ def main(arguments: argparse.Namespace) -> int:
         from gilmon.render import terminal
 
         terminal.show(terminal.report(job, top))
-    if arguments.fail_over is not None and job.wait_percent > arguments.fail_over:
+    if arguments.fail_over is not None and job.lost_percent > arguments.fail_over:
         notify(
-            f"the victims waited for the GIL for {job.wait_percent:.2f}% of their time, "
+            f"the victims lost {job.lost_percent:.2f}% of their time to the GIL, "
             f"over the limit of {arguments.fail_over:g}%."
         )
         return 1

@@ -59,7 +59,7 @@ class _Recorder:
         # Reading /proc costs microseconds, and only the comparison of ranks uses it.
         if self.is_distributed:
             native.mark_run_queue()
-        native.mark(kind, optimizer or 0)
+        native.mark_step(kind, optimizer or 0)
         broadcasts.stepped.emit(optimizer)
 
     def _start(self) -> None:

@@ -9,7 +9,7 @@ from gilmon.analysis.job.breakdowns import ranked_holders
 from gilmon.analysis.job.culprits import Culprit
 from gilmon.analysis.job.diff import Comparison
 from gilmon.analysis.job.results import Job, top_holders
-from gilmon.analysis.summary import Holder, RankSummary
+from gilmon.analysis.summary import Holder, RankSummary, TimeSpent
 from gilmon.model import Frame
 
 FORMAT = 1
@@ -38,6 +38,8 @@ def report_json(job: Job, top: int | None = None) -> Json:
         "verdict": job.verdict,
         "headline": headline(job),
         "wait_percent": round(job.wait_percent, 4),
+        "lost_percent": round(job.lost_percent, 4),
+        "time": _time(job.time),
         "dropped_events": job.dropped_events,
         "handoff_ms": _ms(job.handoff_ns),
         "processes": [
@@ -79,6 +81,29 @@ def report_json(job: Job, top: int | None = None) -> Json:
             }
             for site in job.wait_sites
         ],
+        "blocked_on": [
+            {
+                "thread": place.thread,
+                "blocked_ms": _ms(place.blocked_ns),
+                "woken_by": place.woken_by,
+                "inferred": place.on == "callback",
+                "indirect_gil_ms": _ms(place.indirect_ns),
+                "stack": _frames(place.stack),
+            }
+            for place in job.places
+        ],
+        "pools": [
+            {
+                "rank": rank.rank,
+                "name": pool.name,
+                "threads": pool.threads,
+                "gil_busy_percent": round(100 * pool.gil_busy_share, 2),
+                "useful_threads": pool.useful_threads,
+                "stages": [{"name": name, "held_ms": _ms(held)} for name, held in pool.stages],
+            }
+            for rank in job.ranks
+            for pool in rank.pools
+        ],
         "ops": [
             {
                 "name": op.name,
@@ -117,6 +142,17 @@ def report_json(job: Job, top: int | None = None) -> Json:
     }
 
 
+def _time(time: TimeSpent) -> Json:
+    return {
+        "total_ms": _ms(time.total),
+        "running_ms": _ms(time.running),
+        "gil_ms": _ms(time.gil),
+        "indirect_gil_ms": _ms(time.indirect),
+        "run_queue_ms": _ms(time.run_queue),
+        "blocked_ms": _ms(time.blocked),
+    }
+
+
 def _place(holder: Holder, stack: list[Json]) -> Json:
     site = holder.site
     return {
@@ -135,7 +171,12 @@ def _holder(rank: RankSummary, holder: Holder, stacks: dict[tuple[Frame, ...], l
         "pid": holder.pid,
         "rank": rank.rank,
         "thread": holder.thread,
+        "threads": holder.threads,
         "caused_wait_ms": _ms(holder.caused_ns),
+        "indirect_wait_ms": _ms(holder.indirect_ns),
+        "via": holder.via,
+        "inferred": holder.is_inferred,
+        "package": holder.site.package,
         "held_ms": _ms(holder.held_ns),
         "max_hold_ms": _ms(holder.max_hold_ns),
         "holds": holder.holds,
@@ -145,16 +186,17 @@ def _holder(rank: RankSummary, holder: Holder, stacks: dict[tuple[Frame, ...], l
 
 def _steps(rank: RankSummary, numbers: dict[int, int]) -> list[Json]:
     steps, holders = rank.steps, top_holders(rank)
-    rows = enumerate(zip(steps.number, steps.duration, steps.gil_wait, strict=True))
+    rows = enumerate(zip(steps.number, steps.duration, steps.gil_wait, steps.indirect, strict=True))
     return [
         {
             "rank": rank.rank,
             "step": number,
             "duration_ms": duration / 1e6,
             "gil_wait_ms": wait / 1e6,
+            "indirect_gil_ms": indirect / 1e6,
             "top_holder": numbers.get(id(holders.get(row))),
         }
-        for row, (number, duration, wait) in rows
+        for row, (number, duration, wait, indirect) in rows
     ]
 
 
@@ -175,8 +217,9 @@ def _estimates(job: Job) -> Json | None:
     if job.estimates is None:
         return None
     return {
-        "step_without_top_holder_ms": _ms(job.estimates.without_top_holder),
-        "step_without_gil_wait_ms": _ms(job.estimates.without_gil_wait),
+        "step_without_top_holder_ms": _ms(job.estimates.without_top_holder.cautious),
+        "step_without_top_holder_at_best_ms": _ms(job.estimates.without_top_holder.best),
+        "step_without_gil_wait_ms": _ms(job.estimates.without_gil_wait.cautious),
         "projection": [
             {"ranks": n, "gil_wait_ms": _ms(wait)} for n, wait in job.estimates.projection
         ],
@@ -198,18 +241,26 @@ def _gpu(job: Job, numbers: dict[int, int]) -> Json | None:
 
 
 def comparison_json(comparison: Comparison) -> Json:
-    def run(job: Job, wait_ns: float) -> Json:
+    def run(job: Job, lost_ns: float) -> Json:
+        indirect_ns = lost_ns * job.indirect_ns / max(job.lost_ns, 1)
         return {
             "verdict": job.verdict,
-            "gil_wait_ms": _ms(wait_ns),
+            "gil_wait_ms": _ms(lost_ns - indirect_ns),
+            "indirect_gil_ms": _ms(indirect_ns),
             "step_summary": _step_summary(job),
         }
 
-    def side(culprit: Culprit | None, caused_ns: float) -> Json | None:
+    def side(culprit: Culprit | None, cost_ns: float) -> Json | None:
         if culprit is None:
             return None
         place = _place(culprit.holder, _frames(culprit.holder.site.stack))
-        return {"caused_wait_ms": _ms(caused_ns), "max_hold_ms": _ms(culprit.max_hold_ns), **place}
+        indirect_ns = cost_ns * culprit.indirect_ns / culprit.cost_ns
+        return {
+            "caused_wait_ms": _ms(cost_ns - indirect_ns),
+            "indirect_wait_ms": _ms(indirect_ns),
+            "max_hold_ms": _ms(culprit.max_hold_ns),
+            **place,
+        }
 
     return {
         "format": FORMAT,

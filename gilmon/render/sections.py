@@ -4,17 +4,28 @@ way."""
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from msgspec.structs import astuple
+
 from gilmon.analysis.findings import words
 from gilmon.analysis.findings.ranks import describe_clocks
 from gilmon.analysis.findings.words import duration, percent
-from gilmon.analysis.job.breakdowns import lateness, ranked_threads
+from gilmon.analysis.job.breakdowns import lateness, ranked_roles
 from gilmon.analysis.job.culprits import Culprit
 from gilmon.analysis.job.diff import Comparison
-from gilmon.analysis.job.results import Finding, Job
+from gilmon.analysis.job.estimates import Range
+from gilmon.analysis.job.results import Finding, Job, SlowStep, share_of_lives
+from gilmon.analysis.roles import common_name
+from gilmon.analysis.summary import TimeSpent
 from gilmon.model import Frame, Site, user_frame
 
 DEFAULT_TOP = 5
-_MINOR_SHARE = 0.01
+_MINOR_SHARE, _NOTABLE_SHARE = 0.01, 0.1
+_TIME_COLUMNS = (">Running", ">GIL wait", ">Indirect", ">Run queue", ">Blocked")
+_LIMITS = {
+    "": "",
+    "cores": " The cores allow no less.",
+    "helper": " The threads that it waits for need that long for their own work.",
+}
 # Findings of these kinds say what the recording could not see, and come last.
 _CAVEATS = ("profiler_budget", "profiler", "degraded", "unrecorded_workers", "skipped_file")
 
@@ -40,6 +51,8 @@ def report_sections(job: Job, top: int) -> list[Section]:
         _holders(job, top) if job.is_contended else None,
         Section("Findings", findings=advice),
         _steps(job, top),
+        _blocked(job, top),
+        _pools(job, top),
         _ranks(job, top),
         _gpu(job, top),
         _wait_sites(job, top) if job.is_contended else None,
@@ -73,7 +86,19 @@ def _cause(site: Site) -> Cell:
 
 def _thread(job: Job, culprit: Culprit) -> Cell:
     ranks = [("faint", words.ranks(culprit.ranks, 3))] if job.is_distributed else []
-    return [("", words.thread(culprit.holder.thread).removeprefix("the ")), *ranks]
+    holder = culprit.holder
+    count = [("faint", words.counted(holder.threads, "thread"))] if holder.threads > 1 else []
+    worker = [("faint", common_name(culprit.workers))] if culprit.workers else []
+    return [("", words.thread(holder.thread).removeprefix("the ")), *count, *worker, *ranks]
+
+
+def _chain(job: Job, culprit: Culprit) -> Cell:
+    place = job.place_of(culprit)
+    if place is None or culprit.indirect_ns < _MINOR_SHARE * culprit.cost_ns:
+        return []
+    names = [*words.chain(culprit.holder.via), f"{place.thread} at {words.line(place.stack)}"]
+    inferred = " (inferred)" * culprit.holder.is_inferred
+    return [("", f"{duration(culprit.indirect_ns)} through {' > '.join(names)}{inferred}")]
 
 
 def _holders(job: Job, top: int) -> Section:
@@ -82,15 +107,15 @@ def _holders(job: Job, top: int) -> Section:
     )
     shown = job.culprits[:top]
     if top == DEFAULT_TOP:
-        shown = [c for c in shown if job.share_of_wait(c.caused_ns) >= _MINOR_SHARE] or shown
+        shown = [c for c in shown if job.share_of_wait(c.cost_ns) >= _MINOR_SHARE] or shown
     for culprit in shown:
         site = culprit.holder.site
-        share = percent(job.share_of_wait(culprit.caused_ns))
+        share = percent(job.share_of_wait(culprit.cost_ns))
         section.rows.append(
             [
-                [("strong", f"{duration(culprit.caused_ns)} {share:>4}")],
+                [("strong", f"{duration(culprit.cost_ns)} {share:>4}")],
                 _thread(job, culprit),
-                _where(site),
+                _where(site) + _chain(job, culprit),
                 _cause(site),
                 [
                     ("", duration(culprit.max_hold_ns)),
@@ -100,10 +125,13 @@ def _holders(job: Job, top: int) -> Section:
         )
     rest = job.culprits[len(shown) :]
     for label, caused_ns in (
-        (words.counted(len(rest), "other place"), sum(culprit.caused_ns for culprit in rest)),
-        ("hand-off: free, but the waiter was not yet awake", job.handoff_ns),
+        (words.counted(len(rest), "other place"), sum(culprit.cost_ns for culprit in rest)),
+        (
+            "hand-off: free, but the waiter was not yet awake",
+            max(job.lost_ns - sum(culprit.cost_ns for culprit in job.culprits), 0),
+        ),
     ):
-        if caused_ns:
+        if caused_ns >= 1:
             figure = f"{duration(caused_ns)} {percent(job.share_of_wait(caused_ns)):>4}"
             section.rows.append([[("faint", figure)], "", [("faint", label)], "", ""])
     return section
@@ -115,26 +143,89 @@ def _steps(job: Job, top: int) -> Section | None:
         return None
     text = [
         f"{words.counted(steps.count, 'step')}: p50 {duration(steps.duration_ns[0])}, p99 "
-        f"{duration(steps.duration_ns[1])}. GIL wait: p50 {duration(steps.gil_wait_ns[0])}, p99 "
-        f"{duration(steps.gil_wait_ns[1])}, {percent(steps.gil_share)} of step time"
+        f"{duration(steps.duration_ns[1])}. GIL wait: p50 {duration(steps.lost_ns[0])}, p99 "
+        f"{duration(steps.lost_ns[1])}, {percent(steps.gil_share)} of step time"
         f"{' after step 0, which is start-up' if steps.first_steady else ''}."
     ]
     if job.is_contended:
         text.append(
-            f"The mean step of {duration(estimates.step)} would take about "
-            f"{duration(estimates.without_top_holder)} with the top holder fixed, and "
-            f"{duration(estimates.without_gil_wait)} with no GIL wait."
+            f"The mean step of {duration(estimates.step)} would take "
+            f"{_range(estimates.without_top_holder)} with the top holder fixed, and "
+            f"{_range(estimates.without_gil_wait)} with no GIL wait."
+            f"{_LIMITS[estimates.without_top_holder.limit]}"
         )
-    section = Section("Steps", text, ["Slowest", ">Duration", ">GIL wait", "Top holder"])
+    section = Section("Steps", text, ["", ">Duration", *_TIME_COLUMNS, "Held up by"])
+    section.rows.append([[("strong", "mean")], *_time(steps.mean), ""])
     for step in steps.worst[:top]:
-        rank = f", rank {step.rank}" if job.is_distributed else ""
-        holder = ""
-        if step.holder and step.gil_wait_ns >= _MINOR_SHARE * step.duration_ns:
-            holder = (
-                f"{words.thread(step.holder.thread)}: {words.where(step.holder.site) or 'unknown'}"
-            )
-        figures = duration(step.duration_ns), duration(step.gil_wait_ns)
-        section.rows.append([f"step {step.number}{rank}", *figures, holder.removeprefix("the ")])
+        rank = [("faint", f"rank {step.rank}")] if job.is_distributed else []
+        section.rows.append(
+            [
+                [("", f"step\N{NO-BREAK SPACE}{step.number}"), *rank],
+                *_time(step.time),
+                _why_slow(step),
+            ]
+        )
+    return section
+
+
+def _range(estimate: Range) -> str:
+    if estimate.cautious <= 1.1 * estimate.best:
+        return f"about {duration(estimate.cautious)}"
+    return f"{duration(estimate.best)} to {duration(estimate.cautious)}"
+
+
+def _time(time: TimeSpent) -> list[str]:
+    return list(map(duration, (time.total, *astuple(time))))
+
+
+def _why_slow(step: SlowStep) -> Cell:
+    """The largest part of its time that has a name."""
+    time, reasons = step.time, []
+    if step.holder and time.gil + time.indirect >= _MINOR_SHARE * time.total:
+        name = words.thread_in(step.holder.worker, step.holder.thread).removeprefix("the ")
+        where = words.where(step.holder.site) or "unknown"
+        reasons.append((time.gil + time.indirect, f"{name}: {where}"))
+    if (place := step.blocked_at) and time.blocked >= _NOTABLE_SHARE * time.total:
+        reasons.append((time.blocked, f"{words.line(place.stack)}, {words.awaited(place)}"))
+    if step.gc_ns >= _NOTABLE_SHARE * time.total:
+        reasons.append((step.gc_ns, f"{duration(step.gc_ns)} collecting garbage"))
+    return [("", max(reasons)[1])] if reasons else []
+
+
+def _blocked(job: Job, top: int) -> Section:
+    columns = [">Blocked", ">Indirect", "Thread", "Where", "Why"]
+    section = Section("Where the victims were blocked", [], columns)
+    for place in job.places[:top]:
+        if (share := share_of_lives(job.victims, round(place.blocked_ns))) < _MINOR_SHARE:
+            break
+        where = _where(Site(place.stack))[:2] if place.stack else [("faint", "too brief to sample")]
+        figures = f"{duration(place.blocked_ns)} {percent(share):>4}", duration(place.indirect_ns)
+        section.rows.append([*figures, place.thread, where, words.awaited(place)])
+    return section
+
+
+def _pools(job: Job, top: int) -> Section:
+    columns = ["Pool", ">Threads", ">Worth having", ">GIL busy", ">Held", "By stage"]
+    section = Section("Thread pools", [], columns)
+    pools = [(rank, pool) for rank in job.ranks for pool in rank.pools]
+    for rank, pool in sorted(pools, key=lambda pair: -pair[1].held_ns)[:top]:
+        if pool.held_ns < _MINOR_SHARE * (rank.main.end - rank.main.start):
+            break
+        owner = [("faint", words.ranks([rank.rank]))] if job.is_distributed else []
+        in_all = [("faint", f"{pool.threads:,} in all")] if pool.threads > pool.at_once else []
+        limit = (
+            "the GIL" if pool.limit == "gil" else words.counted(len(rank.main.facts.cpus), "core")
+        )
+        section.rows.append(
+            [
+                [("", pool.name), *owner],
+                [("", f"{pool.at_once:,}"), *in_all],
+                [("strong", f"{pool.useful_threads:,}"), ("faint", f"for {limit}")],
+                percent(pool.gil_busy_share),
+                duration(pool.held_ns),
+                [("", f"{duration(held_ns)} {name}") for name, held_ns in pool.stages[:3]],
+            ]
+        )
     return section
 
 
@@ -145,7 +236,7 @@ def _amplification(job: Job) -> Iterator[str]:
     if job.stragglers:
         yield (
             f"The average rank waits {duration(estimates.own_wait)} a step for the GIL, and the "
-            f"job loses {duration(estimates.step - estimates.without_gil_wait)}, since all wait "
+            f"job loses {duration(estimates.step - estimates.without_gil_wait.cautious)}, since all wait "
             "for the last."
         )
     if estimates.projection:
@@ -220,19 +311,19 @@ def _ops(job: Job, top: int) -> Section:
 def _threads(job: Job, top: int) -> Section:
     columns = ["Thread", ">Held", ">Waited", ">Longest wait", ">Acquisitions", ">Run queue"]
     section = Section("Threads", [], columns)
-    threads = ranked_threads(job)
-    for rank, process, thread in threads[: 4 * top]:
-        owners = [words.ranks([rank.rank])] if job.is_distributed else []
-        owners += [process.facts.name] if process.facts.is_worker else []
-        name = ": ".join([*owners, thread.name])
+    roles = ranked_roles(job)
+    for role in roles[: 4 * top]:
+        thread, rank = role.total, words.ranks([role.rank]) if job.is_distributed else ""
+        name = ": ".join(filter(None, (rank, role.worker, thread.name)))
+        name += f", {role.count:,} threads" * (role.count > 1)
         times = map(duration, (thread.held_ns, thread.waited_ns, thread.max_wait_ns))
         label: Cell = [("strong", f"{name} (victim)")] if thread.is_victim else [("", name)]
         section.rows.append(
             [label, *times, f"{thread.acquisitions:,}", duration(thread.run_queue_ns)]
         )
-    if rest := threads[4 * top :]:
-        held = duration(sum(thread.held_ns for _, _, thread in rest))
-        section.rows.append([[("faint", f"{len(rest):,} more")], [("faint", held)], "", "", "", ""])
+    if rest := roles[4 * top :]:
+        held, count = duration(sum(r.total.held_ns for r in rest)), sum(r.count for r in rest)
+        section.rows.append([[("faint", f"{count:,} more")], [("faint", held)], "", "", "", ""])
     return section
 
 
@@ -273,6 +364,9 @@ def comparison_sections(comparison: Comparison) -> list[Section]:
                 [f"duration, {name}", *_change(before.duration_ns[index], after.duration_ns[index])]
             )
             steps.rows.append(
-                [f"GIL wait, {name}", *_change(before.gil_wait_ns[index], after.gil_wait_ns[index])]
+                [f"GIL wait, {name}", *_change(before.lost_ns[index], after.lost_ns[index])]
             )
+        parts = zip(_TIME_COLUMNS, astuple(before.mean), astuple(after.mean), strict=True)
+        for heading, old, new in parts:
+            steps.rows.append([f"mean: {heading[1:]}", *_change(old, new)])
     return [section for section in (holders, steps) if section.rows]

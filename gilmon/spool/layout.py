@@ -12,6 +12,7 @@ class Chunk(enum.IntEnum):
     SAMPLES = 3
     MARKS = 4
     HEARTBEAT = 5
+    BLOCKS = 6
 
 
 # Kinds of chunk up to here are for later releases. A higher number is damage.
@@ -24,6 +25,9 @@ WAIT, ACQUIRE, RELEASE, GAP = range(4)
 # Samples.
 RUNNING, BLOCKED, CPU_STACK, WAITER = range(4)
 
+# In a block, in place of the waker's id.
+STILL_BLOCKED, SEEN_ASLEEP = 2**32 - 1, 2**32 - 2
+
 
 class Mark(enum.IntEnum):
     STEP = 1
@@ -34,6 +38,8 @@ class Mark(enum.IntEnum):
     CALL_ENTER = 6
     CALL_LEAVE = 7
     CALLS_LOST = 8
+    CPU_TIME = 9
+    AWAITS_WORKER = 10
 
 
 # The name of a child that came from os.fork and not from multiprocessing.

@@ -148,7 +148,7 @@ class Notes:
     def __init__(self) -> None:
         self._by_type: dict[type[Note], list[Note]] = defaultdict(list)
         self._named: dict[str, set[int]] = defaultdict(set)
-        self._announced: set[int] = set()
+        self.python_threads: set[int] = set()
         # When a new thread had the id of an earlier one.
         self.reuse_ticks: list[int] = []
         self.unknown_kinds: set[str] = set()
@@ -169,9 +169,9 @@ class Notes:
     def _note_name(self, note: Thread | Scheduler) -> None:
         self._named[note.name].add(note.tid)
         if isinstance(note, Thread):
-            if note.new and note.tid in self._announced:
+            if note.new and note.tid in self.python_threads:
                 self.reuse_ticks.append(note.ticks)
-            self._announced.add(note.tid)
+            self.python_threads.add(note.tid)
 
     def of(self, kind: type[N]) -> list[N]:
         return cast("list[N]", self._by_type[kind])

@@ -34,10 +34,15 @@ _RECORDS = {
         ]
     ),
     Chunk.MARKS: np.dtype([("ticks", "<i8"), ("tid_and_kind", "<u4"), ("value", "<u4")]),
+    Chunk.BLOCKS: np.dtype(
+        [("ticks", "<i8"), ("began", "<i8")]
+        + [(name, "<u4") for name in ("tid", "waker", "stack", "lag")]
+    ),
     Chunk.HEARTBEAT: np.dtype(
         [("ticks", "<i8"), ("monotonic", "<i8"), ("unix", "<i8"), ("dropped", "<i8")]
     ),
 }
+_TIMED = (Chunk.EVENTS, Chunk.MARKS, Chunk.SAMPLES, Chunk.BLOCKS)
 _CENTURY_NS = 100 * 365 * 86400 * 10**9
 # A wait that is still open at some time may have begun this much earlier.
 _LEAD_IN_NS = 10**9
@@ -73,6 +78,16 @@ class Samples(Table):
     instruction: Ints
 
 
+@dataclass(frozen=True)
+class BlockRecords(Table):
+    time: Ints  # Of its end, if it has ended.
+    began: Ints
+    woken: Ints
+    tid: Ints
+    waker: Ints
+    stack: Ints
+
+
 @dataclass
 class Batch:
     """All that happened since the previous batch and up to `until`, each table in order of time."""
@@ -81,6 +96,7 @@ class Batch:
     events: Events
     marks: Marks
     samples: Samples
+    blocks: BlockRecords
 
 
 class _Unread(NamedTuple):
@@ -127,7 +143,7 @@ class Spool:
         self._unread: list[_Unread] = []  # A heap.
         self._latest_ticks = dict.fromkeys((Chunk.EVENTS, Chunk.MARKS), 0)
         self._latest_time = 0
-        self._early = Batch(0, Events.empty(), Marks.empty(), Samples.empty())
+        self._early = Batch(0, Events.empty(), Marks.empty(), Samples.empty(), BlockRecords.empty())
         self._unknown: set[str] = set()
         self.catch_up()
 
@@ -166,7 +182,7 @@ class Spool:
                 self.notes.add(file.read(size))
             elif kind == Chunk.HEARTBEAT:
                 self._heartbeats += file.read(size)
-            elif kind in (Chunk.EVENTS, Chunk.MARKS, Chunk.SAMPLES):
+            elif kind in _TIMED:
                 earliest = self._earliest_ticks(kind, size, file)
                 heapq.heappush(self._unread, _Unread(earliest, part, offset, size, kind))
             else:
@@ -209,7 +225,7 @@ class Spool:
         return min(self.clock.time(self._unread[0].earliest_ticks) - GRID_NS, limit)
 
     def _batch(self, chunks: list[_Unread], until: int) -> Batch:
-        data: dict[int, list[bytes]] = {Chunk.EVENTS: [], Chunk.MARKS: [], Chunk.SAMPLES: []}
+        data: dict[int, list[bytes]] = {kind: [] for kind in _TIMED}
         for part, path in enumerate(self._parts):
             with path.open("rb") as file:
                 for chunk in (chunk for chunk in chunks if chunk.part == part):
@@ -220,9 +236,12 @@ class Spool:
         np.maximum.accumulate(marks.time, out=marks.time)
         samples = Samples.join([self._early.samples, self._samples(data[Chunk.SAMPLES])])
         samples = samples[np.argsort(samples.time, kind="stable")]
-        e, m, s = (int(np.searchsorted(t.time, until, "right")) for t in (events, marks, samples))
-        self._early = Batch(0, events[e:], marks[m:], samples[s:])
-        return Batch(until, events[:e], marks[:m], samples[:s])
+        blocks = BlockRecords.join([self._early.blocks, self._blocks(data[Chunk.BLOCKS])])
+        blocks = blocks[np.argsort(blocks.time, kind="stable")]
+        tables = events, marks, samples, blocks
+        e, m, s, b = (int(np.searchsorted(table.time, until, "right")) for table in tables)
+        self._early = Batch(0, events[e:], marks[m:], samples[s:], blocks[b:])
+        return Batch(until, events[:e], marks[:m], samples[:s], blocks[:b])
 
     def _events(self, chunks: list[bytes]) -> Events:
         if not chunks:
@@ -255,6 +274,12 @@ class Spool:
         columns = (records[name] for name in ("tid", "kind", "stack", "native", "instruction"))
         samples = Samples.of(self.clock.times(records["ticks"]), *columns)
         return samples[self._are_known("sample", samples.kind, layout.WAITER)]
+
+    def _blocks(self, chunks: list[bytes]) -> BlockRecords:
+        records = np.frombuffer(b"".join(chunks), _RECORDS[Chunk.BLOCKS])
+        ticks = records["ticks"], records["began"], records["ticks"] - records["lag"]
+        ids = (records[name] for name in ("tid", "waker", "stack"))
+        return BlockRecords.of(*map(self.clock.times, ticks), *ids)
 
     def _are_known(self, what: str, kinds: Ints, highest: int) -> npt.NDArray[np.bool_]:
         self._unknown.update(f"{what} {kind}" for kind in set(kinds[kinds > highest].tolist()))

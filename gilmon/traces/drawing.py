@@ -1,5 +1,6 @@
 """Lays a process out as slices, arrows and counts on rows, for either format to write."""
 
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -9,15 +10,16 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from gilmon.activities import Activity
-from gilmon.intervals import Coverage, group, hold_of, longest, run_starts, sum_by
-from gilmon.model import GRID_NS, Ints, Process, Site, Spans
+from gilmon.activities import Activity, Blocked
+from gilmon.intervals import Coverage, following, group, hold_of, longest, run_starts, sum_by
+from gilmon.model import GRID_NS, NOBODY, Blocks, FoldedBlocks, Ints, Process, Site, Spans
 from gilmon.traces import events
 from gilmon.traces.schema import FOLDED_BLAME_COLUMNS, FOLDED_WAIT_COLUMNS, StoredProcess
 
 # Past these, only the longest get an arrow, a place in the count of waiters, or a written stack.
 ARROW_BUDGET = 50_000
 STACK_BUDGET = 50_000
+WAKE_BUDGET = 10_000
 _FRAMES_SHOWN = 12
 _BATCH = 10_000
 
@@ -26,12 +28,14 @@ _GIL_ROW, _REUSED_TID_STEP = events.FIRST_ROW, 10_000_000
 _CALL_ROW, _GC_ROW, _STEP_ROW, _ACTIVITY_ROW, _MUTED_ROW, _FOLDED_ROW = (
     n * 100_000_000 for n in range(15, 21)
 )
+_BLOCKED_ROW, _FOLDED_BLOCKS_ROW, _ASLEEP_ROW = (n * 10_000_000 for n in range(210, 213))
 _ACTIVITY_NAMES = {
     Activity.OWN_WORK: "profiler's own work",
     Activity.DATA: "next batch",
     Activity.BACKWARD: "backward",
     Activity.COLLECTIVE: "waiting for a collective",
     Activity.BARRIER: "barrier",
+    Activity.PINNING: "pinning a batch",
 }
 Args = dict[str, Any]
 
@@ -48,6 +52,7 @@ class Slices:
 @dataclass
 class Arrows:
     pid: int
+    name: str
     ids: list[int]
     from_row: Ints
     leaves: Ints
@@ -138,6 +143,8 @@ class Drawing:
         yield self._arrows(waits)
         waiters = Coverage(waits)
         yield WaiterCounts(self._pid, np.maximum(waiters.times, process.start), waiters.level)
+        yield from self._blocks()
+        yield self._wakes()
         yield from self._marked()
 
     def _row_names(self, threads: Ints, rows: Ints, title: str) -> Iterator[Metadata]:
@@ -263,8 +270,57 @@ class Drawing:
         arrival = woken.start + GRID_NS // 2
         ids = [next(self._flow_ids) for _ in range(len(woken))]
         return Arrows(
-            self._pid, ids, self._rows[causes.thread], middle, self._rows[woken.thread], arrival
+            self._pid,
+            "GIL",
+            ids,
+            self._rows[causes.thread],
+            middle,
+            self._rows[woken.thread],
+            arrival,
         )
+
+    def _blocks(self) -> Iterator[Drawn]:
+        folded = self._process.folded_blocks
+        for blocks, row, title in (
+            (self._process.blocks, _BLOCKED_ROW, "blocked"),
+            (folded[folded.kind != Blocked.ASLEEP], _FOLDED_BLOCKS_ROW, "folded-blocks"),
+            (folded[folded.kind == Blocked.ASLEEP], _ASLEEP_ROW, "asleep"),
+        ):
+            describe = functools.partial(self._describe_blocks, blocks)
+            yield from self._on_own_rows(events.BLOCKED, blocks, row, title, describe)
+
+    def _describe_blocks(self, blocks: Blocks, some: slice) -> tuple[list[str], list[Args]]:
+        columns = {"label": blocks.site, "kind": blocks.kind, "lag_ns": blocks.lag}
+        if isinstance(blocks, FoldedBlocks):
+            columns |= {"blocks": blocks.count, "blocked_ns": blocks.blocked}
+        names, args = [], self._args(blocks, some, **columns)
+        for one, waker in zip(args, blocks.waker[some].tolist(), strict=True):
+            name = "Asleep" if one["kind"] == Blocked.ASLEEP else "Blocked"
+            if frame := self._process.sites[one["label"]].frame:
+                one["at"] = frame.place
+                name += f" at {frame.place}"
+            if waker != NOBODY:
+                is_worker, threads = one["kind"] == Blocked.WORKER, self._process.threads
+                one["waker"] = waker
+                one["woken_by"] = f"worker {waker}" if is_worker else threads[waker].name
+                name += f" for {one['woken_by']}" + " (inferred)" * (
+                    one["kind"] == Blocked.CALLBACK
+                )
+            names.append(name)
+        return names, args
+
+    def _wakes(self) -> Arrows:
+        """From the hold in which a thread released a lock to the woken thread's next slice."""
+        holds, blocks = self._process.holds, self._process.blocks
+        blocks = blocks[(blocks.kind == Blocked.LOCK) & (blocks.waker != NOBODY)]
+        blocks = blocks[longest(blocks, WAKE_BUDGET)]
+        posts, slices = blocks.end - blocks.lag, Spans.join([holds, self._process.waits])
+        resumed = following(slices, blocks.thread, blocks.end)
+        usable = (resumed >= 0) & (hold_of(holds, Spans(blocks.waker, posts, posts)) >= 0)
+        blocks, arrival = blocks[usable], slices.start[resumed[usable]] + GRID_NS // 2
+        ids = [next(self._flow_ids) for _ in range(len(blocks))]
+        from_row, to_row = self._rows[blocks.waker], self._rows[blocks.thread]
+        return Arrows(self._pid, "wake", ids, from_row, posts[usable], to_row, arrival)
 
     def _marked(self) -> Iterator[Drawn]:
         process = self._process
@@ -308,7 +364,7 @@ class Drawing:
                 category, spans, row, title, spans.kind, names.__getitem__, label=spans.kind
             )
         steps, calls = process.steps, process.calls
-        figures = {"label": steps.number, "run_queue_ns": steps.run_queue}
+        figures = {"label": steps.number, "run_queue_ns": steps.run_queue, "cpu_ns": steps.cpu}
         yield from draw(
             events.STEP, steps, _STEP_ROW, "steps", steps.number, "step {}".format, **figures
         )

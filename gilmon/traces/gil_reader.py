@@ -6,15 +6,18 @@ from dataclasses import dataclass, field, replace
 import msgspec
 import numpy as np
 
-from gilmon.activities import Activity
+from gilmon.activities import Activity, Blocked
 from gilmon.errors import UnreadableError
 from gilmon.intervals import Numbering, contended_parts, hold_of, integers, split
 from gilmon.model import (
     GRID_NS,
+    NOBODY,
     Activities,
     Blame,
+    Blocks,
     Calls,
     FoldedBlame,
+    FoldedBlocks,
     FoldedWaits,
     Holds,
     Ints,
@@ -28,7 +31,13 @@ from gilmon.model import (
 )
 from gilmon.traces import events
 from gilmon.traces.events import Event, EventSource, lane_id, lanes_of, lenient_arguments, times_of
-from gilmon.traces.schema import FOLDED_BLAME_COLUMNS, FOLDED_WAIT_COLUMNS, SliceArgs, StoredProcess
+from gilmon.traces.schema import (
+    FOLDED_BLAME_COLUMNS,
+    FOLDED_WAIT_COLUMNS,
+    BlockArgs,
+    SliceArgs,
+    StoredProcess,
+)
 
 _PIECE_COLUMNS = ("offset", "length", "held", "site")
 _Columns = dict[str, Ints]
@@ -112,19 +121,27 @@ class GilReader:
         elif category == events.STEP:
             spans, args = self._spans(slices)
             numbers, queued = [a.label for a in args], [a.run_queue_ns for a in args]
-            self._tables["steps"].append(Steps.of(**spans, number=numbers, run_queue=queued))
+            steps = Steps.of(
+                **spans, number=numbers, run_queue=queued, cpu=[a.cpu_ns for a in args]
+            )
+            self._tables["steps"].append(steps)
+        elif category == events.BLOCKED:
+            self._add_blocks(slices)
         elif category == events.CALL:
             names = self._call_names.of(event.name for event in slices)
             self._tables["calls"].append(Calls(**self._spans(slices)[0], name=names))
 
     def _spans(self, slices: list[Event]) -> tuple[_Columns, list[SliceArgs]]:
         args = lenient_arguments(self._source, slices, SliceArgs)
-        owners = self._owners.of_rows(*lanes_of(slices), [a.tid for a in args])
+        return self._placed(slices, [a.tid for a in args]), args
+
+    def _placed(self, slices: list[Event], tids: list[int]) -> _Columns:
+        owners = self._owners.of_rows(*lanes_of(slices), tids)
         start, end = times_of(slices)
         if [event for event in slices if event.rest_ns]:
             rest = np.array([event.rest_ns or (0, 0) for event in slices])
             start, end = start + rest[:, 0], np.maximum(end + rest[:, 1], start + rest[:, 0])
-        return {"thread": owners, "start": _on_grid(start), "end": _on_grid(end)}, args
+        return {"thread": owners, "start": _on_grid(start), "end": _on_grid(end)}
 
     def _listed(
         self, spans: _Columns, texts: list[str], names: tuple[str, ...]
@@ -155,6 +172,22 @@ class GilReader:
         held = np.minimum(pieces["held"], end - start)
         blame = Blame(holds["thread"], start, end, held, pieces["site"])
         self._tables["blame"].append(blame[end > start])
+
+    def _add_blocks(self, slices: list[Event]) -> None:
+        args = lenient_arguments(self._source, slices, BlockArgs)
+        rows = FoldedBlocks.of(
+            **self._placed(slices, [a.tid for a in args]),
+            kind=[a.kind for a in args],
+            site=[a.label for a in args],
+            waker=[NOBODY if a.waker is None else a.waker for a in args],
+            lag=[a.lag_ns for a in args],
+            count=[a.blocks for a in args],
+            blocked=[a.blocked_ns for a in args],
+        )
+        rows = replace(rows, blocked=np.minimum(rows.blocked, rows.duration))
+        rows = rows[rows.kind <= max(Blocked)]
+        self._tables["blocks"].append(Blocks.join([rows[rows.count == 0]]))
+        self._tables["folded_blocks"].append(rows[rows.count != 0])
 
     def absorb(self, other: "GilReader") -> None:
         """Takes over what another has read of the same file."""
@@ -237,7 +270,11 @@ class GilReader:
 
 def _complete_blame(process: Process) -> None:
     """What the file does not explain is unknown."""
-    for name in ("waits", "blame", "folded_waits", "folded_blame"):
+    for name in ("blocks", "folded_blocks"):
+        table = getattr(process, name)
+        is_known = (table.kind == Blocked.WORKER) | (table.waker < len(process.threads))
+        setattr(process, name, replace(table, waker=np.where(is_known, table.waker, NOBODY)))
+    for name in ("waits", "blame", "folded_waits", "folded_blame", "blocks", "folded_blocks"):
         table = getattr(process, name)
         setattr(process, name, replace(table, site=table.site * (table.site < len(process.sites))))
     process.folded_blame = process.folded_blame[process.folded_blame.holder < len(process.threads)]

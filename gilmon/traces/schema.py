@@ -22,6 +22,18 @@ class SliceArgs(Struct, gc=False):
     # A wait's site, an activity's kind or a step's number.
     label: Natural = 0
     run_queue_ns: Natural = 0
+    cpu_ns: Natural = 0
+
+
+class BlockArgs(Struct, gc=False):
+    tid: Natural = 0
+    label: Natural = 0  # Its site.
+    kind: Natural = 0
+    waker: Natural | None = None
+    lag_ns: Natural = 0
+    # Only if it is folded.
+    blocks: Natural = 0
+    blocked_ns: Natural = 0
 
 
 class StoredSite(Struct, omit_defaults=True):

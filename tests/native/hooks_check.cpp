@@ -1,20 +1,28 @@
 // Drives the real hooks and rings against the toy GIL, for the sanitizers.
+#include <semaphore.h>
+#include <signal.h>
+
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <set>
 #include <thread>
 
-#include "hooks/event_log.h"
+#include "hooks/block_log.h"
 #include "hooks/gil_hooks.h"
 
 extern "C" {
 pthread_mutex_t* toy_mutex();
 void toy_take();
 void toy_drop();
+int toy_wait(sem_t* lock);
+int toy_timedwait(sem_t* lock, const timespec* deadline);
+int toy_post(sem_t* lock);
 }
 
 namespace {
 
+using gilmon::g_blocks;
 using gilmon::g_events;
 
 void require(bool condition, const char* what) {
@@ -61,16 +69,18 @@ void cycle(int rounds) {
 }
 
 void start() {
-  const gilmon::Interpreter toy{
+  static const gilmon::Interpreter toy{
       reinterpret_cast<const void*>(&toy_take),
       [] {
         toy_drop();
         toy_take();
       },
       []() -> const void* { return nullptr; },
+      [](const void*) -> uint32_t { return 7; },
       [](pthread_cond_t*, pthread_cond_t*) { return toy_mutex(); },
   };
   g_events.reset();
+  g_blocks.reset();
   toy_take();
   gilmon::install_hooks(toy);
   gilmon::set_hooks_recording(true);
@@ -135,6 +145,118 @@ void check_start_and_stop_under_load() {
   busy.join();
 }
 
+std::vector<gilmon::Block> stop_and_take_blocks() {
+  gilmon::remove_hooks();
+  std::vector<gilmon::Block> blocks;
+  g_blocks.drain(blocks);
+  return blocks;
+}
+
+void await_block(const std::atomic<uint32_t>& tid) {
+  while (tid == 0 || !g_blocks.is_blocked(tid)) std::this_thread::yield();
+}
+
+// A token goes round a ring of threads, each of which has one waker, while the sampler looks on.
+void check_wakers() {
+  constexpr size_t kThreads = 40, kLaps = 50;
+  start();
+  std::array<sem_t, kThreads> locks{};
+  std::array<std::atomic<uint32_t>, kThreads> tids{};
+  for (sem_t& lock : locks) sem_init(&lock, 0, 0);
+  std::atomic<bool> done{false};
+  std::thread sampler([&] {
+    while (!done) {
+      for (const gilmon::BlockedThread& thread : g_blocks.blocked()) g_blocks.name_stack(thread, 3);
+      g_blocks.doubt_stacks();
+      g_events.wait_wakeup.wait(100000);
+    }
+  });
+  std::vector<std::thread> threads;
+  for (size_t i = 0; i < kThreads; ++i) {
+    threads.emplace_back([&, i] {
+      tids[i] = gilmon::current_tid();
+      for (size_t lap = 0; lap < kLaps; ++lap) {
+        if (i != 0 || lap != 0) toy_wait(&locks[i]);
+        if (i == kThreads - 1 && lap == kLaps - 1) return;
+        await_block(tids[(i + 1) % kThreads]);
+        toy_post(&locks[(i + 1) % kThreads]);
+      }
+    });
+  }
+  for (std::thread& thread : threads) thread.join();
+  done = true;
+  sampler.join();
+  const std::vector<gilmon::Block> blocks = stop_and_take_blocks();
+  require(blocks.size() == kThreads * kLaps - 1, "every block is seen");
+  for (const gilmon::Block& block : blocks) {
+    const size_t index = std::find(tids.begin(), tids.end(), block.tid) - tids.begin();
+    require(block.waker == tids[(index + kThreads - 1) % kThreads], "its waker is named");
+  }
+}
+
+sem_t g_lock;
+
+void check_errors_signals_and_cancellation() {
+  start();
+  sem_init(&g_lock, 0, 0);
+  const timespec past{};
+  require(toy_timedwait(&g_lock, &past) == -1 && errno == ETIMEDOUT, "a timeout keeps its errno");
+
+  struct sigaction action{};
+  action.sa_handler = [](int number) { number == SIGUSR1&& toy_post(&g_lock); };
+  sigaction(SIGUSR1, &action, nullptr);
+  sigaction(SIGUSR2, &action, nullptr);
+  std::atomic<uint32_t> tid{0};
+  std::thread waiter([&] {
+    tid = gilmon::current_tid();
+    errno = EDOM;
+    require(toy_wait(&g_lock) == 0 && errno == EDOM, "a wait leaves errno alone");
+  });
+  await_block(tid);
+  raise(SIGUSR1);
+  waiter.join();
+  const std::vector<gilmon::Block> blocks = stop_and_take_blocks();
+  require(blocks.size() == 2 && blocks[0].waker == 0, "a timeout has no waker");
+  require(blocks[1].waker == gilmon::current_tid(), "a signal handler can wake");
+
+  // The sanitizers put off signals in a wait, and lose track of a stack that is cancelled.
+#if !defined(__SANITIZE_THREAD__) && !defined(__SANITIZE_ADDRESS__)
+  start();
+  tid = 0;
+  std::atomic<bool> interrupted{false};
+  waiter = std::thread([&] {
+    tid = gilmon::current_tid();
+    require(toy_wait(&g_lock) == -1 && errno == EINTR, "a signal still interrupts a wait");
+    interrupted = true;
+    for (;;) toy_wait(&g_lock);
+  });
+  await_block(tid);
+  for (; !interrupted; usleep(1000)) pthread_kill(waiter.native_handle(), SIGUSR2);
+  await_block(tid);
+  pthread_cancel(waiter.native_handle());
+  waiter.join();
+  require(g_blocks.blocked().empty(), "a cancelled thread is not blocked");
+  gilmon::remove_hooks();
+#endif
+}
+
+void check_block_across_recordings() {
+  sem_init(&g_lock, 0, 0);
+  start();
+  std::atomic<uint32_t> tid{0};
+  std::thread waiter([&] {
+    tid = gilmon::current_tid();
+    toy_wait(&g_lock);
+  });
+  await_block(tid);
+  gilmon::remove_hooks();
+  g_blocks.release_memory();
+  start();
+  toy_post(&g_lock);
+  waiter.join();
+  require(stop_and_take_blocks().size() == 1, "a block ends in the next recording");
+}
+
 }  // namespace
 
 int main() {
@@ -142,5 +264,8 @@ int main() {
   check_churn();
   check_overflow();
   check_start_and_stop_under_load();
+  check_wakers();
+  check_errors_signals_and_cancellation();
+  check_block_across_recordings();
   std::puts("all hold");
 }

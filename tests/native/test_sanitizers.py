@@ -8,7 +8,15 @@ from support.sandbox import ROOT
 
 SOURCES = [
     ROOT / "csrc" / f"{name}.cpp"
-    for name in ("os/clock", "hooks/event_log", "hooks/gil_hooks", "hooks/got", "os/procfs")
+    for name in (
+        "os/clock",
+        "os/procfs",
+        "hooks/block_log",
+        "hooks/event_log",
+        "hooks/gil_hooks",
+        "hooks/got",
+        "hooks/lock_hooks",
+    )
 ]
 
 

@@ -1,5 +1,6 @@
-// A GIL that works as CPython's does, in a library of its own so that its GOT can be patched.
+// A GIL and locks that work as CPython's do, in a library of their own whose GOT can be patched.
 #include <pthread.h>
+#include <semaphore.h>
 #include <time.h>
 
 namespace {
@@ -28,6 +29,10 @@ void toy_take() {
   pthread_cond_signal(&g_acquired);
   pthread_mutex_unlock(&g_mutex);
 }
+
+int toy_wait(sem_t* lock) { return sem_wait(lock); }
+int toy_timedwait(sem_t* lock, const timespec* deadline) { return sem_timedwait(lock, deadline); }
+int toy_post(sem_t* lock) { return sem_post(lock); }
 
 void toy_drop() {
   pthread_mutex_lock(&g_mutex);

@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from gilmon.analysis.findings import words
-from gilmon.analysis.job.culprits import Culprit, thread_role
+from gilmon.analysis.job.culprits import Culprit
 from gilmon.analysis.job.results import CONTENDED_AT_ONCE_NS, Finding, Job
+from gilmon.analysis.roles import thread_role
 from gilmon.model import Site
 
 # A holder gets a finding if it caused this much of the wait, or a stall that is long by itself.
@@ -18,6 +19,11 @@ GC_ADVICE = (
     "The time goes into walking every live object. If most date from set-up, call `gc.freeze()` "
     "after it. If they are made later, `gc.set_threshold(700, 10, 1000)` makes full collections "
     "rare."
+)
+_ADVICE_IN_A_WORKER = (
+    "A worker sends its batches from another thread, which needs that worker's GIL, so batches "
+    "that are ready stay in the worker meanwhile. Spread the work over the batches, or use a call "
+    "that releases the GIL."
 )
 # These never block for any other reason; the rest also wait for disks and peers.
 _ONLY_ADD_A_DESCRIPTOR = (
@@ -57,7 +63,7 @@ def _is_convoy(culprit: Culprit) -> bool:
         return False
     forced_out = culprit.waits_of_one_interval >= max(0.6 * culprit.waits, 5)
     brief = holder.held_ns < _BRIEF_HOLD_NS * holder.holds and (
-        holder.caused_ns > 20 * holder.max_hold_ns or holder.max_hold_ns < 2 * _BRIEF_HOLD_NS
+        holder.cost_ns > 20 * holder.max_hold_ns or holder.max_hold_ns < 2 * _BRIEF_HOLD_NS
     )
     return cause == "python" or (cause in ("native", "dealloc") and (forced_out or brief))
 
@@ -67,10 +73,10 @@ def _long_holds(job: Job) -> Iterator[tuple[float, Finding]]:
         site = culprit.holder.site
         if site.cause in ("gc", "unknown") or _is_convoy(culprit):
             continue
-        if not _is_notable(job, culprit.caused_ns, culprit.max_hold_ns):
+        if not _is_notable(job, culprit.cost_ns, culprit.max_hold_ns):
             continue
         fact = words.capitalized(
-            f"{words.thread(culprit.holder.thread)} holds the GIL for up to "
+            f"{words.holder(culprit)} holds the GIL for up to "
             f"{words.duration(culprit.max_hold_ns)} {words.doing(site)}"
             f"{f' at {words.position(site.stack)}' if site.stack else ''}."
         )
@@ -84,9 +90,15 @@ def _long_holds(job: Job) -> Iterator[tuple[float, Finding]]:
             )
         elif site.cause == "dealloc":
             finding = Finding("large_free", f"{fact} {_advice_on_freeing(culprit)}")
+        elif _delays_its_workers_batches(culprit):
+            finding = Finding("long_hold", f"{fact} {_ADVICE_IN_A_WORKER}")
         else:
             finding = Finding("long_hold", f"{fact} {_advice_on_native_call(site)}")
-        yield culprit.caused_ns, finding
+        yield culprit.cost_ns, finding
+
+
+def _delays_its_workers_batches(culprit: Culprit) -> bool:
+    return bool(culprit.workers) and culprit.indirect_ns > culprit.cost_ns / 2
 
 
 def _grows_descriptor_table(job: Job, culprit: Culprit) -> bool:
@@ -96,7 +108,7 @@ def _grows_descriptor_table(job: Job, culprit: Culprit) -> bool:
     processes = job.ranks[culprit.members[0][0]].processes
     doublings = max(process.facts.descriptor_doublings for process in processes)
     if holder.site.syscall in _MAY_ADD_A_DESCRIPTOR:
-        return doublings > 0 and holder.caused_ns <= doublings * holder.max_hold_ns
+        return doublings > 0 and holder.cost_ns <= doublings * holder.max_hold_ns
     return holder.site.syscall in _ONLY_ADD_A_DESCRIPTOR
 
 
@@ -144,17 +156,24 @@ def _convoys(job: Job) -> Iterator[tuple[float, Finding]]:
     for culprit in filter(_is_convoy, job.culprits):
         by_thread[thread_role(culprit.holder.thread)].append(culprit)
     for culprits in by_thread.values():
-        caused_ns, top = sum(culprit.caused_ns for culprit in culprits), culprits[0]
+        caused_ns, top = sum(culprit.cost_ns for culprit in culprits), culprits[0]
         if not _is_notable(job, caused_ns, 0):
             continue
         interval_ns = job.ranks[top.members[0][0]].main.facts.switch_interval_ns
         # A long hold passes through many lines, and each of them sees the same waits.
         prompt = min(sum(c.waits_of_one_interval for c in culprits), round(caused_ns / interval_ns))
         message = words.capitalized(
-            f"{words.thread(top.holder.thread)} keeps the GIL busy, mostly at "
+            f"{words.holder(top)} keeps the GIL busy, mostly at "
             f"{words.position(top.holder.site.stack)}, which cost {words.duration(caused_ns)}."
         )
-        if prompt * interval_ns >= 0.5 * caused_ns:
+        if _delays_its_workers_batches(top):
+            message += f" {_ADVICE_IN_A_WORKER}"
+        elif top.holder.threads > 1 and top.holder.thread in top.holder.via:
+            message += (
+                " These threads take turns on the GIL, so that part of their work does not run in "
+                "parallel. Give each a process of its own, or use calls that release the GIL."
+            )
+        elif prompt * interval_ns >= 0.5 * caused_ns:
             message += (
                 " A thread that gives up the GIL, as it does for every torch op and I/O call, gets "
                 f"it back only after the switch interval: {words.counted(prompt, 'reacquire')} x "

@@ -1,7 +1,10 @@
 """The sentences that open a report."""
 
 from gilmon.analysis.findings import words
-from gilmon.analysis.job.results import Job, share_of_lives
+from gilmon.analysis.job.culprits import Culprit
+from gilmon.analysis.job.results import Job, most_starved, share_of_lives
+
+_NOTABLE_SHARE = 0.1
 
 
 def headline(job: Job) -> str:
@@ -15,7 +18,15 @@ def headline(job: Job) -> str:
         name += f" of {words.ranks([victim.rank])}"
     if not job.is_contended:
         caveat = " That holds only for the part that is in the trace." if job.is_incomplete else ""
-        return f"The GIL is not the problem: {_innocence(job, name)}{caveat}{_elsewhere(job)}"
+        if starved := most_starved(job):
+            return words.capitalized(
+                f"{name} hardly waits for the GIL, but keeps {words.thread(starved.thread)} "
+                f"waiting for it for {words.percent(starved.share)} of that thread's time, mostly "
+                f"at {words.line(starved.site.stack)}. If {name} needs that thread's results, the "
+                "GIL is the problem."
+            )
+        details = f"{caveat}{_blocked(job)}{_elsewhere(job)}"
+        return f"The GIL is not the problem: {_innocence(job, name)}{details}"
 
     sentence = words.capitalized(
         f"{name} lost {words.percent(victim.share)} of its time to the GIL."
@@ -23,25 +34,51 @@ def headline(job: Job) -> str:
     if not job.culprits:
         return sentence
     top = job.culprits[0]
-    alone = victim.thread.waited_ns >= 0.98 * job.waited_ns
-    holder = words.thread(top.holder.thread)
+    alone = victim.thread.lost_ns >= 0.98 * job.lost_ns
+    holder = words.holder(top)
     if job.is_distributed and len(top.ranks) == 1:
         holder += f" of {words.ranks(top.ranks)}"
     return (
-        f"{sentence} {words.percent(job.share_of_wait(top.caused_ns))} of "
+        f"{sentence} {words.percent(job.share_of_wait(top.cost_ns))} of "
         f"{'that' if alone else 'all the waiting'} was {holder} {words.activity(top.holder.site)}, "
-        f"up to {words.duration(top.max_hold_ns)} at a time."
+        f"up to {words.duration(top.max_hold_ns)} at a time.{_detour(job, top)}"
+    )
+
+
+def _detour(job: Job, top: Culprit) -> str:
+    """How the top holder's indirect wait reached the victim, if that is much of its cost."""
+    place, share = job.place_of(top), top.indirect_ns / top.cost_ns
+    if place is None or share < _NOTABLE_SHARE:
+        return ""
+    awaited = ", which waited for ".join(words.chain(top.holder.via)[::-1])
+    inferred = " That is inferred from the timing of its callbacks." * top.holder.is_inferred
+    return (
+        f" {words.percent(share)} of its cost was indirect: {words.thread(place.thread)} waited at "
+        f"{words.line(place.stack)} for {awaited}, which waited for the GIL.{inferred}"
+    )
+
+
+def _blocked(job: Job) -> str:
+    """Without steps every idle thread is a victim, and where it is blocked says nothing."""
+    if not job.places or (job.steps is None and len(job.victims) > 1):
+        return ""
+    place = job.places[0]
+    if (share := share_of_lives(job.victims, round(place.blocked_ns))) < _NOTABLE_SHARE:
+        return ""
+    return " " + words.capitalized(
+        f"{words.thread(place.thread)} spent {words.percent(share)} of its time at "
+        f"{words.line(place.stack)}, {words.awaited(place)}."
     )
 
 
 def _innocence(job: Job, name: str) -> str:
     thread = job.victims[0].thread
-    if not thread.kept_waiting_ns:
+    if not (kept_ns := thread.kept_waiting_ns + thread.indirect_kept_ns):
         return f"no thread kept {name} waiting."
-    share = words.percent(thread.kept_waiting_ns / max(thread.life_ns, 1))
+    share = words.percent(kept_ns / max(thread.life_ns, 1))
     return (
         f"other threads kept {name} waiting for {share} of its time, and never for more than "
-        f"{words.duration(thread.longest_kept_ns)} at once."
+        f"{words.duration(max(thread.longest_kept_ns, thread.longest_indirect_ns))} at once."
     )
 
 
@@ -53,5 +90,9 @@ def _elsewhere(job: Job) -> str:
         shares["garbage collection"] = job.steps.gc_share
         shares["collectives"] = job.steps.collective_share
     ranked = sorted(shares.items(), key=lambda item: -item[1])
-    parts = [f"{words.percent(min(share, 1))} to {what}" for what, share in ranked if share >= 0.1]
+    parts = [
+        f"{words.percent(min(share, 1))} to {what}"
+        for what, share in ranked
+        if share >= _NOTABLE_SHARE
+    ]
     return f" Of the time, {' and '.join(parts).replace(' to ', ' went to ', 1)}." if parts else ""

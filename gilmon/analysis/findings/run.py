@@ -7,7 +7,7 @@ from gilmon.analysis.findings import words
 from gilmon.analysis.findings.gil import GC_ADVICE
 from gilmon.analysis.findings.ranks import late_at_the_end, stopped_ranks, stragglers
 from gilmon.analysis.job.exclusions import start_up_share
-from gilmon.analysis.job.results import CONTENDED_SHARE, Finding, Job
+from gilmon.analysis.job.results import CONTENDED_SHARE, Finding, Job, most_starved
 from gilmon.analysis.summary import ProcessSummary, RankSummary, ThreadSummary
 
 _STARVED_SHARE = 0.25
@@ -31,6 +31,7 @@ def trouble(job: Job) -> list[Finding]:
 
 def other_causes(job: Job) -> list[Finding]:
     return [
+        *_starved_thread(job),
         *stragglers(job),
         *late_at_the_end(job),
         *_shared_cores(job),
@@ -156,6 +157,18 @@ def _starved(job: Job) -> Iterator[Finding]:
             )
             yield Finding("cpu_starved", _of(job, rank, message))
             return
+
+
+def _starved_thread(job: Job) -> Iterator[Finding]:
+    if starved := most_starved(job):
+        name, victim = words.thread(starved.thread), job.victims[0].thread.name
+        message = (
+            f"{name} waits for the GIL for {words.percent(starved.share)} of its time because "
+            f"{victim} holds it, mostly at {words.line(starved.site.stack)}. "
+            f"No lock shows whether {victim} needs its results. If it polls for them, it delays "
+            "them too: block on a `queue.Queue` or an `Event`, or sleep in the loop."
+        )
+        yield Finding("starved_thread", words.capitalized(message))
 
 
 def _data(job: Job) -> Iterator[Finding]:

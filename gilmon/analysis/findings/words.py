@@ -3,10 +3,13 @@
 import itertools
 from collections.abc import Iterable, Sequence
 
-from gilmon.analysis.summary import ThreadSummary
-from gilmon.model import Frame, Site, user_frame
+from gilmon.analysis.job.culprits import Culprit
+from gilmon.analysis.roles import common_name
+from gilmon.analysis.summary import BlockedPlace, ThreadSummary
+from gilmon.model import Frame, Site, is_pin_memory, user_frame
 
 _NATIVE_FRAMES_SHOWN = 6
+_HOPS_SHOWN = 5
 
 
 def duration(nanoseconds: float) -> str:
@@ -38,7 +41,40 @@ def ranks(numbers: Iterable[int | None], limit: int = 8) -> str:
 
 
 def thread(name: str) -> str:
-    return "the pin-memory thread" if name.endswith("(_pin_memory_loop)") else name
+    return "the pin-memory thread" if is_pin_memory(name) else name
+
+
+def holder(culprit: Culprit) -> str:
+    return thread_in(common_name(culprit.workers or [""]), culprit.holder.thread)
+
+
+def thread_in(worker: str, name: str) -> str:
+    if not worker:
+        return thread(name)
+    return worker if name == "MainThread" else f"{name} in {worker}"
+
+
+def chain(via: Sequence[str]) -> list[str]:
+    names = list(map(thread, via))
+    return (
+        names
+        if len(names) <= _HOPS_SHOWN
+        else [*names[:2], f"{len(names) - 4:,} more", *names[-2:]]
+    )
+
+
+def awaited(place: BlockedPlace) -> str:
+    """What a thread was doing there, as in "waiting for prefetch"."""
+    if place.woken_by is None:
+        return "asleep or in I/O" if place.on == "asleep" else "in a wait that no thread ended"
+    waker = thread(place.woken_by)
+    if place.on == "lock":
+        return f"waiting for a lock that {waker} held"
+    return f"waiting for {waker}" + " (inferred)" * (place.on == "callback")
+
+
+def line(stack: Sequence[Frame]) -> str:
+    return (user_frame(stack) or stack[0]).place if stack else "a place too brief to sample"
 
 
 def victim(summary: ThreadSummary) -> str:

@@ -3,8 +3,9 @@
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from gilmon.analysis.job.culprits import Culprit, thread_role
+from gilmon.analysis.job.culprits import Culprit
 from gilmon.analysis.job.results import Job
+from gilmon.analysis.roles import thread_role
 
 _WAYS_TO_MATCH = 5
 
@@ -13,7 +14,7 @@ _WAYS_TO_MATCH = 5
 class HolderChange:
     before: Culprit | None
     after: Culprit | None
-    # Wait caused for each unit of the comparison.
+    # Wait of both kinds caused for each unit of the comparison.
     before_ns: float
     after_ns: float
 
@@ -30,6 +31,7 @@ class Comparison:
     after: Job
     # "step" if both runs have steps, else "second". Runs of different length compare in it.
     unit: str
+    # Of both kinds.
     before_wait_ns: float
     after_wait_ns: float
     # Largest change first.
@@ -43,13 +45,13 @@ def compare(before: Job, after: Job) -> Comparison:
         HolderChange(
             old,
             new,
-            old.caused_ns / before_units if old else 0,
-            new.caused_ns / after_units if new else 0,
+            old.cost_ns / before_units if old else 0,
+            new.cost_ns / after_units if new else 0,
         )
         for old, new in _match(before.culprits, after.culprits)
     ]
     changes.sort(key=lambda change: -abs(change.after_ns - change.before_ns))
-    waits = before.waited_ns / before_units, after.waited_ns / after_units
+    waits = before.lost_ns / before_units, after.lost_ns / after_units
     return Comparison(before, after, "step" if by_step else "second", *waits, changes)
 
 

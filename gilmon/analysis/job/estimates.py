@@ -1,15 +1,28 @@
 """What the steps would take without the waits, and what they would cost on more ranks."""
 
+from collections import defaultdict
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
 from gilmon.analysis.job.culprits import Culprit
 from gilmon.analysis.job.stragglers import step_matrix
-from gilmon.analysis.summary import RankSummary
+from gilmon.analysis.roles import thread_role
+from gilmon.analysis.summary import Helper, RankSummary
 from gilmon.model import Floats, Ints
 
 _PROJECTED_SIZES = (8, 64, 512, 4096)
+
+
+@dataclass
+class Range:
+    """The two differ where the trainer may come to wait for a thread that now keeps ahead."""
+
+    best: float
+    cautious: float
+    # What would keep the step from getting shorter still, if not the trainer's own path.
+    limit: Literal["", "cores", "helper"] = ""
 
 
 @dataclass
@@ -17,8 +30,8 @@ class Estimates:
     """Means over the steps, in nanoseconds."""
 
     step: float
-    without_top_holder: float
-    without_gil_wait: float
+    without_top_holder: Range
+    without_gil_wait: Range
     # What an average rank loses itself, which the job's loss can far exceed.
     own_wait: float
     # (ranks, what the job would lose in each step)
@@ -35,7 +48,7 @@ def estimate(ranks: list[RankSummary], top: Culprit | None, first_step: int) -> 
         rows = [(rank.steps.number, getattr(rank.steps, column)) for rank in stepping.values()]
         return step_matrix(steps, rows)
 
-    duration, wait = matrix("duration"), matrix("gil_wait")
+    duration, wait = matrix("duration"), matrix("lost")
     by_top = np.zeros_like(duration)
     rows = {index: row for row, index in enumerate(stepping)}
     for rank_index, holder_index in top.members if top else []:
@@ -44,26 +57,66 @@ def estimate(ranks: list[RankSummary], top: Culprit | None, first_step: int) -> 
             step, holder, caused = (np.array(column, np.int64) for column in table.caused)
             own = holder == holder_index
             columns = np.searchsorted(steps, np.array(table.number)[step[own]])
-            by_top[rows[rank_index], columns] += caused[own]
+            by_top[rows[rank_index], columns] += caused[own] * _with_hand_off(ranks[rank_index])
 
     slack = _slack(list(stepping.values()), steps)
     steady = steps >= first_step
     duration, wait, by_top = duration[:, steady], wait[:, steady], by_top[:, steady]
     slack = slack if slack is None else slack[:, steady]
     typical = np.nanmean(duration, axis=0)
+    running = np.nan_to_num(matrix("running")[:, steady]).sum(axis=1) / max(typical.sum(), 1)
 
-    def without(saved: Floats) -> float:
+    def without(saved: Floats, mended: Culprit | None) -> Range:
         # A step ends with its slowest rank, so it gains the least that any rank can give.
         gain = np.nanmin(saved + slack, axis=0) if slack is not None else np.nanmean(saved, axis=0)
-        return float(np.maximum(typical - gain, 0).mean())
+        path = float(np.maximum(typical - gain, 0).mean())
+        return _limited(path, float(typical.mean()), [*stepping.values()], running, mended)
 
     return Estimates(
         step=float(typical.mean()),
-        without_top_holder=without(np.where(np.isnan(duration), np.nan, by_top)),
-        without_gil_wait=without(wait),
+        without_top_holder=without(
+            np.where(np.isnan(duration), np.nan, np.minimum(by_top, wait)), top
+        ),
+        without_gil_wait=without(wait, top),
         own_wait=float(np.nanmean(wait)),
         projection=_project(wait[np.isfinite(wait)], len(stepping)),
     )
+
+
+def _with_hand_off(rank: RankSummary) -> float:
+    """A wait that does not happen has no hand-off either."""
+    lost_ns = sum(t.lost_ns for process in rank.processes for t in process.threads if t.is_victim)
+    return max(lost_ns / max(sum(holder.cost_ns for holder in rank.holders), 1), 1)
+
+
+def _limited(
+    path: float, step: float, ranks: list[RankSummary], running: Floats, mended: Culprit | None
+) -> Range:
+    """No step is shorter than its work takes on the cores, or on the threads that it needs."""
+
+    def goes_away(helper: Helper) -> bool:
+        if mended is None or helper.needed_share:
+            return False
+        holder = mended.holder
+        return (helper.role, helper.is_in_worker) == (
+            thread_role(holder.thread),
+            bool(holder.worker),
+        )
+
+    used: dict[tuple[str, tuple[int, ...]], float] = defaultdict(float)
+    for rank, own in zip(ranks, running.tolist(), strict=True):
+        cores = own + sum(helper.cores for helper in rank.helpers if not goes_away(helper))
+        used[rank.main.facts.host, tuple(rank.main.facts.cpus)] += cores
+    helpers = [helper for rank in ranks for helper in rank.helpers if not goes_away(helper)]
+    on_cores = max((cores / len(cpus) for (_, cpus), cores in used.items() if cpus), default=0)
+    needed = max((helper.needed_share for helper in helpers), default=0)
+    driven = max((helper.driven_share for helper in helpers), default=0)
+    floor = step * min(max(on_cores, needed), 1)
+    best = max(path, floor)
+    limit: Literal["", "cores", "helper"] = ""
+    if floor > path:
+        limit = "cores" if on_cores > needed else "helper"
+    return Range(best, max(best, step * min(driven, 1)), limit)
 
 
 def _slack(ranks: list[RankSummary], steps: Ints) -> Floats | None:

@@ -14,8 +14,10 @@ _FEWEST_STEPS = 5
 def _begins_with_start_up(steps: StepFigures) -> bool:
     if len(steps.number) < _FEWEST_STEPS or steps.number[0] != 0:
         return False
-    work = steps.duration[0] - steps.gil_wait[0]
-    return work > max(_SLOWER * statistics.median(steps.duration), steps.gil_wait[0])
+    lost = steps.lost
+    work = [duration - ns for duration, ns in zip(steps.duration, lost, strict=True)]
+    usual = max(_SLOWER * statistics.median(work), 2 * statistics.median(steps.duration))
+    return work[0] > max(usual, lost[0])
 
 
 def first_steady_step(ranks: list[RankSummary]) -> int:

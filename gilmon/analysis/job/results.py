@@ -4,14 +4,24 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 import numpy as np
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from gilmon.analysis.job.clocks import ClockFix, align_clocks
-from gilmon.analysis.job.culprits import Culprit, find_culprits, thread_role
+from gilmon.analysis.job.culprits import Culprit, find_culprits
 from gilmon.analysis.job.estimates import Estimates, estimate
 from gilmon.analysis.job.exclusions import first_steady_step, without_others_pauses
 from gilmon.analysis.job.stragglers import Straggler, find_stragglers
-from gilmon.analysis.summary import Holder, OpCost, RankSummary, ThreadSummary, WaitSite
+from gilmon.analysis.roles import common_name, thread_role
+from gilmon.analysis.summary import (
+    BlockedPlace,
+    Holder,
+    OpCost,
+    RankSummary,
+    StarvedThread,
+    ThreadSummary,
+    TimeSpent,
+    WaitSite,
+)
 from gilmon.model import Ints, user_frame
 
 CONTENDED_SHARE = 0.02
@@ -32,13 +42,13 @@ class Victim:
 
     @property
     def share(self) -> float:
-        return self.thread.waited_ns / max(self.thread.life_ns, 1)
+        return self.thread.lost_ns / max(self.thread.life_ns, 1)
 
     @property
     def is_contended(self) -> bool:
         thread = self.thread
-        return thread.longest_kept_ns >= CONTENDED_AT_ONCE_NS or (
-            thread.kept_waiting_ns >= CONTENDED_SHARE * thread.life_ns > 0
+        return max(thread.longest_kept_ns, thread.longest_indirect_ns) >= CONTENDED_AT_ONCE_NS or (
+            thread.kept_waiting_ns + thread.indirect_kept_ns >= CONTENDED_SHARE * thread.life_ns > 0
         )
 
 
@@ -46,9 +56,10 @@ class Victim:
 class SlowStep:
     rank: int | None
     number: int
-    duration_ns: int
-    gil_wait_ns: int
+    time: TimeSpent
     holder: Holder | None
+    blocked_at: BlockedPlace | None
+    gc_ns: int
 
 
 @dataclass
@@ -57,8 +68,10 @@ class StepStatistics:
     # (p50, p99)
     duration_ns: tuple[float, float]
     gil_wait_ns: tuple[float, float]
+    lost_ns: tuple[float, float]  # With the indirect wait.
     # The shares, like the estimates, are of the steps from this number on.
     first_steady: int
+    mean: TimeSpent
     gil_share: float
     data_share: float
     gc_share: float
@@ -82,8 +95,12 @@ class Job:
     victims: list[Victim]
     culprits: list[Culprit]
     waited_ns: int
+    indirect_ns: int
     handoff_ns: float
     wait_percent: float
+    lost_percent: float
+    time: TimeSpent
+    places: list[BlockedPlace]
     dropped_events: int
     steps: StepStatistics | None
     estimates: Estimates | None
@@ -111,8 +128,22 @@ class Job:
     def is_incomplete(self) -> bool:
         return any(finding.kind in ("incomplete", "dropped_events") for finding in self.findings)
 
+    @property
+    def lost_ns(self) -> int:
+        return self.waited_ns + self.indirect_ns
+
     def share_of_wait(self, caused_ns: float) -> float:
-        return caused_ns / max(self.waited_ns, 1)
+        return caused_ns / max(self.lost_ns, 1)
+
+    def place_of(self, culprit: Culprit) -> BlockedPlace | None:
+        """Where its indirect wait kept a victim blocked."""
+        for rank, holder in culprit.members:
+            if (
+                self.ranks[rank].holders[holder] is culprit.holder
+                and culprit.holder.place is not None
+            ):
+                return self.ranks[rank].places.get(culprit.holder.place)
+        return None
 
 
 def share_of_lives(victims: list[Victim], spent_ns: int) -> float:
@@ -120,12 +151,16 @@ def share_of_lives(victims: list[Victim], spent_ns: int) -> float:
     return min(spent_ns / max(life_ns, 1), 1)
 
 
+def most_starved(job: Job) -> StarvedThread | None:
+    return max(filter(None, (r.starved for r in job.ranks)), key=lambda s: s.share, default=None)
+
+
 def analyze(ranks: list[RankSummary]) -> Job:
     ranks = sorted(ranks, key=lambda rank: (rank.rank is None, rank.rank or 0, rank.main.start))
     ranks = without_others_pauses(ranks)
     processes = [(rank, process) for rank in ranks for process in rank.processes]
     victims = [Victim(rank.rank, t) for rank, p in processes for t in p.victims]
-    victims.sort(key=lambda victim: (not victim.is_contended, -victim.thread.waited_ns))
+    victims.sort(key=lambda victim: (not victim.is_contended, -victim.thread.lost_ns))
     culprits = find_culprits(ranks)
     waited_ns = sum(t.waited_ns for _, p in processes for t in p.threads if t.is_victim)
     if all(process.facts.gil_disabled for _, process in processes):
@@ -140,7 +175,11 @@ def analyze(ranks: list[RankSummary]) -> Job:
         victims=victims,
         culprits=culprits,
         waited_ns=waited_ns,
-        handoff_ns=max(waited_ns - sum(culprit.caused_ns for culprit in culprits), 0),
+        indirect_ns=sum(t.indirect_ns for _, p in processes for t in p.threads),
+        handoff_ns=max(waited_ns - sum(h.caused_ns for rank in ranks for h in rank.holders), 0),
+        lost_percent=100 * share_of_lives(victims, sum(v.thread.lost_ns for v in victims)),
+        time=TimeSpent(*map(sum, zip(*(astuple(rank.time) for rank in ranks), strict=True))),
+        places=_place_totals(ranks),
         wait_percent=100 * share_of_lives(victims, sum(v.thread.waited_ns for v in victims)),
         dropped_events=sum(process.facts.dropped_events for _, process in processes),
         steps=_step_statistics(ranks, first_steady),
@@ -166,23 +205,26 @@ def _step_statistics(ranks: list[RankSummary], first_steady: int) -> StepStatist
     ranks = [rank for rank in ranks if rank.steps.number]
     if not ranks:
         return None
-    number, duration, wait, data, gc = (
-        np.concatenate([getattr(rank.steps, column) for rank in ranks])
-        for column in ("number", "duration", "gil_wait", "data", "gc")
+    names = "number", "duration", "data", "gc", "running", "gil_wait", "indirect", "run_queue"
+    number, duration, data, gc, running, wait, indirect, queued = (
+        np.concatenate([getattr(rank.steps, column) for rank in ranks]) for column in names
     )
+    lost = wait + indirect
+    blocked = np.maximum(duration - running - lost - queued, 0)
+    spent = np.stack((running, wait, indirect, queued, blocked), axis=1)
     ends = np.cumsum([len(rank.steps.number) for rank in ranks])
     # The ranks of a step take equally long, so each step is shown by the one that waited most.
-    order = np.lexsort((-duration, -wait, number))
+    order = np.lexsort((-duration, -lost, number))
     distinct, firsts = np.unique(number[order], return_index=True)
     shown = order[firsts]
     worst = []
     for row in shown[np.argsort(-duration[shown], kind="stable")[:_WORST_STEPS]].tolist():
         index = int(np.searchsorted(ends, row, "right"))
         rank = ranks[index]
-        holder = top_holders(rank).get(row - int(ends[index]) + len(rank.steps.number))
-        worst.append(
-            SlowStep(rank.rank, int(number[row]), int(duration[row]), int(wait[row]), holder)
-        )
+        own_row = row - int(ends[index]) + len(rank.steps.number)
+        holder, time = top_holders(rank).get(own_row), TimeSpent(*spent[row].tolist())
+        place = rank.places.get(rank.steps.blocked_at.get(own_row, -1))
+        worst.append(SlowStep(rank.rank, int(number[row]), time, holder, place, int(gc[row])))
 
     def percentiles(values: Ints) -> tuple[float, float]:
         return float(np.percentile(values, 50)), float(np.percentile(values, 99))
@@ -199,8 +241,10 @@ def _step_statistics(ranks: list[RankSummary], first_steady: int) -> StepStatist
         count=len(distinct),
         duration_ns=percentiles(duration),
         gil_wait_ns=percentiles(wait),
+        lost_ns=percentiles(lost),
         first_steady=first_steady,
-        gil_share=int(wait[steady].sum()) / total,
+        mean=TimeSpent(*(spent[steady].sum(axis=0) / max(steady.sum(), 1)).tolist()),
+        gil_share=int(lost[steady].sum()) / total,
         data_share=int(data[steady].sum()) / total,
         gc_share=int(gc[steady].sum()) / total,
         collective_share=inside / total,
@@ -239,7 +283,21 @@ def _wait_site_totals(ranks: list[RankSummary]) -> list[WaitSite]:
         total = totals.setdefault(key, replace(site, waits=0, waited_ns=0))
         total.waits += site.waits
         total.waited_ns += site.waited_ns
+        total.thread = common_name((total.thread, site.thread))
     return sorted(totals.values(), key=lambda site: -site.waited_ns)
+
+
+def _place_totals(ranks: list[RankSummary]) -> list[BlockedPlace]:
+    totals: dict[object, BlockedPlace] = {}
+    for place in (place for rank in ranks for place in rank.places.values()):
+        names = thread_role(place.thread), place.woken_by and thread_role(place.woken_by)
+        key = names, user_frame(place.stack) or place.stack[:1], place.on
+        total = totals.setdefault(key, replace(place, blocked_ns=0, indirect_ns=0))
+        total.blocked_ns += place.blocked_ns
+        total.indirect_ns += place.indirect_ns
+        if place.woken_by and total.woken_by:
+            total.woken_by = common_name((place.woken_by, total.woken_by))
+    return sorted(totals.values(), key=lambda place: -place.blocked_ns)
 
 
 def _blocking_totals(ranks: list[RankSummary]) -> list[tuple[str, str, float]]:

@@ -60,12 +60,12 @@ class Contention:
         blame = self.process.blame
         return Coverage(waits).within(blame) * blame.density
 
-    def summary(self) -> ProcessSummary:
+    def summary(self, indirect: dict[str, Floats]) -> ProcessSummary:
         process, count, folded = self.process, len(self.process.threads), self.folded_waits
         holds, own_work = process.holds, Coverage(self.own_work)
         held = holds.held - own_work.within(holds) * holds.density
         lengths = sum_by(self.waits.wait, self.waits.duration, len(process.waits))
-        kept = sum_by(self.waits.wait, self._held_during(self.waits), len(process.waits))
+        kept = sum_by(self.waits.wait, self.held_during(self.waits), len(process.waits))
         waiter = np.append(process.waits.thread, folded.thread)
         figures = {
             "held_ns": sum_by(holds.thread, held, count),
@@ -76,6 +76,7 @@ class Contention:
             "acquisitions": sum_by(holds.thread, holds.count, count),
             "waits": sum_by(waiter, np.append(np.sign(lengths), folded.count), count),
             "max_wait_ns": max_by(waiter, np.append(lengths, folded.longest), count),
+            **indirect,
         }
         lives = Spans.of(0, [t.start for t in process.threads], [t.end for t in process.threads])
         life = lives.duration - own_work.within(lives)
@@ -111,7 +112,7 @@ class Contention:
         waiting = union(self.waits[self._team[self.waits.thread]])
         folded, blame = self.folded_waits, self.folded_blame
         waited_ns = waiting.duration.sum() + folded.waited[self._team[folded.thread]].sum()
-        kept_ns = self._held_during(waiting).sum() + blame.caused[self._team[blame.thread]].sum()
+        kept_ns = self.held_during(waiting).sum() + blame.caused[self._team[blame.thread]].sum()
         life_ns = int((lives.duration - Coverage(self.own_work).within(lives)).sum())
         leader = max(members, key=lambda thread: (not is_autograd(thread.name), thread.waited_ns))
         return replace(
@@ -121,10 +122,13 @@ class Contention:
             waited_ns=min(int(waited_ns), life_ns),
             kept_waiting_ns=min(int(kept_ns), life_ns),
             longest_kept_ns=max(member.longest_kept_ns for member in members),
+            indirect_ns=min(sum(m.indirect_ns for m in members), max(life_ns - int(waited_ns), 0)),
+            indirect_kept_ns=min(sum(member.indirect_kept_ns for member in members), life_ns),
+            longest_indirect_ns=max(member.longest_indirect_ns for member in members),
             run_queue_ns=max(member.run_queue_ns for member in members),
         )
 
-    def _held_during(self, waits: Spans) -> Ints:
+    def held_during(self, waits: Spans) -> Ints:
         """How long some thread held the GIL in each of these."""
         blame = self.process.blame
         exact = blame.held == blame.duration

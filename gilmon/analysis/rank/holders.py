@@ -1,4 +1,4 @@
-"""Groups blamed wait into holders: one thread at one place in the code."""
+"""Groups blamed wait into holders: the threads of one role at one place in the code."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable
@@ -7,14 +7,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from gilmon.analysis.rank.contention import Contention
+from gilmon.analysis.rank.indirect import Indirect
+from gilmon.analysis.roles import common_name, thread_role
 from gilmon.analysis.summary import Flame, FlameFrame, Holder
-from gilmon.intervals import Coverage, Numbering, group, hold_of, max_by, sum_by
+from gilmon.intervals import Coverage, Numbering, distinct, group, hold_of, max_by, sum_by
 from gilmon.model import (
     Floats,
     FoldedBlame,
     Ints,
     NativeFrame,
+    Process,
     Site,
+    Spans,
     lasts_one_interval,
     user_frame,
 )
@@ -38,20 +42,21 @@ class Holders:
     flame: Flame
 
 
-def find_holders(contention: Contention) -> Holders:
+def find_holders(indirect: Indirect, process_index: int) -> Holders:
+    contention, charges = indirect.wakes.contentions[process_index], indirect.charges[process_index]
     process, pieces, folded = contention.process, contention.process.blame, contention.folded_blame
-    thread_of_row, site_of_row = (
-        np.append(pieces.thread, folded.holder),
-        np.append(pieces.site, folded.site),
-    )
-    row_caused = np.append(contention.caused, folded.caused * contention.victims[folded.thread])
-    first, pair_of_row = group(thread_of_row, site_of_row)
+    roles = [thread_role(thread.name) for thread in process.threads]
+    thread_of_row = np.append(pieces.thread, folded.holder)
+    site_of_row = np.append(pieces.site, folded.site)
+    direct = np.append(contention.caused, folded.caused * contention.victims[folded.thread])
+    cost = direct + charges.caused
+    first, pair_of_row = group(Numbering[str]().of(roles)[thread_of_row], site_of_row)
     pairs = [
-        (process.threads[thread].name, process.sites[site], caused)
+        (roles[thread], process.sites[site], caused)
         for thread, site, caused in zip(
             thread_of_row[first].tolist(),
             site_of_row[first].tolist(),
-            sum_by(pair_of_row, row_caused, len(first)).tolist(),
+            sum_by(pair_of_row, cost, len(first)).tolist(),
             strict=True,
         )
     ]
@@ -59,43 +64,60 @@ def find_holders(contention: Contention) -> Holders:
     holder_of_pair = np.full(len(pairs), -1)
     for index, rows in enumerate(members):
         holder_of_pair[rows] = index
-    of_piece, of_folded = np.split(
-        np.where(row_caused > 0, holder_of_pair[pair_of_row], -1), [len(pieces)]
-    )
+    of_row = np.where(cost > 0, holder_of_pair[pair_of_row], -1)
+    of_piece, of_folded = np.split(of_row, [len(pieces)])
 
-    whole = _figures(contention, of_piece, len(members))
+    waits = Spans.join([contention.victim_waits, charges.waits])
+    whole = _figures(process, waits, of_piece, len(members))
     brief = _folded_figures(folded[of_folded >= 0], of_folded[of_folded >= 0], len(members))
     figures = whole + brief
     figures[:, _LONGEST] = np.maximum(whole[:, _LONGEST], brief[:, _LONGEST])
     # A hold counts twice if both a whole wait and a folded one sat through it.
-    most_held, most_holds = Counter[str](), Counter[str]()
-    for totals, column in ((most_held, process.holds.held), (most_holds, process.holds.count)):
-        sums = sum_by(process.holds.thread, column, len(process.threads))
-        for thread, total in zip(process.threads, sums.tolist(), strict=True):
-            totals[thread.name] += round(total)
+    most_held, most_holds = (
+        sum_by(process.holds.thread, column, len(roles))
+        for column in (process.holds.held, process.holds.count)
+    )
+    order = np.argsort(of_row, kind="stable")
+    bounds = np.searchsorted(of_row[order], np.arange(len(members) + 1))
     holders = []
-    for rows, (held, longest, holds, waits, prompt) in zip(members, figures.tolist(), strict=True):
-        weighted = [(pairs[row][1], pairs[row][2]) for row in rows]
-        name = pairs[rows[0]][0]
+    for index, (held, longest, holds, wait_count, prompt) in enumerate(figures.tolist()):
+        weighted = [pairs[pair][1:] for pair in members[index]]
+        own = order[bounds[index] : bounds[index + 1]]
+        threads, through = distinct(thread_of_row[own]), own[charges.caused[own] > 0]
+        via, is_inferred, place = indirect.chain(charges.route[through], charges.caused[through])
         holders.append(
             Holder(
                 pid=process.facts.pid,
-                thread=name,
-                site=_typical_site(weighted),
-                caused_ns=sum(caused for _, caused in weighted),
-                held_ns=min(held, most_held[name]),
+                worker=process.facts.name if process.facts.is_worker else "",
+                thread=common_name(process.threads[thread].name for thread in threads.tolist()),
+                threads=len(threads),
+                site=typical_site(weighted),
+                caused_ns=float(direct[own].sum()),
+                indirect_ns=float(charges.caused[own].sum()),
+                via=via,
+                is_inferred=is_inferred,
+                place=place,
+                held_ns=min(held, float(most_held[threads].sum())),
                 max_hold_ns=longest,
-                holds=min(max(round(holds), 1), most_holds[name]),
-                waits=round(waits),
+                holds=min(max(round(holds), 1), round(most_holds[threads].sum())),
+                waits=round(wait_count),
                 waits_of_one_interval=round(prompt),
                 caused_by_gc_ns=sum(caused for site, caused in weighted if site.cause == "gc"),
             )
         )
-    return Holders(holders, of_piece, of_folded, _flame(pairs))
+    names = _names_by_role(process)
+    return Holders(holders, of_piece, of_folded, _flame([(names[r], s, c) for r, s, c in pairs]))
+
+
+def _names_by_role(process: Process) -> dict[str, str]:
+    names = defaultdict(list)
+    for thread in process.threads:
+        names[thread_role(thread.name)].append(thread.name)
+    return {role: common_name(some) for role, some in names.items()}
 
 
 def _places(pairs: list[tuple[str, Site, float]]) -> list[list[int]]:
-    """Groups the rows of (thread's name, site, wait) by the user's line.
+    """Groups the rows of (thread's role, site, wait) by the user's line.
 
     One line of the user's can stand for a whole framework, so long calls at different lines of a
     library stay apart. Python code, which is spread thinly over many lines, does not.
@@ -126,9 +148,9 @@ def _places(pairs: list[tuple[str, Site, float]]) -> list[list[int]]:
     return places
 
 
-def _figures(contention: Contention, holder_of_piece: Ints, count: int) -> Floats:
+def _figures(process: Process, waits: Spans, holder_of_piece: Ints, count: int) -> Floats:
     """For each holder: time held, longest hold, holds, waits, and waits of one switch interval."""
-    process, blamed = contention.process, holder_of_piece >= 0
+    blamed = holder_of_piece >= 0
     hold = hold_of(process.holds, process.blame)
     # A hold is shared out by the sampled part of it, since nobody waited in the rest.
     sampled = sum_by(hold, process.blame.duration, len(process.holds))
@@ -137,7 +159,6 @@ def _figures(contention: Contention, holder_of_piece: Ints, count: int) -> Float
     holds = process.holds[rows]
     held = holds.held * sum_by(same, process.blame.duration[blamed], len(first)) / sampled[rows]
 
-    waits = contention.victim_waits
     prompt = waits[lasts_one_interval(waits, process.facts.switch_interval_ns)]
     columns: list[Floats] = [
         sum_by(holder, held, count),
@@ -172,7 +193,7 @@ def _heaviest(weighted: list[tuple[Site, float]], attribute: str) -> list[tuple[
     return [(site, caused) for site, caused in weighted if getattr(site, attribute) == best]
 
 
-def _typical_site(weighted: list[tuple[Site, float]]) -> Site:
+def typical_site(weighted: list[tuple[Site, float]]) -> Site:
     for attribute in ("cause", "generation", "stack"):
         weighted = _heaviest(weighted, attribute)
     site = weighted[0][0]
@@ -221,14 +242,16 @@ def who_blocks_whom(contention: Contention) -> list[tuple[str, str, float]]:
     waits, folded, folded_blame = contention.waits, contention.folded_waits, contention.folded_blame
     waited = sum_by(waits.thread, waits.duration, len(threads))
     waited = (waited + sum_by(folded.thread, folded.waited, len(threads))) * ~contention.hidden
+    by_role = _names_by_role(contention.process)
+    names, role = [*by_role.values()], Numbering(*by_role).of(thread_role(t.name) for t in threads)
+    waited = sum_by(role, waited, len(names))
     totals: Counter[tuple[str, str]] = Counter()
     worst = np.argsort(-waited, kind="stable")[:_BLOCKING_THREADS]
     for waiter in worst[waited[worst] > 0].tolist():
-        own = folded_blame[folded_blame.thread == waiter]
-        by_holder = sum_by(
-            blame.thread, contention.caused_to(waits[waits.thread == waiter]), len(threads)
-        )
-        by_holder += sum_by(own.holder, own.caused, len(threads))
+        own = folded_blame[role[folded_blame.thread] == waiter]
+        caused = contention.caused_to(waits[role[waits.thread] == waiter])
+        by_holder = sum_by(role[blame.thread], caused, len(names))
+        by_holder += sum_by(role[own.holder], own.caused, len(names))
         for holder in np.flatnonzero(by_holder).tolist():
-            totals[threads[holder].name, threads[waiter].name] += round(by_holder[holder])
+            totals[names[holder], names[waiter]] += round(by_holder[holder])
     return [(*pair, float(caused)) for pair, caused in totals.most_common(_BLOCKING_THREADS**2)]

@@ -6,6 +6,7 @@ import numpy as np
 
 from gilmon.analysis.rank.contention import Contention
 from gilmon.analysis.rank.steps import on_threads
+from gilmon.analysis.roles import common_name, thread_role
 from gilmon.analysis.summary import OpCost, WaitSite
 from gilmon.intervals import Coverage, Numbering, containing, group, run_starts, sum_by
 from gilmon.model import Calls, Ints, Rank, Spans, Waits
@@ -103,7 +104,9 @@ def wait_sites(contention: Contention, followed: list[str]) -> list[WaitSite]:
         row = first[index]
         thread, site = process.threads[waits.thread[row]].name, process.sites[waits.site[row]]
         blank = WaitSite(thread, site.stack, names[op[row]], 0, 0)
-        entry = sites.setdefault((thread, site.frame, blank.after_op), blank)
+        entry = sites.setdefault((thread_role(thread), site.frame, blank.after_op), blank)
+        if entry.thread != thread:
+            entry.thread = common_name((entry.thread, thread))
         entry.waits += int(counts[index])
         entry.waited_ns += int(totals[index])
     return sorted(sites.values(), key=lambda site: -site.waited_ns)[:_KEPT]

@@ -18,6 +18,7 @@ from gilmon.record.patches import patched
 from gilmon.spool import layout
 
 _COLLECTIVES = "the time in collectives"
+_WORKERS = "which worker a batch was awaited from"
 _is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
 
 
@@ -51,14 +52,40 @@ class _OptimizerSteps:
             self._marker.mark_step(layout.Mark.OPTIMIZER_STEP, number)
 
 
-def _timed(owner: Any, name: str, kind: int, loss: str) -> contextlib.AbstractContextManager[bool]:
+def _through(
+    caller: Callable[..., Any], how: object, owner: Any, name: str, loss: str
+) -> contextlib.AbstractContextManager[bool]:
+    """Has one of the native core's callers make the call, so that it gains no frame."""
+
     def wrap(function: Callable[..., Any]) -> Callable[..., Any]:
-        timed = functools.update_wrapper(
-            functools.partial(native.call_timed, int(kind), function), function
-        )
-        return native.as_method(timed) if isinstance(owner, type) else timed
+        marked = functools.update_wrapper(functools.partial(caller, how, function), function)
+        return native.as_method(marked) if isinstance(owner, type) else marked
 
     return patched(owner, name, wrap, loss)
+
+
+def _timed(owner: Any, name: str, kind: int, loss: str) -> contextlib.AbstractContextManager[bool]:
+    return _through(native.call_timed, int(kind), owner, name, loss)
+
+
+def _owing_worker(batches: Any) -> int:
+    with contained(_WORKERS):
+        # Persistent workers are also waited for between epochs, when no batch is owed.
+        if task := batches._task_info.get(batches._rcvd_idx):
+            return int(batches._workers[task[0]].pid)
+    return 0
+
+
+@contextlib.contextmanager
+def _workers_marked() -> Iterator[None]:
+    data: Any = torch.utils.data
+    batches = data.dataloader._MultiProcessingDataLoaderIter
+    with (
+        _through(native.call_awaiting, _owing_worker, batches, "_get_data", _WORKERS),
+        # For the rest of its time the pin-memory thread waits for the workers.
+        _timed(data._utils.pin_memory, "pin_memory", Activity.PINNING, _WORKERS),
+    ):
+        yield
 
 
 @contextlib.contextmanager
@@ -72,6 +99,8 @@ def installed(marker: Marker) -> Iterator[None]:
             stack.enter_context(
                 _timed(iterator, "__next__", Activity.DATA, "the time spent getting batches")
             )
+        with contained(_WORKERS):
+            stack.enter_context(_workers_marked())
         if torch.distributed.is_available():
             stack.enter_context(_collectives_marked(marker))
         yield

@@ -1,0 +1,94 @@
+// Which threads are blocked on a lock now, and the blocks that have ended, on their way to the
+// writer.
+//
+// A blocked thread does not name its own stack, which would take allocation. It leaves a
+// fingerprint of its frames, and asks the sampler to name those that have not been named before.
+#pragma once
+
+#include <mutex>
+
+#include "hooks/event_log.h"
+
+namespace gilmon {
+
+// Part of the spool format; gilmon/spool/layout.py has the same numbers.
+struct Block {
+  uint64_t ticks;  // When it ended.
+  uint64_t began;
+  uint32_t tid;
+  uint32_t waker;  // A thread id, zero if the wait was given up, or one of the two below.
+  uint32_t stack;
+  uint32_t lag_ticks;  // From the wake to the end.
+};
+constexpr uint32_t kStillBlocked = UINT32_MAX;
+constexpr uint32_t kSeenAsleep = UINT32_MAX - 1;
+
+struct BlockedThread {
+  size_t slot;
+  uint32_t tid;
+  uint64_t since;
+  const void* semaphore;
+  const void* thread_state;
+  uint32_t fingerprint;  // Zero if its frames cannot be read.
+  uint32_t stack;
+};
+
+class BlockLog {
+ public:
+  static constexpr size_t kNoSlot = SIZE_MAX;
+
+  // Only while `recording` is off and nothing drains.
+  void reset();
+  void release_memory();
+  void clear_after_fork();
+
+  // For the blocked thread itself. `leave` returns its stack's id, or zero.
+  size_t enter(const BlockedThread& thread);
+  uint32_t leave(size_t slot, uint32_t fingerprint);
+
+  void record(const Block& block);
+  void drain(std::vector<Block>& out) { ring_.drain(out); }
+  uint64_t dropped() const { return dropped_.load(std::memory_order_relaxed); }
+
+  // For the sampler.
+  std::vector<BlockedThread> blocked() const;
+  bool is_blocked(uint32_t tid) const;
+  bool still_blocked(const BlockedThread& thread) const {
+    return slots_[thread.slot].since == thread.since;
+  }
+  // Zero unless the fingerprint has been named since `doubt_stacks`.
+  uint32_t fresh_stack(uint32_t fingerprint) const;
+  void name_stack(const BlockedThread& thread, uint32_t stack);
+  // New code can take the addresses, and so the fingerprint, of code that was freed.
+  void doubt_stacks();
+  void forget_stacks();
+
+  std::atomic<bool> recording{false};
+  std::atomic<bool> wants_stacks{false};
+  std::atomic<bool> wake_for_stacks{false};
+
+ private:
+  static constexpr size_t kSlots = 4096, kProbes = 256, kPlaces = 4096;
+  using Place = std::atomic<uint64_t>;  // fingerprint << 32 | stack
+
+  struct Slot {
+    std::atomic<uint64_t> since{0};  // Set last and cleared first.
+    std::atomic<const void*> semaphore{nullptr};
+    std::atomic<const void*> thread_state{nullptr};
+    Place place{0};
+  };
+  static size_t probe(uint32_t tid, size_t step) { return (size_t{tid} * 7 + step) % kSlots; }
+  uint32_t last_known_stack(uint32_t fingerprint) const;
+
+  std::array<std::atomic<uint32_t>, kSlots> owners_{};
+  std::array<Slot, kSlots> slots_{};
+  std::array<Place, kPlaces> places_{};
+  std::array<std::atomic<bool>, kPlaces> is_fresh_{};
+  std::mutex producing_;
+  Ring<Block, 1 << 18> ring_;
+  std::atomic<uint64_t> dropped_{0};
+};
+
+extern BlockLog g_blocks;
+
+}  // namespace gilmon

@@ -1,0 +1,18 @@
+// Turns the interpreter's calls on the semaphores under its locks into blocks: who was blocked, and
+// who woke it.
+#pragma once
+
+#include "hooks/gil_hooks.h"
+
+namespace gilmon {
+
+// Of the three calls that wait, a build imports one or two. Recording is `g_blocks.recording`.
+void install_lock_hooks(const Interpreter& interpreter);
+
+// When it returns, no hook is reading frames. Threads that are blocked return through the hooks
+// later, which touch only memory that is never freed.
+void remove_lock_hooks();
+
+void reset_lock_hooks_after_fork();
+
+}  // namespace gilmon

@@ -1,0 +1,88 @@
+#include "sample/block_sampler.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "hooks/marks.h"
+
+namespace gilmon {
+namespace {
+
+// The mean. The looks come at random, so that they cannot keep time with the steps.
+constexpr int64_t kLookInterval = 20 * kMillisecond;
+// Blocks that are over before they can be read would otherwise wake the sampler without end.
+constexpr int64_t kNamingInterval = 2 * kMillisecond;
+constexpr int64_t kRound = 100 * kMillisecond;
+constexpr uint32_t kRoundsOfTrust = 10;
+
+}  // namespace
+
+int64_t BlockSampler::turn() {
+  const int64_t now = monotonic_ns();
+  if (now >= next_naming_ns_ && g_blocks.wants_stacks) {
+    name_stacks();
+    next_naming_ns_ = now + kNamingInterval;
+  }
+  if (now >= next_look_ns_) {
+    look_at_trainer();
+    next_look_ns_ = now + kLookInterval / 2 + static_cast<int64_t>(chance_()) % kLookInterval;
+  }
+  if (now >= next_round_ns_) {
+    note_open_blocks(std::exchange(round_began_, ticks()));
+    if (++rounds_ % kRoundsOfTrust == 0) g_blocks.doubt_stacks();
+    next_round_ns_ = now + kRound;
+  }
+  if (now < next_naming_ns_) return std::min(next_naming_ns_, next_look_ns_) - now;
+  g_blocks.wake_for_stacks = true;
+  return g_blocks.wants_stacks ? 0 : next_look_ns_ - now;
+}
+
+void BlockSampler::renew() {
+  g_blocks.forget_stacks();
+  noted_until_ = 0;
+}
+
+uint32_t BlockSampler::stack_of(const void* thread_state) {
+  const auto frames = reader_.frames.raw_frames(reinterpret_cast<uintptr_t>(thread_state));
+  const auto place = frames ? table_.place_of(*frames, reader_.frames) : std::nullopt;
+  return place ? place->stack : 0;
+}
+
+void BlockSampler::name_stacks() {
+  g_blocks.wants_stacks = false;
+  for (const BlockedThread& thread : g_blocks.blocked()) {
+    if (thread.stack != 0 || thread.fingerprint == 0) continue;
+    uint32_t stack = g_blocks.fresh_stack(thread.fingerprint);
+    if (stack == 0) stack = stack_of(thread.thread_state);
+    if (stack != 0 && g_blocks.still_blocked(thread)) g_blocks.name_stack(thread, stack);
+  }
+}
+
+void BlockSampler::note_open_blocks(uint64_t began_by) {
+  if (g_blocks.wants_stacks) name_stacks();
+  for (const BlockedThread& thread : g_blocks.blocked()) {
+    if (thread.since <= noted_until_ || thread.since > began_by) continue;
+    g_blocks.record({thread.since, thread.since, thread.tid, kStillBlocked, thread.stack, 0});
+  }
+  noted_until_ = std::max(noted_until_, began_by);
+}
+
+// No hook sees a sleep, a read or a C++ condition variable.
+void BlockSampler::look_at_trainer() {
+  const uint64_t now = ticks(), previous = std::exchange(looked_at_, now);
+  const uint32_t tid = g_marks.trainer_tid;
+  const auto is_accounted_for = [&] {
+    const Hold hold = g_events.hold();
+    const std::vector<Waiter> waiters = g_events.waiters();
+    const auto is_trainer = [&](const Waiter& waiter) { return waiter.tid == tid; };
+    return (hold.since != 0 && hold.tid == tid) || g_blocks.is_blocked(tid) ||
+           std::any_of(waiters.begin(), waiters.end(), is_trainer);
+  };
+  if (!g_blocks.recording || is_accounted_for()) return;
+  const std::optional<BlockedState> state = reader_.states.blocked_state(tid);
+  if (!state || is_inside_gil(state->first_argument)) return;
+  const uint32_t stack = stack_of(g_marks.trainer_state);
+  if (!is_accounted_for()) g_blocks.record({now, previous, tid, kSeenAsleep, stack, 0});
+}
+
+}  // namespace gilmon

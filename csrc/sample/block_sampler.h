@@ -1,0 +1,41 @@
+// Finds out where threads stand while they want something other than the GIL. Runs on the sampler
+// thread.
+#pragma once
+
+#include <random>
+
+#include "hooks/block_log.h"
+#include "sample/stack_reader.h"
+#include "sample/stack_table.h"
+
+namespace gilmon {
+
+class BlockSampler {
+ public:
+  BlockSampler(StackReader& reader, StackTable& table) : reader_(reader), table_(table) {}
+
+  // Returns the longest that the sampler may sleep.
+  int64_t turn();
+  // After the table of stacks has started afresh.
+  void renew();
+  // A block is recorded when it ends. This records those that may never, if they began by then.
+  void note_open_blocks(uint64_t began_by);
+
+ private:
+  void name_stacks();
+  void look_at_trainer();
+  uint32_t stack_of(const void* thread_state);
+
+  StackReader& reader_;
+  StackTable& table_;
+  std::minstd_rand chance_;
+  int64_t next_look_ns_ = 0;
+  int64_t next_naming_ns_ = 0;
+  int64_t next_round_ns_ = 0;
+  uint64_t looked_at_ = ticks();
+  uint64_t round_began_ = ticks();
+  uint64_t noted_until_ = 0;
+  uint32_t rounds_ = 0;
+};
+
+}  // namespace gilmon

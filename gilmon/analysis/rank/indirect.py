@@ -1,0 +1,211 @@
+"""The GIL waits that lay on the victims' paths, and whose holds they were."""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from gilmon.analysis.rank.contention import Contention
+from gilmon.analysis.rank.paths import NO_ROUTE, Legs, walk
+from gilmon.analysis.rank.places import Places
+from gilmon.analysis.rank.wakes import Wakes
+from gilmon.analysis.rank.workloads import Workloads
+from gilmon.analysis.roles import common_name
+from gilmon.intervals import Coverage, following, group, intersect, max_by, min_by, sum_by, union
+from gilmon.model import Floats, Ints, S, Spans
+
+# `via` leaves out the rarest routes, up to this share of a holder's indirect wait.
+_RARE_SHARE = 0.05
+
+
+@dataclass
+class Charges:
+    """What one process's holds cost the victims indirectly."""
+
+    # The pieces of its whole waits that were on a path.
+    waits: Legs
+    waiting: Coverage
+    # For each piece of its blame and then each row of its folded blame: the cost, and its route.
+    caused: Floats
+    route: Ints
+
+
+class Indirect:
+    """Threads are numbered as in `wakes`."""
+
+    def __init__(self, contentions: list[Contention], steps: Spans) -> None:
+        self.wakes = wakes = Wakes(contentions)
+        self.places, self.workloads = Places(wakes), Workloads(wakes)
+        self.roots = roots = (
+            self.places.blocks.during(union(steps)) if len(steps) else self.places.blocks
+        )
+        paths = walk(wakes, roots, roots.place, roots.share)
+        self.routes = paths.routes
+        self.suppliers = self.workloads.suppliers(paths, roots)
+        self._victim = np.array([route.victim for route in self.routes], np.int64)
+        self._place = np.array([route.place for route in self.routes], np.int64)
+
+        layout = _EndToEnd(paths.legs, len(wakes.threads))
+        stretches, density, stretch_of_blame = self._folded_stretches(layout)
+        whole, _ = layout.on_legs(wakes.waits, np.ones(len(wakes.waits)), wakes.waits.duration)
+        brief, stretch = layout.on_legs(stretches, density, stretches.duration * density)
+        scale = self._within_slack(Legs.join([whole, brief]))
+        whole, brief = (replace(p, weight=p.weight * scale[p.route]) for p in (whole, brief))
+        # Each stands for `weight` of its duration.
+        self.waits = Legs.join([whole, brief])
+
+        count = len(wakes.threads)
+        self._lost_ns = self._by(
+            self._victim, self.waits, self.waits.weight * self.waits.duration, count
+        )
+        self._kept_ns, self._longest_ns = np.zeros(count), np.zeros(count)
+        on_path = sum_by(stretch, brief.weight * brief.duration, len(stretches))
+        self.charges = [
+            self._charge(index, whole, brief, on_path[rows])
+            for index, rows in enumerate(stretch_of_blame)
+        ]
+
+    @staticmethod
+    def _by(key: Ints, waits: Legs, values: Floats, size: int) -> Floats:
+        return sum_by(key[waits.route], values, size)
+
+    def by_place(self) -> Floats:
+        lost = self.waits.weight * self.waits.duration
+        return self._by(self._place, self.waits, lost, self.places.count)
+
+    def losses(self, process: int) -> dict[str, Floats]:
+        """For each of its threads, by their names in a thread's summary."""
+        own = slice(*self.wakes.first[process : process + 2])
+        return {
+            "indirect_ns": self._lost_ns[own],
+            "indirect_kept_ns": self._kept_ns[own],
+            "longest_indirect_ns": self._longest_ns[own],
+        }
+
+    def place_of(self, waits: Legs) -> Ints:
+        return self._place[waits.route]
+
+    def victim_of(self, waits: Legs) -> Ints:
+        return self._victim[waits.route]
+
+    def _folded_stretches(self, layout: "_EndToEnd") -> tuple[Spans, Floats, list[Ints]]:
+        """Each stretch of folded waits; how much of its time unblocked the thread waited; and for
+        each process the stretch of each row of its folded blame."""
+        wakes, contentions = self.wakes, self.wakes.contentions
+        waits = [wakes.numbered(c.folded_waits, i) for i, c in enumerate(contentions)]
+        blame = [wakes.numbered(c.folded_blame, i) for i, c in enumerate(contentions)]
+        rows = Spans.join([*waits, *blame])
+        first, stretch = group(rows.thread, rows.start)
+        waited = np.concatenate([some.waited for some in waits])
+        self._waited = sum_by(stretch[: len(waited)], waited, len(first))
+        stretches = rows[first]
+        blocked = layout.share_covered(stretches, wakes.blocks)
+        awake = np.maximum(stretches.duration * (1 - blocked), np.maximum(self._waited, 1))
+        bounds = np.cumsum([len(some) for some in blame])[:-1]
+        self._stretch_of_blame = np.split(stretch[len(waited) :], bounds)
+        return stretches, self._waited / awake, self._stretch_of_blame
+
+    def _within_slack(self, waits: Legs) -> Floats:
+        """For each route, how much of its wait counts.
+
+        A thread that passes batches on can make each one late and yet cost nothing, if the thread
+        that makes them never rests.
+        """
+        lost = self._by(self._place, waits, waits.weight * waits.duration, self.places.count)
+        costly = {place: groups for place, groups in self.suppliers.items() if lost[place] > 0}
+        scale = np.ones(self.places.count)
+        for place, slack_ns in self.workloads.slack_ns(self.roots, costly).items():
+            scale[place] = min(max(slack_ns, 0) / lost[place], 1)
+        return scale[self._place]
+
+    def _charge(self, index: int, whole: Legs, brief: Legs, on_path: Floats) -> Charges:
+        wakes, contention = self.wakes, self.wakes.contentions[index]
+        whole, brief = (p[wakes.process_of[p.thread] == index].by_start() for p in (whole, brief))
+        blame, folded = contention.process.blame, wakes.numbered(contention.folded_blame, index)
+        waiting = Coverage.weighted((whole, whole.weight))
+        if not len(whole) and not len(brief):
+            rows = len(blame) + len(folded)
+            return Charges(whole, waiting, np.zeros(rows), np.full(rows, NO_ROUTE))
+        waited = np.maximum(self._waited[self._stretch_of_blame[index]], 1)
+        folded_caused = folded.caused * np.minimum(on_path / waited, 1)
+        route = np.append(whole.route, NO_ROUTE)[np.searchsorted(whole.start, blame.end) - 1]
+        folded_route = np.append(brief.route, NO_ROUTE)[
+            following(brief, folded.thread, folded.start)
+        ]
+
+        kept, victim = whole.weight * contention.held_during(whole), self._victim[whole.route]
+        count = len(wakes.threads)
+        self._kept_ns += sum_by(victim, kept, count)
+        self._kept_ns += sum_by(self._victim[folded_route], folded_caused, count)
+        self._longest_ns = np.maximum(self._longest_ns, max_by(victim, kept, count))
+        caused: Floats = np.append(
+            np.maximum(waiting.within(blame), 0) * blame.density, folded_caused
+        )
+        return Charges(whole, waiting, caused, np.append(route, folded_route))
+
+    def chain(self, routes: Ints, caused: Floats) -> tuple[list[str], bool, int | None]:
+        """The threads on these routes, from the holder's end; whether most of the wait is inferred;
+        and the place at which the victim was blocked on the costliest route."""
+        if not len(routes):
+            return [], False, None
+        first, same = group(routes)
+        totals = sum_by(same, caused, len(first)) * (routes[first] != NO_ROUTE)
+        order = np.argsort(-totals, kind="stable")
+        usual = order[np.cumsum(totals[order]) - totals[order] < (1 - _RARE_SHARE) * totals.sum()]
+        names: dict[tuple[int, int], set[str]] = defaultdict(set)
+        inferred_ns, seen = 0.0, {NO_ROUTE}
+        for number, total in zip(
+            routes[first[usual]].tolist(), totals[usual].tolist(), strict=True
+        ):
+            inferred_ns += total * self.routes[number].is_inferred
+            ancestor = number
+            while ancestor not in seen:
+                seen.add(ancestor)
+                route = self.routes[ancestor]
+                names[-route.depth, self.wakes.role[route.thread]].add(
+                    self.wakes.threads[route.thread].name
+                )
+                ancestor = route.parent
+        via = [common_name(names[key]) for key in sorted(names, key=lambda key: key[0])]
+        place = self.routes[routes[first[usual[0]]]].place if len(usual) else None
+        return list(dict.fromkeys(via)), bool(2 * inferred_ns > totals.sum()), place
+
+
+class _EndToEnd:
+    """Lays the threads' times one after another, so that one pass over them serves all threads."""
+
+    def __init__(self, legs: Legs, count: int) -> None:
+        self._end = max_by(legs.thread, legs.end, count)
+        self._start = np.minimum(min_by(legs.thread, legs.start, count), self._end)
+        lengths = self._end - self._start + 1
+        self._shift = np.cumsum(lengths) - lengths - self._start
+        legs = self._moved(legs).by_start()
+        # Several victims may wait for one thread, and its wait still counts once.
+        certain = legs.weight == 1
+        reach = np.append(0, np.maximum.accumulate(legs.end * certain))[:-1]
+        legs = replace(legs, start=np.where(certain, np.maximum(legs.start, reach), legs.start))
+        self._legs = legs[legs.duration > 0]
+
+    def _moved(self, spans: S) -> S:
+        low, high, shift = (c[spans.thread] for c in (self._start, self._end, self._shift))
+        start, end = (np.clip(times, low, high) + shift for times in (spans.start, spans.end))
+        return replace(spans, start=start, end=end)
+
+    def share_covered(self, spans: Spans, cover: Spans) -> Floats:
+        if not len(spans):
+            return np.zeros(0)
+        moved = self._moved(spans)
+        share: Floats = Coverage(self._moved(cover)).within(moved) / np.maximum(moved.duration, 1)
+        return share
+
+    def on_legs(self, waits: Spans, density: Floats, most_ns: Floats | Ints) -> tuple[Legs, Ints]:
+        """The pieces of these waits that lie on legs, and the wait of each."""
+        moved = self._moved(waits)
+        rows = np.flatnonzero(moved.duration > 0)
+        rows = rows[np.argsort(moved.start[rows], kind="stable")]
+        pieces, _, window = intersect(self._legs, moved[rows])
+        pieces, wait = pieces[pieces.duration > 0], rows[window[pieces.duration > 0]]
+        weight = pieces.weight * density[wait]
+        total = sum_by(wait, weight * pieces.duration, len(waits))
+        weight *= np.minimum(most_ns / np.maximum(total, 1), 1)[wait]
+        return replace(pieces.shifted(-self._shift[pieces.thread]), weight=weight), wait

@@ -1,0 +1,129 @@
+"""Keeps the times in which threads were blocked, within a budget. Here `thread` and `waker` columns
+are the kernel's ids, and `site` is the number of a stack."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from gilmon.activities import Blocked
+from gilmon.intervals import (
+    following,
+    group,
+    longest,
+    max_by,
+    min_by,
+    rounded,
+    run_starts,
+    sum_by,
+)
+from gilmon.model import GRID_NS, NOBODY, Blocks, FoldedBlocks, Spans
+from gilmon.spool import layout
+from gilmon.spool.reader import BlockRecords
+
+# With more blocks than this, all but the longest half are folded.
+BLOCK_BUDGET = 40_000
+_FIRST_BUCKET_NS = 1 << 25
+# A thread that does no more than this between a timeout and the same wait is still waiting.
+_RETRY_NS = 1_000_000
+
+
+class BlockLog:
+    def __init__(self, start: int) -> None:
+        self._start, self._bucket_ns = start, _FIRST_BUCKET_NS
+        self._whole, self._folded = Blocks.empty(), FoldedBlocks.empty()
+        # Timeouts after which the thread may try again, and blocks that have not ended.
+        self._unanswered, self._open = Blocks.empty(), Blocks.empty()
+
+    def add(self, records: BlockRecords, waits: Spans) -> tuple[Blocks, Blocks]:
+        """Returns the blocks on locks that these records end, and the sightings of a thread
+        asleep. `waits` are those for the GIL in the same time."""
+        if not len(records):
+            return Blocks.empty(), Blocks.empty()
+        blocks = Blocks.of(
+            records.tid,
+            np.maximum(records.began, self._start),
+            records.time,
+            kind=np.where(records.waker == layout.SEEN_ASLEEP, Blocked.ASLEEP, Blocked.LOCK),
+            site=records.stack,
+            waker=np.where(records.waker == 0, NOBODY, records.waker),
+            lag=records.time - records.woken,
+        )
+        is_open, is_asleep = blocks.waker == layout.STILL_BLOCKED, blocks.kind == Blocked.ASLEEP
+        self._open = _last_of_each_thread(Blocks.join([self._open, blocks[~is_asleep]]))
+        self._open = self._open[self._open.waker == layout.STILL_BLOCKED]
+
+        ended = blocks[~is_open & ~is_asleep & (blocks.duration > 0)]
+        asleep = blocks[is_asleep & (blocks.duration > 0)]
+        asleep = replace(asleep, waker=np.full(len(asleep), NOBODY))
+        self._fold(asleep)
+        self.keep(self._answered(ended, waits))
+        return ended, asleep
+
+    def _answered(self, ended: Blocks, waits: Spans) -> Blocks:
+        """Gives a block that timed out and was tried again the waker of the last try, and holds
+        back those for which that is not known yet."""
+        if not len(ended):
+            return ended
+        blocks = Blocks.join([self._unanswered, ended])
+        blocks = blocks[np.argsort(blocks.thread, kind="stable")]
+        is_last, kind = np.roll(run_starts(blocks.thread), -1), blocks.kind.copy()
+        same_place = ~np.roll(run_starts(blocks.thread, blocks.site), -1) & (blocks.site != 0)
+        if len(rows := np.flatnonzero(same_place & (blocks.waker == NOBODY))):
+            again = blocks.start[rows + 1]
+            wait = following(waits, blocks.thread[rows], blocks.end[rows])
+            waited = np.append(waits.duration, 0)[wait] * (np.append(waits.end, 0)[wait] <= again)
+            kind[rows[again - blocks.end[rows] - waited < _RETRY_NS]] = Blocked.RETRIED
+        tries = np.flatnonzero((kind != Blocked.RETRIED) | is_last)
+        last_try = tries[np.searchsorted(tries, np.arange(len(blocks)))]
+        blocks = replace(blocks, kind=kind, waker=blocks.waker[last_try])
+        is_unanswered = is_last[last_try] & (blocks.waker == NOBODY)
+        if is_unanswered.sum() > BLOCK_BUDGET // 4:
+            is_unanswered &= is_last
+        self._unanswered = blocks[is_unanswered]
+        return blocks[~is_unanswered]
+
+    def keep(self, blocks: Blocks) -> None:
+        self._whole = Blocks.join([self._whole, blocks])
+        if len(self._whole) > BLOCK_BUDGET:
+            stays = longest(self._whole, BLOCK_BUDGET // 2)
+            self._fold(self._whole[~stays])
+            self._whole = self._whole[stays]
+
+    def _fold(self, blocks: Blocks) -> None:
+        if not len(blocks):
+            return
+        new = FoldedBlocks.of(**vars(blocks), count=1, blocked=blocks.duration)
+        self._folded = _totals(FoldedBlocks.join([self._folded, new]), self._bucket_ns)
+        recorded_ns = int(blocks.end.max()) - self._start
+        while len(self._folded) > BLOCK_BUDGET // 2 and self._bucket_ns < recorded_ns:
+            self._bucket_ns *= 2
+            self._folded = _totals(self._folded, self._bucket_ns)
+
+    def tables(self, until: int, activity: Spans) -> tuple[Blocks, FoldedBlocks]:
+        """As if whatever is open ended then. A thread with later `activity` lost its block's end
+        to a full buffer."""
+        goes_on = following(activity, self._open.thread, self._open.start + GRID_NS) >= 0
+        still = self._open[~goes_on]
+        still = Blocks.of(still.thread, still.start, until, Blocked.LOCK, still.site, NOBODY)
+        return Blocks.join([self._whole, self._unanswered, still[still.duration > 0]]), self._folded
+
+
+def _last_of_each_thread(blocks: Blocks) -> Blocks:
+    blocks = blocks[np.lexsort((blocks.end, blocks.thread))]
+    return blocks[np.roll(run_starts(blocks.thread), -1)]
+
+
+def _totals(rows: FoldedBlocks, bucket_ns: int) -> FoldedBlocks:
+    """Sightings can overlap the thread's other blocks, and so have stretches of their own."""
+    first, stretch = group(rows.start // bucket_ns, rows.thread, (rows.kind == Blocked.ASLEEP) * 1)
+    start, end = min_by(stretch, rows.start, len(first)), max_by(stretch, rows.end, len(first))
+    first, same = group(stretch, rows.kind, rows.site, rows.waker)
+    count, blocked = (rounded(sum_by(same, c, len(first))) for c in (rows.count, rows.blocked))
+    return replace(
+        rows[first],
+        start=start[stretch[first]],
+        end=end[stretch[first]],
+        lag=np.zeros(len(first), np.int64),
+        count=count,
+        blocked=blocked,
+    )
