@@ -1,4 +1,4 @@
-"""The estimated step time with the top holder fixed, against really fixing it."""
+"""The gain that the report promises for fixing the top holder, against really fixing it."""
 
 import statistics
 from pathlib import Path
@@ -6,12 +6,12 @@ from pathlib import Path
 import gilmon
 from benchmarks.harness import ROOT, Rows, python, spread
 
-_REPEATS = 3
+_REPEATS = 5
 
 
 def run(folder: Path) -> Rows:
-    yield "Example", "Step before", "Estimate", "Step after the fix", "Estimate / measured"
-    for example in ("train", "checkpoint", "pin_memory"):
+    yield "Example", "Step before", "Estimate", "Step after the fix", "Promised gain / real gain"
+    for example in ("train", "checkpoint", "pin_memory", "prefetch"):
         rows = []
         for _ in range(_REPEATS):
             reports = []
@@ -20,5 +20,6 @@ def run(folder: Path) -> Rows:
                 reports.append(gilmon.load(folder / "trace.json").to_dict())
             before, after = (report["step_summary"]["mean_ms"] for report in reports)
             rows.append((before, reports[0]["estimates"]["step_without_top_holder_ms"], after))
-        medians = (f"{statistics.median(column):.1f} ms" for column in zip(*rows, strict=True))
-        yield f"`{example}.py`", *medians, spread([guess / after for _, guess, after in rows])
+        medians = (f"{statistics.median(column):.2f} ms" for column in zip(*rows, strict=True))
+        gains = [(before - guess) / (before - after) for before, guess, after in rows]
+        yield f"`{example}.py`", *medians, spread(gains)

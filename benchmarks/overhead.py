@@ -138,6 +138,8 @@ def run(folder: Path) -> Rows:
     for title, workload, count in (
         ("Python call loop", "call_loop", 101),
         ("One bare release and acquire", "bare_release", 101),
+        ("An uncontended `with lock:`", "with_lock", 151),
+        ("A round trip through two queues", "queue_round_trip", 151),
         ("`os.write`, one thread", "writes", 151),
         ("`os.write`, four threads", "writes_on_four_threads", 151),
         ("Training step, loading in process", "brief_training", 401),
@@ -148,7 +150,7 @@ def run(folder: Path) -> Rows:
         )
         both = list(zip(plain, recorded, strict=True))
         cost = median_within(ratios(both), "x", 3)
-        if workload == "bare_release":
+        if workload in ("bare_release", "with_lock"):
             cost = median_within([1e9 * (second - first) for first, second in both], " ns added", 1)
         own = f"{100 * statistics.mean(shares):.1f}% of a core"
         yield title, _size(statistics.median(plain)), cost, own

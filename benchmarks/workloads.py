@@ -5,6 +5,7 @@ import ctypes
 import functools
 import itertools
 import os
+import queue
 import subprocess
 import threading
 import time
@@ -45,6 +46,34 @@ def _bare_cycle() -> Any:
 def bare_release() -> float:
     cycle = _bare_cycle()
     return _timed(lambda: cycle(ctypes.c_long(1_000_000)), 1_000_000)
+
+
+def with_lock() -> float:
+    lock = threading.Lock()
+
+    def take_and_release() -> None:
+        for _ in itertools.repeat(None, 500_000):
+            with lock:
+                pass
+
+    return _timed(take_and_release, 500_000)
+
+
+def queue_round_trip() -> float:
+    """Each item blocks both threads once."""
+    there, back = queue.SimpleQueue[int](), queue.SimpleQueue[int]()
+    echo = threading.Thread(target=lambda: list(map(back.put, iter(there.get, 0))))
+
+    def exchange() -> None:
+        for _ in range(1000):
+            there.put(1)
+            back.get()
+
+    echo.start()
+    seconds = _timed(exchange, 1000)
+    there.put(0)
+    echo.join()
+    return seconds
 
 
 def writes(threads: int = 1) -> float:

@@ -66,6 +66,12 @@ def user_frame(stack: Sequence[Frame]) -> Frame | None:
     return next((frame for frame in stack if not frame.in_library), None)
 
 
+def stage_frame(stack: Sequence[Frame]) -> Frame | None:
+    """The user's function that is running. A comprehension is part of the function around it."""
+    named = [frame for frame in stack if not frame.function.startswith("<")]
+    return user_frame(named) or user_frame(stack) or next(iter(stack), None)
+
+
 class Site(Struct, frozen=True):
     """Where a thread stood and what it was doing. Stacks are innermost first."""
 
@@ -295,6 +301,8 @@ class Thread(Struct):
     run_queue_ns: int = 0
     # Where it stood when it was last seen standing still, or when an exception ended the trace.
     last_seen: tuple[Frame, ...] = ()
+    # How often it was seen at each line while it held the GIL and nobody waited.
+    seen_holding: tuple[tuple[Frame, Natural], ...] = ()
 
     def shifted(self, nanoseconds: int) -> Thread:
         return structs.replace(self, start=self.start + nanoseconds, end=self.end + nanoseconds)

@@ -11,7 +11,13 @@
 namespace gilmon {
 
 // Part of the spool format; gilmon/spool/layout.py has the same lists.
-enum SampleKind : uint16_t { kRunning = 0, kBlocked = 1, kCpuStack = 2, kWaiter = 3 };
+enum SampleKind : uint16_t {
+  kRunning = 0,
+  kBlocked = 1,
+  kCpuStack = 2,
+  kWaiter = 3,
+  kUncontended = 4
+};
 
 struct Sample {
   uint64_t ticks;

@@ -25,6 +25,7 @@ int64_t BlockSampler::turn() {
   }
   if (now >= next_look_ns_) {
     look_at_trainer();
+    look_at_holder();
     next_look_ns_ = now + kLookInterval / 2 + static_cast<int64_t>(chance_()) % kLookInterval;
   }
   if (now >= next_round_ns_) {
@@ -83,6 +84,17 @@ void BlockSampler::look_at_trainer() {
   if (!state || is_inside_gil(state->first_argument)) return;
   const uint32_t stack = stack_of(g_marks.trainer_state);
   if (!is_accounted_for()) g_blocks.record({now, previous, tid, kSeenAsleep, stack, 0});
+}
+
+// What a pool does with the GIL is of interest before its threads have begun to fight for it.
+void BlockSampler::look_at_holder() {
+  const Hold hold = g_events.hold();
+  if (hold.since == 0 || hold.tid == g_marks.trainer_tid || g_events.anyone_waits()) return;
+  const uint64_t when = ticks();
+  const uint32_t stack = stack_of(reinterpret_cast<const void*>(reader_.frames.holder_state()));
+  if (stack != 0 && g_events.hold().since == hold.since) {
+    records_.add({when, hold.tid, stack, 0, 0, kUncontended});
+  }
 }
 
 }  // namespace gilmon

@@ -1,5 +1,4 @@
-// Finds out where threads stand while they want something other than the GIL. Runs on the sampler
-// thread.
+// Finds out where threads stand while they do not wait for the GIL. Runs on the sampler thread.
 #pragma once
 
 #include <random>
@@ -12,7 +11,8 @@ namespace gilmon {
 
 class BlockSampler {
  public:
-  BlockSampler(StackReader& reader, StackTable& table) : reader_(reader), table_(table) {}
+  BlockSampler(RecordQueue& records, StackReader& reader, StackTable& table)
+      : records_(records), reader_(reader), table_(table) {}
 
   // Returns the longest that the sampler may sleep.
   int64_t turn();
@@ -24,8 +24,10 @@ class BlockSampler {
  private:
   void name_stacks();
   void look_at_trainer();
+  void look_at_holder();
   uint32_t stack_of(const void* thread_state);
 
+  RecordQueue& records_;
   StackReader& reader_;
   StackTable& table_;
   std::minstd_rand chance_;

@@ -37,7 +37,7 @@ class Sampler {
   StackReader reader_;
   StackTable table_;
   Watchdog watchdog_;
-  BlockSampler blocks_{reader_, table_};
+  BlockSampler blocks_{records_, reader_, table_};
   CpuTimer timer_{reader_.files};
   Sighting last_;
   std::vector<NativeFrame> holder_frames_;

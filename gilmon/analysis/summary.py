@@ -53,6 +53,16 @@ class ProcessSummary(Struct):
     victims: list[ThreadSummary]
 
 
+class Detour(Struct, gc=False):
+    """How a holder's indirect wait reached the victims. Threads go from the holder's end."""
+
+    via: list[str]
+    # Of the costliest route: its threads, and the number of the place where the victim was blocked.
+    chain: list[str]
+    is_inferred: bool
+    place: int
+
+
 class Holder(Struct, gc=False):
     pid: int
     # The name of its process, if that is a worker.
@@ -62,11 +72,7 @@ class Holder(Struct, gc=False):
     site: Site
     caused_ns: float
     indirect_ns: float
-    # The threads through which the indirect wait came, from the holder's end.
-    via: list[str]
-    is_inferred: bool
-    # The number of the place at which most of it kept a victim blocked.
-    place: int | None
+    detour: Detour | None
     held_ns: float
     max_hold_ns: float
     holds: int

@@ -5,6 +5,7 @@ it serves a spool of any length, and one that is still being written.
 """
 
 import copy
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -68,6 +69,7 @@ class Engine:
         self._spool, self._facts, self._start, self._torch_edges = spool, facts, start, torch_edges
         self._pairing, self._marked, self._call_log = Pairing(start), Marked(start), CallLog(start)
         self._blocks, self._sleeps = BlockLog(start), Sleeps()
+        self._seen_holding: Counter[tuple[int, int]] = Counter()
         self._clues = Clues()
         self._attribution = Attribution(self._clues)
         # Evidence about holds and waits that have not ended.
@@ -89,7 +91,10 @@ class Engine:
             on_read(size)
 
     def _add(self, batch: Batch) -> None:
-        self._samples = Samples.join([self._samples, batch.samples])
+        is_calm = batch.samples.kind == layout.UNCONTENDED
+        calm = batch.samples[is_calm]
+        self._seen_holding.update(zip(calm.tid.tolist(), calm.stack.tolist(), strict=True))
+        self._samples = Samples.join([self._samples, batch.samples[~is_calm]])
         activities = self._marked.add(batch.marks)
         self._activities = Activities.join([self._activities, activities])
         self._innermost = Calls.join([self._innermost, self._call_log.add(batch.marks)])
@@ -262,6 +267,7 @@ class Engine:
         tids = np.concatenate((activity.thread, steps.thread, blocks.thread))
         threads = Threads(spool, tids, self._start, end)
         threads.fit_lives(threads.indexed(activity))
+        threads.note_sightings(self._seen_holding, stacks)
         holders = threads.index(folded_blame.holder, folded_blame.start)
         # A new thread is announced in the middle of its first hold, all of which is its own.
         hold, holds = hold_of(holds, blame), threads.indexed(holds)

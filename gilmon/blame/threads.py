@@ -1,6 +1,6 @@
 """Tells a spool's threads apart and gathers what is known of each."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import TypeVar
@@ -8,12 +8,14 @@ from typing import TypeVar
 import numpy as np
 
 from gilmon.activities import Blocked
+from gilmon.blame.stacks import Stacks
 from gilmon.intervals import FOREVER, distinct
-from gilmon.model import B, Ints, S, Spans, Thread
+from gilmon.model import B, Frame, Ints, S, Spans, Thread, stage_frame
 from gilmon.spool import notes
 from gilmon.spool.layout import Mark
 from gilmon.spool.reader import Marks, Spool
 
+_LINES_KEPT = 20
 _N = TypeVar("_N", notes.Thread, notes.Exit, notes.Scheduler)
 
 
@@ -77,6 +79,15 @@ class Threads:
         wakers = self.index(blocks.waker, blocks.end)
         waker = np.where(blocks.kind == Blocked.WORKER, blocks.waker, wakers)
         return self.indexed(replace(blocks, waker=waker)).by_start()
+
+    def note_sightings(self, counts: Counter[tuple[int, int]], stacks: Stacks) -> None:
+        """`counts` is by thread id and stack."""
+        lines: dict[int, Counter[Frame]] = defaultdict(Counter)
+        for (tid, stack), count in counts.items():
+            if tid in self._lives and (frame := stage_frame(stacks.python(stack))):
+                lines[self._lives[tid][0]][frame] += count
+        for index, seen in lines.items():
+            self.threads[index].seen_holding = tuple(seen.most_common(_LINES_KEPT))
 
     def fit_lives(self, activity: Spans) -> None:
         """A thread that began or ended in the recording lived from its first event to its last."""

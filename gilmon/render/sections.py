@@ -93,11 +93,12 @@ def _thread(job: Job, culprit: Culprit) -> Cell:
 
 
 def _chain(job: Job, culprit: Culprit) -> Cell:
-    place = job.place_of(culprit)
-    if place is None or culprit.indirect_ns < _MINOR_SHARE * culprit.cost_ns:
+    found = job.detour_of(culprit)
+    if found is None or culprit.indirect_ns < _MINOR_SHARE * culprit.cost_ns:
         return []
-    names = [*words.chain(culprit.holder.via), f"{place.thread} at {words.line(place.stack)}"]
-    inferred = " (inferred)" * culprit.holder.is_inferred
+    detour, place = found
+    names = [*words.chain(detour.chain), f"{place.thread} at {words.line(place.stack)}"]
+    inferred = " (inferred)" * detour.is_inferred
     return [("", f"{duration(culprit.indirect_ns)} through {' > '.join(names)}{inferred}")]
 
 
@@ -236,8 +237,8 @@ def _amplification(job: Job) -> Iterator[str]:
     if job.stragglers:
         yield (
             f"The average rank waits {duration(estimates.own_wait)} a step for the GIL, and the "
-            f"job loses {duration(estimates.step - estimates.without_gil_wait.cautious)}, since all wait "
-            "for the last."
+            f"job loses {duration(estimates.step - estimates.without_gil_wait.cautious)}, since "
+            "all wait for the last."
         )
     if estimates.projection:
         costs = ", ".join(f"{duration(wait)} on {size:,}" for size, wait in estimates.projection)

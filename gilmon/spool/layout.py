@@ -23,7 +23,7 @@ LAST_CHUNK_KIND = 255
 WAIT, ACQUIRE, RELEASE, GAP = range(4)
 
 # Samples.
-RUNNING, BLOCKED, CPU_STACK, WAITER = range(4)
+RUNNING, BLOCKED, CPU_STACK, WAITER, UNCONTENDED = range(5)
 
 # In a block, in place of the waker's id.
 STILL_BLOCKED, SEEN_ASLEEP = 2**32 - 1, 2**32 - 2

@@ -8,8 +8,9 @@ from support import made_up, made_up_spool
 
 import gilmon
 from gilmon.activities import Activity
-from gilmon.analysis.rank import summarize
 from gilmon.analysis.rank.contention import Contention
+from gilmon.analysis.rank.indirect import Indirect
+from gilmon.analysis.rank.step_figures import find_losses
 from gilmon.blame import engine
 from gilmon.model import Spans
 from gilmon.spool import reader
@@ -116,7 +117,8 @@ def test_a_loss_to_a_collection_or_a_batch_is_still_told_from_the_gil(tmp_path, 
     def losses():
         (rank,) = read_contents(spool).ranks
         process, training = rank.processes[0], np.array([True, False])
-        lost = summarize._losses(rank, Contention(process, training, training), training)
+        indirect = Indirect([Contention(process, training, training)], process.steps)
+        lost = find_losses(rank, indirect, training, [])
         whole_run = Spans.of(0, [process.start], process.end)
         return [int(kind.within(whole_run)[0]) for kind in (lost.gil, lost.gc, lost.data)]
 

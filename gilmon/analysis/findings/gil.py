@@ -8,6 +8,7 @@ from gilmon.analysis.findings import words
 from gilmon.analysis.job.culprits import Culprit
 from gilmon.analysis.job.results import CONTENDED_AT_ONCE_NS, Finding, Job
 from gilmon.analysis.roles import thread_role
+from gilmon.analysis.summary import Holder
 from gilmon.model import Site
 
 # A holder gets a finding if it caused this much of the wait, or a stall that is long by itself.
@@ -101,6 +102,12 @@ def _delays_its_workers_batches(culprit: Culprit) -> bool:
     return bool(culprit.workers) and culprit.indirect_ns > culprit.cost_ns / 2
 
 
+def _takes_turns(holder: Holder) -> bool:
+    """Whether the threads that hold the GIL are the very ones that the victim waits for."""
+    via = holder.detour.via if holder.detour else []
+    return holder.threads > 1 and thread_role(holder.thread) in map(thread_role, via)
+
+
 def _grows_descriptor_table(job: Job, culprit: Culprit) -> bool:
     holder = culprit.holder
     if holder.site.cause != "blocked":
@@ -168,7 +175,7 @@ def _convoys(job: Job) -> Iterator[tuple[float, Finding]]:
         )
         if _delays_its_workers_batches(top):
             message += f" {_ADVICE_IN_A_WORKER}"
-        elif top.holder.threads > 1 and top.holder.thread in top.holder.via:
+        elif _takes_turns(top.holder):
             message += (
                 " These threads take turns on the GIL, so that part of their work does not run in "
                 "parallel. Give each a process of its own, or use calls that release the GIL."

@@ -47,11 +47,12 @@ def headline(job: Job) -> str:
 
 def _detour(job: Job, top: Culprit) -> str:
     """How the top holder's indirect wait reached the victim, if that is much of its cost."""
-    place, share = job.place_of(top), top.indirect_ns / top.cost_ns
-    if place is None or share < _NOTABLE_SHARE:
+    share = top.indirect_ns / top.cost_ns
+    if share < _NOTABLE_SHARE or (found := job.detour_of(top)) is None:
         return ""
-    awaited = ", which waited for ".join(words.chain(top.holder.via)[::-1])
-    inferred = " That is inferred from the timing of its callbacks." * top.holder.is_inferred
+    detour, place = found
+    awaited = ", which waited for ".join(words.chain(detour.chain)[::-1])
+    inferred = " That is inferred from the timing of its callbacks." * detour.is_inferred
     return (
         f" {words.percent(share)} of its cost was indirect: {words.thread(place.thread)} waited at "
         f"{words.line(place.stack)} for {awaited}, which waited for the GIL.{inferred}"

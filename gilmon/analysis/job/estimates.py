@@ -10,9 +10,12 @@ from gilmon.analysis.job.culprits import Culprit
 from gilmon.analysis.job.stragglers import step_matrix
 from gilmon.analysis.roles import thread_role
 from gilmon.analysis.summary import Helper, RankSummary
-from gilmon.model import Floats, Ints
+from gilmon.model import Floats, Ints, user_frame
 
 _PROJECTED_SIZES = (8, 64, 512, 4096)
+_CALM_SHARE, _STALLED_SHARE, _FEWEST_TO_COMPARE = 0.02, 0.25, 5
+# Any more is taken for work that the stalled steps had to do anyway.
+_MOST_SLOWING = 1.1
 
 
 @dataclass
@@ -38,7 +41,10 @@ class Estimates:
     projection: list[tuple[int, float]]
 
 
-def estimate(ranks: list[RankSummary], top: Culprit | None, first_step: int) -> Estimates | None:
+def estimate(
+    ranks: list[RankSummary], culprits: list[Culprit], first_step: int
+) -> Estimates | None:
+    mended = _at_the_top_line(culprits)
     stepping = {index: rank for index, rank in enumerate(ranks) if rank.steps.number}
     if not stepping:
         return None
@@ -51,7 +57,7 @@ def estimate(ranks: list[RankSummary], top: Culprit | None, first_step: int) -> 
     duration, wait = matrix("duration"), matrix("lost")
     by_top = np.zeros_like(duration)
     rows = {index: row for row, index in enumerate(stepping)}
-    for rank_index, holder_index in top.members if top else []:
+    for rank_index, holder_index in (member for culprit in mended for member in culprit.members):
         if rank_index in rows:
             table = ranks[rank_index].steps
             step, holder, caused = (np.array(column, np.int64) for column in table.caused)
@@ -64,23 +70,48 @@ def estimate(ranks: list[RankSummary], top: Culprit | None, first_step: int) -> 
     duration, wait, by_top = duration[:, steady], wait[:, steady], by_top[:, steady]
     slack = slack if slack is None else slack[:, steady]
     typical = np.nanmean(duration, axis=0)
-    running = np.nan_to_num(matrix("running")[:, steady]).sum(axis=1) / max(typical.sum(), 1)
+    running = matrix("running")[:, steady]
+    cores = np.nan_to_num(running).sum(axis=1) / max(typical.sum(), 1)
+    slowing = _slowing(running, wait, duration)
 
-    def without(saved: Floats, mended: Culprit | None) -> Range:
+    def without(saved: Floats) -> Range:
+        saved = saved * slowing
         # A step ends with its slowest rank, so it gains the least that any rank can give.
         gain = np.nanmin(saved + slack, axis=0) if slack is not None else np.nanmean(saved, axis=0)
         path = float(np.maximum(typical - gain, 0).mean())
-        return _limited(path, float(typical.mean()), [*stepping.values()], running, mended)
+        top = next(iter(mended), None)
+        return _limited(path, float(typical.mean()), [*stepping.values()], cores, top)
 
     return Estimates(
         step=float(typical.mean()),
-        without_top_holder=without(
-            np.where(np.isnan(duration), np.nan, np.minimum(by_top, wait)), top
-        ),
-        without_gil_wait=without(wait, top),
+        without_top_holder=without(np.minimum(by_top, wait)),
+        without_gil_wait=without(wait),
         own_wait=float(np.nanmean(wait)),
         projection=_project(wait[np.isfinite(wait)], len(stepping)),
     )
+
+
+def _at_the_top_line(culprits: list[Culprit]) -> list[Culprit]:
+    """One line of the user's can have several rows, and a fix takes them all away."""
+
+    def line(culprit: Culprit) -> object:
+        frame = user_frame(culprit.holder.site.stack)
+        return (
+            (thread_role(culprit.holder.thread), frame.file, frame.line) if frame else id(culprit)
+        )
+
+    known = [culprit for culprit in culprits if culprit.holder.site.cause != "unknown"]
+    return [culprit for culprit in known if line(culprit) == line(known[0])]
+
+
+def _slowing(running: Floats, wait: Floats, duration: Floats) -> float:
+    """What a wait costs, as a multiple of its length. A thread comes back from it to cold caches,
+    which shows where stalled steps run for longer than calm ones."""
+    is_calm, is_stalled = wait <= _CALM_SHARE * duration, wait >= _STALLED_SHARE * duration
+    if min(is_calm.sum(), is_stalled.sum()) < _FEWEST_TO_COMPARE:
+        return 1
+    excess = (running[is_stalled] - running[is_calm].mean()).sum()
+    return float(np.clip(1 + excess / max(wait[is_stalled].sum(), 1), 1, _MOST_SLOWING))
 
 
 def _with_hand_off(rank: RankSummary) -> float:

@@ -5,24 +5,27 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from gilmon.analysis.summary import RankSummary, StepFigures, Syncs
+from gilmon.analysis.summary import RankSummary, Syncs
 
 _SLOWER = 10
 _FEWEST_STEPS = 5
 
 
-def _begins_with_start_up(steps: StepFigures) -> bool:
+def _begins_with_start_up(rank: RankSummary) -> bool:
+    steps = rank.steps
     if len(steps.number) < _FEWEST_STEPS or steps.number[0] != 0:
         return False
     lost = steps.lost
     work = [duration - ns for duration, ns in zip(steps.duration, lost, strict=True)]
-    usual = max(_SLOWER * statistics.median(work), 2 * statistics.median(steps.duration))
-    return work[0] > max(usual, lost[0])
+    # Where nothing marks the loop's beginning, step 0 has the imports in it. Steps that the GIL has
+    # made long must not hide that.
+    usual = steps.duration if rank.main.facts.explicit_steps or steps.before else work
+    return work[0] > max(_SLOWER * statistics.median(usual), lost[0])
 
 
 def first_steady_step(ranks: list[RankSummary]) -> int:
     """The number from which steps count towards means and shares."""
-    return int(any(_begins_with_start_up(rank.steps) for rank in ranks))
+    return int(any(map(_begins_with_start_up, ranks)))
 
 
 def start_up_share(rank: RankSummary, first_steady: int) -> float:

@@ -14,6 +14,7 @@ from gilmon.analysis.job.stragglers import Straggler, find_stragglers
 from gilmon.analysis.roles import common_name, thread_role
 from gilmon.analysis.summary import (
     BlockedPlace,
+    Detour,
     Holder,
     OpCost,
     RankSummary,
@@ -135,15 +136,12 @@ class Job:
     def share_of_wait(self, caused_ns: float) -> float:
         return caused_ns / max(self.lost_ns, 1)
 
-    def place_of(self, culprit: Culprit) -> BlockedPlace | None:
-        """Where its indirect wait kept a victim blocked."""
-        for rank, holder in culprit.members:
-            if (
-                self.ranks[rank].holders[holder] is culprit.holder
-                and culprit.holder.place is not None
-            ):
-                return self.ranks[rank].places.get(culprit.holder.place)
-        return None
+    def detour_of(self, culprit: Culprit) -> tuple[Detour, BlockedPlace] | None:
+        """How its indirect wait came about, and where that kept a victim blocked."""
+        holder = culprit.holder
+        rank = next(r for r, h in culprit.members if self.ranks[r].holders[h] is holder)
+        place = self.ranks[rank].places.get(holder.detour.place) if holder.detour else None
+        return (holder.detour, place) if holder.detour and place else None
 
 
 def share_of_lives(victims: list[Victim], spent_ns: int) -> float:
@@ -168,7 +166,6 @@ def analyze(ranks: list[RankSummary]) -> Job:
     else:
         verdict = "contended" if victims and victims[0].is_contended else "not_contended"
     first_steady = first_steady_step(ranks)
-    top = next((culprit for culprit in culprits if culprit.holder.site.cause != "unknown"), None)
     return Job(
         ranks=ranks,
         verdict=verdict,
@@ -183,7 +180,7 @@ def analyze(ranks: list[RankSummary]) -> Job:
         wait_percent=100 * share_of_lives(victims, sum(v.thread.waited_ns for v in victims)),
         dropped_events=sum(process.facts.dropped_events for _, process in processes),
         steps=_step_statistics(ranks, first_steady),
-        estimates=estimate(ranks, top, first_steady),
+        estimates=estimate(ranks, culprits, first_steady),
         stragglers=find_stragglers(ranks),
         clocks=align_clocks([(r.main.facts.host, [r.torch_syncs, r.own_syncs]) for r in ranks]),
         gpu=_gpu_totals(ranks, culprits),

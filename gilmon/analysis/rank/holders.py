@@ -84,7 +84,6 @@ def find_holders(indirect: Indirect, process_index: int) -> Holders:
         weighted = [pairs[pair][1:] for pair in members[index]]
         own = order[bounds[index] : bounds[index + 1]]
         threads, through = distinct(thread_of_row[own]), own[charges.caused[own] > 0]
-        via, is_inferred, place = indirect.chain(charges.route[through], charges.caused[through])
         holders.append(
             Holder(
                 pid=process.facts.pid,
@@ -94,9 +93,7 @@ def find_holders(indirect: Indirect, process_index: int) -> Holders:
                 site=typical_site(weighted),
                 caused_ns=float(direct[own].sum()),
                 indirect_ns=float(charges.caused[own].sum()),
-                via=via,
-                is_inferred=is_inferred,
-                place=place,
+                detour=indirect.detour(charges.route[through], charges.caused[through]),
                 held_ns=min(held, float(most_held[threads].sum())),
                 max_hold_ns=longest,
                 holds=min(max(round(holds), 1), round(most_holds[threads].sum())),

@@ -1,6 +1,8 @@
 """The GIL waits that lay on the victims' paths, and whose holds they were."""
 
+import itertools
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,6 +13,7 @@ from gilmon.analysis.rank.places import Places
 from gilmon.analysis.rank.wakes import Wakes
 from gilmon.analysis.rank.workloads import Workloads
 from gilmon.analysis.roles import common_name
+from gilmon.analysis.summary import Detour
 from gilmon.intervals import Coverage, following, group, intersect, max_by, min_by, sum_by, union
 from gilmon.model import Floats, Ints, S, Spans
 
@@ -114,7 +117,7 @@ class Indirect:
         lost = self._by(self._place, waits, waits.weight * waits.duration, self.places.count)
         costly = {place: groups for place, groups in self.suppliers.items() if lost[place] > 0}
         scale = np.ones(self.places.count)
-        for place, slack_ns in self.workloads.slack_ns(self.roots, costly).items():
+        for place, slack_ns in self.workloads.slack_ns(self.roots, costly, self.routes).items():
             scale[place] = min(max(slack_ns, 0) / lost[place], 1)
         return scale[self._place]
 
@@ -143,32 +146,38 @@ class Indirect:
         )
         return Charges(whole, waiting, caused, np.append(route, folded_route))
 
-    def chain(self, routes: Ints, caused: Floats) -> tuple[list[str], bool, int | None]:
-        """The threads on these routes, from the holder's end; whether most of the wait is inferred;
-        and the place at which the victim was blocked on the costliest route."""
-        if not len(routes):
-            return [], False, None
-        first, same = group(routes)
-        totals = sum_by(same, caused, len(first)) * (routes[first] != NO_ROUTE)
+    def detour(self, routes: Ints, caused: Floats) -> Detour | None:
+        """For a holder that caused these waits, by these routes."""
+        if not (known := routes != NO_ROUTE).any():
+            return None
+        first, same = group(routes[known])
+        totals = sum_by(same, caused[known], len(first))
         order = np.argsort(-totals, kind="stable")
-        usual = order[np.cumsum(totals[order]) - totals[order] < (1 - _RARE_SHARE) * totals.sum()]
+        order = order[np.cumsum(totals[order]) - totals[order] < (1 - _RARE_SHARE) * totals.sum()]
+        usual = routes[known][first[order]].tolist()
         names: dict[tuple[int, int], set[str]] = defaultdict(set)
-        inferred_ns, seen = 0.0, {NO_ROUTE}
-        for number, total in zip(
-            routes[first[usual]].tolist(), totals[usual].tolist(), strict=True
-        ):
-            inferred_ns += total * self.routes[number].is_inferred
-            ancestor = number
-            while ancestor not in seen:
-                seen.add(ancestor)
-                route = self.routes[ancestor]
-                names[-route.depth, self.wakes.role[route.thread]].add(
-                    self.wakes.threads[route.thread].name
-                )
-                ancestor = route.parent
-        via = [common_name(names[key]) for key in sorted(names, key=lambda key: key[0])]
-        place = self.routes[routes[first[usual[0]]]].place if len(usual) else None
-        return list(dict.fromkeys(via)), bool(2 * inferred_ns > totals.sum()), place
+        seen: set[int] = set()
+        for number in usual:
+            for hop in itertools.takewhile(lambda hop: hop not in seen, self._hops(number)):
+                seen.add(hop)
+                names[self._station(hop)].add(self.wakes.threads[self.routes[hop].thread].name)
+        by_place = sum_by(self._place[usual], totals[order], 0)
+        main = next(number for number in usual if self._place[number] == by_place.argmax())
+        return Detour(
+            via=list(dict.fromkeys(common_name(names[key]) for key in sorted(names, reverse=True))),
+            chain=[common_name(names[self._station(hop)]) for hop in self._hops(main)],
+            is_inferred=self.routes[main].is_inferred,
+            place=self.routes[main].place,
+        )
+
+    def _hops(self, route: int) -> Iterator[int]:
+        while route != NO_ROUTE:
+            yield route
+            route = self.routes[route].parent
+
+    def _station(self, route: int) -> tuple[int, int]:
+        """Threads stand in for one another if they have one role and are equally far along."""
+        return self.routes[route].depth, self.wakes.role[self.routes[route].thread]
 
 
 class _EndToEnd:

@@ -1,7 +1,7 @@
 """Threads of one role: how much of the GIL they need, and how many are worth having."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 
 import numpy as np
 
@@ -10,9 +10,10 @@ from gilmon.analysis.rank.workloads import at_once
 from gilmon.analysis.roles import common_name, thread_role
 from gilmon.analysis.summary import Pool
 from gilmon.intervals import Coverage, sum_by, union
-from gilmon.model import Floats, Ints, Process, user_frame
+from gilmon.model import Ints, Process, is_pin_memory, stage_frame
 
 _STAGES_KEPT = 5
+_NOTICEABLE_SHARE = 0.01
 # One more thread is worth having if this much of it would be put to use.
 _WORTH_HAVING = 0.4
 
@@ -22,21 +23,23 @@ def find_pools(indirect: Indirect) -> list[Pool]:
     wakes, workloads = indirect.wakes, indirect.workloads
     process, lives = wakes.contentions[0].process, wakes.lives
     count, holds = len(process.threads), process.holds
+    held = sum_by(holds.thread, holds.held, count)
+    # A place's groups of one role are the stages of a pipeline, which cannot share their work.
+    stages = [[wakes.role[group[0]] for group in groups] for groups in indirect.suppliers.values()]
+    pipelines = {role for roles in stages for role, times in Counter(roles).items() if times > 1}
     supplying = {t for groups in indirect.suppliers.values() for g in groups for t in g.tolist()}
     roles = np.where(wakes.hidden[:count] | (lives.duration[:count] == 0), -1, wakes.role[:count])
-    groups = [np.flatnonzero(roles == role) for role in np.unique(roles[roles >= 0]).tolist()]
 
     def is_pool(group: Ints) -> bool:
-        name = wakes.threads[group[0]].name
-        is_first_of_many = group[0] in supplying and thread_role(name) != name
-        return is_first_of_many or (len(group) > 1 and at_once(lives[group]) > 1)
+        name, supplies = wakes.threads[group[0]].name, not supplying.isdisjoint(group.tolist())
+        if len(group) == 1 or at_once(lives[group]) == 1:
+            return supplies and thread_role(name) != name and not is_pin_memory(name)
+        return supplies or held[group].sum() >= _NOTICEABLE_SHARE * (process.end - process.start)
 
+    groups = [np.flatnonzero(roles == role) for role in set(roles.tolist()) - pipelines - {-1}]
     if not (groups := list(filter(is_pool, groups))):
         return []
-    holding, held = (
-        Coverage.weighted((holds, holds.density)),
-        sum_by(holds.thread, holds.held, count),
-    )
+    holding = Coverage.weighted((holds, holds.density))
     cpu, idle = workloads.cpu_ns(lives), workloads.idle_ns(lives)
     queued = np.array([thread.run_queue_ns for thread in wakes.threads])
     asleep = np.maximum(lives.duration - idle - cpu - queued, 0)
@@ -66,21 +69,24 @@ def find_pools(indirect: Indirect) -> list[Pool]:
                 limit="gil" if by_gil < by_cores else "cores",
             )
         )
+    # A thread that is alone is a pool only if it should have company.
+    pools = [pool for pool in pools if max(pool.at_once, pool.useful_threads) > 1]
     return sorted(pools, key=lambda pool: -pool.held_ns)
 
 
 def _stages(process: Process, group: Ints, held_ns: float) -> list[tuple[str, float]]:
-    """The pool's time with the GIL by the user's function, shared out as its contended part is."""
+    """The pool's time with the GIL, by the user's function. The time in which others waited is
+    sampled far more closely than the rest, so each part is shared out by its own samples."""
     blame = process.blame[np.isin(process.blame.thread, group)]
     folded = process.folded_blame[np.isin(process.folded_blame.holder, group)]
-    weights: Floats = sum_by(
-        np.append(blame.site, folded.site), np.append(blame.held, folded.caused), 0
-    )
-    stages: Counter[str] = Counter()
-    for index in np.flatnonzero(weights).tolist():
-        # A comprehension is part of the function around it.
-        named = [f for f in process.sites[index].stack if not f.function.startswith("<")]
-        if frame := user_frame(named) or process.sites[index].frame:
-            stages[f"{frame.function} ({frame.file_name})"] += round(weights[index])
-    total = max(stages.total(), 1)
-    return [(name, held_ns * ns / total) for name, ns in stages.most_common(_STAGES_KEPT)]
+    by_site = sum_by(np.append(blame.site, folded.site), np.append(blame.held, folded.caused), 0)
+    contended = [(stage_frame(process.sites[s].stack), by_site[s]) for s in np.flatnonzero(by_site)]
+    calm = [pair for thread in group.tolist() for pair in process.threads[thread].seen_holding]
+    contended_ns = min(by_site.sum(), held_ns)
+    stages: dict[str, float] = defaultdict(float)
+    for samples, total_ns in ((contended, contended_ns), (calm, held_ns - contended_ns)):
+        known = [(frame, weight) for frame, weight in samples if frame]
+        scale = total_ns / max(sum(weight for _, weight in known), 1)
+        for frame, weight in known:
+            stages[f"{frame.function} ({frame.file_name})"] += float(weight * scale)
+    return sorted(stages.items(), key=lambda stage: -stage[1])[:_STAGES_KEPT]

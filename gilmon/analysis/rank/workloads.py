@@ -9,16 +9,21 @@ from dataclasses import replace
 import numpy as np
 
 from gilmon.activities import Blocked
-from gilmon.analysis.rank.paths import Paths
+from gilmon.analysis.rank.paths import Paths, Route
 from gilmon.analysis.rank.places import PlacedBlocks, awaits_data
 from gilmon.analysis.rank.wakes import Wakes
 from gilmon.analysis.roles import thread_role
 from gilmon.analysis.summary import Helper
-from gilmon.intervals import Coverage, max_by, min_by, sum_by
-from gilmon.model import NOBODY, Blocks, Floats, FoldedWaits, Ints, Spans, Steps
+from gilmon.intervals import Coverage, sum_by
+from gilmon.model import NOBODY, Blocks, Floats, FoldedWaits, Ints, Mask, Spans, Steps
 
 # A thread supplies a place if the path comes to it in this share of the time blocked there.
 _REGULAR_SHARE = 0.5
+# Of a chain of hundreds of threads, so many are asked whether they have time to spare.
+_GROUPS_WEIGHED = 8
+_STEADY_SHARE = 0.9
+# Three samples can fall into the briefest of rests.
+_CHANCE_SIGHTINGS_NS = 60_000_000
 _FEWEST_WAKES, _WAKES_PER_STEP = 3, 0.1
 
 
@@ -33,7 +38,10 @@ class Workloads:
         )
         self._idle = Spans.join([wakes.blocks, wakes.waits, folded, brief])
         whole = np.ones(len(wakes.blocks) + len(wakes.waits))
-        self._density = np.concatenate((whole, folded.density, brief.density))
+        is_seen = folded.kind == Blocked.ASLEEP
+        seen_ns = np.maximum(sum_by(folded.thread, folded.blocked * is_seen, 0)[folded.thread], 1)
+        certain = np.where(is_seen, np.maximum(1 - _CHANCE_SIGHTINGS_NS / seen_ns, 0), 1)
+        self._density = np.concatenate((whole, folded.density * certain, brief.density))
 
     def lives(self, start: Ints | int, end: Ints | int) -> Spans:
         lives = self._wakes.lives
@@ -89,22 +97,44 @@ class Workloads:
         pid = process.facts.pid
         return self._wakes.first[index] + (tids.index(pid) if pid in tids else 0)
 
-    def slack_ns(self, roots: PlacedBlocks, suppliers: dict[int, list[Ints]]) -> dict[int, float]:
+    def slack_ns(
+        self, roots: PlacedBlocks, suppliers: dict[int, list[Ints]], routes: list[Route]
+    ) -> dict[int, float]:
         """By place, the most time that could be saved there before some supplier had no rest."""
-        since, until = (
-            min_by(roots.place, roots.start, roots.place.max(initial=0) + 1),
-            max_by(roots.place, roots.end, roots.place.max(initial=0) + 1),
-        )
         slack = {}
         for place, groups in suppliers.items():
-            lives = self.lives(since[place], until[place])
-            idle = self.idle_ns(lives)
-            slack[place] = min(
-                _time_alive(lives[group])
-                - (lives.duration - idle)[group].sum() / at_once(lives[group])
-                for group in groups
-            )
+            own = roots[roots.place == place]
+            start, end = int(own.start.min()), int(own.end.max())
+            # Every supplier rests while its last batch is on its way.
+            lives = self.lives(start, start + round(_STEADY_SHARE * (end - start)))
+            busy = lives.duration - self.idle_ns(lives)
+            on_route = np.zeros(len(lives), bool)
+            on_route[[route.thread for route in routes if route.place == place]] = True
+            slacks = []
+            for group in groups[:_GROUPS_WEIGHED]:
+                passers = on_route & (self._wakes.role != self._wakes.role[group[0]])
+                needed_ns = busy[group].sum() + self._kept_waiting_ns(group, passers)
+                slacks.append(_time_alive(lives[group]) - needed_ns / at_once(lives[group]))
+            slack[place] = min(slacks) / _STEADY_SHARE
         return slack
+
+    def _kept_waiting_ns(self, group: Ints, holders: Mask) -> float:
+        """Passing its work on takes the GIL from a supplier, however soon that is done."""
+        wakes, total = self._wakes, 0.0
+        for index in np.unique(wakes.process_of[group]).tolist():
+            contention, first = wakes.contentions[index], wakes.first[index]
+            waits, folded, blame = (
+                contention.waits,
+                contention.folded_blame,
+                contention.process.blame,
+            )
+            waits = waits[np.isin(waits.thread + first, group)]
+            caused = Coverage(waits).within(blame) * blame.density
+            with_hand_off = waits.duration.sum() / max(caused.sum(), 1)
+            total += caused[holders[blame.thread + first]].sum() * with_hand_off
+            is_kept = np.isin(folded.thread + first, group) & holders[folded.holder + first]
+            total += folded.caused[is_kept].sum()
+        return total
 
     def helpers(
         self, steps: Steps, roots: PlacedBlocks, suppliers: dict[int, list[Ints]]

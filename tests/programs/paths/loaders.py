@@ -40,7 +40,7 @@ def shared_tensors():
 
 
 def slow_dataset():
-    """Its Python code keeps the feeder waiting for every batch, but is itself what takes the time."""
+    """It keeps the feeder waiting for every batch, but is itself what takes the time."""
 
     def make(index):
         (time.sleep if off else busy)(0.05)
@@ -86,7 +86,9 @@ def thread_pool():
         return hashlib.md5(b"").digest()
 
     threads = int(sys.argv[2])
-    samples = nodes.ParallelMapper(nodes.IterableWrapper(range(320)), load, threads, method="thread")
+    samples = nodes.ParallelMapper(
+        nodes.IterableWrapper(range(320)), load, threads, method="thread"
+    )
     return nodes.Loader(nodes.Batcher(samples, 16)), 0.001
 
 
