@@ -7,12 +7,14 @@ import faulthandler
 import gc
 import importlib.util
 import os
+import queue
 import random
 import shutil
 import sys
 import threading
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 from staging import beside, busy, holding, say
 
@@ -29,6 +31,24 @@ def churn_threads():
         thread.start()
     for thread in threads:
         thread.join()
+
+
+def pass_items():
+    items, lock = queue.Queue(1), threading.Lock()
+
+    def consume():
+        for _ in range(20):
+            with lock:
+                items.get(timeout=60)
+
+    with ThreadPoolExecutor(3) as pool:
+        consumers = [pool.submit(consume) for _ in range(3)]
+        for item in range(60):
+            items.put(item)
+            if lock.acquire(timeout=1e-5):
+                lock.release()
+        for consumer in consumers:
+            consumer.result()
 
 
 def recurse(depth=800):
@@ -63,6 +83,7 @@ def fork():
 
 ACTIONS = [
     churn_threads,
+    pass_items,
     recurse,
     run_tasks,
     free_code,
@@ -111,7 +132,7 @@ def one_round(chance, number):
         return chance.random() < share or number == 0
 
     with contextlib.ExitStack() as stack:
-        tools = [lambda: gilmon.trace(profiler=None, calls=sometimes(0.2))]
+        tools = [lambda: gilmon.trace(profiler=None, calls=sometimes(0.2), hang_after=600)]
         if sometimes(0.3):
             tools.append(lambda: gilmon.monitor(threshold=None, max_bytes=1 << 20))
         if sometimes(0.2) and importlib.util.find_spec("memray"):

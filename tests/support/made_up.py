@@ -7,7 +7,9 @@ import numpy as np
 from gilmon.intervals import contended_parts
 from gilmon.merging import write_recording
 from gilmon.model import (
+    NOBODY,
     Activities,
+    Blocks,
     Frame,
     Holds,
     NativeFrame,
@@ -29,9 +31,11 @@ def site(line, source="work()", cause="native", file="/project/train.py", functi
     return Site((Frame(file, line, function, source),), native, cause)
 
 
-def process(threads, duration, holds, waits, *, steps=(), activities=(), start=START, **facts):
+def process(
+    threads, duration, holds, waits, *, steps=(), activities=(), blocks=(), start=START, **facts
+):
     """`threads` maps names to ids. Holds are (name, from, to, site or None), and waits are
-    (name, from, to).
+    (name, from, to). Blocks are (name, from, to, site, the waker's name or None).
 
     Steps are the times at which the first thread ends one.
     """
@@ -47,7 +51,7 @@ def process(threads, duration, holds, waits, *, steps=(), activities=(), start=S
             indexes, ns([row[1] for row in rows]), ns([row[2] for row in rows]), **columns
         )
 
-    for *_, place in holds:
+    for _, _, _, place, *_ in (*holds, *blocks):
         if place is not None and place not in sites:
             sites.append(place)
     all_holds = table(Holds, holds, count=1)
@@ -75,6 +79,12 @@ def process(threads, duration, holds, waits, *, steps=(), activities=(), start=S
         replace(blame, site=site_of_hold[rows]).by_start(),
         activities=table(Activities, activities, kind=[row[3] for row in activities]).by_start(),
         steps=replace(all_steps, end=all_steps.end - 8),
+        blocks=table(
+            Blocks,
+            blocks,
+            site=[sites.index(row[3]) for row in blocks],
+            waker=[names.index(row[4]) if row[4] else NOBODY for row in blocks],
+        ).by_start(),
     )
 
 

@@ -63,6 +63,15 @@ def marks(rows):
     return chunk(Chunk.MARKS, b"".join(packed))
 
 
+def blocks(rows):
+    """Of (began, ended, tid, waker, stack). Each was woken 8 ns before it ended."""
+    packed = (
+        struct.pack("<qqIIII", FIRST_TICKS + ended, FIRST_TICKS + began, tid, waker, stack, 8)
+        for began, ended, tid, waker, stack in rows
+    )
+    return chunk(Chunk.BLOCKS, b"".join(packed))
+
+
 def stop(time):
     return heartbeat(time) + note("stop", ticks=FIRST_TICKS + time, switch_interval_ns=5_000_000)
 

@@ -99,7 +99,8 @@ def _long_holds(job: Job) -> Iterator[tuple[float, Finding]]:
 
 
 def _delays_its_workers_batches(culprit: Culprit) -> bool:
-    return bool(culprit.workers) and culprit.indirect_ns > culprit.cost_ns / 2
+    is_dataset = bool(culprit.workers) and culprit.holder.thread == "MainThread"
+    return is_dataset and culprit.indirect_ns > culprit.cost_ns / 2
 
 
 def _takes_turns(holder: Holder) -> bool:

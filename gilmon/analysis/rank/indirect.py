@@ -9,16 +9,27 @@ import numpy as np
 
 from gilmon.analysis.rank.contention import Contention
 from gilmon.analysis.rank.paths import NO_ROUTE, Legs, walk
-from gilmon.analysis.rank.places import Places
+from gilmon.analysis.rank.places import PlacedBlocks, Places
 from gilmon.analysis.rank.wakes import Wakes
 from gilmon.analysis.rank.workloads import Workloads
 from gilmon.analysis.roles import common_name
 from gilmon.analysis.summary import Detour
-from gilmon.intervals import Coverage, following, group, intersect, max_by, min_by, sum_by, union
-from gilmon.model import Floats, Ints, S, Spans
+from gilmon.intervals import (
+    Coverage,
+    following,
+    gaps,
+    group,
+    intersect,
+    max_by,
+    min_by,
+    sum_by,
+    union,
+)
+from gilmon.model import NOBODY, Floats, Ints, S, Spans
 
 # `via` leaves out the rarest routes, up to this share of a holder's indirect wait.
 _RARE_SHARE = 0.05
+_LEAST_REST = 0.05
 
 
 @dataclass
@@ -39,42 +50,41 @@ class Indirect:
     def __init__(self, contentions: list[Contention], steps: Spans) -> None:
         self.wakes = wakes = Wakes(contentions)
         self.places, self.workloads = Places(wakes), Workloads(wakes)
-        self.roots = roots = (
-            self.places.blocks.during(union(steps)) if len(steps) else self.places.blocks
-        )
-        paths = walk(wakes, roots, roots.place, roots.share)
-        self.routes = paths.routes
-        self.suppliers = self.workloads.suppliers(paths, roots)
+        self.roots = self.places.blocks.during(union(steps)) if len(steps) else self.places.blocks
+        self._running = _running_victim(wakes, self.roots)
+        paths = walk(wakes, self.roots, self.roots.place, self.roots.share)
+        self.routes, self.suppliers = paths.routes, self.workloads.suppliers(paths, self.roots)
         self._victim = np.array([route.victim for route in self.routes], np.int64)
         self._place = np.array([route.place for route in self.routes], np.int64)
 
-        layout = _EndToEnd(paths.legs, len(wakes.threads))
-        stretches, density, stretch_of_blame = self._folded_stretches(layout)
-        whole, _ = layout.on_legs(wakes.waits, np.ones(len(wakes.waits)), wakes.waits.duration)
-        brief, stretch = layout.on_legs(stretches, density, stretches.duration * density)
+        layout, waits = _EndToEnd(paths.legs, len(wakes.threads)), self._whole_waits()
+        resting = self._resting_share()
+        whole, _ = layout.on_legs(waits, np.ones(len(waits)), waits.duration, 1 / resting)
+        stretches, waited, stretch_of_blame = self._folded_stretches()
+        # Folded waits lie in the time in which the thread was not blocked, nor the victim running.
+        awake = resting * stretches.duration * (1 - layout.share_covered(stretches, wakes.blocks))
+        brief, stretch = layout.on_legs(stretches, waited / np.maximum(awake, waited + 1), waited)
         scale = self._within_slack(Legs.join([whole, brief]))
         whole, brief = (replace(p, weight=p.weight * scale[p.route]) for p in (whole, brief))
         # Each stands for `weight` of its duration.
         self.waits = Legs.join([whole, brief])
 
-        count = len(wakes.threads)
-        self._lost_ns = self._by(
-            self._victim, self.waits, self.waits.weight * self.waits.duration, count
-        )
-        self._kept_ns, self._longest_ns = np.zeros(count), np.zeros(count)
-        on_path = sum_by(stretch, brief.weight * brief.duration, len(stretches))
+        self._kept_ns, self._longest_ns = np.zeros((2, len(wakes.threads)))
+        on_path = sum_by(stretch, brief.lost, len(stretches)) / np.maximum(waited, 1)
         self.charges = [
             self._charge(index, whole, brief, on_path[rows])
             for index, rows in enumerate(stretch_of_blame)
         ]
+        self._lost_ns = sum_by(self.victim_of(self.waits), self.waits.lost, len(wakes.threads))
 
-    @staticmethod
-    def _by(key: Ints, waits: Legs, values: Floats, size: int) -> Floats:
-        return sum_by(key[waits.route], values, size)
+    def place_of(self, waits: Legs) -> Ints:
+        return self._place[waits.route]
 
-    def by_place(self) -> Floats:
-        lost = self.waits.weight * self.waits.duration
-        return self._by(self._place, self.waits, lost, self.places.count)
+    def victim_of(self, waits: Legs) -> Ints:
+        return self._victim[waits.route]
+
+    def by_place(self, waits: Legs) -> Floats:
+        return sum_by(self.place_of(waits), waits.lost, self.places.count)
 
     def losses(self, process: int) -> dict[str, Floats]:
         """For each of its threads, by their names in a thread's summary."""
@@ -85,28 +95,39 @@ class Indirect:
             "longest_indirect_ns": self._longest_ns[own],
         }
 
-    def place_of(self, waits: Legs) -> Ints:
-        return self._place[waits.route]
+    def _resting_share(self) -> float:
+        """How much of the time the running victim did not hold the GIL."""
+        if self._running == NOBODY:
+            return 1
+        holds, when = self.wakes.contentions[0].process.holds, union(self.roots)
+        holds = holds[holds.thread == self._running]
+        whole = Spans.of(0, when.start[:1], when.end[-1])
+        held = Coverage.weighted((holds, holds.density)).within(whole)
+        return max(1 - float(held[0] / max(whole.duration[0], 1)), _LEAST_REST)
 
-    def victim_of(self, waits: Legs) -> Ints:
-        return self._victim[waits.route]
+    def _whole_waits(self) -> Spans:
+        if self._running == NOBODY:
+            return self.wakes.waits
+        waits, blame = self.wakes.waits, self.wakes.contentions[0].process.blame
+        is_main = self.wakes.process_of[waits.thread] == 0
+        elsewhen = gaps(blame[blame.thread == self._running])
+        return Spans.join([intersect(waits[is_main], elsewhen)[0], waits[~is_main]])
 
-    def _folded_stretches(self, layout: "_EndToEnd") -> tuple[Spans, Floats, list[Ints]]:
-        """Each stretch of folded waits; how much of its time unblocked the thread waited; and for
-        each process the stretch of each row of its folded blame."""
+    def _folded_stretches(self) -> tuple[Spans, Floats, list[Ints]]:
+        """Each stretch of folded waits; its wait; and for each process the stretch of each row of
+        its folded blame."""
         wakes, contentions = self.wakes, self.wakes.contentions
         waits = [wakes.numbered(c.folded_waits, i) for i, c in enumerate(contentions)]
         blame = [wakes.numbered(c.folded_blame, i) for i, c in enumerate(contentions)]
         rows = Spans.join([*waits, *blame])
         first, stretch = group(rows.thread, rows.start)
         waited = np.concatenate([some.waited for some in waits])
-        self._waited = sum_by(stretch[: len(waited)], waited, len(first))
-        stretches = rows[first]
-        blocked = layout.share_covered(stretches, wakes.blocks)
-        awake = np.maximum(stretches.duration * (1 - blocked), np.maximum(self._waited, 1))
-        bounds = np.cumsum([len(some) for some in blame])[:-1]
-        self._stretch_of_blame = np.split(stretch[len(waited) :], bounds)
-        return stretches, self._waited / awake, self._stretch_of_blame
+        of_blame = np.split(stretch[len(waited) :], np.cumsum([len(some) for some in blame])[:-1])
+        total = sum_by(stretch[: len(waited)], waited, len(first))
+        total -= sum_by(
+            of_blame[0], blame[0].caused * (blame[0].holder == self._running), len(first)
+        )
+        return rows[first], np.maximum(total, 0), of_blame
 
     def _within_slack(self, waits: Legs) -> Floats:
         """For each route, how much of its wait counts.
@@ -114,14 +135,14 @@ class Indirect:
         A thread that passes batches on can make each one late and yet cost nothing, if the thread
         that makes them never rests.
         """
-        lost = self._by(self._place, waits, waits.weight * waits.duration, self.places.count)
+        lost, scale = self.by_place(waits), np.ones(self.places.count)
         costly = {place: groups for place, groups in self.suppliers.items() if lost[place] > 0}
-        scale = np.ones(self.places.count)
         for place, slack_ns in self.workloads.slack_ns(self.roots, costly, self.routes).items():
             scale[place] = min(max(slack_ns, 0) / lost[place], 1)
         return scale[self._place]
 
     def _charge(self, index: int, whole: Legs, brief: Legs, on_path: Floats) -> Charges:
+        """`on_path` is the share of each row of the process's folded blame."""
         wakes, contention = self.wakes, self.wakes.contentions[index]
         whole, brief = (p[wakes.process_of[p.thread] == index].by_start() for p in (whole, brief))
         blame, folded = contention.process.blame, wakes.numbered(contention.folded_blame, index)
@@ -129,18 +150,16 @@ class Indirect:
         if not len(whole) and not len(brief):
             rows = len(blame) + len(folded)
             return Charges(whole, waiting, np.zeros(rows), np.full(rows, NO_ROUTE))
-        waited = np.maximum(self._waited[self._stretch_of_blame[index]], 1)
-        folded_caused = folded.caused * np.minimum(on_path / waited, 1)
+        is_others = folded.holder + wakes.first[index] != self._running
+        folded_caused = folded.caused * np.minimum(on_path, 1) * is_others
         route = np.append(whole.route, NO_ROUTE)[np.searchsorted(whole.start, blame.end) - 1]
-        folded_route = np.append(brief.route, NO_ROUTE)[
-            following(brief, folded.thread, folded.start)
-        ]
+        piece = following(brief, folded.thread, folded.start)
+        folded_route = np.append(brief.route, NO_ROUTE)[piece]
 
-        kept, victim = whole.weight * contention.held_during(whole), self._victim[whole.route]
-        count = len(wakes.threads)
-        self._kept_ns += sum_by(victim, kept, count)
+        kept, count = whole.weight * contention.held_during(whole), len(wakes.threads)
+        self._kept_ns += sum_by(self.victim_of(whole), kept, count)
         self._kept_ns += sum_by(self._victim[folded_route], folded_caused, count)
-        self._longest_ns = np.maximum(self._longest_ns, max_by(victim, kept, count))
+        self._longest_ns = np.maximum(self._longest_ns, max_by(self.victim_of(whole), kept, count))
         caused: Floats = np.append(
             np.maximum(waiting.within(blame), 0) * blame.density, folded_caused
         )
@@ -180,6 +199,14 @@ class Indirect:
         return self.routes[route].depth, self.wakes.role[self.routes[route].thread]
 
 
+def _running_victim(wakes: Wakes, roots: PlacedBlocks) -> int:
+    """A victim is not blocked while it holds the GIL, so the waits that it causes are on no path
+    of its own. Only in a trace that is folded does that need saying, and only of a sole victim."""
+    is_folded = len(wakes.contentions[0].folded_waits) or (wakes.folded.waker != NOBODY).any()
+    victims = np.unique(roots.thread[roots.waker != NOBODY]) if is_folded else []
+    return int(victims[0]) if len(victims) == 1 and not wakes.process_of[victims[0]] else NOBODY
+
+
 class _EndToEnd:
     """Lays the threads' times one after another, so that one pass over them serves all threads."""
 
@@ -207,14 +234,17 @@ class _EndToEnd:
         share: Floats = Coverage(self._moved(cover)).within(moved) / np.maximum(moved.duration, 1)
         return share
 
-    def on_legs(self, waits: Spans, density: Floats, most_ns: Floats | Ints) -> tuple[Legs, Ints]:
-        """The pieces of these waits that lie on legs, and the wait of each."""
+    def on_legs(
+        self, waits: Spans, density: Floats, most_ns: Floats | Ints, odds: float = 1
+    ) -> tuple[Legs, Ints]:
+        """The pieces of these waits that lie on legs, and the wait of each. A leg that is only
+        likely is `odds` times as likely during a wait."""
         moved = self._moved(waits)
         rows = np.flatnonzero(moved.duration > 0)
         rows = rows[np.argsort(moved.start[rows], kind="stable")]
         pieces, _, window = intersect(self._legs, moved[rows])
         pieces, wait = pieces[pieces.duration > 0], rows[window[pieces.duration > 0]]
-        weight = pieces.weight * density[wait]
+        weight = np.minimum(pieces.weight * odds, 1) * density[wait]
         total = sum_by(wait, weight * pieces.duration, len(waits))
         weight *= np.minimum(most_ns / np.maximum(total, 1), 1)[wait]
         return replace(pieces.shifted(-self._shift[pieces.thread]), weight=weight), wait

@@ -43,6 +43,10 @@ class Legs(Spans):
     # Where blocks are folded, the chance that this was so.
     weight: Floats
 
+    @property
+    def lost(self) -> Floats:
+        return self.weight * self.duration
+
     @classmethod
     def over(cls, spans: Spans, route: Ints | int, weight: Floats) -> "Legs":
         return replace(cls.of(spans.thread, spans.start, spans.end, route), weight=weight)
@@ -62,7 +66,6 @@ def walk(wakes: Wakes, roots: Blocks, places: Ints, shares: Floats) -> Paths:
     order = np.argsort(roots.start, kind="stable")
     order = order[(roots.waker[order] != NOBODY) & (shares[order] > 0)]
     roots, places, shares = roots[order], places[order], shares[order]
-    # The pieces of a block that a step's end has cut are woken together.
     columns = roots.thread, places, roots.waker, roots.start, roots.end - roots.lag
     flags = roots.kind == Blocked.CALLBACK, wakes.await_signals(roots)
     rows = zip(*(column.tolist() for column in (*columns, *flags, shares)), strict=True)
@@ -165,8 +168,8 @@ class _Walker:
             split(folded, folded.thread, count),
             split(wakes.blocks, wakes.blocks.thread, count),
         )
-        least_ns = _LEAST_SHARE * (legs.weight * legs.duration).sum()
-        mass = sum_by(legs.route, legs.weight * legs.duration, len(routes))
+        least_ns = _LEAST_SHARE * legs.lost.sum()
+        mass = sum_by(legs.route, legs.lost, len(routes))
         done = [legs[mass[legs.route] < least_ns]]
         legs = legs[mass[legs.route] >= least_ns]
         pending = [own for own in split(legs, legs.route, len(routes)) if len(own)]
@@ -177,13 +180,13 @@ class _Walker:
             # The thread cannot have been waiting for those that were waiting for it.
             idle = blocks[np.isin(blocks.waker, downstream)]
             idle_share = Coverage.weighted((idle, idle.density)).within(own) / own.duration
-            own = replace(own, weight=own.weight / np.maximum(1 - idle_share, own.weight))
-            done.append(own)
+            odds = 1 / np.maximum(1 - idle_share, _LEAST_SHARE)
+            done.append(replace(own, weight=np.minimum(own.weight * odds, 1)))
             unwalked = whole[route.thread] if own.weight.min() < 1 else Blocks.empty()
             unwalked = FoldedBlocks.of(**vars(unwalked), count=1, blocked=unwalked.duration)
             for table in (blocks, unwalked):
                 leads_on = (table.waker != NOBODY) & ~np.isin(table.waker, downstream)
-                pending += self._onward(own, table[leads_on], route, least_ns)
+                pending += self._onward(own, odds, table[leads_on], route, least_ns)
         return Legs.join(done)
 
     def _downstream(self, route: Route) -> list[int]:
@@ -194,22 +197,22 @@ class _Walker:
         return threads
 
     def _onward(
-        self, legs: Legs, blocks: FoldedBlocks, route: Route, least_ns: float
+        self, legs: Legs, odds: Floats, blocks: FoldedBlocks, route: Route, least_ns: float
     ) -> list[Legs]:
         onward = []
         for waker in np.flatnonzero(sum_by(blocks.waker, blocks.blocked, 0) >= least_ns).tolist():
             own = blocks[blocks.waker == waker]
             first, stretch = group(own.start)
             density = np.minimum(sum_by(stretch, own.density, len(first)), 1)
-            pieces, _, window = intersect(legs, own[first])
-            weight = pieces.weight * density[window]
+            pieces, rows, window = intersect(legs, own[first])
+            weight = pieces.weight * np.minimum(density[window] * odds[rows], 1)
             mass = float((weight * pieces.duration).sum())
             if mass >= max(least_ns, 1) and not self._ends_path[waker]:
                 inferred = bool((own.kind == Blocked.CALLBACK).all())
                 number = self._route(
                     waker, route, inferred, bool(self._wakes.await_signals(own).all())
                 )
-                self._paths.reach_ns[number] += float((legs.weight * legs.duration).sum())
+                self._paths.reach_ns[number] += float(legs.lost.sum())
                 spans = Spans.of(waker, pieces.start, pieces.end)
                 onward.append(Legs.over(spans, number, weight)[(weight > 0) & (spans.duration > 0)])
         return onward

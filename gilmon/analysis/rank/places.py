@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gilmon.activities import Blocked
-from gilmon.analysis.rank.wakes import Wakes
+from gilmon.analysis.rank.wakes import Wakes, takes_from_queue
 from gilmon.analysis.roles import common_name, thread_role
 from gilmon.analysis.summary import BlockedPlace
 from gilmon.intervals import Numbering, gaps, group, intersect, split, sum_by
@@ -112,7 +112,7 @@ def _line(site: Site) -> Hashable:
 
 def awaits_data(stack: tuple[Frame, ...]) -> bool:
     """Whether the thread is in an iterator, or takes from a queue."""
-    return any(
+    return any(map(takes_from_queue, stack[:1])) or any(
         frame.function in ("__next__", "__iter__", "__anext__")
         or (frame.function == "get" and frame.file_name in ("queue.py", "queues.py"))
         for frame in stack

@@ -140,7 +140,7 @@ def _blocked_in_steps(steps: Spans, indirect: Indirect, training: Mask) -> dict[
     step, place, blocked, position = _ranked(
         np.append(step, waits_step),
         np.append(pieces.place, indirect.place_of(waits)),
-        np.append(pieces.duration * pieces.share, -waits.duration * waits.weight),
+        np.append(pieces.duration * pieces.share, -waits.lost),
     )
     kept = (position == 0) & (blocked >= _NOTICEABLE_SHARE * steps.duration[step])
     return dict(zip(step[kept].tolist(), place[kept].tolist(), strict=True))

@@ -31,7 +31,7 @@ def summarize(rank: Rank, selection: Selection) -> RankSummary:
     main, indirect = contentions[0], Indirect(contentions, steps)
     found = [find_holders(indirect, index) for index in range(len(contentions))]
     processes = [c.summary(indirect.losses(index)) for index, c in enumerate(contentions)]
-    places = indirect.places.summaries(indirect.by_place())
+    places = indirect.places.summaries(indirect.by_place(indirect.waits))
     op_costs, followed = ops.op_costs(rank, main)
     losses, figures, stepping_tid = Losses.none(), StepFigures(before=0), None
     if training is not None:

@@ -1,6 +1,7 @@
 """Who woke whom in a rank. Here a `thread` or a `waker` is a number that counts through the threads
 of all its processes."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +10,7 @@ from gilmon.activities import Blocked
 from gilmon.analysis.rank.contention import Contention
 from gilmon.analysis.roles import thread_role
 from gilmon.intervals import Coverage, Numbering, min_by
-from gilmon.model import NOBODY, B, Blocks, FoldedBlocks, Ints, Mask, Process, S, Site, Spans
+from gilmon.model import NOBODY, B, Blocks, FoldedBlocks, Frame, Ints, Mask, Process, S, Site, Spans
 
 # A worker's queue sends each batch from the first, and the second hands over its shared memory.
 _FEEDER, _SHARER = "QueueFeederThread", "(_serve)"
@@ -85,11 +86,16 @@ class Wakes:
         return senders
 
 
+def takes_from_queue(frame: Frame) -> bool:
+    """For the innermost frame of a blocked thread. A SimpleQueue has no frame of its own."""
+    return re.search(r"\.get\b", frame.source) is not None
+
+
 def _awaits_a_signal(site: Site) -> bool:
-    """Queues, events, futures and joins all wait in threading.py. A lock is taken in the caller's
-    own frame. So is an item of a SimpleQueue, which is what a thread pool's workers wait for."""
-    if not site.stack or not site.stack[0].in_library:
+    """Queues, events, futures and joins wait in threading.py. A lock is taken in the caller."""
+    if not site.stack:
         return False
     frame = site.stack[0]
-    in_threading = frame.file_name == "threading.py" and frame.function != "__enter__"
-    return in_threading or frame.file.endswith("/concurrent/futures/thread.py")
+    if frame.in_library and frame.file_name == "threading.py":
+        return frame.function in ("wait", "join", "_wait_for_tstate_lock")
+    return takes_from_queue(frame) or frame.file.endswith("/concurrent/futures/thread.py")

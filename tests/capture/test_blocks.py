@@ -1,0 +1,63 @@
+"""Who woke whom, on this interpreter."""
+
+import re
+
+import pytest
+from support import reports
+from support.sandbox import PROGRAMS
+
+PATHS = PROGRAMS / "paths"
+
+
+@pytest.mark.emulated
+def test_each_block_has_its_waker_and_its_line(box):
+    assert box.python(PATHS / "primitives.py").out == "interrupted\n"
+    found = []
+    for place in box.report("trace.json", "--victim", "MainThread")["blocked_on"]:
+        own = next((f for f in place["stack"] if f["file"].endswith("primitives.py")), None)
+        if own and (label := reports.source(own).partition("  # ")[2].strip()):
+            found.append((label, str(place["woken_by"])))
+    names = [
+        "lock",
+        "rlock",
+        "event",
+        "queue",
+        "timed",
+        "simple",
+        "future",
+        "semaphore",
+        "join",
+        "None",
+        "None",
+    ]
+    assert sorted(found) == sorted(zip(names, names, strict=True))
+
+
+@pytest.mark.per_version
+@pytest.mark.parametrize("how", ["with", "rlock", "steps"])
+def test_a_deadlock_is_diagnosed_once_with_both_owners(box, how):
+    box.python(PATHS / "deadlock.py", how)
+    (hang,) = (f["message"] for f in box.report()["findings"] if f["kind"] == "hang")
+    opening = re.sub(r" \(thread \d+\)", "", hang.splitlines()[0])
+    assert "saver is blocked on a lock that loader holds" in opening
+    assert "loader is blocked on a lock that saver holds" in opening
+    assert "onlooker" not in opening
+
+
+def test_a_block_that_never_ends_is_in_the_trace(box):
+    box.python(PATHS / "deadlock.py", "with")
+    place, *_ = box.report("trace.json", "--victim", "saver")["blocked_on"]
+    assert (reports.source(place["stack"][0]).strip(), place["woken_by"]) == ("with theirs:", None)
+    assert place["blocked_ms"] > 1000
+
+
+@pytest.mark.lengthy
+@pytest.mark.parametrize(
+    ("case", "count", "hops"), [("relay", 2000, 2000), ("ping_pong", 50_000, 1)]
+)
+def test_the_path_is_followed_through_very_many_threads_and_blocks(box, case, count, hops):
+    box.python(PATHS / "crowd.py", case, count)
+    (holder,) = filter(reports.is_culprit, box.report()["holders"])
+    assert holder["via"] == [f"hop-{index}" for index in range(hops)]
+    assert holder["indirect_wait_ms"] > holder["caused_wait_ms"]
+    assert (box / "trace.json").stat().st_size < 60 << 20

@@ -1,0 +1,40 @@
+"""Very many threads or blocks: `crowd.py relay THREADS`, `crowd.py ping_pong ROUNDS`."""
+
+import queue
+import sys
+import threading
+import time
+
+from staging import holding
+
+import gilmon
+
+case, count = sys.argv[1], int(sys.argv[2])
+threading.stack_size(256 << 10)
+queues = [queue.SimpleQueue() for _ in range(count + 1 if case == "relay" else 2)]
+asked = threading.Event()
+
+
+def hold():
+    while asked.wait():
+        asked.clear()
+        holding.usleep(200_000)  # CULPRIT
+
+
+def pass_on(index):
+    while True:
+        if queues[index].get() and index == 0:
+            asked.set()
+            time.sleep(0.05)
+        queues[index + 1].put(False)
+
+
+with gilmon.trace(profiler=None) as t:
+    threading.Thread(target=hold, name="holder", daemon=True).start()
+    for index in range(len(queues) - 1):
+        threading.Thread(target=pass_on, args=(index,), name=f"hop-{index}", daemon=True).start()
+    for _ in range(4):
+        for turn in range(1 if case == "relay" else count // 4):
+            queues[0].put(turn == 0)
+            queues[-1].get()
+        t.step()
