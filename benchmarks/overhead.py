@@ -138,7 +138,7 @@ def run(folder: Path) -> Rows:
     for title, workload, count in (
         ("Python call loop", "call_loop", 101),
         ("One bare release and acquire", "bare_release", 101),
-        ("An uncontended `with lock:`", "with_lock", 151),
+        ("An uncontended `with lock:`", "with_lock", 401),
         ("A round trip through two queues", "queue_round_trip", 151),
         ("`os.write`, one thread", "writes", 151),
         ("`os.write`, four threads", "writes_on_four_threads", 151),

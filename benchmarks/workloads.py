@@ -52,11 +52,11 @@ def with_lock() -> float:
     lock = threading.Lock()
 
     def take_and_release() -> None:
-        for _ in itertools.repeat(None, 500_000):
+        for _ in itertools.repeat(None, 100_000):
             with lock:
                 pass
 
-    return _timed(take_and_release, 500_000)
+    return _timed(take_and_release, 100_000)
 
 
 def queue_round_trip() -> float:

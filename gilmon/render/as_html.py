@@ -13,13 +13,18 @@ from gilmon.render.sections import DEFAULT_TOP, Cell, Section, report_sections
 _LEADING_TITLES = ("Who held the GIL", "Findings")
 _CHARTS = (
     (
+        "Where a step's time goes",
+        "The mean step. Indirect wait is that of the threads on which the trainer was blocked.",
+        charts.time_bar,
+    ),
+    (
         "Wait caused, by stack",
         "Width is the victims' wait. Your code is orange, libraries are pale, native code is blue.",
         charts.flame_graph,
     ),
     (
         "Step time against GIL wait",
-        "Each bar is a step; the orange part is GIL wait.",
+        "Each bar is a step; the orange part is GIL wait, its own and indirect.",
         charts.step_chart,
     ),
     (

@@ -3,6 +3,8 @@
 import math
 from html import escape
 
+from msgspec.structs import astuple
+
 from gilmon.analysis.findings import words
 from gilmon.analysis.job.breakdowns import flame_tree, step_grid
 from gilmon.analysis.job.results import Job
@@ -15,6 +17,14 @@ _MARGIN = 70
 _ROW = 20
 _LETTER = 6.8
 _MAX_COLUMNS, _MAX_RANK_ROWS, _MAX_THREADS = 200, 64, 8
+# The colour's class and the name of each part of a `TimeSpent`.
+_TIME_PARTS = (
+    ("native", "running"),
+    ("wait", "GIL wait"),
+    ("user", "indirect GIL wait"),
+    ("thread", "run queue"),
+    ("step", "blocked"),
+)
 
 
 def text(name: str) -> str:
@@ -75,6 +85,22 @@ def flame_graph(job: Job) -> str:
             pending.append((node, x, depth + 1))
             x, deepest = x + width, max(deepest, depth)
     return _svg("Flame graph of caused wait", (deepest + 1) * _ROW, parts)
+
+
+def time_bar(job: Job) -> str:
+    if job.steps is None or not (time := job.steps.mean).total:
+        return ""
+    parts, x = [], 0.0
+    for row, ((kind, name), spent_ns) in enumerate(zip(_TIME_PARTS, astuple(time), strict=True)):
+        width, key_x = _WIDTH * spent_ns / time.total, row * _WIDTH / len(_TIME_PARTS)
+        label = f"{name} {words.duration(spent_ns)}"
+        parts.append(_rect(kind, x, 0, width, 1.5 * _ROW, label))
+        parts += [
+            _rect(kind, key_x, 2 * _ROW, 12, 12, name),
+            _label(key_x + 18, 2 * _ROW + 11, label),
+        ]
+        x += width
+    return _svg("Where a step's time goes", 3 * _ROW, parts)
 
 
 def _bins(count: int, limit: int) -> list[slice]:

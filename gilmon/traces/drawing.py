@@ -52,6 +52,7 @@ class Slices:
 @dataclass
 class Arrows:
     pid: int
+    category: str
     name: str
     ids: list[int]
     from_row: Ints
@@ -271,6 +272,7 @@ class Drawing:
         ids = [next(self._flow_ids) for _ in range(len(woken))]
         return Arrows(
             self._pid,
+            events.HANDOFF,
             "GIL",
             ids,
             self._rows[causes.thread],
@@ -320,7 +322,7 @@ class Drawing:
         blocks, arrival = blocks[usable], slices.start[resumed[usable]] + GRID_NS // 2
         ids = [next(self._flow_ids) for _ in range(len(blocks))]
         from_row, to_row = self._rows[blocks.waker], self._rows[blocks.thread]
-        return Arrows(self._pid, "wake", ids, from_row, posts[usable], to_row, arrival)
+        return Arrows(self._pid, events.WAKE, "wake", ids, from_row, posts[usable], to_row, arrival)
 
     def _marked(self) -> Iterator[Drawn]:
         process = self._process

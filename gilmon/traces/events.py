@@ -15,7 +15,7 @@ from gilmon.model import Floats, Ints
 FORMAT_VERSION = 2
 
 # The categories and metadata events that gilmon adds. docs/formats.md describes them.
-GIL, FOLDED, HANDOFF, GC, ACTIVITY, STEP, CALL, WAITERS, BLOCKED = OWN_CATEGORIES = (
+GIL, FOLDED, HANDOFF, GC, ACTIVITY, STEP, CALL, WAITERS, BLOCKED, WAKE = OWN_CATEGORIES = (
     "gil",
     "gil_folded",
     "gil_handoff",
@@ -25,6 +25,7 @@ GIL, FOLDED, HANDOFF, GC, ACTIVITY, STEP, CALL, WAITERS, BLOCKED = OWN_CATEGORIE
     "gil_call",
     "gil_waiters",
     "gil_blocked",
+    "gil_wake",
 )
 HELD, WAIT = "GIL held", "GIL wait"
 PROCESS_EVENT, RANK_EVENT = "gilmon_process", "gilmon_rank"

@@ -44,9 +44,11 @@ def test_every_slice_arrow_and_count_is_there(traced, ui, name):
         from flow join slice a on a.id = slice_out join slice b on b.id = slice_in
         group by 1, 2, 3, 4, 5""")
     written = Counter(event["cat"] for event in events if event["ph"] == "s")
-    assert [row for row in arrows if row[0] == "gil"] == [
-        ("gil", 1, 1, 1, 1, written["gil_handoff"])
-    ]
+    ours = [row for row in arrows if row[0] == "gil"]
+    assert {row[3:5] for row in ours} == {(1, 1)}
+    assert sum(row[-1] for row in ours) == written["gil_handoff"] + written["gil_wake"]
+    # A wake may leave any hold, and end in a wait.
+    assert sum(row[-1] for row in ours if row[1:3] == (1, 1)) >= written["gil_handoff"] > 0
     assert sum(row[-1] for row in arrows if row[0] == "cpu_op") == written["fwdbwd"] > 0
     assert (
         ui.value(
@@ -61,6 +63,20 @@ def test_every_slice_arrow_and_count_is_there(traced, ui, name):
     assert "<lambda> (busy_program.py:" in ui.value(
         longest.format("debug" if "pftrace" in name else "args")
     )
+
+
+@pytest.mark.parametrize("name", ["trace.json", "trace.pftrace"])
+def test_a_block_is_a_slice_and_its_wake_an_arrow(box, ui, name):
+    holds = [("MainThread", 0, 9, None), ("prefetch", 40, 51, None), ("MainThread", 52, 60, None)]
+    blocks = [("MainThread", 10, 50, made_up.site(3, cause="unknown"), "prefetch")]
+    process = made_up.process({"MainThread": 100, "prefetch": 101}, 60, holds, [], blocks=blocks)
+    assert ui.open(made_up.write(box / name, process)).import_errors() == {}
+    assert ui.rows("select name, dur from slice where category = 'gil_blocked'") == [
+        ("Blocked at train.py:3 for prefetch", 40 * 10**6)
+    ]
+    assert ui.rows("""
+        select a.dur / 1000000, b.dur / 1000000
+        from flow join slice a on a.id = slice_out join slice b on b.id = slice_in""") == [(11, 8)]
 
 
 def test_in_perfettos_format_each_gil_track_is_under_its_thread(traced, ui):

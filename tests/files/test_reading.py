@@ -360,6 +360,19 @@ def test_files_of_format_2_open_whole(name):
     assert [step["gil_wait_ms"] for step in report["steps"]] == [0, 4.46624, 13.752656, 6.9316, 0]
 
 
+@pytest.mark.parametrize("name", ["v2-blocks.json", "v2-blocks.pftrace", "v2-blocks.json.spool-1"])
+def test_the_blocks_of_format_2_open_whole(name):
+    report = gilmon.load(DATA / name).to_dict()
+    (holder,) = report["holders"]
+    assert (holder["thread"], holder["indirect_wait_ms"], holder["via"]) == (
+        "scorer",
+        12,
+        ["prefetch"],
+    )
+    places = [(p["stack"][0]["line"], p["woken_by"], p["blocked_ms"]) for p in report["blocked_on"]]
+    assert places == [(1, "prefetch", 46.8), (2, None, 1.2)]
+
+
 def test_only_a_trace_with_folded_waits_is_beyond_the_first_release(clean):
     assert b'"format":1' in clean.read_bytes()
     assert b'"format":2' in (DATA / "v2-folded.json").read_bytes()

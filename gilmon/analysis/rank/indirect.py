@@ -203,7 +203,7 @@ def _running_victim(wakes: Wakes, roots: PlacedBlocks) -> int:
     """A victim is not blocked while it holds the GIL, so the waits that it causes are on no path
     of its own. Only in a trace that is folded does that need saying, and only of a sole victim."""
     is_folded = len(wakes.contentions[0].folded_waits) or (wakes.folded.waker != NOBODY).any()
-    victims = np.unique(roots.thread[roots.waker != NOBODY]) if is_folded else []
+    victims = np.unique(roots.thread[(roots.waker != NOBODY) & bool(is_folded)])
     return int(victims[0]) if len(victims) == 1 and not wakes.process_of[victims[0]] else NOBODY
 
 

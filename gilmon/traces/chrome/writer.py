@@ -90,7 +90,7 @@ def _events(drawn: Slices | Arrows | WaiterCounts | Metadata, base_ns: int) -> I
             rests,
         )
     if isinstance(drawn, Arrows):
-        common = {"cat": events.HANDOFF, "name": drawn.name, "pid": pid}
+        common = {"cat": drawn.category, "name": drawn.name, "pid": pid}
         ends = (
             (
                 {**phase, **common, "id": number, "tid": row, "ts": ts}

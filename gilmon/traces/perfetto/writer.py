@@ -92,7 +92,7 @@ class _Writer:
                 piece = _Slice(max(start, 0), max(end, 0), _Label(part.category, name, args))
                 self._rows[tracks.row(part.pid, row)].slices.append(piece)
         elif isinstance(part, Arrows):
-            flows = [self._flow_ids.number((events.HANDOFF, number)) + 1 for number in part.ids]
+            flows = [self._flow_ids.number((part.category, number)) + 1 for number in part.ids]
             for rows, times in ((part.from_row, part.leaves), (part.to_row, part.arrives)):
                 for row, time, flow in zip(rows.tolist(), times.tolist(), flows, strict=True):
                     self._rows[tracks.row(part.pid, row)].flow_ends.append((time, False, flow))
