@@ -6,6 +6,9 @@ from msgspec import Struct
 
 from gilmon.model import Frame, ProcessFacts, Site
 
+# `work` is another thread's or a worker's, through a queue, an event, a future or a join.
+Awaited = Literal["lock", "work", "callback", "asleep"]
+
 
 class Selection(Struct, frozen=True):
     """Whose waits count."""
@@ -91,8 +94,7 @@ class BlockedPlace(Struct, gc=False):
     stack: tuple[Frame, ...]
     blocked_ns: float
     woken_by: str | None
-    # `work` is another thread's or a worker's, through a queue, an event, a future or a join.
-    on: Literal["lock", "work", "callback", "asleep"]
+    on: Awaited
     indirect_ns: float
 
 

@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     from gilmon.loading import load_job
     from gilmon.paths import prepare_output, replacing
-    from gilmon.render.sections import DEFAULT_TOP
+    from gilmon.render.cells import DEFAULT_TOP
 
     job = load_job(arguments.paths, arguments.victim, arguments.workers, reading_cores())
     top = arguments.top or DEFAULT_TOP

@@ -6,8 +6,9 @@ from importlib import resources
 from gilmon.analysis.findings.headline import headline
 from gilmon.analysis.job.results import Job
 from gilmon.render import charts
+from gilmon.render.cells import DEFAULT_TOP, Cell, Section
 from gilmon.render.charts import text
-from gilmon.render.sections import DEFAULT_TOP, Cell, Section, report_sections
+from gilmon.render.sections import report_sections
 
 # These hold the answer, and come before the charts.
 _LEADING_TITLES = ("Who held the GIL", "Findings")

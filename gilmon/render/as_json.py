@@ -241,8 +241,7 @@ def _gpu(job: Job, numbers: dict[int, int]) -> Json | None:
 
 
 def comparison_json(comparison: Comparison) -> Json:
-    def run(job: Job, lost_ns: float) -> Json:
-        indirect_ns = lost_ns * job.indirect_ns / max(job.lost_ns, 1)
+    def run(job: Job, lost_ns: float, indirect_ns: float) -> Json:
         return {
             "verdict": job.verdict,
             "gil_wait_ms": _ms(lost_ns - indirect_ns),
@@ -265,8 +264,8 @@ def comparison_json(comparison: Comparison) -> Json:
     return {
         "format": FORMAT,
         "per": comparison.unit,
-        "before": run(comparison.before, comparison.before_wait_ns),
-        "after": run(comparison.after, comparison.after_wait_ns),
+        "before": run(comparison.before, comparison.before_wait_ns, comparison.indirect_ns[0]),
+        "after": run(comparison.after, comparison.after_wait_ns, comparison.indirect_ns[1]),
         "holders": [
             {
                 "thread": change.culprit.holder.thread,

@@ -13,14 +13,9 @@ from gilmon.analysis.findings.headline import headline
 from gilmon.analysis.job.diff import Comparison
 from gilmon.analysis.job.results import Job
 from gilmon.messages import printable
-from gilmon.render.sections import (
-    DEFAULT_TOP,
-    Cell,
-    Section,
-    comparison_headline,
-    comparison_sections,
-    report_sections,
-)
+from gilmon.render.cells import DEFAULT_TOP, Cell, Section
+from gilmon.render.comparison import comparison_headline, comparison_sections
+from gilmon.render.sections import report_sections
 
 WIDTH = 100
 _STYLES = {"": "", "strong": "bold", "code": "cyan", "faint": "dim"}

@@ -34,6 +34,8 @@ class Comparison:
     # Of both kinds.
     before_wait_ns: float
     after_wait_ns: float
+    # The indirect part of the two.
+    indirect_ns: tuple[float, float]
     # Largest change first.
     holders: list[HolderChange]
 
@@ -52,7 +54,8 @@ def compare(before: Job, after: Job) -> Comparison:
     ]
     changes.sort(key=lambda change: -abs(change.after_ns - change.before_ns))
     waits = before.lost_ns / before_units, after.lost_ns / after_units
-    return Comparison(before, after, "step" if by_step else "second", *waits, changes)
+    indirect = before.indirect_ns / before_units, after.indirect_ns / after_units
+    return Comparison(before, after, "step" if by_step else "second", *waits, indirect, changes)
 
 
 def _units(job: Job, by_step: bool) -> float:
