@@ -76,7 +76,14 @@ def use(path, scratch):
 
 
 @pytest.mark.parametrize(
-    "name", ["v1.json", "v1.pftrace", "v1-killed.json.spool-1/main.gil", "v2-folded.json"]
+    "name",
+    [
+        "v1.json",
+        "v1.pftrace",
+        "v1-killed.json.spool-1/main.gil",
+        "v2-folded.json",
+        "v2-blocks.json.spool-1/main.gil",
+    ],
 )
 def test_damaged_bytes(tmp_path, name):
     shutil.copytree(DATA, tmp_path / "data")
@@ -110,6 +117,24 @@ def test_a_wrong_value_in_one_of_the_slices_never_costs_the_rest(tmp_path, data)
     assert use(tmp_path / "t.json", tmp_path)
     holders = gilmon.load(tmp_path / "t.json", victim="victim").to_dict()["holders"]
     assert "worker" in [holder["thread"] for holder in holders]
+
+
+@fuzzing
+@given(st.data())
+def test_blocks_with_any_times_and_wakers_still_read(tmp_path, data):
+    trace = json.loads((DATA / "v2-blocks.json").read_bytes())
+    ours = [e for e in trace["traceEvents"] if e.get("cat") in ("gil_blocked", "gil_step")]
+    numbers = st.integers(0, 4) | st.integers(100, 102) | st.integers(0, 10**8) | st.just(2**61)
+    for _ in range(data.draw(st.integers(1, 6))):
+        event = data.draw(st.sampled_from(ours))
+        key = data.draw(
+            st.sampled_from(
+                ["tid", "kind", "waker", "label", "lag_ns", "blocks", "blocked_ns", "cpu_ns", "dur"]
+            )
+        )
+        (event if key == "dur" else event["args"])[key] = data.draw(numbers)
+    (tmp_path / "t.json").write_text(json.dumps(trace))
+    assert use(tmp_path / "t.json", tmp_path)
 
 
 def places(value):

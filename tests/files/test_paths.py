@@ -83,6 +83,14 @@ def test_a_forwarder_costs_no_more_than_its_supplier_could_make_up(tmp_path, res
     assert indirect_per_step(report) == pytest.approx(charged, abs=0.2)
 
 
+def test_a_suppliers_own_wait_counts_however_busy_it_is(tmp_path):
+    holds = [("first", 1, 2, None), ("logger", 950, 990, site(7))]
+    blocks, waits = [("MainThread", 0, 999, QUEUE, "first")], [("first", 950, 990)]
+    process = made_up.process(THREADS, 1000, holds, waits, blocks=blocks, steps=[1000])
+    report = gilmon.load(made_up.write(tmp_path / "trace.json", process)).to_dict()
+    assert report["time"]["indirect_gil_ms"] == pytest.approx(40, abs=0.01)
+
+
 def test_a_victims_wait_is_not_counted_again_for_those_that_wait_for_it(tmp_path):
     blocks, stalls = [("MainThread", 10, 90, LOCK, "first")], [("first", 20, 50)]
     everyone = report_of(tmp_path, blocks, stalls, steps=False)

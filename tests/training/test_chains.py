@@ -31,6 +31,7 @@ def indirect_share(report):
         (CHAINS, "logging_lock", "reporter"),
         (CHAINS, "event_loop", "client"),
         (CHAINS, "reads_then_a_lock", "prefetch"),
+        (CHAINS, "request_and_reply", "decoder"),
         (CHAINS, "long_hold", "prefetch"),
         (CHAINS, "decoder", ""),
         (LOADERS, "feeder", "QueueFeederThread"),

@@ -30,6 +30,8 @@ from gilmon.model import NOBODY, Floats, Ints, S, Spans
 # `via` leaves out the rarest routes, up to this share of a holder's indirect wait.
 _RARE_SHARE = 0.05
 _LEAST_REST = 0.05
+# In a chain of hundreds of threads, only the furthest are asked whether they have time to spare.
+_SUPPLIERS_WEIGHED = 16
 
 
 @dataclass
@@ -135,11 +137,21 @@ class Indirect:
         A thread that passes batches on can make each one late and yet cost nothing, if the thread
         that makes them never rests.
         """
-        lost, scale = self.by_place(waits), np.ones(self.places.count)
-        costly = {place: groups for place, groups in self.suppliers.items() if lost[place] > 0}
-        for place, slack_ns in self.workloads.slack_ns(self.roots, costly, self.routes).items():
-            scale[place] = min(max(slack_ns, 0) / lost[place], 1)
-        return scale[self._place]
+        lost, scale = sum_by(waits.route, waits.lost, len(self.routes)), np.ones(len(self.routes))
+        thread, depth, supplies = (
+            np.array([getattr(route, name) for route in self.routes])
+            for name in ("thread", "depth", "supplies")
+        )
+        for supplier in sorted(self.suppliers, key=lambda s: -s.depth)[:_SUPPLIERS_WEIGHED]:
+            here = self._place == supplier.place
+            passing = (
+                here & supplies & (depth < supplier.depth) & ~np.isin(thread, supplier.threads)
+            )
+            if passing_ns := lost[passing].sum():
+                slack_ns = self.workloads.slack_ns(supplier, self.roots, thread[passing])
+                share = max(slack_ns - lost[here & ~passing].sum(), 0) / passing_ns
+                scale[passing] = np.minimum(scale[passing], share)
+        return scale
 
     def _charge(self, index: int, whole: Legs, brief: Legs, on_path: Floats) -> Charges:
         """`on_path` is the share of each row of the process's folded blame."""

@@ -8,9 +8,11 @@ import numpy as np
 from gilmon.activities import Blocked
 from gilmon.analysis.rank.wakes import Wakes, takes_from_queue
 from gilmon.analysis.roles import common_name, thread_role
-from gilmon.analysis.summary import BlockedPlace
+from gilmon.analysis.summary import Awaited, BlockedPlace
 from gilmon.intervals import Numbering, gaps, group, intersect, split, sum_by
 from gilmon.model import NOBODY, Blocks, Floats, FoldedBlocks, Frame, Ints, Site, Spans
+
+_ON: dict[int, Awaited] = {Blocked.CALLBACK: "callback", Blocked.ASLEEP: "asleep"}
 
 
 @dataclass(frozen=True)
@@ -95,13 +97,7 @@ class Places:
             stack=site.stack,
             blocked_ns=float(blocked.sum()),
             woken_by=common_name(names) if names else None,
-            on="callback"
-            if kind == Blocked.CALLBACK
-            else "asleep"
-            if kind == Blocked.ASLEEP
-            else "work"
-            if wakes.await_signals(blocks[:1])[0]
-            else "lock",
+            on=_ON.get(kind) or ("work" if wakes.await_signals(blocks[:1])[0] else "lock"),
             indirect_ns=indirect_ns,
         )
 

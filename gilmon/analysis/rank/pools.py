@@ -24,10 +24,10 @@ def find_pools(indirect: Indirect) -> list[Pool]:
     process, lives = wakes.contentions[0].process, wakes.lives
     count, holds = len(process.threads), process.holds
     held = sum_by(holds.thread, holds.held, count)
-    # A place's groups of one role are the stages of a pipeline, which cannot share their work.
-    stages = [[wakes.role[group[0]] for group in groups] for groups in indirect.suppliers.values()]
-    pipelines = {role for roles in stages for role, times in Counter(roles).items() if times > 1}
-    supplying = {t for groups in indirect.suppliers.values() for g in groups for t in g.tolist()}
+    # Suppliers of one role and place are the stages of a pipeline, which cannot share their work.
+    stages = Counter((s.place, wakes.role[s.threads[0]]) for s in indirect.suppliers)
+    pipelines = {role for (_, role), times in stages.items() if times > 1}
+    supplying = {thread for supplier in indirect.suppliers for thread in supplier.threads.tolist()}
     roles = np.where(wakes.hidden[:count] | (lives.duration[:count] == 0), -1, wakes.role[:count])
 
     def is_pool(group: Ints) -> bool:

@@ -3,28 +3,37 @@
 Threads are numbered as in `Wakes`.
 """
 
+import re
 from collections import defaultdict
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from gilmon.activities import Blocked
-from gilmon.analysis.rank.paths import Paths, Route
+from gilmon.analysis.rank.paths import Paths
 from gilmon.analysis.rank.places import PlacedBlocks, awaits_data
 from gilmon.analysis.rank.wakes import Wakes
 from gilmon.analysis.roles import thread_role
 from gilmon.analysis.summary import Helper
-from gilmon.intervals import Coverage, sum_by
-from gilmon.model import NOBODY, Blocks, Floats, FoldedWaits, Ints, Mask, Spans, Steps
+from gilmon.intervals import FOREVER, Coverage, sum_by, union
+from gilmon.model import NOBODY, Blocks, Floats, FoldedWaits, Ints, Mask, Spans, Steps, Waits
 
 # A thread supplies a place if the path comes to it in this share of the time blocked there.
 _REGULAR_SHARE = 0.5
-# Of a chain of hundreds of threads, so many are asked whether they have time to spare.
-_GROUPS_WEIGHED = 8
 _STEADY_SHARE = 0.9
 # Three samples can fall into the briefest of rests.
 _CHANCE_SIGHTINGS_NS = 60_000_000
 _FEWEST_WAKES, _WAKES_PER_STEP = 3, 0.1
+_LISTENING = re.compile(r"(\b|_)(recv\w*|select|poll|accept)\b")
+
+
+class Supplier(NamedTuple):
+    """Threads of one role whose work the victims regularly wait for at one place."""
+
+    place: int
+    depth: int  # Its routes'.
+    threads: Ints
 
 
 class Workloads:
@@ -72,8 +81,7 @@ class Workloads:
         spent: Floats = cpu * lives.duration / np.maximum(wakes.lives.duration, 1)
         return spent
 
-    def suppliers(self, paths: Paths, roots: PlacedBlocks) -> dict[int, list[Ints]]:
-        """By place, the groups of threads whose work the victims regularly wait for there."""
+    def suppliers(self, paths: Paths, roots: PlacedBlocks) -> list[Supplier]:
         wakes, blocked = self._wakes, sum_by(roots.place, roots.duration * roots.share, 0)
         members: dict[tuple[int, int, int], set[int]] = defaultdict(set)
         reach: dict[tuple[int, int, int], float] = defaultdict(float)
@@ -82,14 +90,27 @@ class Workloads:
                 continue
             depth, thread = route.depth, route.thread
             if process := wakes.process_of[thread]:  # Its other threads only pass its batches on.
-                depth, thread = 0, self._main_thread(process)
+                depth, thread = FOREVER, self._main_thread(process)
             members[route.place, depth, wakes.role[thread]].add(thread)
             reach[route.place, depth, wakes.role[thread]] += paths.reach_ns[number]
-        groups = defaultdict(list)
-        for key, threads in members.items():
-            if reach[key] >= _REGULAR_SHARE * blocked[key[0]]:
-                groups[key[0]].append(np.array(sorted(threads)))
-        return groups
+        listeners = self._listeners()
+        return [
+            Supplier(place, depth, np.array(sorted(threads)))
+            for (place, depth, role), threads in members.items()
+            if reach[place, depth, role] >= _REGULAR_SHARE * blocked[place]
+            and listeners.isdisjoint(threads)
+        ]
+
+    def _listeners(self) -> set[int]:
+        """The threads that were seen to come from a socket or a pipe. They may have been idle there
+        until the trainer asked for something, so how busy they are is not known."""
+        contention = self._wakes.contentions[0]
+        frames = [site.stack[0] if site.stack else None for site in contention.process.sites]
+        listens = np.array(
+            [bool(f and _LISTENING.search(f"{f.function} {f.source}")) for f in frames]
+        )
+        waits = Waits.join([contention.waits, contention.folded_waits])
+        return set(np.unique(waits.thread[listens[waits.site]]).tolist())
 
     def _main_thread(self, index: int) -> int:
         process = self._wakes.contentions[index].process
@@ -97,37 +118,26 @@ class Workloads:
         pid = process.facts.pid
         return self._wakes.first[index] + (tids.index(pid) if pid in tids else 0)
 
-    def slack_ns(
-        self, roots: PlacedBlocks, suppliers: dict[int, list[Ints]], routes: list[Route]
-    ) -> dict[int, float]:
-        """By place, the most time that could be saved there before some supplier had no rest."""
-        slack = {}
-        for place, groups in suppliers.items():
-            own = roots[roots.place == place]
-            start, end = int(own.start.min()), int(own.end.max())
-            # Every supplier rests while its last batch is on its way.
-            lives = self.lives(start, start + round(_STEADY_SHARE * (end - start)))
-            busy = lives.duration - self.idle_ns(lives)
-            on_route = np.zeros(len(lives), bool)
-            on_route[[route.thread for route in routes if route.place == place]] = True
-            slacks = []
-            for group in groups[:_GROUPS_WEIGHED]:
-                passers = on_route & (self._wakes.role != self._wakes.role[group[0]])
-                needed_ns = busy[group].sum() + self._kept_waiting_ns(group, passers)
-                slacks.append(_time_alive(lives[group]) - needed_ns / at_once(lives[group]))
-            slack[place] = min(slacks) / _STEADY_SHARE
-        return slack
+    def slack_ns(self, supplier: Supplier, roots: PlacedBlocks, passers: Ints) -> float:
+        """The most time that could be saved at its place before it had no rest. The `passers` are
+        the threads between it and the victim."""
+        own, group = roots[roots.place == supplier.place], supplier.threads
+        start, end = int(own.start.min()), int(own.end.max())
+        # Every supplier rests while its last batch is on its way.
+        lives = self.lives(start, start + round(_STEADY_SHARE * (end - start)))
+        is_passer = np.isin(np.arange(len(lives)), passers)
+        needed_ns = (lives.duration - self.idle_ns(lives))[group].sum()
+        needed_ns += self._kept_waiting_ns(group, is_passer)
+        alive_ns = union(lives[group]).duration.sum()
+        return float(alive_ns - needed_ns / at_once(lives[group])) / _STEADY_SHARE
 
     def _kept_waiting_ns(self, group: Ints, holders: Mask) -> float:
         """Passing its work on takes the GIL from a supplier, however soon that is done."""
         wakes, total = self._wakes, 0.0
         for index in np.unique(wakes.process_of[group]).tolist():
             contention, first = wakes.contentions[index], wakes.first[index]
-            waits, folded, blame = (
-                contention.waits,
-                contention.folded_blame,
-                contention.process.blame,
-            )
+            waits, folded = contention.waits, contention.folded_blame
+            blame = contention.process.blame
             waits = waits[np.isin(waits.thread + first, group)]
             caused = Coverage(waits).within(blame) * blame.density
             with_hand_off = waits.duration.sum() / max(caused.sum(), 1)
@@ -136,23 +146,18 @@ class Workloads:
             total += folded.caused[is_kept].sum()
         return total
 
-    def helpers(
-        self, steps: Steps, roots: PlacedBlocks, suppliers: dict[int, list[Ints]]
-    ) -> list[Helper]:
+    def helpers(self, steps: Steps, roots: PlacedBlocks, suppliers: list[Supplier]) -> list[Helper]:
         """All but the victims, by role. The first step, which may be start-up, does not count."""
         if not len(steps):
             return []
-        wakes, start, end = (
-            self._wakes,
-            int(steps.start[min(len(steps) - 1, 1)]),
-            int(steps.end[-1]),
-        )
+        wakes, steady = self._wakes, steps[1:] if len(steps) > 1 else steps
+        start, end = int(steady.start[0]), int(steady.end[-1])
         lives, span = self.lives(start, end), max(end - start, 1)
         busy, cpu = lives.duration - self.idle_ns(lives), self.cpu_ns(lives)
         often = max(_FEWEST_WAKES, _WAKES_PER_STEP * len(steps))
         waited_at = np.flatnonzero(np.bincount(roots.place) >= often).tolist()
         needed = np.zeros(wakes.role.max(initial=0) + 1)
-        for group in (group for place in waited_at for group in suppliers.get(place, [])):
+        for group in (supplier.threads for supplier in suppliers if supplier.place in waited_at):
             role = wakes.role[group[0]]
             needed[role] = max(needed[role], busy[group].sum() / at_once(lives[group]) / span)
 
@@ -178,8 +183,3 @@ class Workloads:
 
 def at_once(lives: Spans) -> int:
     return max(int(Coverage(lives[lives.duration > 0]).level.max()), 1)
-
-
-def _time_alive(lives: Spans) -> float:
-    coverage = Coverage(lives)
-    return float(np.diff(coverage.times)[coverage.level[:-1] > 0].sum())

@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import logging
 import queue
+import socket
 import sys
 import threading
 import time
@@ -130,6 +131,15 @@ def reads_then_a_lock():
 
     forever("bystander", lambda: (with_lock(), time.sleep(0.001)))
     return producer(work=lambda: (read(), with_lock())).get
+
+
+def request_and_reply():
+    """The receiver is never blocked on a lock, and yet is idle until the trainer asks."""
+    hog()
+    ours, theirs = socket.socketpair()
+    replies = producer("receiver", lambda: theirs.recv(1))
+    decoded = producer("decoder", lambda: (replies.get(), read()))
+    return lambda: (ours.send(b"?"), decoded.get())
 
 
 def long_hold():
