@@ -89,6 +89,25 @@ class Coverage:
         return self.between(spans.start, spans.end)
 
 
+class EndToEnd:
+    """Lays the threads' times one after another, so that one pass over them serves all threads.
+    Each thread gets the time from the first of its `spans` to the last."""
+
+    def __init__(self, spans: Spans, threads: int) -> None:
+        self._end = max_by(spans.thread, spans.end, threads)
+        self._start = np.minimum(min_by(spans.thread, spans.start, threads), self._end)
+        lengths = self._end - self._start + 1
+        self._shift = np.cumsum(lengths) - lengths - self._start
+
+    def moved(self, spans: S) -> S:
+        low, high, shift = (c[spans.thread] for c in (self._start, self._end, self._shift))
+        start, end = (np.clip(times, low, high) + shift for times in (spans.start, spans.end))
+        return replace(spans, start=start, end=end)
+
+    def moved_back(self, spans: S) -> S:
+        return spans.shifted(-self._shift[spans.thread])
+
+
 def rounded(values: Floats) -> Ints:
     return np.rint(values).astype(np.int64)
 

@@ -141,6 +141,18 @@ class Helper(Struct, gc=False):
     driven_share: float
 
 
+class Pace(Struct, gc=False):
+    """What the victims would still have to wait for if no thread waited for the GIL."""
+
+    thread: str
+    # The waits on their paths that are not counted for that reason.
+    excused_ns: float
+    # How much of the counted wait would not be gained either. The second is larger if threads that
+    # read sockets are busy there, and not idle.
+    absorbed_ns: float
+    perhaps_absorbed_ns: float
+
+
 class FlameFrame(Struct, frozen=True, gc=False):
     """`other` stands for the stacks that are too minor to keep, and `gc` has its generation for a
     name."""
@@ -245,6 +257,7 @@ class RankSummary(Struct):
     places: dict[int, BlockedPlace]  # By number, longest first.
     pools: list[Pool]
     starved: StarvedThread | None
+    pace: Pace
     helpers: list[Helper]
 
     @property

@@ -110,6 +110,14 @@ def test_the_rank_with_the_shortest_collective_came_last(tmp_path, kernel, is_co
     assert gilmon.load(tmp_path / "job").to_dict()["stragglers"] == [late] * is_collective
 
 
+def test_an_estimate_allows_for_a_gpu_that_was_busy_during_the_waits(tmp_path):
+    kernels = [(1 + 40 * step, 31 + 40 * step) for step in range(10)]
+    trace = torch_trace(tmp_path / "a.json", kernels, (0, 400))
+    estimates = merged(tmp_path, made_up.stalled_loop(), trace)["estimates"]
+    assert estimates["step_without_top_holder_at_best_ms"] == pytest.approx(10, abs=0.1)
+    assert estimates["step_without_top_holder_ms"] == pytest.approx(40 * 300 / 390, abs=0.1)
+
+
 def test_threads_that_train_together_lose_each_moment_once(tmp_path):
     """The stepping thread loses 10 ms of 100, and then eight of autograd's the same 30 ms."""
     threads = TWO | {f"pt_autograd_{index}": 200 + index for index in range(8)}

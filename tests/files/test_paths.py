@@ -83,6 +83,31 @@ def test_a_forwarder_costs_no_more_than_its_supplier_could_make_up(tmp_path, res
     assert indirect_per_step(report) == pytest.approx(charged, abs=0.2)
 
 
+def test_a_slow_source_counts_even_if_the_trainer_is_never_blocked_back_to_it(tmp_path):
+    blocks = [("MainThread", 50, 99, QUEUE, "first"), ("first", 1, 20, QUEUE, "second")]
+    report = report_of(tmp_path, blocks, [("first", 55, 95)])
+    assert indirect_per_step(report) == 0
+    assert report["verdict"] == "not_contended"
+    assert (
+        "further 40% of its time, but that cost nothing: the work of second" in report["headline"]
+    )
+
+
+@pytest.mark.parametrize(("rest", "charged"), [(1, 1), (30, 30), (60, 40)])
+def test_a_wait_before_a_slower_result_costs_only_what_that_could_make_up(tmp_path, rest, charged):
+    blocks = [("MainThread", 2, 50, QUEUE, "first"), ("MainThread", 51, 99, QUEUE, "second")]
+    blocks += [("second", 10, 10 + rest, LOCK, None)]
+    report = report_of(tmp_path, blocks, [("first", 5, 45)])
+    assert indirect_per_step(report) == pytest.approx(charged, abs=0.2)
+    estimate = report["estimates"]["step_without_top_holder_ms"]
+    assert estimate == pytest.approx(100 - charged, abs=0.2)
+
+
+def test_a_lock_does_not_tie_the_trainer_to_its_owners_pace(tmp_path):
+    blocks = [("MainThread", 2, 50, QUEUE, "first"), ("MainThread", 51, 99, LOCK, "second")]
+    assert indirect_per_step(report_of(tmp_path, blocks, [("first", 5, 45)])) == 40
+
+
 def test_a_suppliers_own_wait_counts_however_busy_it_is(tmp_path):
     holds = [("first", 1, 2, None), ("logger", 950, 990, site(7))]
     blocks, waits = [("MainThread", 0, 999, QUEUE, "first")], [("first", 950, 990)]

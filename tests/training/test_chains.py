@@ -32,9 +32,11 @@ def indirect_share(report):
         (CHAINS, "event_loop", "client"),
         (CHAINS, "reads_then_a_lock", "prefetch"),
         (CHAINS, "request_and_reply", "decoder"),
+        (CHAINS, "paused_now_and_then", "prefetch"),
         (CHAINS, "long_hold", "prefetch"),
         (CHAINS, "decoder", ""),
         (LOADERS, "feeder", "QueueFeederThread"),
+        (LOADERS, "starved_worker", "DataLoader worker 1"),
         (LOADERS, "pin_memory", "(_pin_memory_loop)"),
     ],
 )
@@ -66,6 +68,24 @@ def test_waits_that_delay_nobody_are_not_charged(box, library, case):
     assert waited > 100
     assert report["time"]["indirect_gil_ms"] < waited / 3
     assert "starved_thread" not in reports.kinds(report)
+
+
+@pytest.mark.parametrize(
+    ("program", "case", "pacer"),
+    [
+        (CHAINS, "long_pipeline_with_slack", "download"),
+        (CHAINS, "one_slow_task", "load_"),
+        (CHAINS, "progress_reports", "remote"),
+        (LOADERS, "pin_memory_with_slack", "DataLoader worker 0"),
+    ],
+)
+def test_waits_on_the_path_cost_nothing_while_a_slower_thread_sets_the_pace(
+    box, program, case, pacer
+):
+    box.python(program, case)
+    report = box.report()
+    assert report["time"]["indirect_gil_ms"] < report["time"]["blocked_ms"] / 5
+    assert f"the work of {pacer}" in report["headline"]
 
 
 def test_a_slow_dataset_is_not_mistaken_for_the_feeder_that_it_keeps_waiting(box):

@@ -25,7 +25,7 @@ def headline(job: Job) -> str:
                 f"at {words.line(starved.site.stack)}. If {name} needs that thread's results, the "
                 "GIL is the problem."
             )
-        details = f"{caveat}{_blocked(job)}{_elsewhere(job)}"
+        details = f"{caveat}{_blocked(job)}{_paced(job)}{_elsewhere(job)}"
         return f"The GIL is not the problem: {_innocence(job, name)}{details}"
 
     sentence = words.capitalized(
@@ -41,7 +41,7 @@ def headline(job: Job) -> str:
     return (
         f"{sentence} {words.percent(job.share_of_wait(top.cost_ns))} of "
         f"{'that' if alone else 'all the waiting'} was {holder} {words.activity(top.holder.site)}, "
-        f"up to {words.duration(top.max_hold_ns)} at a time.{_detour(job, top)}"
+        f"up to {words.duration(top.max_hold_ns)} at a time.{_detour(job, top)}{_paced(job)}"
     )
 
 
@@ -56,6 +56,19 @@ def _detour(job: Job, top: Culprit) -> str:
     return (
         f" {words.percent(share)} of its cost was indirect: {words.thread(place.thread)} waited at "
         f"{words.line(place.stack)} for {awaited}, which waited for the GIL.{inferred}"
+    )
+
+
+def _paced(job: Job) -> str:
+    """A reader who sees the helpers' waits in the tables should learn why they do not count."""
+    excused_ns = round(sum(rank.pace.excused_ns for rank in job.ranks))
+    share = share_of_lives(job.victims, excused_ns)
+    pacer = max((rank.pace for rank in job.ranks), key=lambda pace: pace.excused_ns).thread
+    if share < _NOTABLE_SHARE or excused_ns < job.lost_ns or not pacer:
+        return ""
+    return (
+        f" The threads that it needs waited for the GIL for a further {words.percent(share)} of "
+        f"its time, but that cost nothing: the work of {words.thread(pacer)} sets the pace."
     )
 
 

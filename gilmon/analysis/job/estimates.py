@@ -20,7 +20,7 @@ _MOST_SLOWING = 1.1
 
 @dataclass
 class Range:
-    """The two differ where the trainer may come to wait for a thread that now keeps ahead."""
+    """The two differ where the trainer may come to wait for a thread or a GPU instead."""
 
     best: float
     cautious: float
@@ -74,11 +74,20 @@ def estimate(
     cores = np.nan_to_num(running).sum(axis=1) / max(typical.sum(), 1)
     slowing = _slowing(running, wait, duration)
 
-    def without(saved: Floats) -> Range:
+    def shortened(saved: Floats, absorbed: list[float]) -> float:
+        most = np.maximum(np.nansum(wait, axis=1) - absorbed, 0)
+        saved = saved * np.minimum(most / np.maximum(np.nansum(saved, axis=1), 1), 1)[:, None]
         saved = saved * slowing
         # A step ends with its slowest rank, so it gains the least that any rank can give.
         gain = np.nanmin(saved + slack, axis=0) if slack is not None else np.nanmean(saved, axis=0)
-        path = float(np.maximum(typical - gain, 0).mean())
+        return float(np.maximum(typical - gain, 0).mean())
+
+    def without(saved: Floats) -> Range:
+        paces = [rank.pace for rank in stepping.values()]
+        path = Range(
+            best=shortened(saved, [pace.absorbed_ns for pace in paces]),
+            cautious=shortened(saved, [pace.perhaps_absorbed_ns for pace in paces]),
+        )
         top = next(iter(mended), None)
         return _limited(path, float(typical.mean()), [*stepping.values()], cores, top)
 
@@ -121,7 +130,7 @@ def _with_hand_off(rank: RankSummary) -> float:
 
 
 def _limited(
-    path: float, step: float, ranks: list[RankSummary], running: Floats, mended: Culprit | None
+    path: Range, step: float, ranks: list[RankSummary], running: Floats, mended: Culprit | None
 ) -> Range:
     """No step is shorter than its work takes on the cores, or on the threads that it needs."""
 
@@ -142,12 +151,16 @@ def _limited(
     on_cores = max((cores / len(cpus) for (_, cpus), cores in used.items() if cpus), default=0)
     needed = max((helper.needed_share for helper in helpers), default=0)
     driven = max((helper.driven_share for helper in helpers), default=0)
+    # The profiler may have seen only some of the steps, and on several ranks a GPU also counts as
+    # busy while it waits for the others.
+    if len(ranks) == 1 and (gpu := ranks[0].gpu):
+        driven = max(driven, 1 - gpu.idle_ns / max(gpu.span_ns, 1))
     floor = step * min(max(on_cores, needed), 1)
-    best = max(path, floor)
+    best = max(path.best, floor)
     limit: Literal["", "cores", "helper"] = ""
-    if floor > path:
+    if floor > path.best:
         limit = "cores" if on_cores > needed else "helper"
-    return Range(best, max(best, step * min(driven, 1)), limit)
+    return Range(best, max(best, path.cautious, step * min(driven, 1)), limit)
 
 
 def _slack(ranks: list[RankSummary], steps: Ints) -> Floats | None:

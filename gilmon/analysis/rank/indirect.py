@@ -10,28 +10,27 @@ import numpy as np
 from gilmon.analysis.rank.contention import Contention
 from gilmon.analysis.rank.paths import NO_ROUTE, Legs, walk
 from gilmon.analysis.rank.places import PlacedBlocks, Places
+from gilmon.analysis.rank.slack import discount
 from gilmon.analysis.rank.wakes import Wakes
 from gilmon.analysis.rank.workloads import Workloads
 from gilmon.analysis.roles import common_name
 from gilmon.analysis.summary import Detour
 from gilmon.intervals import (
     Coverage,
+    EndToEnd,
     following,
     gaps,
     group,
     intersect,
     max_by,
-    min_by,
     sum_by,
     union,
 )
-from gilmon.model import NOBODY, Floats, Ints, S, Spans
+from gilmon.model import NOBODY, Floats, Ints, Spans
 
 # `via` leaves out the rarest routes, up to this share of a holder's indirect wait.
 _RARE_SHARE = 0.05
 _LEAST_REST = 0.05
-# In a chain of hundreds of threads, only the furthest are asked whether they have time to spare.
-_SUPPLIERS_WEIGHED = 16
 
 
 @dataclass
@@ -59,14 +58,16 @@ class Indirect:
         self._victim = np.array([route.victim for route in self.routes], np.int64)
         self._place = np.array([route.place for route in self.routes], np.int64)
 
-        layout, waits = _EndToEnd(paths.legs, len(wakes.threads)), self._whole_waits()
+        layout, waits = _LegsEndToEnd(paths.legs, len(wakes.threads)), self._whole_waits()
         resting = self._resting_share()
         whole, _ = layout.on_legs(waits, np.ones(len(waits)), waits.duration, 1 / resting)
         stretches, waited, stretch_of_blame = self._folded_stretches()
         # Folded waits lie in the time in which the thread was not blocked, nor the victim running.
         awake = resting * stretches.duration * (1 - layout.share_covered(stretches, wakes.blocks))
         brief, stretch = layout.on_legs(stretches, waited / np.maximum(awake, waited + 1), waited)
-        scale = self._within_slack(Legs.join([whole, brief]))
+        scale, self.pace = discount(
+            wakes, self.workloads, self.roots, steps, self.routes, Legs.join([whole, brief])
+        )
         whole, brief = (replace(p, weight=p.weight * scale[p.route]) for p in (whole, brief))
         # Each stands for `weight` of its duration.
         self.waits = Legs.join([whole, brief])
@@ -131,28 +132,6 @@ class Indirect:
         )
         return rows[first], np.maximum(total, 0), of_blame
 
-    def _within_slack(self, waits: Legs) -> Floats:
-        """For each route, how much of its wait counts.
-
-        A thread that passes batches on can make each one late and yet cost nothing, if the thread
-        that makes them never rests.
-        """
-        lost, scale = sum_by(waits.route, waits.lost, len(self.routes)), np.ones(len(self.routes))
-        thread, depth, supplies = (
-            np.array([getattr(route, name) for route in self.routes])
-            for name in ("thread", "depth", "supplies")
-        )
-        for supplier in sorted(self.suppliers, key=lambda s: -s.depth)[:_SUPPLIERS_WEIGHED]:
-            here = self._place == supplier.place
-            passing = (
-                here & supplies & (depth < supplier.depth) & ~np.isin(thread, supplier.threads)
-            )
-            if passing_ns := lost[passing].sum():
-                slack_ns = self.workloads.slack_ns(supplier, self.roots, thread[passing])
-                share = max(slack_ns - lost[here & ~passing].sum(), 0) / passing_ns
-                scale[passing] = np.minimum(scale[passing], share)
-        return scale
-
     def _charge(self, index: int, whole: Legs, brief: Legs, on_path: Floats) -> Charges:
         """`on_path` is the share of each row of the process's folded blame."""
         wakes, contention = self.wakes, self.wakes.contentions[index]
@@ -191,7 +170,7 @@ class Indirect:
         for number in usual:
             for hop in itertools.takewhile(lambda hop: hop not in seen, self._hops(number)):
                 seen.add(hop)
-                names[self._station(hop)].add(self.wakes.threads[self.routes[hop].thread].name)
+                names[self._station(hop)].add(self.wakes.name(self.routes[hop].thread))
         by_place = sum_by(self._place[usual], totals[order], 0)
         main = next(number for number in usual if self._place[number] == by_place.argmax())
         return Detour(
@@ -219,31 +198,21 @@ def _running_victim(wakes: Wakes, roots: PlacedBlocks) -> int:
     return int(victims[0]) if len(victims) == 1 and not wakes.process_of[victims[0]] else NOBODY
 
 
-class _EndToEnd:
-    """Lays the threads' times one after another, so that one pass over them serves all threads."""
-
+class _LegsEndToEnd(EndToEnd):
     def __init__(self, legs: Legs, count: int) -> None:
-        self._end = max_by(legs.thread, legs.end, count)
-        self._start = np.minimum(min_by(legs.thread, legs.start, count), self._end)
-        lengths = self._end - self._start + 1
-        self._shift = np.cumsum(lengths) - lengths - self._start
-        legs = self._moved(legs).by_start()
+        super().__init__(legs, count)
+        legs = self.moved(legs).by_start()
         # Several victims may wait for one thread, and its wait still counts once.
         certain = legs.weight == 1
         reach = np.append(0, np.maximum.accumulate(legs.end * certain))[:-1]
         legs = replace(legs, start=np.where(certain, np.maximum(legs.start, reach), legs.start))
         self._legs = legs[legs.duration > 0]
 
-    def _moved(self, spans: S) -> S:
-        low, high, shift = (c[spans.thread] for c in (self._start, self._end, self._shift))
-        start, end = (np.clip(times, low, high) + shift for times in (spans.start, spans.end))
-        return replace(spans, start=start, end=end)
-
     def share_covered(self, spans: Spans, cover: Spans) -> Floats:
         if not len(spans):
             return np.zeros(0)
-        moved = self._moved(spans)
-        share: Floats = Coverage(self._moved(cover)).within(moved) / np.maximum(moved.duration, 1)
+        moved = self.moved(spans)
+        share: Floats = Coverage(self.moved(cover)).within(moved) / np.maximum(moved.duration, 1)
         return share
 
     def on_legs(
@@ -251,7 +220,7 @@ class _EndToEnd:
     ) -> tuple[Legs, Ints]:
         """The pieces of these waits that lie on legs, and the wait of each. A leg that is only
         likely is `odds` times as likely during a wait."""
-        moved = self._moved(waits)
+        moved = self.moved(waits)
         rows = np.flatnonzero(moved.duration > 0)
         rows = rows[np.argsort(moved.start[rows], kind="stable")]
         pieces, _, window = intersect(self._legs, moved[rows])
@@ -259,4 +228,4 @@ class _EndToEnd:
         weight = np.minimum(pieces.weight * odds, 1) * density[wait]
         total = sum_by(wait, weight * pieces.duration, len(waits))
         weight *= np.minimum(most_ns / np.maximum(total, 1), 1)[wait]
-        return replace(pieces.shifted(-self._shift[pieces.thread]), weight=weight), wait
+        return replace(self.moved_back(pieces), weight=weight), wait

@@ -61,6 +61,7 @@ def summarize(rank: Rank, selection: Selection) -> RankSummary:
         places=_longest(places),
         pools=find_pools(indirect),
         starved=most_starved(indirect.wakes, steps),
+        pace=indirect.pace,
         helpers=indirect.workloads.helpers(steps, indirect.roots, indirect.suppliers),
     )
 

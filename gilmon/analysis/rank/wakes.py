@@ -10,7 +10,20 @@ from gilmon.activities import Blocked
 from gilmon.analysis.rank.contention import Contention
 from gilmon.analysis.roles import thread_role
 from gilmon.intervals import Coverage, Numbering, min_by
-from gilmon.model import NOBODY, B, Blocks, FoldedBlocks, Frame, Ints, Mask, Process, S, Site, Spans
+from gilmon.model import (
+    NOBODY,
+    B,
+    Blocks,
+    FoldedBlocks,
+    FoldedWaits,
+    Frame,
+    Ints,
+    Mask,
+    Process,
+    S,
+    Site,
+    Spans,
+)
 
 # A worker's queue sends each batch from the first, and the second hands over its shared memory.
 _FEEDER, _SHARER = "QueueFeederThread", "(_serve)"
@@ -26,6 +39,8 @@ class Wakes:
         self.process_of: Ints = np.repeat(np.arange(len(processes)), counts)
         self.victims: Mask = np.concatenate([contention.victims for contention in contentions])
         self.hidden: Mask = np.concatenate([contention.hidden for contention in contentions])
+        # It works only when it is asked to, and the asker waits for the answer.
+        self.is_sharer: Mask = np.array([t.name.endswith(_SHARER) for t in self.threads], bool)
         self.role = Numbering[tuple[bool, str]]().of(
             (index > 0, thread_role(thread.name))
             for index, process in enumerate(processes)
@@ -40,6 +55,9 @@ class Wakes:
             [self._linked(process.folded_blocks, i) for i, process in enumerate(processes)]
         )
         self.waits = Spans.join([self.numbered(c.waits, i) for i, c in enumerate(contentions)])
+        self.folded_waits = FoldedWaits.join(
+            [self.numbered(c.folded_waits, i) for i, c in enumerate(contentions)]
+        )
         self._is_signal = np.array(list(map(_awaits_a_signal, self.sites)), bool)
 
         # One that was blocked when the recording began may have been idle until it first ran.
@@ -54,6 +72,11 @@ class Wakes:
 
     def process(self, thread: int) -> Process:
         return self.contentions[int(self.process_of[thread])].process
+
+    def name(self, thread: int) -> str:
+        """A worker's main thread goes by the worker's name, to tell it from the trainer's."""
+        facts, own = self.process(thread).facts, self.threads[thread]
+        return facts.name if self.process_of[thread] and own.tid == facts.pid else own.name
 
     def await_signals(self, blocks: Blocks) -> Mask:
         """Whether each waits for the result of other threads' work, and not for its turn."""
@@ -77,9 +100,9 @@ class Wakes:
         if _FEEDER not in names:
             return np.full(len(blocks), self.first[worker] if names else NOBODY)
         senders: Ints = np.full(len(blocks), self.first[worker] + names.index(_FEEDER))
-        sharer = next((index for index, name in enumerate(names) if name.endswith(_SHARER)), None)
-        if sharer is not None and not isinstance(blocks, FoldedBlocks):
-            # It runs only when it is asked to, and then the trainer waits for the answer.
+        is_sharer = self.is_sharer[self.first[worker] : self.first[worker + 1]]
+        if is_sharer.any() and not isinstance(blocks, FoldedBlocks):
+            sharer = is_sharer.argmax()
             waits = self.contentions[worker].waits
             asked = Coverage(waits[waits.thread == sharer]).within(blocks)
             senders[2 * asked > blocks.duration] = self.first[worker] + sharer

@@ -16,12 +16,11 @@ from gilmon.analysis.rank.places import PlacedBlocks, awaits_data
 from gilmon.analysis.rank.wakes import Wakes
 from gilmon.analysis.roles import thread_role
 from gilmon.analysis.summary import Helper
-from gilmon.intervals import FOREVER, Coverage, sum_by, union
-from gilmon.model import NOBODY, Blocks, Floats, FoldedWaits, Ints, Mask, Spans, Steps, Waits
+from gilmon.intervals import FOREVER, Coverage, EndToEnd, integers, sum_by
+from gilmon.model import NOBODY, Blocks, Floats, Ints, Site, Spans, Steps, Waits
 
 # A thread supplies a place if the path comes to it in this share of the time blocked there.
 _REGULAR_SHARE = 0.5
-_STEADY_SHARE = 0.9
 # Three samples can fall into the briefest of rests.
 _CHANCE_SIGHTINGS_NS = 60_000_000
 _FEWEST_WAKES, _WAKES_PER_STEP = 3, 0.1
@@ -42,15 +41,21 @@ class Workloads:
         # A worker waits for its next task in a pipe, where it is only ever seen asleep.
         is_idle = np.array([awaits_data(site.stack[:6]) for site in wakes.sites])[folded.site]
         folded = folded[(folded.kind != Blocked.ASLEEP) | is_idle]
-        brief = FoldedWaits.join(
-            [wakes.numbered(c.folded_waits, i) for i, c in enumerate(wakes.contentions)]
-        )
-        self._idle = Spans.join([wakes.blocks, wakes.waits, folded, brief])
+        brief = wakes.folded_waits
+        idle = Spans.join([wakes.blocks, wakes.waits, folded, brief])
         whole = np.ones(len(wakes.blocks) + len(wakes.waits))
         is_seen = folded.kind == Blocked.ASLEEP
         seen_ns = np.maximum(sum_by(folded.thread, folded.blocked * is_seen, 0)[folded.thread], 1)
         certain = np.where(is_seen, np.maximum(1 - _CHANCE_SIGHTINGS_NS / seen_ns, 0), 1)
-        self._density = np.concatenate((whole, folded.density * certain, brief.density))
+        density = np.concatenate((whole, folded.density * certain, brief.density))
+        self._layout = EndToEnd(wakes.lives, len(wakes.threads))
+        self._idle_time = Coverage.weighted((self._layout.moved(idle), density))
+        self.listeners = self._listeners()
+
+    def idle_until(self, threads: Ints, times: Ints) -> Floats:
+        """How long each of these threads had been blocked or had waited for the GIL by then."""
+        so_far = self._layout.moved(Spans.of(threads, 0, times))
+        return self._idle_time.within(so_far).astype(np.float64)
 
     def lives(self, start: Ints | int, end: Ints | int) -> Spans:
         lives = self._wakes.lives
@@ -59,10 +64,8 @@ class Workloads:
 
     def idle_ns(self, lives: Spans) -> Floats:
         """For each thread, how much of that life it was blocked or waited for the GIL."""
-        idle = self._idle
-        start = np.maximum(idle.start, lives.start[idle.thread])
-        inside = np.maximum(np.minimum(idle.end, lives.end[idle.thread]) - start, 0)
-        return np.minimum(sum_by(idle.thread, inside * self._density, len(lives)), lives.duration)
+        idle = self._idle_time.within(self._layout.moved(lives))
+        return np.minimum(idle, lives.duration).astype(np.float64)
 
     def cpu_ns(self, lives: Spans) -> Floats:
         """A thread that lived too briefly for the kernel's figure to be read ran while it held the
@@ -93,7 +96,7 @@ class Workloads:
                 depth, thread = FOREVER, self._main_thread(process)
             members[route.place, depth, wakes.role[thread]].add(thread)
             reach[route.place, depth, wakes.role[thread]] += paths.reach_ns[number]
-        listeners = self._listeners()
+        listeners = set(self.listeners.tolist())
         return [
             Supplier(place, depth, np.array(sorted(threads)))
             for (place, depth, role), threads in members.items()
@@ -101,50 +104,25 @@ class Workloads:
             and listeners.isdisjoint(threads)
         ]
 
-    def _listeners(self) -> set[int]:
+    def _listeners(self) -> Ints:
         """The threads that were seen to come from a socket or a pipe. They may have been idle there
         until the trainer asked for something, so how busy they are is not known."""
-        contention = self._wakes.contentions[0]
-        frames = [site.stack[0] if site.stack else None for site in contention.process.sites]
-        listens = np.array(
-            [bool(f and _LISTENING.search(f"{f.function} {f.source}")) for f in frames]
-        )
-        waits = Waits.join([contention.waits, contention.folded_waits])
-        return set(np.unique(waits.thread[listens[waits.site]]).tolist())
+        wakes, found = self._wakes, []
+        for index, contention in enumerate(wakes.contentions):
+            listens = np.array(list(map(_listens, contention.process.sites)), bool)
+            waits = wakes.numbered(Waits.join([contention.waits, contention.folded_waits]), index)
+            found.append(waits.thread[listens[waits.site]])
+        # The two ends of a DataLoader's pipes are the exception.
+        blocks = Blocks.join([wakes.blocks, wakes.folded])
+        workers = list(map(self._main_thread, range(1, len(wakes.contentions))))
+        known = np.append(blocks.thread[blocks.kind == Blocked.WORKER], integers(workers))
+        return np.setdiff1d(np.concatenate(found), known)
 
     def _main_thread(self, index: int) -> int:
         process = self._wakes.contentions[index].process
         tids = [thread.tid for thread in process.threads]
         pid = process.facts.pid
         return self._wakes.first[index] + (tids.index(pid) if pid in tids else 0)
-
-    def slack_ns(self, supplier: Supplier, roots: PlacedBlocks, passers: Ints) -> float:
-        """The most time that could be saved at its place before it had no rest. The `passers` are
-        the threads between it and the victim."""
-        own, group = roots[roots.place == supplier.place], supplier.threads
-        start, end = int(own.start.min()), int(own.end.max())
-        # Every supplier rests while its last batch is on its way.
-        lives = self.lives(start, start + round(_STEADY_SHARE * (end - start)))
-        is_passer = np.isin(np.arange(len(lives)), passers)
-        needed_ns = (lives.duration - self.idle_ns(lives))[group].sum()
-        needed_ns += self._kept_waiting_ns(group, is_passer)
-        alive_ns = union(lives[group]).duration.sum()
-        return float(alive_ns - needed_ns / at_once(lives[group])) / _STEADY_SHARE
-
-    def _kept_waiting_ns(self, group: Ints, holders: Mask) -> float:
-        """Passing its work on takes the GIL from a supplier, however soon that is done."""
-        wakes, total = self._wakes, 0.0
-        for index in np.unique(wakes.process_of[group]).tolist():
-            contention, first = wakes.contentions[index], wakes.first[index]
-            waits, folded = contention.waits, contention.folded_blame
-            blame = contention.process.blame
-            waits = waits[np.isin(waits.thread + first, group)]
-            caused = Coverage(waits).within(blame) * blame.density
-            with_hand_off = waits.duration.sum() / max(caused.sum(), 1)
-            total += caused[holders[blame.thread + first]].sum() * with_hand_off
-            is_kept = np.isin(folded.thread + first, group) & holders[folded.holder + first]
-            total += folded.caused[is_kept].sum()
-        return total
 
     def helpers(self, steps: Steps, roots: PlacedBlocks, suppliers: list[Supplier]) -> list[Helper]:
         """All but the victims, by role. The first step, which may be start-up, does not count."""
@@ -179,6 +157,10 @@ class Workloads:
                 )
             )
         return helpers
+
+
+def _listens(site: Site) -> bool:
+    return any(_LISTENING.search(f"{frame.function} {frame.source}") for frame in site.stack[:1])
 
 
 def at_once(lives: Spans) -> int:

@@ -142,6 +142,21 @@ def request_and_reply():
     return lambda: (ours.send(b"?"), decoded.get())
 
 
+def paused_now_and_then():
+    """An evaluator that keeps its own time stops the loop, but does not set its pace."""
+    hog()
+    batches, may_train = producer(), threading.Event()
+
+    def evaluate():
+        may_train.clear()
+        time.sleep(0.08)
+        may_train.set()
+        time.sleep(0.3)
+
+    forever("evaluator", evaluate)
+    return lambda: (may_train.wait(), batches.get())
+
+
 def long_hold():
     """The trainer is blocked all through each hold, and never waits for the GIL itself."""
     begin = hold_in_each_step(0.002, 0.04)
@@ -203,6 +218,42 @@ def forwarder_with_slack():
     begin = hold_in_each_step(0.001)
     made = producer("storage", lambda: time.sleep(0.08), 2)
     return producer("forwarder", lambda: (made.get(), begin(), time.sleep(0.004))).get
+
+
+def long_pipeline_with_slack():
+    """A batch is on its way for longer than the trainer is blocked."""
+    hog()
+    downloaded = producer("download", lambda: time.sleep(0.2), 4)
+    decoded = producer("decode", lambda: (downloaded.get(), read()), 4)
+    augmented = producer("augment", lambda: (decoded.get(), read()), 4)
+    return lambda: (augmented.get(), time.sleep(0.06))
+
+
+def one_slow_task():
+    """The trainer waits for the starved tasks first, and then for the slow one all the same."""
+    hog()
+    pool, tasks = ThreadPoolExecutor(3, "load"), [read, read, lambda: time.sleep(0.25)]
+    return lambda: list(pool.map(lambda task: task(), tasks))
+
+
+def progress_reports():
+    """A starved thread wakes the trainer again and again, and each time for nothing."""
+    hog()
+    changed, ready = threading.Condition(), []
+
+    def announce(*results):
+        with changed:
+            ready.extend(results)
+            changed.notify_all()
+
+    def step():
+        with changed:
+            changed.wait_for(lambda: ready)
+            ready.pop()
+
+    forever("remote", lambda: announce(time.sleep(0.2)))
+    forever("progress", lambda: (read(8), announce()))
+    return step
 
 
 def unrelated_callbacks():

@@ -63,14 +63,32 @@ def score():
     sum(i * i for i in range(20_000))  # CULPRIT
 
 
-def pin_memory():
+def pin_memory(make=Batch):
     vars(torch.accelerator).update(
         is_available=lambda: True, current_device_index=lambda: 0, set_device_index=lambda _: None
     )
-    batches = iter(DataLoader(Made(Batch, 24), None, num_workers=1, pin_memory=True))
+    batches = iter(DataLoader(Made(make, 24), None, num_workers=1, pin_memory=True))
     if not off:
         cleanup.enter_context(beside(score, "scorer"))
     return batches, 0.002
+
+
+def pin_memory_with_slack():
+    return pin_memory(lambda index: Batch(time.sleep(0.15)))
+
+
+def starved_worker():
+    """One of three workers has a busy thread of its own."""
+
+    def start(worker):
+        if worker == 1 and not off:
+            cleanup.enter_context(beside(score, "refresher"))
+
+    def make(index):
+        Batch(index).pin_memory()
+        return torch.zeros(4)
+
+    return DataLoader(Made(make, 12), None, num_workers=3, worker_init_fn=start), 0.002
 
 
 def thread_pool():
