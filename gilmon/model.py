@@ -303,6 +303,8 @@ class Thread(Struct):
     last_seen: tuple[Frame, ...] = ()
     # How often it was seen at each line while it held the GIL and nobody waited.
     seen_holding: tuple[tuple[Frame, Natural], ...] = ()
+    # Whether it wakes others, and was often seen to wait for input other than from a lock.
+    listens: bool = False
 
     def shifted(self, nanoseconds: int) -> Thread:
         return structs.replace(self, start=self.start + nanoseconds, end=self.end + nanoseconds)

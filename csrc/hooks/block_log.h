@@ -63,6 +63,8 @@ class BlockLog {
   void doubt_stacks();
   void forget_stacks();
 
+  // Some of the threads that have ended a block since the sampler last took them out.
+  std::array<std::atomic<uint32_t>, 13> wakers{};
   std::atomic<bool> recording{false};
   std::atomic<bool> wants_stacks{false};
   std::atomic<bool> wake_for_stacks{false};

@@ -47,6 +47,9 @@ class Blocking {
       if (succeeded) post = entry_->latest(thread_.since, now);
       g_posts.unwatch(thread_.semaphore, *entry_);
     }
+    if (post.tid != 0) {
+      g_blocks.wakers[post.tid % g_blocks.wakers.size()].store(post.tid, std::memory_order_relaxed);
+    }
     const uint32_t stack = g_blocks.leave(thread_.slot, thread_.fingerprint);
     const bool was_free = succeeded && post.tid == 0 && now - thread_.since < kBriefTicks;
     if (!was_free) {

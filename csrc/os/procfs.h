@@ -58,5 +58,8 @@ class ThreadStateReader {
 };
 
 std::string syscall_name(long number);
+// Whether it is up to some other thread, process or device when the call ends, as it is not for a
+// sleep or for a file's I/O.
+bool waits_for_a_peer(const BlockedState& state);
 
 }  // namespace gilmon

@@ -1,5 +1,6 @@
-// Names for the system calls in which a thread is likely to spend time.
+// The system calls in which a thread is likely to spend time.
 #include <sys/syscall.h>
+#include <unistd.h>
 
 #include "os/procfs.h"
 
@@ -111,6 +112,20 @@ std::string syscall_name(long number) {
     if (entry.number == number) return entry.name;
   }
   return number < 0 ? "" : "syscall_" + std::to_string(number);
+}
+
+bool waits_for_a_peer(const BlockedState& state) {
+  const std::string name = syscall_name(state.syscall);
+  const auto has = [&](const char* part) { return name.find(part) != std::string::npos; };
+  // With no descriptors it is a sleep, as time.sleep is on Python 3.10.
+  if (has("select")) return state.first_argument != 0;
+  if (has("read") || has("write")) {
+    // A pipe or a socket has no path. fstat would tell too, but can hang on a network's files.
+    const std::string link = "/proc/self/fd/" + std::to_string(state.first_argument);
+    char first = '/';
+    return readlink(link.c_str(), &first, 1) == 1 && first != '/';
+  }
+  return has("poll") || has("recv") || has("send") || has("accept") || has("futex") || has("ioctl");
 }
 
 }  // namespace gilmon

@@ -16,7 +16,10 @@ enum SampleKind : uint16_t {
   kBlocked = 1,
   kCpuStack = 2,
   kWaiter = 3,
-  kUncontended = 4
+  kUncontended = 4,
+  // Of a thread that has woken another: whether it was waiting for input.
+  kListening = 5,
+  kNotListening = 6
 };
 
 struct Sample {

@@ -26,6 +26,7 @@ int64_t BlockSampler::turn() {
   if (now >= next_look_ns_) {
     look_at_trainer();
     look_at_holder();
+    look_at_wakers();
     next_look_ns_ = now + kLookInterval / 2 + static_cast<int64_t>(chance_()) % kLookInterval;
   }
   if (now >= next_round_ns_) {
@@ -94,6 +95,18 @@ void BlockSampler::look_at_holder() {
   const uint32_t stack = stack_of(reinterpret_cast<const void*>(reader_.frames.holder_state()));
   if (stack != 0 && g_events.hold().since == hold.since) {
     records_.add({when, hold.tid, stack, 0, 0, kUncontended});
+  }
+}
+
+// A thread that is never blocked on a lock seems to be always busy, unless it is seen to listen.
+void BlockSampler::look_at_wakers() {
+  for (auto& waker : g_blocks.wakers) {
+    const uint32_t tid = waker.exchange(0, std::memory_order_relaxed);
+    if (tid == 0 || tid == g_marks.trainer_tid) continue;
+    const auto state = g_blocks.is_blocked(tid) ? std::nullopt : reader_.states.blocked_state(tid);
+    const bool listens = state && waits_for_a_peer(*state) &&
+                         !is_inside_gil(state->first_argument) && !g_blocks.is_blocked(tid);
+    records_.add({ticks(), tid, 0, 0, 0, listens ? kListening : kNotListening});
   }
 }
 

@@ -147,9 +147,10 @@ class Pace(Struct, gc=False):
     thread: str
     # The waits on their paths that are not counted for that reason.
     excused_ns: float
-    # How much of the counted wait would not be gained either. The second is larger if threads that
-    # read sockets are busy there, and not idle.
+    # How much of the counted wait would not be gained either.
     absorbed_ns: float
+    # The same if the threads that wait for input are busy then, and not idle.
+    possible_thread: str
     perhaps_absorbed_ns: float
 
 

@@ -70,6 +70,7 @@ class Engine:
         self._pairing, self._marked, self._call_log = Pairing(start), Marked(start), CallLog(start)
         self._blocks, self._sleeps = BlockLog(start), Sleeps()
         self._seen_holding: Counter[tuple[int, int]] = Counter()
+        self._seen_listening: Counter[tuple[int, bool]] = Counter()
         self._clues = Clues()
         self._attribution = Attribution(self._clues)
         # Evidence about holds and waits that have not ended.
@@ -91,10 +92,14 @@ class Engine:
             on_read(size)
 
     def _add(self, batch: Batch) -> None:
-        is_calm = batch.samples.kind == layout.UNCONTENDED
-        calm = batch.samples[is_calm]
+        calm = batch.samples[batch.samples.kind == layout.UNCONTENDED]
         self._seen_holding.update(zip(calm.tid.tolist(), calm.stack.tolist(), strict=True))
-        self._samples = Samples.join([self._samples, batch.samples[~is_calm]])
+        looks = batch.samples[batch.samples.kind >= layout.LISTENING]
+        self._seen_listening.update(
+            zip(looks.tid.tolist(), (looks.kind == layout.LISTENING).tolist(), strict=True)
+        )
+        evidence = batch.samples[batch.samples.kind < layout.UNCONTENDED]
+        self._samples = Samples.join([self._samples, evidence])
         activities = self._marked.add(batch.marks)
         self._activities = Activities.join([self._activities, activities])
         self._innermost = Calls.join([self._innermost, self._call_log.add(batch.marks)])
@@ -268,6 +273,7 @@ class Engine:
         threads = Threads(spool, tids, self._start, end)
         threads.fit_lives(threads.indexed(activity))
         threads.note_sightings(self._seen_holding, stacks)
+        threads.note_listeners(self._seen_listening)
         holders = threads.index(folded_blame.holder, folded_blame.start)
         # A new thread is announced in the middle of its first hold, all of which is its own.
         hold, holds = hold_of(holds, blame), threads.indexed(holds)

@@ -15,6 +15,7 @@ from gilmon.spool import notes
 from gilmon.spool.layout import Mark
 from gilmon.spool.reader import Marks, Spool
 
+_LISTENING_SHARE = 0.1
 _LINES_KEPT = 20
 _N = TypeVar("_N", notes.Thread, notes.Exit, notes.Scheduler)
 
@@ -88,6 +89,12 @@ class Threads:
                 lines[self._lives[tid][0]][frame] += count
         for index, seen in lines.items():
             self.threads[index].seen_holding = tuple(seen.most_common(_LINES_KEPT))
+
+    def note_listeners(self, counts: Counter[tuple[int, bool]]) -> None:
+        """`counts` is by thread id and whether it was waiting for input."""
+        for tid in {tid for tid, _ in counts} & self._lives.keys():
+            share = counts[tid, True] / (counts[tid, True] + counts[tid, False])
+            self.threads[self._lives[tid][0]].listens = share >= _LISTENING_SHARE
 
     def fit_lives(self, activity: Spans) -> None:
         """A thread that began or ended in the recording lived from its first event to its last."""

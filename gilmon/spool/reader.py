@@ -273,7 +273,7 @@ class Spool:
         records = np.frombuffer(b"".join(chunks), _RECORDS[Chunk.SAMPLES])
         columns = (records[name] for name in ("tid", "kind", "stack", "native", "instruction"))
         samples = Samples.of(self.clock.times(records["ticks"]), *columns)
-        return samples[self._are_known("sample", samples.kind, layout.UNCONTENDED)]
+        return samples[self._are_known("sample", samples.kind, layout.NOT_LISTENING)]
 
     def _blocks(self, chunks: list[bytes]) -> BlockRecords:
         records = np.frombuffer(b"".join(chunks), _RECORDS[Chunk.BLOCKS])

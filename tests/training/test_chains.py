@@ -33,6 +33,7 @@ def indirect_share(report):
         (CHAINS, "reads_then_a_lock", "prefetch"),
         (CHAINS, "request_and_reply", "decoder"),
         (CHAINS, "paused_now_and_then", "prefetch"),
+        (CHAINS, "replies_in_each_step", "reader_"),
         (CHAINS, "long_hold", "prefetch"),
         (CHAINS, "decoder", ""),
         (LOADERS, "feeder", "QueueFeederThread"),
@@ -53,6 +54,8 @@ def test_the_holder_is_found_behind_the_threads_that_the_trainer_waits_for(
     assert any(via in name for name in top["via"])
     assert top["inferred"] == (case == "decoder") == ("inferred" in report["headline"])
     assert ("DataLoader worker 0" in report["headline"]) == (case == "feeder")
+    if case in ("request_and_reply", "replies_in_each_step"):
+        assert "receiver waits for input" in report["headline"]
     total = time.pop("total_ms")
     assert min(time.values()) >= 0
     assert sum(time.values()) == pytest.approx(total)

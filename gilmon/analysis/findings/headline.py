@@ -41,7 +41,8 @@ def headline(job: Job) -> str:
     return (
         f"{sentence} {words.percent(job.share_of_wait(top.cost_ns))} of "
         f"{'that' if alone else 'all the waiting'} was {holder} {words.activity(top.holder.site)}, "
-        f"up to {words.duration(top.max_hold_ns)} at a time.{_detour(job, top)}{_paced(job)}"
+        f"up to {words.duration(top.max_hold_ns)} at a time."
+        f"{_detour(job, top)}{_paced(job)}{_doubt(job)}"
     )
 
 
@@ -70,6 +71,15 @@ def _paced(job: Job) -> str:
         f" The threads that it needs waited for the GIL for a further {words.percent(share)} of "
         f"its time, but that cost nothing: the work of {words.thread(pacer)} sets the pace."
     )
+
+
+def _doubt(job: Job) -> str:
+    doubtful = {r.pace.possible_thread: r.pace.perhaps_absorbed_ns for r in job.ranks}
+    doubtful_ns = sum(r.pace.perhaps_absorbed_ns - r.pace.absorbed_ns for r in job.ranks)
+    if doubtful_ns < job.lost_ns / 2:
+        return ""
+    name = words.thread(max(doubtful, key=doubtful.__getitem__))
+    return f" But {name} waits for input: if that sets the pace, a fix will gain little."
 
 
 def _blocked(job: Job) -> str:

@@ -5,13 +5,13 @@ import numpy as np
 
 from gilmon.analysis.rank.paths import Legs, Route
 from gilmon.analysis.rank.places import PlacedBlocks
-from gilmon.analysis.rank.replay import find_links, replay
+from gilmon.analysis.rank.replay import Replay, find_links, replay
 from gilmon.analysis.rank.wakes import Wakes
 from gilmon.analysis.rank.workloads import Workloads
 from gilmon.analysis.roles import common_name
 from gilmon.analysis.summary import Pace
 from gilmon.intervals import max_by, min_by, sum_by
-from gilmon.model import NOBODY, Floats, Spans
+from gilmon.model import NOBODY, Floats, Mask, Spans
 
 
 def discount(
@@ -29,8 +29,7 @@ def discount(
     is_certain = ~np.isin(links.waker, workloads.listeners)
     best = replay(wakes, workloads, links[is_certain], windows)
     cautious = best if is_certain.all() else replay(wakes, workloads, links, windows)
-    is_pacer = wakes.role == sum_by(wakes.role, best.paced_ns, 1).argmax()
-    is_pacer &= best.paced_ns > 0
+    is_pacer = _pacers(wakes, best)
 
     victim, thread = np.array([(r.victim, r.thread) for r in routes], np.int64).reshape(-1, 2).T
     brief = wakes.folded_waits
@@ -49,13 +48,23 @@ def discount(
         excused = np.minimum(excess, total)
         shares[turn] = 1 - (excused / np.maximum(total, 1))[victim[turn]]
         excess -= excused
-    pacers = np.flatnonzero(is_pacer).tolist()
+
+    def name(threads: Mask) -> str:
+        return common_name(list(map(wakes.name, np.flatnonzero(threads).tolist())) or [""])
+
     return shares, Pace(
-        thread=common_name(map(wakes.name, pacers)) if pacers else "",
+        thread=name(is_pacer),
         excused_ns=float(lost @ (1 - shares)),
         absorbed_ns=float(np.maximum(counted - best.gain_ns, 0).sum()),
+        possible_thread=name(_pacers(wakes, cautious)),
         perhaps_absorbed_ns=float(np.maximum(counted - cautious.gain_ns, 0).sum()),
     )
+
+
+def _pacers(wakes: Wakes, result: Replay) -> Mask:
+    role = sum_by(wakes.role, result.paced_ns, 1).argmax()
+    pacers: Mask = (wakes.role == role) & (result.paced_ns > 0)
+    return pacers
 
 
 def _windows(blocks: PlacedBlocks, steps: Spans, count: int) -> Spans:

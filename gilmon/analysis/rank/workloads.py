@@ -3,7 +3,6 @@
 Threads are numbered as in `Wakes`.
 """
 
-import re
 from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple
@@ -17,14 +16,13 @@ from gilmon.analysis.rank.wakes import Wakes
 from gilmon.analysis.roles import thread_role
 from gilmon.analysis.summary import Helper
 from gilmon.intervals import FOREVER, Coverage, EndToEnd, integers, sum_by
-from gilmon.model import NOBODY, Blocks, Floats, Ints, Site, Spans, Steps, Waits
+from gilmon.model import NOBODY, Blocks, Floats, Ints, Spans, Steps
 
 # A thread supplies a place if the path comes to it in this share of the time blocked there.
 _REGULAR_SHARE = 0.5
 # Three samples can fall into the briefest of rests.
 _CHANCE_SIGHTINGS_NS = 60_000_000
 _FEWEST_WAKES, _WAKES_PER_STEP = 3, 0.1
-_LISTENING = re.compile(r"(\b|_)(recv\w*|select|poll|accept)\b")
 
 
 class Supplier(NamedTuple):
@@ -105,18 +103,14 @@ class Workloads:
         ]
 
     def _listeners(self) -> Ints:
-        """The threads that were seen to come from a socket or a pipe. They may have been idle there
-        until the trainer asked for something, so how busy they are is not known."""
-        wakes, found = self._wakes, []
-        for index, contention in enumerate(wakes.contentions):
-            listens = np.array(list(map(_listens, contention.process.sites)), bool)
-            waits = wakes.numbered(Waits.join([contention.waits, contention.folded_waits]), index)
-            found.append(waits.thread[listens[waits.site]])
-        # The two ends of a DataLoader's pipes are the exception.
+        """The threads that read a socket, a pipe or the like. They may be idle there until the
+        trainer asks for something, so how busy they are is not known."""
+        wakes = self._wakes
+        # For the two ends of a DataLoader's pipes it is.
         blocks = Blocks.join([wakes.blocks, wakes.folded])
         workers = list(map(self._main_thread, range(1, len(wakes.contentions))))
         known = np.append(blocks.thread[blocks.kind == Blocked.WORKER], integers(workers))
-        return np.setdiff1d(np.concatenate(found), known)
+        return np.setdiff1d(np.flatnonzero([thread.listens for thread in wakes.threads]), known)
 
     def _main_thread(self, index: int) -> int:
         process = self._wakes.contentions[index].process
@@ -157,10 +151,6 @@ class Workloads:
                 )
             )
         return helpers
-
-
-def _listens(site: Site) -> bool:
-    return any(_LISTENING.search(f"{frame.function} {frame.source}") for frame in site.stack[:1])
 
 
 def at_once(lives: Spans) -> int:

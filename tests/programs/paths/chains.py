@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import ctypes
 import logging
+import os
 import queue
 import socket
 import sys
@@ -155,6 +156,20 @@ def paused_now_and_then():
 
     forever("evaluator", evaluate)
     return lambda: (may_train.wait(), batches.get())
+
+
+def replies_in_each_step():
+    """The thread that hands on replies never waits for the GIL, and is idle between requests."""
+    begin, (replies, requests) = hold_in_each_step(0.002, 0.04), os.pipe()
+    pool = ThreadPoolExecutor(1, "reader")
+    answers = producer("receiver", lambda: (os.read(replies, 1), time.sleep(0.002)))
+
+    def step():
+        pool.submit(lambda: (begin(), read(40))).result()
+        os.write(requests, b"?")
+        answers.get()
+
+    return step
 
 
 def long_hold():
