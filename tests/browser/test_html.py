@@ -34,6 +34,7 @@ def test_it_has_every_part_fetches_nothing_and_keeps_names_as_text(browser, page
         0,
     ]
     assert page.eval_on_selector_all("svg", "all => all.map(svg => svg.ariaLabel)") == [
+        "Where a step's time goes",
         "Flame graph of caused wait",
         "Step time against GIL wait",
         "Who blocks whom",
@@ -41,7 +42,8 @@ def test_it_has_every_part_fetches_nothing_and_keeps_names_as_text(browser, page
     ]
     assert (
         page.locator("svg")
-        .first.locator("rect.native title")
+        .nth(1)
+        .locator("rect.native title")
         .text_content()
         .startswith("crunch: 900 ms")
     )
@@ -68,5 +70,5 @@ def test_in_a_notebook_the_report_shows_itself(page_file):
     from IPython.core.formatters import DisplayFormatter
 
     shown, _ = DisplayFormatter().format(gilmon.load(page_file.parent))
-    assert shown["text/html"].count("<svg") == 4
+    assert shown["text/html"].count("<svg") == 5
     assert shown["text/plain"].startswith("MainThread of rank 0 lost 75%")

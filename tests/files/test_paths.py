@@ -93,7 +93,7 @@ def test_a_slow_source_counts_even_if_the_trainer_is_never_blocked_back_to_it(tm
     )
 
 
-@pytest.mark.parametrize(("rest", "charged"), [(1, 1), (30, 30), (60, 40)])
+@pytest.mark.parametrize(("rest", "charged"), [(1, 0), (10, 10), (30, 30), (60, 40)])
 def test_a_wait_before_a_slower_result_costs_only_what_that_could_make_up(tmp_path, rest, charged):
     blocks = [("MainThread", 2, 50, QUEUE, "first"), ("MainThread", 51, 99, QUEUE, "second")]
     blocks += [("second", 10, 10 + rest, LOCK, None)]
@@ -101,6 +101,20 @@ def test_a_wait_before_a_slower_result_costs_only_what_that_could_make_up(tmp_pa
     assert indirect_per_step(report) == pytest.approx(charged, abs=0.2)
     estimate = report["estimates"]["step_without_top_holder_ms"]
     assert estimate == pytest.approx(100 - charged, abs=0.2)
+
+
+def test_a_long_stall_at_the_end_is_not_excused_with_the_waits_before_it(tmp_path):
+    begins = range(0, 1000, 100)
+    stalls = [(t + 55, t + 75) for t in begins[:-1]] + [(1000, 1300)]
+    blocks = [("MainThread", t + 50, t + 99, QUEUE, "first") for t in begins[:-1]]
+    blocks += [("first", t + 1, t + 20, QUEUE, "second") for t in begins]
+    blocks += [("MainThread", 950, 1399, QUEUE, "first")]
+    holds = [(name, index, index + 0.001, None) for index, name in enumerate(THREADS)]
+    holds += [("logger", *stall, site(7)) for stall in stalls]
+    waits, ends = [("first", *stall) for stall in stalls], [*begins[1:], 1400]
+    process = made_up.process(THREADS, 1400, holds, waits, blocks=blocks, steps=ends)
+    report = gilmon.load(made_up.write(tmp_path / "trace.json", process)).to_dict()
+    assert report["time"]["indirect_gil_ms"] == pytest.approx(300, abs=0.1)
 
 
 def test_a_lock_does_not_tie_the_trainer_to_its_owners_pace(tmp_path):

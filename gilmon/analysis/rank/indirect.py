@@ -66,7 +66,7 @@ class Indirect:
         awake = resting * stretches.duration * (1 - layout.share_covered(stretches, wakes.blocks))
         brief, stretch = layout.on_legs(stretches, waited / np.maximum(awake, waited + 1), waited)
         scale, self.pace = discount(
-            wakes, self.workloads, self.roots, steps, self.routes, Legs.join([whole, brief])
+            wakes, self.workloads, steps, self.routes, Legs.join([whole, brief])
         )
         whole, brief = (replace(p, weight=p.weight * scale[p.route]) for p in (whole, brief))
         # Each stands for `weight` of its duration.

@@ -1,50 +1,56 @@
 """Takes off the waits on the path what a slower thread would absorb. Threads are numbered as in
 `Wakes`."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from gilmon.analysis.rank.paths import Legs, Route
-from gilmon.analysis.rank.places import PlacedBlocks
 from gilmon.analysis.rank.replay import Replay, find_links, replay
 from gilmon.analysis.rank.wakes import Wakes
 from gilmon.analysis.rank.workloads import Workloads
 from gilmon.analysis.roles import common_name
 from gilmon.analysis.summary import Pace
-from gilmon.intervals import max_by, min_by, sum_by
-from gilmon.model import NOBODY, Floats, Mask, Spans
+from gilmon.intervals import max_by, run_starts, sum_by
+from gilmon.model import Floats, Ints, Mask, Spans
+
+_MOST_LINKS_AT_AN_END = 64
+# A gain of less than this share of the waits on the path cannot be told from none.
+_RESOLUTION = 0.05
+
+
+class _Balance(NamedTuple):
+    """For each victim, its two kinds of wait against what it gains in the replay."""
+
+    own: Floats
+    on_path: Floats
+    gain: Floats
+    is_pacer: Mask
 
 
 def discount(
-    wakes: Wakes,
-    workloads: Workloads,
-    roots: PlacedBlocks,
-    steps: Spans,
-    routes: list[Route],
-    waits: Legs,
+    wakes: Wakes, workloads: Workloads, steps: Spans, routes: list[Route], waits: Legs
 ) -> tuple[Floats, Pace]:
     """For each route the share of its `waits` that could be gained, and what keeps the rest."""
-    windows = _windows(roots[roots.waker != NOBODY], steps, len(wakes.threads))
+    victim, thread = np.array([(r.victim, r.thread) for r in routes], np.int64).reshape(-1, 2).T
+    by_victim = Legs.over(Spans.of(victim[waits.route], waits.start, waits.end), 0, waits.weight)
     links = find_links(wakes, len(steps))
     # A thread that reads a socket may be idle there until the trainer asks for something.
     is_certain = ~np.isin(links.waker, workloads.listeners)
-    best = replay(wakes, workloads, links[is_certain], windows)
-    cautious = best if is_certain.all() else replay(wakes, workloads, links, windows)
-    is_pacer = _pacers(wakes, best)
-
-    victim, thread = np.array([(r.victim, r.thread) for r in routes], np.int64).reshape(-1, 2).T
-    brief = wakes.folded_waits
-    own = _inside(windows, wakes.waits, 1) + _inside(windows, brief, brief.density)
-    on_path = _inside(windows, Spans.of(victim[waits.route], waits.start, waits.end), waits.weight)
+    best, cautious = (
+        _balance(wakes, replay(wakes, workloads, some), steps, by_victim)
+        for some in (links[is_certain], links)
+    )
     # A victim's own waits always count, and use the gain up first.
-    counted = own + np.clip(best.gain_ns - own, 0, on_path)
-    excess = own + on_path - counted
-    # The first step is outside the windows, and is taken to be like the others.
-    excess *= len(steps) / (len(steps) - 1) if len(steps) > 1 else 1
+    gained = np.clip(best.gain - best.own, 0, best.on_path)
+    gained *= gained >= _RESOLUTION * best.on_path
+    excess = best.on_path - gained
+    counted = cautious.own + cautious.on_path * (1 - excess / np.maximum(best.on_path, 1))
 
     # The slowest thread's own waits are the last to be excused.
     lost, shares = sum_by(waits.route, waits.lost, len(routes)), np.ones(len(routes))
-    for turn in (~is_pacer[thread], is_pacer[thread]):
-        total = sum_by(victim[turn], lost[turn], len(windows))
+    for turn in (~best.is_pacer[thread], best.is_pacer[thread]):
+        total = sum_by(victim[turn], lost[turn], len(excess))
         excused = np.minimum(excess, total)
         shares[turn] = 1 - (excused / np.maximum(total, 1))[victim[turn]]
         excess -= excused
@@ -53,33 +59,63 @@ def discount(
         return common_name(list(map(wakes.name, np.flatnonzero(threads).tolist())) or [""])
 
     return shares, Pace(
-        thread=name(is_pacer),
+        thread=name(best.is_pacer),
         excused_ns=float(lost @ (1 - shares)),
-        absorbed_ns=float(np.maximum(counted - best.gain_ns, 0).sum()),
-        possible_thread=name(_pacers(wakes, cautious)),
-        perhaps_absorbed_ns=float(np.maximum(counted - cautious.gain_ns, 0).sum()),
+        absorbed_ns=float(np.maximum(best.own - best.gain, 0).sum()),
+        possible_thread=name(cautious.is_pacer),
+        perhaps_absorbed_ns=float(np.maximum(counted - cautious.gain, 0).sum()),
     )
 
 
-def _pacers(wakes: Wakes, result: Replay) -> Mask:
-    role = sum_by(wakes.role, result.paced_ns, 1).argmax()
-    pacers: Mask = (wakes.role == role) & (result.paced_ns > 0)
-    return pacers
+def _balance(wakes: Wakes, run: Replay, steps: Spans, on_path: Legs) -> _Balance:
+    """It is measured between two links of each victim's, and scaled up to all the steps. The first
+    step and the last are left out: a pipeline fills and drains in them, which gains only once."""
+    count, is_steady = len(wakes.threads), wakes.victims[run.thread]
+    if len(steps):
+        is_steady &= (run.start >= steps.end[0]) & (run.end <= steps.start[-1])
+    run = run[is_steady]
+    first, last = (run[rows] for rows in _troughs(run))
+    windows = Spans(np.arange(count), *np.zeros((2, count), np.int64))
+    windows.start[first.thread], windows.end[last.thread] = first.end, last.end
+    gain = np.maximum(sum_by(first.thread, last.lead - first.lead, count), 0)
+
+    brief = wakes.folded_waits
+    own = _inside(windows, wakes.waits, 1) + _inside(windows, brief, brief.density)
+    inside = _inside(windows, on_path, on_path.weight)
+    # The waits outside a window are taken to be like those inside, unless they are far longer and
+    # come after the first step.
+    is_inside = _overlap(windows, on_path) > 0
+    longest = max_by(on_path.thread, on_path.duration * is_inside, count)
+    is_filling = on_path.start < steps.end[:1].sum()
+    alike = on_path[is_filling | (on_path.duration <= 2 * longest[on_path.thread])]
+    scale = np.clip(sum_by(alike.thread, alike.lost, count) / np.maximum(inside, 1), 1, 2)
+    paced = sum_by(run.pacer, run.setback, count)
+    is_pacer = (wakes.role == sum_by(wakes.role, paced, 1).argmax()) & (paced > 0)
+    return _Balance(own * scale, inside * scale, gain * scale, is_pacer)
 
 
-def _windows(blocks: PlacedBlocks, steps: Spans, count: int) -> Spans:
-    """For each thread, the time from its first of these wakes to its last. The first step is left
-    out, since a pipeline fills in it, and a quicker one gains that time just once."""
-    start = min_by(blocks.thread, blocks.end, count)
-    if len(steps) > 1:
-        in_first = blocks[blocks.start < steps.end[0]]
-        start = np.maximum(start, max_by(in_first.thread, in_first.end, count))
-    end = max_by(blocks.thread, blocks.end, count)
-    return Spans(np.arange(count), np.minimum(start, end), end)
+def _troughs(run: Replay) -> tuple[Ints, Ints]:
+    """For each thread, the rows of its least lead near its first link and near its last. A lead
+    rises and falls as the thread turns from one worker to the next."""
+    order = np.argsort(run.thread, kind="stable")
+    thread = run.thread[order]
+    before = np.arange(len(order)) - np.searchsorted(thread, thread)
+    links = np.bincount(thread)[thread]
+    near = np.clip(links // 4, 1, _MOST_LINKS_AT_AN_END)
+
+    def least(rows: Ints) -> Ints:
+        rows = rows[np.lexsort((run.lead[rows], run.thread[rows]))]
+        return rows[run_starts(run.thread[rows])]
+
+    return least(order[before < near]), least(order[before >= links - near])
 
 
 def _inside(windows: Spans, spans: Spans, density: Floats | float) -> Floats:
     """For each thread, the total of its spans within its window."""
+    return sum_by(spans.thread, _overlap(windows, spans) * density, len(windows))
+
+
+def _overlap(windows: Spans, spans: Spans) -> Ints:
     own = windows[spans.thread]
-    inside = np.minimum(spans.end, own.end) - np.maximum(spans.start, own.start)
-    return sum_by(spans.thread, np.maximum(inside, 0) * density, len(windows))
+    length: Ints = np.minimum(spans.end, own.end) - np.maximum(spans.start, own.start)
+    return length.clip(0)

@@ -39,8 +39,12 @@ class Wakes:
         self.process_of: Ints = np.repeat(np.arange(len(processes)), counts)
         self.victims: Mask = np.concatenate([contention.victims for contention in contentions])
         self.hidden: Mask = np.concatenate([contention.hidden for contention in contentions])
-        # It works only when it is asked to, and the asker waits for the answer.
-        self.is_sharer: Mask = np.array([t.name.endswith(_SHARER) for t in self.threads], bool)
+        # Each thread itself, but a worker's feeder for the thread that hands over what it has sent.
+        self.as_feeder: Ints = np.arange(len(self.threads))
+        for worker in range(1, len(processes)):
+            feeder, sharer = self._feeder_and_sharer(worker)
+            if sharer != NOBODY:
+                self.as_feeder[sharer] = feeder
         self.role = Numbering[tuple[bool, str]]().of(
             (index > 0, thread_role(thread.name))
             for index, process in enumerate(processes)
@@ -94,18 +98,23 @@ class Wakes:
         site = blocks.site + self._first_site[process]
         return replace(self.numbered(blocks, process), waker=waker, site=site)
 
+    def _feeder_and_sharer(self, worker: int) -> tuple[int, int]:
+        """A worker that has no feeder yet is stood for by its first thread."""
+        own = range(*self.first[worker : worker + 2])
+        feeder = next((t for t in own if self.threads[t].name == _FEEDER), None)
+        if feeder is None:
+            return own[0] if own else NOBODY, NOBODY
+        return feeder, next((t for t in own if self.threads[t].name.endswith(_SHARER)), NOBODY)
+
     def _senders(self, worker: int, blocks: Blocks) -> Ints:
         """The thread of the worker's on which each of these waited."""
-        names = [thread.name for thread in self.contentions[worker].process.threads]
-        if _FEEDER not in names:
-            return np.full(len(blocks), self.first[worker] if names else NOBODY)
-        senders: Ints = np.full(len(blocks), self.first[worker] + names.index(_FEEDER))
-        is_sharer = self.is_sharer[self.first[worker] : self.first[worker + 1]]
-        if is_sharer.any() and not isinstance(blocks, FoldedBlocks):
-            sharer = is_sharer.argmax()
+        feeder, sharer = self._feeder_and_sharer(worker)
+        senders: Ints = np.full(len(blocks), feeder)
+        if sharer != NOBODY and not isinstance(blocks, FoldedBlocks):
+            # It runs only when it is asked to, and then the trainer waits for the answer.
             waits = self.contentions[worker].waits
-            asked = Coverage(waits[waits.thread == sharer]).within(blocks)
-            senders[2 * asked > blocks.duration] = self.first[worker] + sharer
+            asked = Coverage(waits[waits.thread == sharer - self.first[worker]]).within(blocks)
+            senders[2 * asked > blocks.duration] = sharer
         return senders
 
 
