@@ -101,13 +101,15 @@ def _troughs(run: Replay) -> tuple[Ints, Ints]:
     thread = run.thread[order]
     before = np.arange(len(order)) - np.searchsorted(thread, thread)
     links = np.bincount(thread)[thread]
-    near = np.clip(links // 4, 1, _MOST_LINKS_AT_AN_END)
+    near = np.clip(links // 6, 1, _MOST_LINKS_AT_AN_END)
 
     def least(rows: Ints) -> Ints:
         rows = rows[np.lexsort((run.lead[rows], run.thread[rows]))]
         return rows[run_starts(run.thread[rows])]
 
-    return least(order[before < near]), least(order[before >= links - near])
+    # A pipeline of several workers is still filling in the first few.
+    is_early = before // near == (links >= 6)
+    return least(order[is_early]), least(order[before >= links - near])
 
 
 def _inside(windows: Spans, spans: Spans, density: Floats | float) -> Floats:
