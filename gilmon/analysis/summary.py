@@ -135,9 +135,9 @@ class Helper(Struct, gc=False):
     role: str
     is_in_worker: bool
     cores: float
-    # How much of the time it works, if the trainer regularly waits for it.
-    needed_share: float
-    # The same if the trainer regularly wakes it, and so might come to wait for it.
+    # Whether the trainer regularly waits for it.
+    is_needed: bool
+    # How much of the time it works, if the trainer regularly wakes it and so may come to await it.
     driven_share: float
 
 

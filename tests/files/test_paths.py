@@ -44,6 +44,15 @@ def report_of(tmp_path, blocks, stalls, *, suffix="json", victim=None, steps=Tru
     return gilmon.load(path, victim=victim).to_dict()
 
 
+def report_of_run(tmp_path, blocks, stalls, step_ends):
+    """For steps that differ. In each stall "first" waits for the logger."""
+    holds = [(name, index, index + 0.001, None) for index, name in enumerate(THREADS)]
+    holds += [("logger", *stall, site(7)) for stall in stalls]
+    waits = [("first", *stall) for stall in stalls]
+    process = made_up.process(THREADS, step_ends[-1], holds, waits, blocks=blocks, steps=step_ends)
+    return gilmon.load(made_up.write(tmp_path / "trace.json", process)).to_dict()
+
+
 def indirect_per_step(report):
     return round(report["time"]["indirect_gil_ms"] / STEPS, 1)
 
@@ -109,12 +118,23 @@ def test_a_long_stall_at_the_end_is_not_excused_with_the_waits_before_it(tmp_pat
     blocks = [("MainThread", t + 50, t + 99, QUEUE, "first") for t in begins[:-1]]
     blocks += [("first", t + 1, t + 20, QUEUE, "second") for t in begins]
     blocks += [("MainThread", 950, 1399, QUEUE, "first")]
-    holds = [(name, index, index + 0.001, None) for index, name in enumerate(THREADS)]
-    holds += [("logger", *stall, site(7)) for stall in stalls]
-    waits, ends = [("first", *stall) for stall in stalls], [*begins[1:], 1400]
-    process = made_up.process(THREADS, 1400, holds, waits, blocks=blocks, steps=ends)
-    report = gilmon.load(made_up.write(tmp_path / "trace.json", process)).to_dict()
+    report = report_of_run(tmp_path, blocks, stalls, [*begins[1:], 1400])
     assert report["time"]["indirect_gil_ms"] == pytest.approx(300, abs=0.1)
+
+
+def test_an_event_that_pauses_the_loop_now_and_then_does_not_set_its_pace(tmp_path):
+    begins = range(0, 1000, 100)
+    stalls = [(t + 5, t + 45) for t in begins]
+    blocks = [("MainThread", t + 2, t + 50, QUEUE, "first") for t in begins]
+    blocks += [("MainThread", t + 51, t + 99, QUEUE, "second") for t in begins[::3]]
+    report = report_of_run(tmp_path, blocks, stalls, [*begins[1:], 1000])
+    assert report["estimates"]["step_without_top_holder_ms"] == pytest.approx(60, abs=0.2)
+
+
+def test_the_trainers_own_wait_counts_but_gains_nothing_behind_a_slower_thread(tmp_path):
+    report = report_of(tmp_path, [("MainThread", 51, 99, QUEUE, "first")], [("MainThread", 5, 45)])
+    assert report["lost_percent"] == pytest.approx(40, abs=0.1)
+    assert report["estimates"]["step_without_top_holder_ms"] == pytest.approx(100, abs=0.2)
 
 
 def test_a_lock_does_not_tie_the_trainer_to_its_owners_pace(tmp_path):

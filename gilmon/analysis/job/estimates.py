@@ -16,6 +16,7 @@ _PROJECTED_SIZES = (8, 64, 512, 4096)
 _CALM_SHARE, _STALLED_SHARE, _FEWEST_TO_COMPARE = 0.02, 0.25, 5
 # Any more is taken for work that the stalled steps had to do anyway.
 _MOST_SLOWING = 1.1
+_NOTICEABLY_LONGER = 1.02
 
 
 @dataclass
@@ -88,6 +89,8 @@ def estimate(
             best=shortened(saved, [pace.absorbed_ns for pace in paces]),
             cautious=shortened(saved, [pace.perhaps_absorbed_ns for pace in paces]),
         )
+        if path.best > _NOTICEABLY_LONGER * shortened(saved, [0] * len(paces)):
+            path.limit = "helper"
         top = next(iter(mended), None)
         return _limited(path, float(typical.mean()), [*stepping.values()], cores, top)
 
@@ -132,10 +135,10 @@ def _with_hand_off(rank: RankSummary) -> float:
 def _limited(
     path: Range, step: float, ranks: list[RankSummary], running: Floats, mended: Culprit | None
 ) -> Range:
-    """No step is shorter than its work takes on the cores, or on the threads that it needs."""
+    """No step is shorter than its work takes on the cores."""
 
     def goes_away(helper: Helper) -> bool:
-        if mended is None or helper.needed_share:
+        if mended is None or helper.is_needed:
             return False
         holder = mended.holder
         return (helper.role, helper.is_in_worker) == (
@@ -149,17 +152,14 @@ def _limited(
         used[rank.main.facts.host, tuple(rank.main.facts.cpus)] += cores
     helpers = [helper for rank in ranks for helper in rank.helpers if not goes_away(helper)]
     on_cores = max((cores / len(cpus) for (_, cpus), cores in used.items() if cpus), default=0)
-    needed = max((helper.needed_share for helper in helpers), default=0)
     driven = max((helper.driven_share for helper in helpers), default=0)
     # The profiler may have seen only some of the steps, and on several ranks a GPU also counts as
     # busy while it waits for the others.
     if len(ranks) == 1 and (gpu := ranks[0].gpu):
         driven = max(driven, 1 - gpu.idle_ns / max(gpu.span_ns, 1))
-    floor = step * min(max(on_cores, needed), 1)
+    floor = step * min(on_cores, 1)
     best = max(path.best, floor)
-    limit: Literal["", "cores", "helper"] = ""
-    if floor > path.best:
-        limit = "cores" if on_cores > needed else "helper"
+    limit = "cores" if floor > path.best else path.limit
     return Range(best, max(best, path.cautious, step * min(driven, 1)), limit)
 
 

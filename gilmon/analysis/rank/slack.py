@@ -34,11 +34,14 @@ def discount(
     """For each route the share of its `waits` that could be gained, and what keeps the rest."""
     victim, thread = np.array([(r.victim, r.thread) for r in routes], np.int64).reshape(-1, 2).T
     by_victim = Legs.over(Spans.of(victim[waits.route], waits.start, waits.end), 0, waits.weight)
+    whole = wakes.waits[wakes.victims[wakes.waits.thread]]
+    brief = wakes.folded_waits[wakes.victims[wakes.folded_waits.thread]]
+    own = Legs.join([Legs.over(whole, 0, np.ones(len(whole))), Legs.over(brief, 0, brief.density)])
     links = find_links(wakes, len(steps))
     # A thread that reads a socket may be idle there until the trainer asks for something.
     is_certain = ~np.isin(links.waker, workloads.listeners)
     best, cautious = (
-        _balance(wakes, replay(wakes, workloads, some), steps, by_victim)
+        _balance(wakes, replay(wakes, workloads, some), steps, own, by_victim)
         for some in (links[is_certain], links)
     )
     # A victim's own waits always count, and use the gain up first.
@@ -67,7 +70,7 @@ def discount(
     )
 
 
-def _balance(wakes: Wakes, run: Replay, steps: Spans, on_path: Legs) -> _Balance:
+def _balance(wakes: Wakes, run: Replay, steps: Spans, own: Legs, on_path: Legs) -> _Balance:
     """It is measured between two links of each victim's, and scaled up to all the steps. The first
     step and the last are left out: a pipeline fills and drains in them, which gains only once."""
     count, is_steady = len(wakes.threads), wakes.victims[run.thread]
@@ -79,19 +82,18 @@ def _balance(wakes: Wakes, run: Replay, steps: Spans, on_path: Legs) -> _Balance
     windows.start[first.thread], windows.end[last.thread] = first.end, last.end
     gain = np.maximum(sum_by(first.thread, last.lead - first.lead, count), 0)
 
-    brief = wakes.folded_waits
-    own = _inside(windows, wakes.waits, 1) + _inside(windows, brief, brief.density)
-    inside = _inside(windows, on_path, on_path.weight)
     # The waits outside a window are taken to be like those inside, unless they are far longer and
     # come after the first step.
-    is_inside = _overlap(windows, on_path) > 0
-    longest = max_by(on_path.thread, on_path.duration * is_inside, count)
-    is_filling = on_path.start < steps.end[:1].sum()
-    alike = on_path[is_filling | (on_path.duration <= 2 * longest[on_path.thread])]
-    scale = np.clip(sum_by(alike.thread, alike.lost, count) / np.maximum(inside, 1), 1, 2)
+    both = Legs.join([own, on_path])
+    longest = max_by(both.thread, both.duration * (_overlap(windows, both) > 0), count)
+    alike = both[(both.start < steps.end[:1].sum()) | (both.duration <= 2 * longest[both.thread])]
+    own_ns, path_ns = (
+        sum_by(w.thread, _overlap(windows, w) * w.weight, count) for w in (own, on_path)
+    )
+    scale = np.clip(sum_by(alike.thread, alike.lost, count) / np.maximum(own_ns + path_ns, 1), 1, 2)
     paced = sum_by(run.pacer, run.setback, count)
     is_pacer = (wakes.role == sum_by(wakes.role, paced, 1).argmax()) & (paced > 0)
-    return _Balance(own * scale, inside * scale, gain * scale, is_pacer)
+    return _Balance(own_ns * scale, path_ns * scale, gain * scale, is_pacer)
 
 
 def _troughs(run: Replay) -> tuple[Ints, Ints]:
@@ -112,12 +114,8 @@ def _troughs(run: Replay) -> tuple[Ints, Ints]:
     return least(order[is_early]), least(order[before >= links - near])
 
 
-def _inside(windows: Spans, spans: Spans, density: Floats | float) -> Floats:
-    """For each thread, the total of its spans within its window."""
-    return sum_by(spans.thread, _overlap(windows, spans) * density, len(windows))
-
-
 def _overlap(windows: Spans, spans: Spans) -> Ints:
+    """How much of each span lies in its thread's window."""
     own = windows[spans.thread]
     length: Ints = np.minimum(spans.end, own.end) - np.maximum(spans.start, own.start)
     return length.clip(0)

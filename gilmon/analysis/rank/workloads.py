@@ -128,15 +128,12 @@ class Workloads:
         busy, cpu = lives.duration - self.idle_ns(lives), self.cpu_ns(lives)
         often = max(_FEWEST_WAKES, _WAKES_PER_STEP * len(steps))
         waited_at = np.flatnonzero(np.bincount(roots.place) >= often).tolist()
-        needed = np.zeros(wakes.role.max(initial=0) + 1)
-        for group in (supplier.threads for supplier in suppliers if supplier.place in waited_at):
-            role = wakes.role[group[0]]
-            needed[role] = max(needed[role], busy[group].sum() / at_once(lives[group]) / span)
+        needed = {wakes.role[s.threads[0]] for s in suppliers if s.place in waited_at}
 
         blocks = Blocks.join([wakes.blocks, wakes.folded])
         counts = np.append(np.ones(len(wakes.blocks)), wakes.folded.count)
         by_victim = (blocks.waker != NOBODY) & wakes.victims[blocks.waker]
-        woken = sum_by(wakes.role[blocks.thread], counts * by_victim, len(needed))
+        woken = sum_by(wakes.role[blocks.thread], counts * by_victim, len(wakes.threads))
         helpers = []
         for role in np.unique(wakes.role[~wakes.victims & ~wakes.hidden]).tolist():
             group = np.flatnonzero((wakes.role == role) & ~wakes.victims)
@@ -146,7 +143,7 @@ class Workloads:
                     role=thread_role(wakes.threads[group[0]].name),
                     is_in_worker=bool(wakes.process_of[group[0]]),
                     cores=float(cpu[group].sum() / span),
-                    needed_share=float(needed[role]),
+                    is_needed=role in needed,
                     driven_share=float(share) if woken[role] >= often else 0.0,
                 )
             )

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import sys
+import threading
 import time
 
 import torch
@@ -80,9 +81,13 @@ def pin_memory_with_slack():
 def starved_worker():
     """One of three workers has a busy thread of its own."""
 
+    def refresh():
+        while True:
+            score()
+
     def start(worker):
         if worker == 1 and not off:
-            cleanup.enter_context(beside(score, "refresher"))
+            threading.Thread(target=refresh, name="refresher", daemon=True).start()
 
     def make(index):
         Batch(index).pin_memory()
