@@ -8,8 +8,11 @@
 namespace gilmon {
 namespace {
 
-// The mean. The looks come at random, so that they cannot keep time with the steps.
-constexpr int64_t kLookInterval = 20 * kMillisecond;
+// Means. The looks come at random, so that they cannot keep time with the steps. Each wakes a core,
+// so they become rarer once there have been enough for good shares.
+constexpr int64_t kFirstLookInterval = 20 * kMillisecond;
+constexpr int64_t kLastLookInterval = 100 * kMillisecond;
+constexpr int64_t kEnoughLooks = 500;
 // Blocks that are over before they can be read would otherwise wake the sampler without end.
 constexpr int64_t kNamingInterval = 2 * kMillisecond;
 constexpr int64_t kRound = 100 * kMillisecond;
@@ -27,7 +30,9 @@ int64_t BlockSampler::turn() {
     look_at_trainer();
     look_at_holder();
     look_at_wakers();
-    next_look_ns_ = now + kLookInterval / 2 + static_cast<int64_t>(chance_()) % kLookInterval;
+    const int64_t interval =
+        std::clamp((now - began_ns_) / kEnoughLooks, kFirstLookInterval, kLastLookInterval);
+    next_look_ns_ = now + interval / 2 + static_cast<int64_t>(chance_()) % interval;
   }
   if (now >= next_round_ns_) {
     note_open_blocks(std::exchange(round_began_, ticks()));
@@ -42,6 +47,7 @@ int64_t BlockSampler::turn() {
 void BlockSampler::renew() {
   g_blocks.forget_stacks();
   noted_until_ = 0;
+  began_ns_ = monotonic_ns();
 }
 
 uint32_t BlockSampler::stack_of(const void* thread_state) {

@@ -32,6 +32,7 @@ class BlockSampler {
   StackReader& reader_;
   StackTable& table_;
   std::minstd_rand chance_;
+  int64_t began_ns_ = monotonic_ns();
   int64_t next_look_ns_ = 0;
   int64_t next_naming_ns_ = 0;
   int64_t next_round_ns_ = 0;
