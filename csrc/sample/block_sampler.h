@@ -31,7 +31,7 @@ class BlockSampler {
   RecordQueue& records_;
   StackReader& reader_;
   StackTable& table_;
-  std::minstd_rand chance_;
+  std::minstd_rand chance_{static_cast<uint32_t>(ticks())};
   int64_t began_ns_ = monotonic_ns();
   int64_t next_look_ns_ = 0;
   int64_t next_naming_ns_ = 0;

@@ -1,4 +1,5 @@
-// Native threads that call back into Python: one that its caller waits for, and one that nobody does.
+// Native threads that call back into Python: one that its caller waits for, and one that nobody
+// does.
 #include <pthread.h>
 #include <unistd.h>
 
