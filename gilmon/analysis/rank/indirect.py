@@ -120,11 +120,10 @@ class Indirect:
         """Each stretch of folded waits; its wait; and for each process the stretch of each row of
         its folded blame."""
         wakes, contentions = self.wakes, self.wakes.contentions
-        waits = [wakes.numbered(c.folded_waits, i) for i, c in enumerate(contentions)]
         blame = [wakes.numbered(c.folded_blame, i) for i, c in enumerate(contentions)]
-        rows = Spans.join([*waits, *blame])
+        rows = Spans.join([wakes.folded_waits, *blame])
         first, stretch = group(rows.thread, rows.start)
-        waited = np.concatenate([some.waited for some in waits])
+        waited = wakes.folded_waits.waited
         of_blame = np.split(stretch[len(waited) :], np.cumsum([len(some) for some in blame])[:-1])
         total = sum_by(stretch[: len(waited)], waited, len(first))
         total -= sum_by(

@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gilmon.analysis.rank.places import awaits_data
 from gilmon.analysis.rank.wakes import Wakes
 from gilmon.analysis.rank.workloads import Workloads
 from gilmon.intervals import group, integers
@@ -28,15 +27,14 @@ class Replay(Spans):
     pacer: Ints
 
 
-def find_links(wakes: Wakes, steps: int) -> Blocks:
+def find_links(wakes: Wakes, workloads: Workloads, steps: int) -> Blocks:
     """The blocks that a quicker run would have too, since they wait for the waker's results. A
     lock, or an event that pauses the loop now and then, would be met at other moments."""
     blocks = wakes.blocks[wakes.await_signals(wakes.blocks) & (wakes.blocks.waker != NOBODY)]
     blocks = replace(blocks, waker=wakes.as_feeder[blocks.waker])
     _, same = group(wakes.role[blocks.thread], wakes.role[blocks.waker])
     is_regular = np.bincount(same)[same] >= (_REGULAR_WAKES_PER_STEP * steps or np.inf)
-    is_data = np.array([awaits_data(site.stack[:6]) for site in wakes.sites], bool)[blocks.site]
-    links = blocks[is_regular | is_data]
+    links = blocks[is_regular | workloads.is_data_site[blocks.site]]
     return links[np.argsort(links.end - links.lag, kind="stable")]
 
 

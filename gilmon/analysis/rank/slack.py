@@ -37,13 +37,12 @@ def discount(
     whole = wakes.waits[wakes.victims[wakes.waits.thread]]
     brief = wakes.folded_waits[wakes.victims[wakes.folded_waits.thread]]
     own = Legs.join([Legs.over(whole, 0, np.ones(len(whole))), Legs.over(brief, 0, brief.density)])
-    links = find_links(wakes, len(steps))
+    links = find_links(wakes, workloads, len(steps))
     # A thread that reads a socket may be idle there until the trainer asks for something.
     is_certain = ~np.isin(links.waker, workloads.listeners)
-    best, cautious = (
-        _balance(wakes, replay(wakes, workloads, some), steps, own, by_victim)
-        for some in (links[is_certain], links)
-    )
+    best = cautious = _balance(wakes, replay(wakes, workloads, links), steps, own, by_victim)
+    if not is_certain.all():
+        best = _balance(wakes, replay(wakes, workloads, links[is_certain]), steps, own, by_victim)
     # A victim's own waits always count, and use the gain up first.
     gained = np.clip(best.gain - best.own, 0, best.on_path)
     gained *= gained >= _RESOLUTION * best.on_path

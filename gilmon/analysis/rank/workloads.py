@@ -15,7 +15,7 @@ from gilmon.analysis.rank.places import PlacedBlocks, awaits_data
 from gilmon.analysis.rank.wakes import Wakes
 from gilmon.analysis.roles import thread_role
 from gilmon.analysis.summary import Helper
-from gilmon.intervals import FOREVER, Coverage, EndToEnd, integers, sum_by
+from gilmon.intervals import Coverage, EndToEnd, integers, sum_by
 from gilmon.model import NOBODY, Blocks, Floats, Ints, Spans, Steps
 
 # A thread supplies a place if the path comes to it in this share of the time blocked there.
@@ -29,16 +29,15 @@ class Supplier(NamedTuple):
     """Threads of one role whose work the victims regularly wait for at one place."""
 
     place: int
-    depth: int  # Its routes'.
     threads: Ints
 
 
 class Workloads:
     def __init__(self, wakes: Wakes) -> None:
         self._wakes, folded = wakes, wakes.folded
+        self.is_data_site = np.array([awaits_data(site.stack[:6]) for site in wakes.sites], bool)
         # A worker waits for its next task in a pipe, where it is only ever seen asleep.
-        is_idle = np.array([awaits_data(site.stack[:6]) for site in wakes.sites])[folded.site]
-        folded = folded[(folded.kind != Blocked.ASLEEP) | is_idle]
+        folded = folded[(folded.kind != Blocked.ASLEEP) | self.is_data_site[folded.site]]
         brief = wakes.folded_waits
         idle = Spans.join([wakes.blocks, wakes.waits, folded, brief])
         whole = np.ones(len(wakes.blocks) + len(wakes.waits))
@@ -91,12 +90,12 @@ class Workloads:
                 continue
             depth, thread = route.depth, route.thread
             if process := wakes.process_of[thread]:  # Its other threads only pass its batches on.
-                depth, thread = FOREVER, self._main_thread(process)
+                depth, thread = 0, self._main_thread(process)
             members[route.place, depth, wakes.role[thread]].add(thread)
             reach[route.place, depth, wakes.role[thread]] += paths.reach_ns[number]
         listeners = set(self.listeners.tolist())
         return [
-            Supplier(place, depth, np.array(sorted(threads)))
+            Supplier(place, np.array(sorted(threads)))
             for (place, depth, role), threads in members.items()
             if reach[place, depth, role] >= _REGULAR_SHARE * blocked[place]
             and listeners.isdisjoint(threads)
