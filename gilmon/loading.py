@@ -92,8 +92,7 @@ def build_job(summaries: list[RankSummary], findings: list[Finding]) -> Job:
     job = analyze(summaries)
     job.findings = [
         *run.trouble(job),
-        *gil_findings(job),
-        *run.other_causes(job),
+        *sorted([*gil_findings(job), *run.other_causes(job)], key=lambda found: -found.cost_ns),
         *findings,
         *run.caveats(job),
     ]
@@ -136,7 +135,8 @@ def _deduplicated(summary: RankSummary, shared: dict[object, object]) -> RankSum
         return shared.setdefault(value, value)  # type: ignore[return-value]
 
     for holder in summary.holders:
-        holder.site = once(holder.site)
+        for part in holder.parts:
+            part.site = once(part.site)
     for site in summary.wait_sites:
         site.stack = once(site.stack)
     for place in summary.places.values():

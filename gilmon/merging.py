@@ -1,19 +1,22 @@
 """Writes recordings and traces as one trace."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
 from gilmon.analysis.findings.ranks import describe_clocks
+from gilmon.analysis.findings.words import duration
 from gilmon.analysis.job.clocks import ClockFix, align_clocks
 from gilmon.analysis.job.copies import without_copies
 from gilmon.analysis.rank import collectives
 from gilmon.analysis.rank.steps import find_steps
 from gilmon.analysis.summary import Syncs
 from gilmon.errors import GilmonError
+from gilmon.intervals import gaps
 from gilmon.loading import encode_summaries, skipped
 from gilmon.messages import notify, progress
-from gilmon.model import Rank
+from gilmon.model import Rank, Spans, tables_of
 from gilmon.paths import drafting, prepare_output, put_in_place, replacing
 from gilmon.traces.chrome.writer import write_json
 from gilmon.traces.combine import Timeline
@@ -64,9 +67,27 @@ def merge(paths: Iterable[str | os.PathLike[str]], output: str | os.PathLike[str
     ranks = recorded + [rank for rank in ranks if not rank.processes]
     ranks.sort(key=lambda rank: (rank.number is None, rank.number or 0))
     shifts = {number: fix.shift_ns for number, fix in fixes.items()}
+    _warn_of_gaps(parts, shifts)
     with replacing(target) as draft:
         _write(
             Timeline(ranks, [file for part in parts for file in part.files], shifts), draft, target
+        )
+
+
+def _warn_of_gaps(parts: list[Contents], shifts: dict[int | None, int]) -> None:
+    """The cycles that a profiler's schedule cut from one recording follow one another by design."""
+    times: dict[object, list[int]] = defaultdict(list)
+    for rank in (rank for part in parts for rank in part.ranks):
+        own = [time for process in rank.processes[:1] for time in (process.start, process.end)]
+        for spans in () if own else filter(len, tables_of(rank.torch).values()):
+            own += int(spans.start.min()), int(spans.end.max())
+        recording = rank.processes[0].facts.recording if rank.processes else ""
+        times[recording or id(rank)] += (time + shifts.get(rank.number, 0) for time in own)
+    spans = Spans.of(0, *([end(own) for own in times.values() if own] for end in (min, max)))
+    if len(apart := gaps(spans)[1:-1]):
+        notify(
+            f"the inputs do not all overlap in time: nothing was recorded for "
+            f"{duration(apart.duration.max())} between two of them. Are they from one run?"
         )
 
 

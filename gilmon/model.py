@@ -2,110 +2,24 @@
 
 from __future__ import annotations
 
-import itertools
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 from msgspec import Meta, Struct, structs
 
+from gilmon.sites import Frame, Site
+
 Ints = npt.NDArray[np.int64]
 Floats = npt.NDArray[np.float64]
 Mask = npt.NDArray[np.bool_]
 Natural = Annotated[int, Meta(ge=0, lt=2**62)]
-Cause = Literal["python", "native", "blocked", "dealloc", "gc", "unknown"]
 
 # GIL times are multiples of this. Chrome JSON keeps time as a double of microseconds, good to
 # about a nanosecond; on the grid it reads back exactly and neighbouring slices never overlap.
 GRID_NS = 8
-
-_LIBRARY_PATH = re.compile(
-    r"[/\\](site|dist)-packages[/\\]|[/\\]lib(64)?[/\\]python3\.\d+t?[/\\]|^<frozen "
-)
-_PACKAGE = re.compile(r"[/\\](?:site|dist)-packages[/\\](\w+)")
-
-
-class Frame(Struct, frozen=True, omit_defaults=True, gc=False):
-    file: str
-    line: int
-    function: str
-    source: str = ""
-
-    @property
-    def in_library(self) -> bool:
-        return _LIBRARY_PATH.search(self.file) is not None
-
-    @property
-    def file_name(self) -> str:
-        return "/".join(self.file.split("/")[-2 if self.file.endswith("/__init__.py") else -1 :])
-
-    @property
-    def place(self) -> str:
-        return f"{self.file_name}:{self.line}"
-
-
-class NativeFrame(Struct, frozen=True, gc=False):
-    function: str
-    library: str
-
-    @property
-    def is_named(self) -> bool:
-        return not self.function.startswith(f"{self.library}+0x")
-
-    @property
-    def is_destructor(self) -> bool:
-        """Whether it is named as a Python type's tp_dealloc is."""
-        return re.search("dealloc(?!at)", self.function.lower()) is not None
-
-
-def user_frame(stack: Sequence[Frame]) -> Frame | None:
-    """The innermost frame outside the standard library and installed packages."""
-    return next((frame for frame in stack if not frame.in_library), None)
-
-
-def stage_frame(stack: Sequence[Frame]) -> Frame | None:
-    """The user's function that is running. A comprehension is part of the function around it."""
-    named = [frame for frame in stack if not frame.function.startswith("<")]
-    return user_frame(named) or user_frame(stack) or next(iter(stack), None)
-
-
-class Site(Struct, frozen=True):
-    """Where a thread stood and what it was doing. Stacks are innermost first."""
-
-    stack: tuple[Frame, ...] = ()
-    native: tuple[NativeFrame, ...] = ()
-    cause: Cause = "unknown"
-    syscall: str | None = None
-    generation: int | None = None
-
-    @property
-    def frame(self) -> Frame | None:
-        """The line that a user would look at first."""
-        return user_frame(self.stack) or next(iter(self.stack), None)
-
-    @property
-    def package(self) -> str | None:
-        """The installed package whose Python code is innermost, below the user's line."""
-        inner = itertools.takewhile(lambda frame: frame.in_library, self.stack)
-        return next((found[1] for frame in inner if (found := _PACKAGE.search(frame.file))), None)
-
-    @property
-    def native_path(self) -> list[NativeFrame]:
-        """Outermost first. Freeing begins at the destructor nearest to the work."""
-        path = list(self.native[::-1])
-        destructors = [i for i, frame in enumerate(path) if frame.is_destructor]
-        return path[destructors[-1] :] if destructors and self.cause == "dealloc" else path
-
-    @property
-    def native_call(self) -> str:
-        """The native stack in a few words, as in "THPStorage_dealloc > munmap"."""
-        path = [frame for frame in self.native_path if frame.is_named] or self.native_path[:1]
-        ends = path[:1] + (path[-1:] if self.syscall else [])
-        return " > ".join(dict.fromkeys(frame.function for frame in ends))
-
 
 UNKNOWN_SITE = 0
 NOBODY = -1
@@ -305,6 +219,10 @@ class Thread(Struct):
     seen_holding: tuple[tuple[Frame, Natural], ...] = ()
     # Whether it wakes others, and was often seen to wait for input other than from a lock.
     listens: bool = False
+    # A line of the finalizers that it was mostly seen in during its collections, if it was.
+    finalizer: Frame | None = None
+    # How `cpu_ns` and `run_queue_ns` grew: rows of the time since the process's start and the two.
+    usage: tuple[tuple[Natural, Natural, Natural], ...] = ()
 
     def shifted(self, nanoseconds: int) -> Thread:
         return structs.replace(self, start=self.start + nanoseconds, end=self.end + nanoseconds)
@@ -348,7 +266,12 @@ class ProcessFacts(Struct):
     # Known to have died before it ended its recording.
     terminated: bool = False
     explicit_steps: bool = False
+    # The recording began with the program, and so has its imports and set-up.
+    is_whole_program: bool = False
     descriptor_doublings: int = 0
+    # By the library that started them, or "": the threads that were busy and never took the GIL,
+    # at a time when the process was short of cores.
+    native_threads: dict[str, Natural] = {}
     error: str = ""
     hangs: list[str] = []
     # (kind, message) for what the recording could not see.

@@ -6,6 +6,7 @@
 #include <memory>
 #include <utility>
 
+#include "cpython/python_frames.h"
 #include "hooks/marks.h"
 #include "worker.h"
 
@@ -20,6 +21,10 @@ PyObject* on_collection(PyObject*, PyObject* arguments) {
   if (generation != nullptr && PyLong_Check(generation)) {
     const bool begins = PyUnicode_CompareWithASCIIString(phase, "start") == 0;
     const auto value = static_cast<uint32_t>(PyLong_AsUnsignedLongMask(generation));
+    const RawFrame trigger = own_innermost_frame();
+    g_marks.trigger_code.store(trigger.code, std::memory_order_relaxed);
+    g_marks.trigger_instruction.store(trigger.instruction, std::memory_order_relaxed);
+    g_marks.collector_tid.store(begins ? current_tid() : 0, std::memory_order_release);
     g_marks.record(begins ? kSpanBegin : kSpanEnd, std::min(value, kGenerations - 1));
   }
   Py_RETURN_NONE;

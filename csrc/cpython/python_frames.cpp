@@ -16,6 +16,7 @@
 
 #include "cpython/python_frames.h"
 
+#include <algorithm>
 #include <tuple>
 
 #include "os/clock.h"
@@ -89,8 +90,10 @@ bool read_frame(Read read, uintptr_t& address, RawFrame& out) {
   out.bytecode_copy = frame.tlbc_index;
 #endif
 #if PY_VERSION_HEX >= 0x030B0000
+  out.is_generator = frame.owner == FRAME_OWNED_BY_GENERATOR;
   address = address_of(frame.previous);
 #else
+  out.is_generator = frame.f_gen != nullptr;
   address = address_of(frame.f_back);
 #endif
   return true;
@@ -195,6 +198,27 @@ uint32_t thread_id(const PyThreadState& state, [[maybe_unused]] SafeMemory& memo
 #endif
 }
 
+bool read_directly(uintptr_t from, void* out, size_t size) {
+  memcpy(out, reinterpret_cast<const void*>(from), size);
+  return true;
+}
+
+// A deep recursion is known by its two ends.
+std::vector<RawFrame> shortened(std::vector<RawFrame> frames) {
+  constexpr ptrdiff_t kInnermost = 64, kOutermost = 32;
+  if (frames.size() > kInnermost + kOutermost) {
+    frames.erase(frames.begin() + kInnermost, frames.end() - kOutermost);
+  }
+  return frames;
+}
+
+// Keeps the callers that stand still in both, and the function that the last of them is in.
+void keep_agreed(std::vector<RawFrame>& frames, const std::vector<RawFrame>& later) {
+  auto [own, other] = std::mismatch(frames.rbegin(), frames.rend(), later.rbegin(), later.rend());
+  if (own != frames.rend() && other != later.rend() && own->code == other->code) ++own;
+  frames.erase(frames.begin(), own.base());
+}
+
 uint32_t fingerprint(const void* own_thread_state) {
 #if PY_VERSION_HEX >= 0x030D0000
   const void* running = PyThreadState_GetUnchecked();
@@ -202,17 +226,13 @@ uint32_t fingerprint(const void* own_thread_state) {
   const void* running = _PyThreadState_UncheckedGet();
 #endif
   if (own_thread_state == nullptr || own_thread_state == running) return 0;
-  const auto read = [](uintptr_t from, void* out, size_t size) {
-    memcpy(out, reinterpret_cast<const void*>(from), size);
-    return true;
-  };
   constexpr size_t kDeepest = 128;
   uintptr_t address = 0;
   uint64_t hash = 0;
-  read_current_frame(read, address_of(own_thread_state), address);
+  read_current_frame(read_directly, address_of(own_thread_state), address);
   for (size_t depth = 0; address != 0 && depth < kDeepest; ++depth) {
     RawFrame frame;
-    read_frame(read, address, frame);
+    read_frame(read_directly, address, frame);
     if (frame.code == 0) continue;
     for (const uint64_t word : {frame.code, frame.instruction}) {
       hash = (hash ^ hash >> 29 ^ word) * 0x9E3779B97F4A7C15;
@@ -252,7 +272,7 @@ std::vector<PythonThread> FrameReader::threads() {
   return result;
 }
 
-std::optional<std::vector<RawFrame>> FrameReader::raw_frames(uintptr_t thread_state) {
+std::optional<std::vector<RawFrame>> FrameReader::whole_chain(uintptr_t thread_state) {
   memory_.forget();
   const auto read = [&](uintptr_t from, void* out, size_t size) {
     return memory_.read(from, out, size);
@@ -265,12 +285,53 @@ std::optional<std::vector<RawFrame>> FrameReader::raw_frames(uintptr_t thread_st
     if (!read_frame(read, address, frame)) return std::nullopt;
     if (frame.code != 0) frames.push_back(frame);
   }
-  // A deep recursion is known by its two ends.
-  constexpr ptrdiff_t kInnermost = 64, kOutermost = 32;
-  if (frames.size() > kInnermost + kOutermost) {
-    frames.erase(frames.begin() + kInnermost, frames.end() - kOutermost);
-  }
   return frames;
+}
+
+std::optional<std::vector<RawFrame>> FrameReader::raw_frames(uintptr_t thread_state) {
+  auto frames = whole_chain(thread_state);
+  return frames ? std::optional(shortened(std::move(*frames))) : std::nullopt;
+}
+
+// One read takes as long as many calls. It can join a frame that has returned to a caller that has
+// gone on, and it finds a generator that has yielded without any caller. So a call is believed only
+// if its caller stands at the same instruction in several reads.
+std::optional<SteadyFrames> FrameReader::steady_frames(uintptr_t thread_state,
+                                                       const std::vector<RawFrame>& as_before) {
+  constexpr int kAgreeingReads = 3, kMostReads = 16;
+  std::optional<std::vector<RawFrame>> agreed, orphaned;
+  bool has_moved = false;
+  for (int reads = 0, agreeing = 0; reads < kMostReads && agreeing < kAgreeingReads; ++reads) {
+    auto frames = whole_chain(thread_state);
+    if (!frames) {
+      has_moved = true;
+    } else if (reads == 0 && !as_before.empty() && *frames == as_before) {
+      return SteadyFrames{std::move(*frames), false};
+    } else if (!frames->empty() && frames->back().is_generator) {
+      has_moved |= orphaned && *orphaned != *frames;
+      orphaned = std::move(frames);
+    } else if (agreeing++ == 0) {
+      agreed = std::move(frames);
+    } else if (*frames != *agreed) {
+      has_moved = true;
+      keep_agreed(*agreed, *frames);
+    }
+    if (agreeing == kAgreeingReads && !(has_moved && agreed->empty())) {
+      return SteadyFrames{shortened(std::move(*agreed)), has_moved || orphaned};
+    }
+  }
+  // Native code can drive a generator with no Python caller at all.
+  if (!agreed && orphaned && !has_moved)
+    return SteadyFrames{shortened(std::move(*orphaned)), false};
+  return std::nullopt;
+}
+
+RawFrame own_innermost_frame() {
+  uintptr_t address = 0;
+  RawFrame frame;
+  read_current_frame(read_directly, address_of(PyThreadState_Get()), address);
+  while (address != 0 && frame.code == 0) read_frame(read_directly, address, frame);
+  return frame;
 }
 
 RawFrame innermost_frame_of_holder() {

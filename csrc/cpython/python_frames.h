@@ -19,12 +19,18 @@ struct RawFrame {
   uintptr_t code = 0;
   uintptr_t instruction = 0;
   int bytecode_copy = 0;  // Free-threaded builds give each thread its own.
+  bool is_generator = false;
   bool operator==(const RawFrame& other) const {
     return code == other.code && instruction == other.instruction;
   }
   bool operator<(const RawFrame& other) const {
     return code != other.code ? code < other.code : instruction < other.instruction;
   }
+};
+
+struct SteadyFrames {
+  std::vector<RawFrame> frames;  // Innermost first.
+  bool has_moved = false;        // Between the reads, so the thread is running Python code.
 };
 
 struct PythonFrame {
@@ -67,8 +73,11 @@ class FrameReader {
 
   uintptr_t holder_state();
   std::vector<PythonThread> threads();
-  // Innermost first; nothing if the chain changed under the reader.
+  // For a thread that stands still. Innermost first; nothing if the chain is broken.
   std::optional<std::vector<RawFrame>> raw_frames(uintptr_t thread_state);
+  // For a thread that may be running. If it stands `as_before`, one read is enough.
+  std::optional<SteadyFrames> steady_frames(uintptr_t thread_state,
+                                            const std::vector<RawFrame>& as_before = {});
   // Nothing if a frame turns out not to be one.
   std::optional<PythonStack> resolve(const std::vector<RawFrame>& raw);
 
@@ -86,6 +95,7 @@ class FrameReader {
     std::string function;
     std::string line_table;
   };
+  std::optional<std::vector<RawFrame>> whole_chain(uintptr_t thread_state);
   bool read_text(const void* object, std::string& out);
   bool read_bytes(const void* object, std::string& out);
   bool resolve_frame(const RawFrame& raw, PythonStack& stack);
@@ -104,6 +114,7 @@ bool is_interpreter_loop(uintptr_t function);
 const char* builtin_function_name(uintptr_t function);
 
 // The rest need the GIL.
+RawFrame own_innermost_frame();
 bool gil_is_disabled();
 // The instances of `type` in the same list of the collector as the type itself. After gc.freeze()
 // that is the permanent generation, which the gc module does not show.

@@ -37,6 +37,7 @@ class MarkLog {
     ring_.reset();
     dropped_ = 0;
     own_work_depth_ = 0;
+    collector_tid = 0;
   }
 
   void release_memory() { ring_.clear(); }
@@ -71,6 +72,10 @@ class MarkLog {
   // The thread that stepped last, and until then the one that began the recording.
   std::atomic<uint32_t> trainer_tid{0};
   std::atomic<const void*> trainer_state{nullptr};
+  // The thread that is collecting garbage, and the code and instruction that set that off.
+  std::atomic<uint32_t> collector_tid{0};
+  std::atomic<uintptr_t> trigger_code{0};
+  std::atomic<uintptr_t> trigger_instruction{0};
 
  private:
   Ring<Mark, 1 << 20> ring_;

@@ -1,6 +1,8 @@
 #include "os/procfs.h"
 
+#include <dirent.h>
 #include <fcntl.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <cstdlib>
@@ -39,6 +41,20 @@ std::string read_thread_file(uint32_t tid, const char* name) {
   return read_file(thread_path(tid, name));
 }
 
+std::vector<uint32_t> thread_ids() {
+  Descriptor folder;
+  folder.reset(open("/proc/self/task", O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  std::vector<uint32_t> tids;
+  alignas(dirent64) char buffer[4096];
+  for (long size; (size = syscall(SYS_getdents64, folder.get(), buffer, sizeof buffer)) > 0;) {
+    for (long at = 0; at < size; at += reinterpret_cast<dirent64*>(buffer + at)->d_reclen) {
+      const auto tid = std::strtoul(buffer + at + offsetof(dirent64, d_name), nullptr, 10);
+      if (tid != 0) tids.push_back(static_cast<uint32_t>(tid));
+    }
+  }
+  return tids;
+}
+
 std::string FileReader::read(const std::string& path) {
   std::string contents = path == path_ ? read_whole(file_.get()) : "";
   if (!contents.empty()) return contents;
@@ -68,6 +84,16 @@ std::optional<SchedulerTimes> scheduler_times(uint32_t tid) {
 
 bool ThreadStateReader::can_see_syscalls() {
   return !read_thread_file(current_tid(), "syscall").empty();
+}
+
+uint64_t ThreadStateReader::major_faults(uint32_t tid) {
+  constexpr int kFieldsAfterName = 10;
+  const std::string stat = files_.read(tid, "stat");
+  size_t at = stat.rfind(')');
+  for (int field = 0; field < kFieldsAfterName && at != std::string::npos; ++field) {
+    at = stat.find(' ', at + 1);
+  }
+  return at == std::string::npos ? 0 : std::strtoull(&stat[at], nullptr, 10);
 }
 
 std::optional<BlockedState> ThreadStateReader::blocked_state(uint32_t tid) {

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "os/descriptor.h"
 
@@ -12,6 +13,7 @@ namespace gilmon {
 // Empty if the file cannot be read.
 std::string read_file(const std::string& path);
 std::string read_thread_file(uint32_t tid, const char* name);
+std::vector<uint32_t> thread_ids();
 
 // For the sampler. A holder may be stuck in growing the descriptor table, and then any open() that
 // needs a new slot is stuck with it. This keeps a slot, by keeping the last file open.
@@ -51,6 +53,8 @@ class ThreadStateReader {
   explicit ThreadStateReader(FileReader& files) : files_(files) {}
   static bool can_see_syscalls();
   std::optional<BlockedState> blocked_state(uint32_t tid);
+  // The page faults for which it has had to wait for a disk.
+  uint64_t major_faults(uint32_t tid);
 
  private:
   FileReader& files_;

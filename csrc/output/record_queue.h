@@ -11,7 +11,7 @@
 namespace gilmon {
 
 // Part of the spool format; gilmon/spool/layout.py has the same lists.
-enum SampleKind : uint16_t {
+enum SampleKind : uint8_t {
   kRunning = 0,
   kBlocked = 1,
   kCpuStack = 2,
@@ -22,13 +22,17 @@ enum SampleKind : uint16_t {
   kNotListening = 6
 };
 
+// What else a sample of the holder showed.
+enum SampleSign : uint8_t { kMoving = 1, kFaulting = 2, kFinalizing = 4, kCollecting = 8 };
+
 struct Sample {
   uint64_t ticks;
   uint32_t tid;
   uint32_t python_stack;  // Ids defined by notes; zero for none.
   uint32_t native_stack;
   uint16_t instruction;  // Offset in the innermost Python frame, modulo 2^16.
-  uint16_t kind;
+  uint8_t kind;
+  uint8_t signs = 0;
 };
 
 // One line of JSON.

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "hooks/marks.h"
+#include "sample/collections.h"
 
 namespace gilmon {
 namespace {
@@ -93,14 +93,19 @@ void BlockSampler::look_at_trainer() {
   if (!is_accounted_for()) g_blocks.record({now, previous, tid, kSeenAsleep, stack, 0});
 }
 
-// What a pool does with the GIL is of interest before its threads have begun to fight for it.
+// What a pool does with the GIL is of interest before its threads have begun to fight for it. So
+// are the trainer's own collections.
 void BlockSampler::look_at_holder() {
   const Hold hold = g_events.hold();
-  if (hold.since == 0 || hold.tid == g_marks.trainer_tid || g_events.anyone_waits()) return;
+  const bool collects = g_marks.collector_tid == hold.tid && g_marks.last_step_ns != 0;
+  if (hold.since == 0 || (hold.tid == g_marks.trainer_tid ? !collects : g_events.anyone_waits()))
+    return;
   const uint64_t when = ticks();
-  const uint32_t stack = stack_of(reinterpret_cast<const void*>(reader_.frames.holder_state()));
-  if (stack != 0 && g_events.hold().since == hold.since) {
-    records_.add({when, hold.tid, stack, 0, 0, kUncontended});
+  const auto seen = reader_.frames.steady_frames(reader_.frames.holder_state());
+  const auto place = seen ? table_.place_of(seen->frames, reader_.frames) : std::nullopt;
+  if (place && g_events.hold().since == hold.since) {
+    records_.add({when, hold.tid, place->stack, 0, 0, kUncontended,
+                  collects ? collection_signs(hold.tid, seen->frames) : uint8_t{0}});
   }
 }
 

@@ -40,6 +40,7 @@ void Inspector::name_functions() {
                      .number("id", ids[i])
                      .text("function", symbols[i].function)
                      .text("library", symbols[i].library)
+                     .text("path", frames[i].module->path)
                      .number("interpreter", symbols[i].in_interpreter));
   }
 }
@@ -48,37 +49,38 @@ void Inspector::note_threads() {
   threads_noted_ns_ = monotonic_ns();
   if (epoch_ != records_.epoch) {
     epoch_ = records_.epoch;
-    noted_cpu_ns_.clear();
+    noted_.clear();
     descriptor_slots_ = 0;
   }
+  bool lacks_cores = false;
   for (const uint32_t tid : threads_.tids()) {
     if (syscall(SYS_tgkill, getpid(), tid, 0) != 0) {
       records_.add(Note("exit").number("tid", tid).number("ticks", static_cast<int64_t>(ticks())));
       threads_.remove(tid);
-      noted_cpu_ns_.erase(tid);
+      noted_.erase(tid);
       continue;
     }
-    const std::optional<SchedulerTimes> times = scheduler_times(tid);
-    const uint64_t cpu_ns = times ? times->cpu_ns : 0;
-    const auto [noted, is_new] = noted_cpu_ns_.try_emplace(tid, cpu_ns);
-    if (!is_new && noted->second == cpu_ns) continue;
-    noted->second = cpu_ns;
+    const SchedulerTimes times = scheduler_times(tid).value_or(SchedulerTimes{0, 0});
+    const auto [noted, is_new] = noted_.try_emplace(tid, times);
+    if (!is_new && noted->second.cpu_ns == times.cpu_ns) continue;
+    lacks_cores |= times.run_queue_ns - noted->second.run_queue_ns >= kPeriod / 5;
+    noted->second = times;
     const std::string status = read_thread_file(tid, "status");
     if (status.empty()) continue;
-    records_.add(
-        Note("scheduler")
-            .number("tid", tid)
-            .number("ticks", static_cast<int64_t>(ticks()))
-            .text("name", status_text(status, "Name:\t"))
-            .text("cpus", status_text(status, "Cpus_allowed_list:\t"))
-            .number("cpu_ns", static_cast<int64_t>(cpu_ns))
-            .number("run_queue_ns", times ? static_cast<int64_t>(times->run_queue_ns) : 0));
+    records_.add(Note("scheduler")
+                     .number("tid", tid)
+                     .number("ticks", static_cast<int64_t>(ticks()))
+                     .text("name", status_text(status, "Name:\t"))
+                     .text("cpus", status_text(status, "Cpus_allowed_list:\t"))
+                     .number("cpu_ns", static_cast<int64_t>(times.cpu_ns))
+                     .number("run_queue_ns", static_cast<int64_t>(times.run_queue_ns)));
     const uint64_t slots = status_field(status, "FDSize:", 10);
     if (slots > descriptor_slots_) {
       descriptor_slots_ = slots;
       records_.add(Note("descriptors").number("slots", static_cast<int64_t>(slots)));
     }
   }
+  if (lacks_cores) native_threads_.count();
 }
 
 void Inspector::catch_up() {

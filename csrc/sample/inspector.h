@@ -2,6 +2,7 @@
 // scheduler statistics. Runs on one thread.
 #pragma once
 
+#include "sample/native_threads.h"
 #include "sample/thread_registry.h"
 #include "unwind/symbols.h"
 
@@ -26,7 +27,8 @@ class Inspector {
   std::mutex mutex_;
   std::vector<uint32_t> unnamed_ids_;
   std::vector<NativeFrame> unnamed_frames_;
-  std::map<uint32_t, uint64_t> noted_cpu_ns_;
+  NativeThreads native_threads_{records_, threads_};
+  std::map<uint32_t, SchedulerTimes> noted_;
   uint64_t descriptor_slots_ = 0;
   uint32_t epoch_ = 0;
   int64_t threads_noted_ns_ = 0;

@@ -5,6 +5,8 @@
 
 #include <algorithm>
 
+#include "sample/collections.h"
+
 namespace gilmon {
 namespace {
 
@@ -69,8 +71,11 @@ void Sampler::sample_holder() {
   const Hold hold = g_events.hold();
   if (hold.since == 0) return;
   const uint64_t when = ticks();
-  auto frames = reader_.frames.raw_frames(reader_.frames.holder_state());
-  if (!frames || g_events.hold().since != hold.since) return;
+  auto seen = reader_.frames.steady_frames(
+      reader_.frames.holder_state(),
+      (last_.sample.signs & kMoving) != 0 ? std::vector<RawFrame>{} : last_.frames);
+  if (!seen || g_events.hold().since != hold.since) return;
+  const uint8_t of_collection = collection_signs(hold.tid, seen->frames);
 
   // Blocked after the hold has ended means blocked without the GIL, which is no evidence.
   const std::optional<BlockedState> blocked = reader_.states.blocked_state(hold.tid);
@@ -79,9 +84,13 @@ void Sampler::sample_holder() {
   if (blocked_in_hold && is_inside_gil(blocked->first_argument)) return;
 
   // Asked even if the holder has not moved: the last answer may have been for code since freed.
-  const auto place = table_.place_of(*frames, reader_.frames);
+  const auto place = table_.place_of(seen->frames, reader_.frames);
   if (!place) return;
   Sample sample{when, hold.tid, place->stack, 0, place->instruction, kRunning};
+  const bool outside_calls = blocked_in_hold && blocked->syscall < 0 && blocked->stack_pointer != 0;
+  const bool faulting = !seen->has_moved && faults_.fill_the_time(hold, outside_calls);
+  sample.signs = static_cast<uint8_t>((seen->has_moved ? kMoving : 0) | (faulting ? kFaulting : 0) |
+                                      of_collection);
   if (blocked_in_hold) {
     sample.kind = kBlocked;
     const std::vector<NativeFrame> native = reader_.blocked_stack(hold.tid, *blocked);
@@ -90,7 +99,7 @@ void Sampler::sample_holder() {
     }
   }
   records_.add(sample);
-  last_ = {std::move(*frames), sample};
+  last_ = {std::move(seen->frames), sample};
 }
 
 // A snapshot is kept only if the Python sample before or after it saw the same instruction.

@@ -4,6 +4,7 @@
 #include "hooks/event_log.h"
 #include "sample/block_sampler.h"
 #include "sample/cpu_timer.h"
+#include "sample/page_faults.h"
 #include "sample/watchdog.h"
 
 namespace gilmon {
@@ -39,6 +40,7 @@ class Sampler {
   Watchdog watchdog_;
   BlockSampler blocks_{records_, reader_, table_};
   CpuTimer timer_{reader_.files};
+  PageFaults faults_{reader_.states};
   Sighting last_;
   std::vector<NativeFrame> holder_frames_;
   uint64_t contended_hold_ = 0;

@@ -16,8 +16,8 @@ class StackReader {
   ThreadStateReader states{files};
 
   std::optional<PythonStack> python_stack(uintptr_t thread_state) {
-    const auto raw = frames.raw_frames(thread_state);
-    return raw ? frames.resolve(*raw) : std::nullopt;
+    const auto seen = frames.steady_frames(thread_state);
+    return seen ? frames.resolve(seen->frames) : std::nullopt;
   }
 
   // A blocked thread's stack stands still, so it can be read with no signal. Empty if it moved.

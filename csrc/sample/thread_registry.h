@@ -30,7 +30,7 @@ class ThreadRegistry {
   std::string name(uint32_t tid) const {
     const std::lock_guard lock(mutex_);
     const auto found = names_.find(tid);
-    return found == names_.end() || found->second.empty() ? "unnamed" : found->second;
+    return found == names_.end() || found->second.empty() ? "a native thread" : found->second;
   }
 
   std::vector<uint32_t> tids() const {

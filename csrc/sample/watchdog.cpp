@@ -107,7 +107,8 @@ std::string Watchdog::describe(const PythonThread& thread,
       blocked ? reader_.blocked_stack(thread.tid, *blocked) : if_running;
   native.resize(std::min(native.size(), kMaxFrames));
   for (const Symbol& symbol : symbolize(native)) {
-    text += "    " + printable(symbol.function + " [" + symbol.library + "]") + "\n";
+    const std::string library = symbol.library.empty() ? "" : " [" + symbol.library + "]";
+    text += "    " + printable(symbol.function + library) + "\n";
   }
   for (const PythonFrame& frame :
        reader_.python_stack(thread.state).value_or(PythonStack{}).frames) {

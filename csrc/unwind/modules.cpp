@@ -10,7 +10,7 @@ namespace gilmon {
 
 std::shared_ptr<Module> ModuleMap::find(uintptr_t address) {
   if (auto module = find_loaded(address)) return module;
-  // Generated code is never found, and must not have the map read at every sample.
+  // An address that is no code at all must not have the map read at every sample.
   const int64_t began = monotonic_ns();
   if (began < next_refresh_ns_) return nullptr;
   refresh();
@@ -56,11 +56,18 @@ void ModuleMap::refresh() {
   for (size_t at = 0, next; (next = maps.find('\n', at)) != std::string::npos; at = next + 1) {
     const std::string_view line(&maps[at], next - at);
     const size_t path_at = line.find_first_of("/[");
-    if (path_at == std::string::npos) continue;
     char* rest = nullptr;
     const uintptr_t start = std::strtoull(&maps[at], &rest, 16);
     const uintptr_t end = std::strtoull(rest + 1, &rest, 16);
     const bool executable = rest[3] == 'x';
+    if (path_at == std::string::npos) {
+      if (!executable) continue;
+      auto module = std::make_shared<Module>();
+      module->path = kGeneratedCode;
+      module->base = start;
+      if (memory_.read(start, module->header)) ranges_.push_back({start, end, std::move(module)});
+      continue;
+    }
     if (std::strtoull(rest + 5, nullptr, 16) == 0) {
       first_path = line.substr(path_at);
       first_start = start;

@@ -15,7 +15,14 @@
 
 namespace gilmon {
 
+// In the place of a path. gilmon/blame/names.py knows both.
+inline constexpr char kGeneratedCode[] = "(generated code)";
+inline constexpr char kUnknownCallers[] = "(unknown callers)";
+
 struct Module {
+  bool is_file() const { return path[0] != '('; }
+  std::string file_name() const { return path.substr(path.rfind('/') + 1); }
+
   std::string path;
   uintptr_t base;
   Elf64_Ehdr header;  // Tells this file from another at the same address or path.
@@ -29,6 +36,8 @@ class ModuleMap {
  public:
   ModuleMap(SafeMemory& memory, FileReader& files) : memory_(memory), files_(files) {}
   std::shared_ptr<Module> find(uintptr_t address);
+  // Does not look for new ones.
+  std::shared_ptr<Module> find_loaded(uintptr_t address);
 
  private:
   struct CodeRange {
@@ -36,7 +45,6 @@ class ModuleMap {
     uintptr_t end;
     std::shared_ptr<Module> module;
   };
-  std::shared_ptr<Module> find_loaded(uintptr_t address);
   std::shared_ptr<Module> load(std::string path, uintptr_t base);
   void refresh();
 

@@ -105,9 +105,19 @@ void erase_all(std::string& text, const std::string& part) {
   for (size_t at; (at = text.find(part)) != std::string::npos;) text.erase(at, part.size());
 }
 
+// Rust's older scheme looks like C++'s, and ends in "17h", sixteen digits of a hash and "E".
+bool is_rust(const std::string& symbol) {
+  const size_t hash = symbol.rfind("17h");
+  return symbol.compare(0, 2, "_R") == 0 ||
+         (symbol.compare(0, 3, "_ZN") == 0 && hash != std::string::npos &&
+          symbol.find_first_not_of("0123456789abcdef", hash + 3) == hash + 19 &&
+          symbol[hash + 19] == 'E');
+}
+
 }  // namespace
 
 std::string short_name(const std::string& symbol) {
+  if (is_rust(symbol)) return symbol;  // Left to whoever reads the spool.
   // .cold, .isra.0, .lto_priv.0, @GLIBC_2.2.5
   std::string plain = symbol.substr(0, symbol.find_first_of(".@", 1));
   if (plain.compare(0, 2, "_Z") != 0) return plain;
@@ -128,14 +138,16 @@ std::vector<Symbol> symbolize(const std::vector<NativeFrame>& frames) {
   for (const NativeFrame& frame : frames) {
     names[frame.module.get()].try_emplace(frame.function - frame.module->bias);
   }
-  for (auto& [module, addresses] : names) ElfFile(*module).name_addresses(addresses);
+  for (auto& [module, addresses] : names) {
+    if (module->is_file()) ElfFile(*module).name_addresses(addresses);
+  }
 
   std::vector<Symbol> symbols;
   for (const NativeFrame& frame : frames) {
     const Module& module = *frame.module;
     const uintptr_t offset = frame.function - module.bias;
-    Symbol symbol{short_name(names[&module][offset]),
-                  module.path.substr(module.path.rfind('/') + 1), module.is_interpreter};
+    Symbol symbol{module.is_file() ? short_name(names[&module][offset]) : module.path,
+                  module.is_file() ? module.file_name() : "", module.is_interpreter};
     if (symbol.function.empty()) {
       char suffix[32];
       std::snprintf(suffix, sizeof suffix, "+0x%" PRIxPTR, offset);

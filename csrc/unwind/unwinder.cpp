@@ -85,38 +85,67 @@ long Unwinder::syscall_before(uintptr_t program_counter) {
 std::vector<NativeFrame> Unwinder::unwind(const StackSnapshot& stack) {
   memory_.forget();
   std::vector<NativeFrame> frames;
-  uintptr_t address = stack.program_counter;
-  uintptr_t stack_pointer = stack.stack_pointer;
-  uintptr_t frame_pointer = stack.frame_pointer;
+  Position at{stack.program_counter, stack.stack_pointer, stack.frame_pointer, stack.link_register};
+  End end = walk(stack, at, frames);
+  if (end == End::kInGeneratedCode) end = walk_past_generated_code(stack, at.stack_pointer, frames);
+  if (end != End::kComplete && !frames.empty()) frames.push_back({unknown_, 0});
+  return frames;
+}
+
+// Generated code has no rules for unwinding. Its caller is the first return address on the stack
+// from which the rules lead all the way out.
+Unwinder::End Unwinder::walk_past_generated_code(const StackSnapshot& stack, uintptr_t from,
+                                                 std::vector<NativeFrame>& frames) {
+  constexpr uintptr_t kReach = 4096;
+  uintptr_t word = 0;
+  for (uintptr_t slot = from; slot < from + kReach && read_slot(stack, slot, word); slot += 8) {
+    const std::shared_ptr<Module> module = modules_.find_loaded(word);
+    if (module == nullptr || !module->is_file() || !follows_call(word)) continue;
+    Position at{word - 1, slot + sizeof word, 0, 0};
+    std::vector<NativeFrame> callers;
+    if (walk(stack, at, callers) != End::kComplete) continue;
+    frames.insert(frames.end(), callers.begin(), callers.end());
+    return End::kComplete;
+  }
+  return End::kLost;
+}
+
+Unwinder::End Unwinder::walk(const StackSnapshot& stack, Position& at,
+                             std::vector<NativeFrame>& frames) {
   for (size_t depth = 0; depth < kMaxFrames; ++depth) {
-    const std::shared_ptr<Module> module = modules_.find(address);
+    const std::shared_ptr<Module> module = modules_.find(at.address);
     if (module == nullptr) break;
-    const std::optional<UnwindRule> rule = rule_at(*module, address);
-    if (rule && is_interpreter_loop(rule->function)) break;
-    if (!rule || !rule->is_plt) frames.push_back({module, rule ? rule->function : address});
-    if (!rule || rule->outermost || rule->base == UnwindRule::Base::kUnsupported) break;
+    if (!module->is_file()) {
+      frames.push_back({module, 0});
+      return End::kInGeneratedCode;
+    }
+    const std::optional<UnwindRule> rule = rule_at(*module, at.address);
+    if (rule && is_interpreter_loop(rule->function)) return End::kComplete;
+    if (!rule || !rule->is_plt) frames.push_back({module, rule ? rule->function : at.address});
+    if (rule && rule->outermost) return End::kComplete;
+    if (!rule || rule->base == UnwindRule::Base::kUnsupported) break;
 
     const bool from_frame_pointer = rule->base == UnwindRule::Base::kFramePointer;
-    const bool inferred = from_frame_pointer && frame_pointer == 0;
-    uintptr_t cfa = (from_frame_pointer ? frame_pointer : stack_pointer) +
+    const bool inferred = from_frame_pointer && at.frame_pointer == 0;
+    uintptr_t cfa = (from_frame_pointer ? at.frame_pointer : at.stack_pointer) +
                     static_cast<uintptr_t>(rule->cfa_offset);
     if (inferred) {
       const std::optional<uintptr_t> size = frame_size_from_prologue(*rule);
       if (!size) break;
-      cfa = stack_pointer + *size;
+      cfa = at.stack_pointer + *size;
     }
     const auto read_saved = [&](int64_t offset, uintptr_t& out) {
       return read_slot(stack, cfa + static_cast<uintptr_t>(offset), out);
     };
-    uintptr_t caller = depth == 0 ? stack.link_register : 0;
+    uintptr_t caller = depth == 0 ? at.link_register : 0;
     if (rule->return_address && !read_saved(*rule->return_address, caller)) break;
     // In an epilogue the saved value lies below the stack pointer and is back in its register.
-    if (rule->frame_pointer) read_saved(*rule->frame_pointer, frame_pointer);
-    if (caller == 0 || cfa < stack_pointer || (inferred && !follows_call(caller))) break;
-    stack_pointer = cfa;
-    address = (caller & kAddressMask) - 1;  // Inside the call, which may end its function.
+    if (rule->frame_pointer) read_saved(*rule->frame_pointer, at.frame_pointer);
+    if (caller == 0 || cfa < at.stack_pointer || (inferred && !follows_call(caller))) break;
+    at.stack_pointer = cfa;
+    at.address = (caller & kAddressMask) - 1;  // Inside the call, which may end its function.
   }
-  return frames;
+  return End::kLost;
 }
 
 }  // namespace gilmon

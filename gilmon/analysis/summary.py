@@ -4,8 +4,11 @@ from typing import Literal
 
 from msgspec import Struct
 
-from gilmon.model import Frame, ProcessFacts, Site
+from gilmon.model import ProcessFacts
+from gilmon.sites import Frame, Site
 
+# One that takes this long does so for the size of the heap, unless finalizers are slow.
+LONG_COLLECTION_NS = 3_000_000
 # `work` is another thread's or a worker's, through a queue, an event, a future or a join.
 Awaited = Literal["lock", "work", "callback", "asleep"]
 
@@ -40,6 +43,12 @@ class ThreadSummary(Struct, gc=False):
     is_stand_in: bool = False
     # It stands for the threads that train together, and the others' waits matter too.
     has_company: bool = False
+    # What its holds cost the victims, of both kinds of wait.
+    caused_ns: int = 0
+
+    @property
+    def kept_ns(self) -> int:
+        return self.kept_waiting_ns + self.indirect_kept_ns
 
     @property
     def lost_ns(self) -> int:
@@ -54,6 +63,16 @@ class ProcessSummary(Struct):
     own_work_ns: int
     # The victims as the shares count them: the threads that train together are one.
     victims: list[ThreadSummary]
+    # Less gilmon's own work in it.
+    start_up_ns: int = 0
+
+    @property
+    def counted_ns(self) -> int:
+        return max(self.end - self.start - self.own_work_ns - self.start_up_ns, 1)
+
+    @property
+    def worker(self) -> str:
+        return self.facts.name if self.facts.is_worker else ""
 
 
 class Detour(Struct, gc=False):
@@ -66,23 +85,41 @@ class Detour(Struct, gc=False):
     place: int
 
 
-class Holder(Struct, gc=False):
-    pid: int
-    # The name of its process, if that is a worker.
-    worker: str
-    thread: str
-    threads: int
+class Part(Struct, gc=False):
+    """One kind of work in a holder's row."""
+
     site: Site
-    caused_ns: float
-    indirect_ns: float
-    detour: Detour | None
+    cost_ns: float
     held_ns: float
     max_hold_ns: float
     holds: int
     # The victims' waits that it prolonged, and how many of them lasted just one switch interval.
     waits: int
     waits_of_one_interval: int
-    caused_by_gc_ns: float
+    # Of its cost: in holds that someone waited through for a whole switch interval, in calls that
+    # only ask whether something has happened, and in those or on lines that only branch.
+    whole_intervals_ns: float
+    checking_ns: float
+    testing_ns: float
+
+
+class Holder(Struct, gc=False):
+    pid: int
+    # The name of its process, if that is a worker.
+    worker: str
+    thread: str
+    threads: int
+    parts: list[Part]  # The costliest first, and not all.
+    caused_ns: float
+    indirect_ns: float
+    detour: Detour | None
+    held_ns: float
+    max_hold_ns: float
+    holds: int
+
+    @property
+    def site(self) -> Site:
+        return self.parts[0].site
 
     @property
     def cost_ns(self) -> float:
@@ -120,13 +157,15 @@ class Pool(Struct):
     stages: list[tuple[str, float]]
     useful_threads: int
     limit: Literal["gil", "cores"]
+    # Whether the victims regularly wait for its work.
+    supplies: bool
 
 
 class StarvedThread(Struct):
     thread: str
-    # How much of its time the victims kept it waiting, and mostly where.
+    # How much of its time the victims kept it waiting, and where, if most of that is one line.
     share: float
-    site: Site
+    site: Site | None
 
 
 class Helper(Struct, gc=False):
@@ -170,6 +209,7 @@ class Flame(Struct):
 
 
 class WaitSite(Struct, gc=False):
+    worker: str
     thread: str
     stack: tuple[Frame, ...]
     after_op: str
@@ -193,9 +233,8 @@ class GpuIdle(Struct):
 
 
 class StepFigures(Struct):
-    """The time recorded `before` the first step, and columns with one row a step."""
+    """Columns with one row a step."""
 
-    before: int
     number: list[int] = []
     duration: list[int] = []
     gil_wait: list[int] = []
@@ -210,6 +249,11 @@ class StepFigures(Struct):
     pauses: dict[int, int] = {}
     # By row, the number of the place at which the step was blocked longest, where it is noticeable.
     blocked_at: dict[int, int] = {}
+    # How many of the steps torch.profiler recorded.
+    profiled: int = 0
+    # Whether most of `gc` is in long collections of old objects, and a finalizer that it is in.
+    walks_the_heap: bool = False
+    finalizer: Frame | None = None
 
     @property
     def lost(self) -> list[int]:
@@ -239,6 +283,13 @@ class Ending(Struct):
     stack: tuple[Frame, ...] = ()
 
 
+class StartUp(Struct):
+    lost_ns: int
+    worst: Holder | None
+    # Step 0, if all of it belongs here: its duration, and its own and its indirect wait.
+    first_step: tuple[int, int, int] | None
+
+
 class RankSummary(Struct):
     rank: int | None
     world_size: int | None
@@ -260,7 +311,12 @@ class RankSummary(Struct):
     starved: StarvedThread | None
     pace: Pace
     helpers: list[Helper]
+    start_up: StartUp | None = None
 
     @property
     def main(self) -> ProcessSummary:
         return self.processes[0]
+
+    @property
+    def has_ended_well(self) -> bool:
+        return self.main.facts.complete and not self.main.facts.error

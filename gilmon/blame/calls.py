@@ -8,7 +8,8 @@ from msgspec import structs
 
 from gilmon.blame.stacks import Stacks
 from gilmon.intervals import longest, run_starts
-from gilmon.model import GRID_NS, Calls, Cause, NativeFrame, Site
+from gilmon.model import GRID_NS, Calls
+from gilmon.sites import Cause, NativeFrame, Site
 from gilmon.spool import notes
 from gilmon.spool.layout import Mark
 from gilmon.spool.reader import Marks

@@ -5,17 +5,20 @@ first goes to numbered clues, and a clue becomes a site when a result is asked f
 """
 
 import copy
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from gilmon.blame.calls import CallTree
 from gilmon.blame.stacks import NativeStack, Stacks
 from gilmon.intervals import FOREVER, Numbering, group, sum_by
-from gilmon.model import Cause, Ints, NativeFrame, Site
+from gilmon.model import Ints
+from gilmon.sites import Cause, NativeFrame, Site
 from gilmon.spool import layout, notes
 from gilmon.spool.reader import Samples
 
@@ -24,6 +27,7 @@ from gilmon.spool.reader import Samples
 _STUCK_SHARE = 0.7
 _DRIVER_SHARE = 0.05
 _MOVES, _UNTESTED, _STUCK = range(3)
+_C_API = re.compile(r"_?Py[A-Z_]")
 _FORK = NativeFrame("fork", "libc.so.6")
 # A native stack taken on the CPU comes only at the kernel's tick, and a blocked holder's cannot
 # always be read. So one kind of sample lends its stack to another at the same instruction.
@@ -35,6 +39,7 @@ class _Clue(NamedTuple):
     place: tuple[int, int, int] | None = None
     kind: int = layout.RUNNING
     native: int = 0
+    signs: int = 0
     # Exact evidence. Each overrules what stands before it.
     call: int | None = None
     fork: int | None = None
@@ -83,8 +88,10 @@ class Clues:
     def of_samples(self, samples: Samples, hold: Ints) -> Ints:
         """The clue of each sample. They are in order of time, and `hold` numbers their holds."""
         kind = samples.kind
-        first, place = group(samples.tid, samples.stack, samples.instruction)
-        keys = list(_rows(samples.tid[first], samples.stack[first], samples.instruction[first]))
+        # Only an outer part of a moving thread's stack may be known, and that stands still.
+        instruction = np.where(samples.signs & layout.MOVING, -1, samples.instruction)
+        first, place = group(samples.tid, samples.stack, instruction)
+        keys = list(_rows(samples.tid[first], samples.stack[first], instruction[first]))
         self._tally([self._places[key] for key in keys], place, samples, hold)
 
         native = np.where(kind == layout.BLOCKED, samples.native, 0)
@@ -93,9 +100,9 @@ class Clues:
             receivers = np.flatnonzero((kind == receiver_kind) & (native == 0))
             nearest = _nearest_donors(place, samples.time, hold, donors, receivers)
             native[receivers] = np.append(samples.native, 0)[nearest]
-        first, same = group(place, kind, native)
-        rows = _rows(place[first], kind[first], native[first])
-        return np.array([self._number(_Clue(keys[p], k, n)) for p, k, n in rows], np.int64)[same]
+        first, same = group(place, kind, native, samples.signs)
+        rows = np.stack((place, kind, native, samples.signs), axis=1)[first].tolist()
+        return np.array([self._number(_Clue(keys[p], *rest)) for p, *rest in rows], np.int64)[same]
 
     @staticmethod
     def _tally(places: list[_Place], place: Ints, samples: Samples, hold: Ints) -> None:
@@ -124,7 +131,12 @@ class Clues:
             stack = stacks.frames(forks[clue.fork].stack)
             site = Site(stack, (_FORK,), "native", "clone") if site.stack in ((), stack) else site
         if clue.generation is not None:
-            site = Site(site.stack, cause="gc", generation=clue.generation)
+            is_finalizing = bool(clue.signs & layout.FINALIZING)
+            if not is_finalizing and site.cause != "dealloc":
+                site = Site(site.stack)
+            site = replace(
+                site, cause="gc", generation=clue.generation, is_finalizing=is_finalizing
+            )
         return site
 
     def _sampled_site(self, clue: _Clue, stacks: Stacks) -> Site:
@@ -134,12 +146,15 @@ class Clues:
         # Its own batch may have had no stack to lend.
         lent = (n for n, _ in place.natives[_DONOR_KINDS[clue.kind]].most_common(2) if n)
         evidence = stacks.native(clue.native or next(lent, 0))
-        cause = _cause(evidence, clue.kind == layout.BLOCKED, place.movement)
+        is_faulting = bool(clue.signs & layout.FAULTING) and evidence.syscall is None
+        cause = "blocked" if is_faulting else _cause(evidence, clue, place.movement)
         if cause == "python":
             return Site(stack, cause=cause) if stack else Site()
         driven = _drives(evidence.with_callers[-1:], place.natives[layout.CPU_STACK], stacks)
+        frames = evidence.with_callers if driven else evidence.frames
+        hides_entry = evidence.hides_entry and not driven
         return Site(
-            stack, evidence.with_callers if driven else evidence.frames, cause, evidence.syscall
+            stack, frames, cause, evidence.syscall, is_faulting=is_faulting, hides_entry=hides_entry
         )
 
 
@@ -158,12 +173,17 @@ def _drives(entry: tuple[NativeFrame, ...], on_cpu: Counter[int], stacks: Stacks
     return outside >= max(_DRIVER_SHARE * on_cpu.total(), 2)
 
 
-def _cause(evidence: NativeStack, blocked: bool, movement: int) -> Cause:
+def _cause(evidence: NativeStack, clue: _Clue, movement: int) -> Cause:
+    blocked = clue.kind == layout.BLOCKED
+    if clue.signs & layout.MOVING and not blocked:
+        return "python"
+    # A bytecode does its own work through the C API, and calls functions with other names.
+    is_call = bool(evidence.frames) and not _C_API.match(evidence.frames[-1].function)
     in_native_code = (
         movement == _STUCK
         or evidence.leaves_interpreter
         or evidence.syscall is not None
-        or (movement == _UNTESTED and bool(evidence.frames))
+        or (movement == _UNTESTED and is_call)
     )
     if evidence.frees and (blocked or in_native_code):
         return "dealloc"

@@ -38,7 +38,6 @@ from gilmon.model import (
     Ints,
     Process,
     ProcessFacts,
-    Site,
     Spans,
     Waits,
     does_own_work,
@@ -46,6 +45,7 @@ from gilmon.model import (
     is_helper,
     is_pin_memory,
 )
+from gilmon.sites import Site
 from gilmon.spool import layout, notes
 from gilmon.spool.reader import Batch, Samples, Spool
 
@@ -70,6 +70,7 @@ class Engine:
         self._pairing, self._marked, self._call_log = Pairing(start), Marked(start), CallLog(start)
         self._blocks, self._sleeps = BlockLog(start), Sleeps()
         self._seen_holding: Counter[tuple[int, int]] = Counter()
+        self._seen_collecting: Counter[tuple[int, int]] = Counter()
         self._seen_listening: Counter[tuple[int, bool]] = Counter()
         self._clues = Clues()
         self._attribution = Attribution(self._clues)
@@ -94,6 +95,9 @@ class Engine:
     def _add(self, batch: Batch) -> None:
         calm = batch.samples[batch.samples.kind == layout.UNCONTENDED]
         self._seen_holding.update(zip(calm.tid.tolist(), calm.stack.tolist(), strict=True))
+        calm = calm[calm.signs & layout.COLLECTING != 0]
+        finalizers = calm.stack * (calm.signs & layout.FINALIZING != 0)
+        self._seen_collecting.update(zip(calm.tid.tolist(), finalizers.tolist(), strict=True))
         looks = batch.samples[batch.samples.kind >= layout.LISTENING]
         self._seen_listening.update(
             zip(looks.tid.tolist(), (looks.kind == layout.LISTENING).tolist(), strict=True)
@@ -273,6 +277,7 @@ class Engine:
         threads = Threads(spool, tids, self._start, end)
         threads.fit_lives(threads.indexed(activity))
         threads.note_sightings(self._seen_holding, stacks)
+        threads.note_finalizers(self._seen_collecting, stacks)
         threads.note_listeners(self._seen_listening)
         holders = threads.index(folded_blame.holder, folded_blame.start)
         # A new thread is announced in the middle of its first hold, all of which is its own.

@@ -1,9 +1,12 @@
 """Runs the engine over a finished recording, and adds what its notes say of each process."""
 
+import re
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
 from gilmon.blame.engine import Engine
+from gilmon.blame.names import RUST_SYMBOL, readable
 from gilmon.blame.stacks import Stacks
 from gilmon.blame.threads import parse_cpu_list
 from gilmon.errors import UnreadableError
@@ -94,7 +97,9 @@ def process_facts(spool: Spool) -> ProcessFacts:
         switch_interval_ns=(stop or identity).switch_interval_ns,
         dropped_events=spool.dropped,
         error=stop.error if stop else "",
-        hangs=[hang.text for hang in spool.notes.of(notes.Hang)],
+        is_whole_program=identity.is_whole_program,
+        native_threads=_most_native_threads(spool.notes.of(notes.Team)),
+        hangs=[_tidied(hang.text, identity.package) for hang in spool.notes.of(notes.Hang)],
         notices=list(dict.fromkeys((n.kind, n.message) for n in spool.notes.of(notes.Notice))),
     )
     if rank := spool.notes.last(notes.Rank):
@@ -106,6 +111,20 @@ def process_facts(spool: Spool) -> ProcessFacts:
     if slots := [note.slots.bit_length() for note in spool.notes.of(notes.Descriptors)]:
         facts.descriptor_doublings = max(slots) - min(slots)
     return facts
+
+
+def _most_native_threads(teams: list[notes.Team]) -> dict[str, int]:
+    """Of equal counts the last, by when the most threads had been told by their library."""
+    counts: dict[int, dict[str, int]] = defaultdict(dict)
+    for team in teams:
+        counts[team.ticks][team.library] = team.threads
+    return max(reversed(counts.values()), key=lambda count: sum(count.values()), default={})
+
+
+def _tidied(diagnosis: str, package: str) -> str:
+    """Without the frames of `gilmon run`, and with Rust's names in words."""
+    launcher = rf"(?m)^    .*\({re.escape(package)}/cli/.*\n(    .*\n)*"
+    return RUST_SYMBOL.sub(lambda found: readable(found[0]), re.sub(launcher, "", diagnosis))
 
 
 def _note_last_seen(spool: Spool, process: Process) -> None:

@@ -9,7 +9,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from gilmon.model import Frame, NativeFrame
+from gilmon.blame.names import UNKNOWN_CALLERS, is_pyo3_method, readable
+from gilmon.sites import Frame, NativeFrame, package_of
 from gilmon.spool import notes
 from gilmon.spool.reader import Spool
 
@@ -25,13 +26,20 @@ _INTERPRETER_PLUMBING = re.compile(
     r"|call_function|trace_call_function|type_call$|slot_|wrap_|wrapper(descr)?_(raw_)?call"
     r"|vectorcall_|_Py_Dealloc$|_?Py_X?DECREF|_?Py_DecRef|PyStackRef_|_PyEval_"
 )
+# One of these serves all of a module's functions, and may have the function inlined in it.
+_DISPATCHERS = re.compile(
+    r"pybind11::(cpp_function::|detail::argument_loader)|nanobind::detail::(nb_|func_create)"
+    r"|pyo3::impl_::|[\w:]+::trampoline$"
+)
 _BINDING_PLUMBING = re.compile(
-    r"ffi_call|_ctypes_callproc|_call_function_pointer|PyCFuncPtr_call|pybind11::cpp_function::"
-    r"|pybind11::detail::argument_loader|__Pyx_\w*Call|__Pyx_CyFunction_|std::_Function_handler"
+    rf"{_DISPATCHERS.pattern}|ffi_call|_ctypes_callproc|_call_function_pointer|PyCFuncPtr_call"
+    r"|__Pyx_|__pyx_FusedFunction_|std::_Function_handler|std::panic|core::ops::function::|__rust_try"
     r"|std::_Sp_counted|c10::intrusive_ptr|c10::impl::wrap_kernel|_*(internal_)?syscall_cancel"
     r"|[\w.]+\.wrapper$"  # A decorator written in Cython.
 )
 _SYSTEM_LIBRARIES = ("libc.", "libc-", "libm.", "libm-", "libpthread", "ld-", "[vdso]")
+# A hold begins and ends inside these, where it is nobody's work.
+_GIL_ITSELF = re.compile(r"(take|drop)_gil|PyEval_(Save|Restore|Acquire)Thread|_PyThreadState_[AD]")
 _FREEING = ("munmap", "free")
 
 
@@ -43,6 +51,7 @@ class NativeStack:
     leaves_interpreter: bool = False
     # `frames` and, outside them, the interpreter's functions that called the extension.
     with_callers: tuple[NativeFrame, ...] = ()
+    hides_entry: bool = False
 
 
 class Stacks:
@@ -99,19 +108,43 @@ class Stacks:
         native = self._natives.get(native_id)
         if native is None:
             return NativeStack()
-        symbols = []
+        symbols, is_cut_short = [], False
         for symbol_id in native.symbols:
             symbol = self._symbols.get(symbol_id)
             if symbol is None or (symbol.interpreter and _INTERPRETER_LOOP.match(symbol.function)):
                 break
+            if symbol.interpreter and _GIL_ITSELF.match(symbol.function):
+                return NativeStack()
+            if is_cut_short := symbol.function == UNKNOWN_CALLERS:
+                break
             symbols.append(symbol)
-        frees = any(
-            NativeFrame(symbol.function, symbol.library).is_destructor for symbol in symbols
-        )
+        frees = any(_frame(symbol).is_destructor for symbol in symbols)
         frees |= bool(symbols) and symbols[0].function in _FREEING
         leaves_interpreter = any(map(_is_extension, symbols))
         frames, with_callers = _folded(_from_entry(symbols)), _folded(symbols)
-        return NativeStack(frames, native.syscall or None, frees, leaves_interpreter, with_callers)
+        hides_entry = is_cut_short or _is_dispatched(symbols)
+        return NativeStack(
+            frames, native.syscall or None, frees, leaves_interpreter, with_callers, hides_entry
+        )
+
+
+@functools.lru_cache(4096)
+def _named(function: str, library: str, path: str) -> NativeFrame:
+    return NativeFrame(readable(function), library, package_of(path))
+
+
+def _frame(symbol: notes.Symbol) -> NativeFrame:
+    return _named(symbol.function, symbol.library, symbol.path)
+
+
+def _is_dispatched(symbols: list[notes.Symbol]) -> bool:
+    """Whether a binding generator's code lies between Python and the first named function."""
+    is_dispatched = False
+    for symbol in reversed(_from_entry(symbols)):
+        if not _BINDING_PLUMBING.match(name := _frame(symbol).function):
+            return is_dispatched and not is_pyo3_method(symbol.function)
+        is_dispatched |= bool(_DISPATCHERS.match(name))
+    return is_dispatched
 
 
 def _is_extension(symbol: notes.Symbol) -> bool:
@@ -132,7 +165,7 @@ def _folded(symbols: list[notes.Symbol]) -> tuple[NativeFrame, ...]:
     """The frames that do the work, without those that only lead there."""
     frames: list[NativeFrame] = []
     for symbol in symbols:
-        frame = NativeFrame(_without_cython_mangling(symbol.function), symbol.library)
+        frame = _frame(symbol)
         if (_INTERPRETER_PLUMBING if symbol.interpreter else _BINDING_PLUMBING).match(
             frame.function
         ):
@@ -142,18 +175,3 @@ def _folded(symbols: list[notes.Symbol]) -> tuple[NativeFrame, ...]:
         else:
             frames.append(frame)
     return tuple(frames)
-
-
-def _without_cython_mangling(function: str) -> str:
-    """__pyx_pw_4h5py_3h5d_9DatasetID_3write is h5py.h5d.DatasetID.write."""
-    prefix = re.match("__pyx_(pw|pf|f)_(?=[1-9])", function)
-    if prefix is None:
-        return function
-    parts, rest = [], function[prefix.end() :]
-    while digits := re.match("[0-9]{1,3}", rest):
-        end = digits.end() + int(digits[0])
-        if rest[end : end + 1] != "_" or end + 1 == len(rest):
-            break
-        parts.append(rest[digits.end() : end])
-        rest = rest[end + 1 :]
-    return ".".join([*parts, rest.lstrip("0123456789")])

@@ -10,13 +10,15 @@ import numpy as np
 from gilmon.activities import Blocked
 from gilmon.blame.stacks import Stacks
 from gilmon.intervals import FOREVER, distinct
-from gilmon.model import B, Frame, Ints, S, Spans, Thread, stage_frame
+from gilmon.model import B, Ints, S, Spans, Thread
+from gilmon.sites import Frame, Site, stage_frame
 from gilmon.spool import notes
 from gilmon.spool.layout import Mark
 from gilmon.spool.reader import Marks, Spool
 
 _LISTENING_SHARE = 0.1
 _LINES_KEPT = 20
+_READINGS_KEPT = 64
 _N = TypeVar("_N", notes.Thread, notes.Exit, notes.Scheduler)
 
 
@@ -32,6 +34,8 @@ class Threads:
         names = _by_tid(spool.notes.of(notes.Thread))
         exits = _by_tid(spool.notes.of(notes.Exit))
         readings = _by_tid(spool.notes.of(notes.Scheduler))
+        starters = {*names, spool.identity.pid}
+        self._handed_down = {note.name for tid in starters for note in readings[tid]}
         for tid in distinct(tids).tolist():
             rebirths = [note.ticks for note in names[tid][1:] if note.new]
             self._lives[tid] = len(self.threads), [self._clock.time(ticks) for ticks in rebirths]
@@ -46,17 +50,24 @@ class Threads:
         self, tid: int, names: list[notes.Thread], readings: list[notes.Scheduler], born: bool
     ) -> Thread:
         kernel_name = readings[-1].name if readings else ""
-        name = names[-1].name if names else kernel_name or f"thread {tid}"
+        # A thread that nobody has named has the name of the one that started it.
+        is_named = kernel_name and kernel_name not in self._handed_down
+        name = names[-1].name if names else kernel_name if is_named else f"native thread {tid}"
         thread = Thread(tid, name, self._start, self._end, kernel_name)
         if readings:
             times = self._clock.times([reading.ticks for reading in readings])
             before = int(np.searchsorted(times, self._start, "right"))
             last = readings[min(int(np.searchsorted(times, self._end)), len(readings) - 1)]
             thread.cpu_ns, thread.run_queue_ns = last.cpu_ns, last.run_queue_ns
+            usage = np.array([(0, note.cpu_ns, note.run_queue_ns) for note in readings], np.int64)
             if before or not born:
                 first = readings[max(before - 1, 0)]
                 thread.cpu_ns = max(thread.cpu_ns - first.cpu_ns, 0)
                 thread.run_queue_ns = max(thread.run_queue_ns - first.run_queue_ns, 0)
+                usage -= usage[max(before - 1, 0)]
+            usage[:, 0] = times - self._start
+            usage = usage[(times > self._start) & (times < self._end)].clip(0)
+            thread.usage = tuple(map(tuple, usage[:: len(usage) // _READINGS_KEPT + 1].tolist()))
         return thread
 
     def index(self, tids: Ints, times: Ints) -> Ints:
@@ -89,6 +100,14 @@ class Threads:
                 lines[self._lives[tid][0]][frame] += count
         for index, seen in lines.items():
             self.threads[index].seen_holding = tuple(seen.most_common(_LINES_KEPT))
+
+    def note_finalizers(self, counts: Counter[tuple[int, int]], stacks: Stacks) -> None:
+        """`counts` is of looks at a collection, by thread id and the finalizer's stack or 0."""
+        for tid in {tid for tid, _ in counts} & self._lives.keys():
+            own = Counter({stack: count for (seen, stack), count in counts.items() if seen == tid})
+            if own.pop(0, 0) < own.total():
+                site = Site(stacks.python(own.most_common(1)[0][0]))
+                self.threads[self._lives[tid][0]].finalizer = site.frame
 
     def note_listeners(self, counts: Counter[tuple[int, bool]]) -> None:
         """`counts` is by thread id and whether it was waiting for input."""

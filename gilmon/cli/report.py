@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--top",
         type=at_least(int, 1),
         metavar="N",
-        help="rows in each table (default: 5; in JSON, all holders)",
+        help="rows in each table (default: up to 5 that matter; in JSON, all holders)",
     )
     parser.add_argument("--html", metavar="FILE", help="also write a self-contained page")
     parser.add_argument(
@@ -29,16 +29,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     from gilmon.loading import load_job
     from gilmon.paths import prepare_output, replacing
-    from gilmon.render.cells import DEFAULT_TOP
 
     job = load_job(arguments.paths, arguments.victim, arguments.workers, reading_cores())
-    top = arguments.top or DEFAULT_TOP
     if arguments.html:
         from gilmon.render import as_html
 
         # The ending is checked so that `--html trace.json` cannot overwrite a trace.
         with replacing(prepare_output(arguments.html, (".html", ".htm"))) as draft:
-            draft.write_text(as_html.page(job, top), "utf-8")
+            draft.write_text(as_html.page(job, arguments.top), "utf-8")
     if arguments.json:
         from gilmon.render import as_json
 
@@ -46,7 +44,7 @@ def main(arguments: argparse.Namespace) -> int:
     else:
         from gilmon.render import terminal
 
-        terminal.show(terminal.report(job, top))
+        terminal.show(terminal.report(job, arguments.top))
     if arguments.fail_over is not None and job.lost_percent > arguments.fail_over:
         notify(
             f"the victims lost {job.lost_percent:.2f}% of their time to the GIL, "

@@ -60,7 +60,9 @@ def main(arguments: argparse.Namespace) -> int:
     try:
         program = _prepare(arguments)
         profiler = None if arguments.no_profiler else "auto"
-        options = Options(Path(arguments.output), profiler, hang_after=arguments.hang_after)
+        options = Options(
+            Path(arguments.output), profiler, hang_after=arguments.hang_after, is_whole_program=True
+        )
         tracing = _WholeProgram(options)
         tracing.first_folder = os.getcwd()
         tracing.start()

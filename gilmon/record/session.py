@@ -37,6 +37,7 @@ class Options:
     children: bool = True
     calls: bool = False
     hang_after: float | None = None
+    is_whole_program: bool = False
 
 
 class Session:
@@ -90,7 +91,11 @@ class Session:
         if options.profiler is not None:
             stack.enter_context(when_imported("torch", self._start_profiler))
         self._spooling = Spooling(
-            self._folder.main, recording, rank=self.job_rank, calls=options.calls
+            self._folder.main,
+            recording,
+            rank=self.job_rank,
+            calls=options.calls,
+            is_whole_program=options.is_whole_program,
         )
         stack.callback(self._close_spool, self._spooling)
         with own_work():

@@ -49,6 +49,7 @@ class Spooling:
         worker_name: str | None = None,
         rank: RankInfo | None = None,
         calls: bool = False,
+        is_whole_program: bool = False,
         size_limit: int = 0,
     ) -> None:
         self.path, self.rank, self._pid = path, rank, os.getpid()
@@ -70,6 +71,7 @@ class Spooling:
             cwd=cwd,
             package=PACKAGE,
             calls=calls,
+            is_whole_program=is_whole_program or worker_name is not None,
         )
         preamble += _rank_note(rank) if rank else b""
         preamble += self._limitations()

@@ -6,7 +6,7 @@ from importlib import resources
 from gilmon.analysis.findings.headline import headline
 from gilmon.analysis.job.results import Job
 from gilmon.render import charts
-from gilmon.render.cells import DEFAULT_TOP, Cell, Section
+from gilmon.render.cells import Cell, Section
 from gilmon.render.charts import text
 from gilmon.render.sections import report_sections
 
@@ -37,7 +37,7 @@ _CHARTS = (
 )
 
 
-def page(job: Job, top: int) -> str:
+def page(job: Job, top: int | None) -> str:
     return (
         '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
@@ -50,10 +50,7 @@ def page(job: Job, top: int) -> str:
 
 def fragment(job: Job) -> str:
     """For a notebook."""
-    return (
-        f'{_style()}<div class="gilmon tex2jax_ignore mathjax_ignore">'
-        f"{_body(job, DEFAULT_TOP)}</div>"
-    )
+    return f'{_style()}<div class="gilmon tex2jax_ignore mathjax_ignore">{_body(job, None)}</div>'
 
 
 def _style() -> str:
@@ -62,7 +59,7 @@ def _style() -> str:
     )
 
 
-def _body(job: Job, top: int) -> str:
+def _body(job: Job, top: int | None) -> str:
     sections = report_sections(job, top)
     parts = [f'<h1 class="{job.verdict}">{text(headline(job))}</h1>']
     parts += [_section(section) for section in sections if section.title in _LEADING_TITLES]

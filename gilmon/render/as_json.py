@@ -10,7 +10,7 @@ from gilmon.analysis.job.culprits import Culprit
 from gilmon.analysis.job.diff import Comparison
 from gilmon.analysis.job.results import Job, top_holders
 from gilmon.analysis.summary import Holder, RankSummary, TimeSpent
-from gilmon.model import Frame
+from gilmon.sites import Frame
 
 FORMAT = 1
 Json = dict[str, Any]
@@ -48,6 +48,8 @@ def report_json(job: Job, top: int | None = None) -> Json:
                 "rank": rank.rank,
                 "name": process.facts.name,
                 "duration_ms": _ms(process.end - process.start),
+                "start_up_ms": _ms(process.start_up_ns),
+                "own_work_ms": _ms(process.own_work_ns),
                 "cpus": process.facts.cpus,
             }
             for rank, process in processes
@@ -74,6 +76,7 @@ def report_json(job: Job, top: int | None = None) -> Json:
         "wait_sites": [
             {
                 "thread": site.thread,
+                "worker": site.worker or None,
                 "after_op": site.after_op or None,
                 "waits": site.waits,
                 "waited_ms": _ms(site.waited_ns),
@@ -171,6 +174,7 @@ def _holder(rank: RankSummary, holder: Holder, stacks: dict[tuple[Frame, ...], l
         "pid": holder.pid,
         "rank": rank.rank,
         "thread": holder.thread,
+        "worker": holder.worker or None,
         "threads": holder.threads,
         "caused_wait_ms": _ms(holder.caused_ns),
         "indirect_wait_ms": _ms(holder.indirect_ns),
@@ -186,7 +190,10 @@ def _holder(rank: RankSummary, holder: Holder, stacks: dict[tuple[Frame, ...], l
 
 def _steps(rank: RankSummary, numbers: dict[int, int]) -> list[Json]:
     steps, holders = rank.steps, top_holders(rank)
-    rows = enumerate(zip(steps.number, steps.duration, steps.gil_wait, steps.indirect, strict=True))
+    columns = steps.number, steps.duration, steps.gil_wait, steps.indirect
+    rows = list(enumerate(zip(*columns, strict=True)))
+    if rank.start_up and rank.start_up.first_step:
+        rows.insert(0, (-1, (0, *rank.start_up.first_step)))
     return [
         {
             "rank": rank.rank,
@@ -195,6 +202,7 @@ def _steps(rank: RankSummary, numbers: dict[int, int]) -> list[Json]:
             "gil_wait_ms": wait / 1e6,
             "indirect_gil_ms": indirect / 1e6,
             "top_holder": numbers.get(id(holders.get(row))),
+            "start_up": row < 0,
         }
         for row, (number, duration, wait, indirect) in rows
     ]

@@ -1,15 +1,18 @@
 """Headed tables of text, which the terminal and the HTML page each draw in their way."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from gilmon.analysis.findings import words
 from gilmon.analysis.job.culprits import Culprit
 from gilmon.analysis.job.results import Finding, Job
+from gilmon.analysis.job.thread_roles import Role
 from gilmon.analysis.roles import common_name
-from gilmon.model import Frame, Site, user_frame
+from gilmon.sites import Frame, Site, framework_call, library_frames
 
 DEFAULT_TOP = 5
-MINOR_SHARE = 0.01
+Row = TypeVar("Row", Culprit, Role)
 
 # Lines of (style, text). The styles are "", "strong", "code" and "faint".
 Cell = list[tuple[str, str]]
@@ -27,18 +30,31 @@ class Section:
 
 
 def _line(frame: Frame) -> str:
-    return f"{frame.place} in {frame.function}"
+    return f"{words.place(frame)} in {words.brief(frame.function)}"
 
 
 def where_cell(site: Site) -> Cell:
+    own, inner = site.own_frame, library_frames(site.stack)
+    if site.is_collector and not site.is_import:
+        example = [("faint", f"set off at {words.line(site.stack)}, for one")] * bool(site.stack)
+        return [("strong", "garbage collection"), *example]
     lines: Cell = []
-    own = user_frame(site.stack)
     if own:
         lines += [("strong", _line(own)), ("code", own.source)]
-    if site.stack and site.stack[0] != own:
-        lines.append(("" if own else "strong", _line(site.stack[0])))
-        lines.append(("code", "" if own else site.stack[0].source))
+        if site.is_import:
+            lines.append(("", words.doing(site)))
+        elif inner and site.cause == "python":  # No one line inside it stands for the rest.
+            lines.append(
+                ("", f"{words.brief(inner[-1].function)} in {words.brief(inner[-1].file_name)}")
+            )
+        elif inner:
+            lines.append(("", _line(inner[0])))
+    elif site.stack:
+        lines += [("strong", words.library_loop(site)), ("", _line(inner[0]))]
+        lines.append(("code", inner[0].source))
     lines.append(("faint", words.native_chain(site)))
+    if outer := framework_call(site.stack):
+        lines.append(("faint", f"under {words.place(outer)}"))
     return [line for line in lines if line[1]] or [("faint", "no sample")]
 
 
@@ -46,9 +62,26 @@ def thread_cell(job: Job, culprit: Culprit) -> Cell:
     ranks = [("faint", words.ranks(culprit.ranks, 3))] if job.is_distributed else []
     holder = culprit.holder
     count = [("faint", words.counted(holder.threads, "thread"))] if holder.threads > 1 else []
-    worker = [("faint", common_name(culprit.workers))] if culprit.workers else []
+    worker = [("faint", words.brief(common_name(culprit.workers)))] if culprit.workers else []
     return [("", words.thread(holder.thread).removeprefix("the ")), *count, *worker, *ranks]
 
 
-def waiting_place(stack: tuple[Frame, ...]) -> Cell:
-    return where_cell(Site(stack))[:2] if stack else [("faint", "too brief to sample")]
+def waiting_place(stack: tuple[Frame, ...], is_brief: bool = False) -> Cell:
+    if frame := Site(stack).frame:
+        return [("strong", _line(frame)), *[("code", frame.source)] * bool(frame.source)]
+    return [("faint", "too brief to sample" if is_brief else "no Python line seen")]
+
+
+def chosen(
+    job: Job,
+    rows: Sequence[Row],
+    top: int | None,
+    is_notable: Callable[[Row], bool],
+    most: int = DEFAULT_TOP,
+) -> list[Row]:
+    """Unless a number is asked for, the notable ones and those that a finding cites."""
+    if top is not None:
+        return list(rows[:top])
+    wanted = {*list(filter(is_notable, rows))[:most], *rows[:1]}
+    wanted.update(*(finding.cites for finding in job.findings))  # type: ignore[arg-type]
+    return [row for row in rows if row in wanted]

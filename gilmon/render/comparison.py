@@ -4,7 +4,8 @@ from msgspec.structs import astuple
 
 from gilmon.analysis.findings.words import duration
 from gilmon.analysis.job.diff import Comparison
-from gilmon.render.cells import DEFAULT_TOP, MINOR_SHARE, Cell, Section, thread_cell, where_cell
+from gilmon.analysis.job.results import MINOR_SHARE
+from gilmon.render.cells import DEFAULT_TOP, Cell, Section, thread_cell, where_cell
 from gilmon.render.time_sections import TIME_COLUMNS
 
 
@@ -41,7 +42,7 @@ def comparison_sections(comparison: Comparison) -> list[Section]:
         if max(change.before_ns, change.after_ns) >= MINOR_SHARE * largest:
             place = (
                 thread_cell(comparison.after, change.culprit),
-                where_cell(change.culprit.holder.site),
+                where_cell(change.culprit.site),
             )
             holders.rows.append([*_change(change.before_ns, change.after_ns), *place])
     steps = Section("Steps", [], ["", *figures])
@@ -55,7 +56,12 @@ def comparison_sections(comparison: Comparison) -> list[Section]:
             steps.rows.append(
                 [f"GIL wait, {name}", *_change(before.lost_ns[index], after.lost_ns[index])]
             )
+        start_ups = [
+            max(r.main.start_up_ns for r in j.ranks) for j in (comparison.before, comparison.after)
+        ]
         parts = zip(TIME_COLUMNS, astuple(before.mean), astuple(after.mean), strict=True)
         for heading, old, new in parts:
             steps.rows.append([f"mean: {heading[1:]}", *_change(old, new)])
+        if any(start_ups):
+            steps.rows.append(["start-up, left out", *_change(*start_ups)])
     return [section for section in (holders, steps) if section.rows]

@@ -13,7 +13,7 @@ from gilmon.analysis.findings.headline import headline
 from gilmon.analysis.job.diff import Comparison
 from gilmon.analysis.job.results import Job
 from gilmon.messages import printable
-from gilmon.render.cells import DEFAULT_TOP, Cell, Section
+from gilmon.render.cells import Cell, Section
 from gilmon.render.comparison import comparison_headline, comparison_sections
 from gilmon.render.sections import report_sections
 
@@ -36,7 +36,7 @@ def plain_text(renderable: RenderableType) -> str:
     return "\n".join(line.rstrip() for line in output.getvalue().splitlines())
 
 
-def report(job: Job, top: int = DEFAULT_TOP) -> RenderableType:
+def report(job: Job, top: int | None = None) -> RenderableType:
     return _page(headline(job), report_sections(job, top), job.is_contended)
 
 

@@ -3,18 +3,21 @@
 from msgspec.structs import astuple
 
 from gilmon.analysis.findings import words
+from gilmon.analysis.findings.headline import step_shares
 from gilmon.analysis.findings.words import duration, percent
 from gilmon.analysis.job.estimates import Range
-from gilmon.analysis.job.results import Job, SlowStep, share_of_lives
+from gilmon.analysis.job.results import MINOR_SHARE, Job, SlowStep
 from gilmon.analysis.summary import TimeSpent
-from gilmon.render.cells import MINOR_SHARE, Cell, Section, waiting_place
+from gilmon.render.cells import Cell, Section, waiting_place
 
 _NOTABLE_SHARE = 0.1
+_BLOCKED_SHARE = 0.05
+_OWN_WORK_SAID_NS = 1_000_000
 TIME_COLUMNS = (">Running", ">GIL wait", ">Indirect", ">Run queue", ">Blocked")
 _LIMITS = {
     "": "",
     "cores": " The cores allow no less.",
-    "helper": " The threads that it waits for need that long for their own work.",
+    "helper": " The work of the threads that it waits for allows no less.",
 }
 
 
@@ -25,8 +28,7 @@ def steps_section(job: Job, top: int) -> Section | None:
     text = [
         f"{words.counted(steps.count, 'step')}: p50 {duration(steps.duration_ns[0])}, p99 "
         f"{duration(steps.duration_ns[1])}. GIL wait: p50 {duration(steps.lost_ns[0])}, p99 "
-        f"{duration(steps.lost_ns[1])}, {percent(steps.gil_share)} of step time"
-        f"{' after step 0, which is start-up' if steps.first_steady else ''}."
+        f"{duration(steps.lost_ns[1])}."
     ]
     if job.is_contended:
         text.append(
@@ -35,8 +37,14 @@ def steps_section(job: Job, top: int) -> Section | None:
             f"{_range(estimates.without_gil_wait)} with no GIL wait."
             f"{_LIMITS[estimates.without_top_holder.limit]}"
         )
-    section = Section("Steps", text, ["", ">Duration", *TIME_COLUMNS, "Held up by"])
-    section.rows.append([[("strong", "mean")], *_time(steps.mean), ""])
+    if profiled := max(rank.steps.profiled for rank in job.ranks):
+        text.append(
+            f"torch.profiler recorded {words.counted(profiled, 'step')}, which makes "
+            f"{'it' if profiled == 1 else 'them'} longer than in a plain run."
+        )
+    section = Section("Steps", text + left_out(job), ["", ">Duration", *TIME_COLUMNS, "Held up by"])
+    shares = [("", f"{percent(share)} {what}") for what, share in step_shares(job)]
+    section.rows.append([[("strong", "mean")], *_time(steps.mean), shares])
     for step in steps.worst[:top]:
         rank = [("faint", f"rank {step.rank}")] if job.is_distributed else []
         section.rows.append(
@@ -62,49 +70,86 @@ def _time(time: TimeSpent) -> list[str]:
 def _why_slow(step: SlowStep) -> Cell:
     """The largest part of its time that has a name."""
     time, reasons = step.time, []
-    if step.holder and time.gil + time.indirect >= MINOR_SHARE * time.total:
+    if step.holder and time.gil + time.indirect >= _NOTABLE_SHARE * time.total:
         name = words.thread_in(step.holder.worker, step.holder.thread).removeprefix("the ")
-        where = words.where(step.holder.site) or "unknown"
+        site = step.holder.site
+        where = (
+            "garbage collection"
+            if site.is_collector and not site.is_import
+            else words.where(site) or "unknown"
+        )
         reasons.append((time.gil + time.indirect, f"{name}: {where}"))
     if (place := step.blocked_at) and time.blocked >= _NOTABLE_SHARE * time.total:
         reasons.append((time.blocked, f"{words.line(place.stack)}, {words.awaited(place)}"))
+    if time.run_queue >= _NOTABLE_SHARE * time.total:
+        reasons.append((time.run_queue, "waiting for a CPU"))
     if step.gc_ns >= _NOTABLE_SHARE * time.total:
         reasons.append((step.gc_ns, f"{duration(step.gc_ns)} collecting garbage"))
     return [("", max(reasons)[1])] if reasons else []
+
+
+def left_out(job: Job) -> list[str]:
+    """What no figure of the report counts. Of several ranks, the longest."""
+    sentences = []
+    if start_ups := [(r.main.start_up_ns, r.start_up) for r in job.ranks if r.start_up]:
+        spent_ns, lost_ns = max(ns for ns, _ in start_ups), max(s.lost_ns for _, s in start_ups)
+        with_first = ", with step 0" * any(start_up.first_step for _, start_up in start_ups)
+        waited = f" ({duration(lost_ns)} of GIL wait)" * (lost_ns >= MINOR_SHARE * spent_ns)
+        sentences.append(
+            f"Start-up took {duration(spent_ns)}{waited}{with_first}, and is left out."
+        )
+    if (own_ns := max(rank.main.own_work_ns for rank in job.ranks)) >= _OWN_WORK_SAID_NS:
+        others = ", as is each rank's wait for another's" * job.is_distributed
+        sentences.append(
+            f"gilmon's own work, with starting and stopping torch.profiler, took "
+            f"{duration(own_ns)} and is left out{others}."
+            if any(rank.steps.profiled or rank.ops for rank in job.ranks)
+            else f"gilmon's own work took {duration(own_ns)}, and is left out."
+        )
+    return sentences
 
 
 def blocked_section(job: Job, top: int) -> Section:
     columns = [">Blocked", ">Indirect", "Thread", "Where", "Why"]
     section = Section("Where the victims were blocked", [], columns)
     for place in job.places[:top]:
-        if (share := share_of_lives(job.victims, round(place.blocked_ns))) < MINOR_SHARE:
-            break
-        where = waiting_place(place.stack)
-        figures = f"{duration(place.blocked_ns)} {percent(share):>4}", duration(place.indirect_ns)
-        section.rows.append([*figures, place.thread, where, words.awaited(place)])
+        share = job.share_of_life(place)
+        # Without steps every idle thread is a victim, and where it rests is beside the point.
+        is_idle = job.is_contended and job.steps is None
+        is_detour = job.is_contended and job.share_of_wait(place.indirect_ns) >= MINOR_SHARE
+        if is_detour or (share >= _BLOCKED_SHARE and not is_idle):
+            blocked = f"{duration(place.blocked_ns)} {percent(share):>4}"
+            indirect = duration(place.indirect_ns) if place.indirect_ns >= 1 else ""
+            name = words.thread(place.thread).removeprefix("the ")
+            section.rows.append(
+                [blocked, indirect, name, waiting_place(place.stack), words.awaited(place)]
+            )
     return section
 
 
 def pools_section(job: Job, top: int) -> Section:
     columns = ["Pool", ">Threads", ">Worth having", ">GIL busy", ">Held", "By stage"]
     section = Section("Thread pools", [], columns)
-    pools = [(rank, pool) for rank in job.ranks for pool in rank.pools]
-    for rank, pool in sorted(pools, key=lambda pair: -pair[1].held_ns)[:top]:
-        if pool.held_ns < MINOR_SHARE * (rank.main.end - rank.main.start):
-            break
-        owner = [("faint", words.ranks([rank.rank]))] if job.is_distributed else []
+    for ranks, pool in job.pools[:top]:
+        rank = ranks[0]
+        owner = (
+            f"{words.ranks([rank.rank])}, of {len(ranks):,}"
+            if len(ranks) > 1
+            else words.ranks([rank.rank])
+        )
         in_all = [("faint", f"{pool.threads:,} in all")] if pool.threads > pool.at_once else []
         limit = (
             "the GIL" if pool.limit == "gil" else words.counted(len(rank.main.facts.cpus), "core")
         )
+        stages = [(name, ns) for name, ns in pool.stages[:3] if ns >= MINOR_SHARE * pool.held_ns]
         section.rows.append(
             [
-                [("", pool.name), *owner],
+                [("", words.brief(pool.name)), *[("faint", owner)] * job.is_distributed],
                 [("", f"{pool.at_once:,}"), *in_all],
                 [("strong", f"{pool.useful_threads:,}"), ("faint", f"for {limit}")],
                 percent(pool.gil_busy_share),
                 duration(pool.held_ns),
-                [("", f"{duration(held_ns)} {name}") for name, held_ns in pool.stages[:3]],
+                [("", f"{duration(held_ns)} {words.brief(name)}") for name, held_ns in stages],
             ]
         )
     return section

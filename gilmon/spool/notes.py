@@ -26,6 +26,7 @@ class Process(Note):
     cwd: str
     package: str
     calls: bool
+    is_whole_program: bool = False
 
 
 class Rank(Note):
@@ -68,6 +69,14 @@ class Scheduler(Note):
     run_queue_ns: Natural
 
 
+class Team(Note):
+    """Busy threads that never take the GIL."""
+
+    ticks: Natural
+    library: str
+    threads: Natural
+
+
 class Descriptors(Note):
     slots: Natural
 
@@ -88,6 +97,7 @@ class Symbol(Note):
     function: str
     library: str
     interpreter: int
+    path: str = ""
 
 
 class Native(Note):
@@ -130,7 +140,7 @@ class Hang(Note):
 
 
 _AnyNote = (
-    Process | Rank | Stop | Notice | Thread | Exit | Scheduler | Descriptors
+    Process | Rank | Stop | Notice | Thread | Exit | Scheduler | Team | Descriptors
     | Code | Stack | Symbol | Native | Call | Whereabouts | Fork | Muted | Hang
 )  # fmt: skip
 _DECODER = msgspec.json.Decoder(_AnyNote)

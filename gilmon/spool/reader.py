@@ -30,7 +30,8 @@ _RECORDS = {
             ("stack", "<u4"),
             ("native", "<u4"),
             ("instruction", "<u2"),
-            ("kind", "<u2"),
+            ("kind", "u1"),
+            ("signs", "u1"),
         ]
     ),
     Chunk.MARKS: np.dtype([("ticks", "<i8"), ("tid_and_kind", "<u4"), ("value", "<u4")]),
@@ -76,6 +77,7 @@ class Samples(Table):
     stack: Ints
     native: Ints
     instruction: Ints
+    signs: Ints
 
 
 @dataclass(frozen=True)
@@ -271,7 +273,8 @@ class Spool:
 
     def _samples(self, chunks: list[bytes]) -> Samples:
         records = np.frombuffer(b"".join(chunks), _RECORDS[Chunk.SAMPLES])
-        columns = (records[name] for name in ("tid", "kind", "stack", "native", "instruction"))
+        names = "tid", "kind", "stack", "native", "instruction", "signs"
+        columns = (records[name] for name in names)
         samples = Samples.of(self.clock.times(records["ticks"]), *columns)
         return samples[self._are_known("sample", samples.kind, layout.NOT_LISTENING)]
 

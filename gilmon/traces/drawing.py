@@ -12,7 +12,8 @@ import numpy as np
 
 from gilmon.activities import Activity, Blocked
 from gilmon.intervals import Coverage, following, group, hold_of, longest, run_starts, sum_by
-from gilmon.model import GRID_NS, NOBODY, Blocks, FoldedBlocks, Ints, Process, Site, Spans
+from gilmon.model import GRID_NS, NOBODY, Blocks, FoldedBlocks, Ints, Process, Spans
+from gilmon.sites import Site
 from gilmon.traces import events
 from gilmon.traces.schema import FOLDED_BLAME_COLUMNS, FOLDED_WAIT_COLUMNS, StoredProcess
 

@@ -23,12 +23,12 @@ from gilmon.model import (
     Ints,
     Process,
     ProcessFacts,
-    Site,
     Spans,
     Steps,
     Thread,
     Waits,
 )
+from gilmon.sites import Site
 from gilmon.traces import events
 from gilmon.traces.events import Event, EventSource, lane_id, lanes_of, lenient_arguments, times_of
 from gilmon.traces.schema import (

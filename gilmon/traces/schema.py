@@ -1,8 +1,11 @@
 """The arguments of gilmon's own events in a trace. Stored data: change only by adding."""
 
 from msgspec import Struct
+from msgspec.structs import astuple, replace
 
-from gilmon.model import Cause, Frame, NativeFrame, Natural, Process, ProcessFacts, Site, Thread
+from gilmon.blame.names import readable
+from gilmon.model import Natural, Process, ProcessFacts, Thread
+from gilmon.sites import Cause, Frame, NativeFrame, Site
 
 # The numbers that a slice of folded waits lists for each row of the model's two tables.
 FOLDED_WAIT_COLUMNS = ("site", "count", "waited", "longest", "longest_kept", "of_one_interval")
@@ -42,6 +45,9 @@ class StoredSite(Struct, omit_defaults=True):
     cause: Cause = "unknown"
     syscall: str | None = None
     generation: int | None = None
+    is_faulting: bool = False
+    is_finalizing: bool = False
+    hides_entry: bool = False
 
 
 class StoredProcess(Struct):
@@ -64,9 +70,7 @@ class StoredProcess(Struct):
             StoredSite(
                 [frames.setdefault(frame, len(frames)) for frame in site.stack],
                 [native.setdefault(frame, len(native)) for frame in site.native],
-                site.cause,
-                site.syscall,
-                site.generation,
+                *astuple(site)[2:],
             )
             for site in process.sites
         ]
@@ -75,13 +79,13 @@ class StoredProcess(Struct):
         return cls(version, process.facts, duration, threads, rows, [*frames], [*native], sites)
 
     def restore_sites(self) -> list[Site]:
+        # gilmon 0.1 left Rust's names mangled.
+        native = [replace(f, function=readable(f.function)) for f in self.native_frames]
         return [
             Site(
                 tuple(self.frames[index] for index in site.stack),
-                tuple(self.native_frames[index] for index in site.native),
-                site.cause,
-                site.syscall,
-                site.generation,
+                tuple(native[index] for index in site.native),
+                *astuple(site)[2:],
             )
             for site in self.sites
         ] or [Site()]

@@ -10,7 +10,7 @@ import gilmon
 from gilmon.blame import blocks as block_log
 from gilmon.blame import engine
 from gilmon.merging import write_recording
-from gilmon.model import Frame, Site
+from gilmon.sites import Frame, Site
 from gilmon.spool import layout
 from gilmon.spool.folder import SpoolFolder
 from gilmon.traces.contents import read_contents

@@ -10,17 +10,15 @@ from gilmon.model import (
     NOBODY,
     Activities,
     Blocks,
-    Frame,
     Holds,
-    NativeFrame,
     Process,
     ProcessFacts,
     Rank,
-    Site,
     Steps,
     Thread,
     Waits,
 )
+from gilmon.sites import Frame, NativeFrame, Site
 from gilmon.traces.contents import Contents
 
 START = 1_800_000_000 * 10**9

@@ -1,101 +1,111 @@
-"""What to do about the GIL's worst holders. The tests follow each piece of advice."""
+"""What the GIL's worst holders do. Each figure is one of a row that the finding cites."""
 
-import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
-from gilmon.analysis.findings import words
+from gilmon.analysis.findings import advice, words
 from gilmon.analysis.job.culprits import Culprit
-from gilmon.analysis.job.results import CONTENDED_AT_ONCE_NS, Finding, Job
+from gilmon.analysis.job.results import Finding, Job
+from gilmon.analysis.job.thread_roles import CONTENDED_AT_ONCE_NS, role_key
 from gilmon.analysis.roles import thread_role
-from gilmon.analysis.summary import Holder
-from gilmon.model import Site
+from gilmon.analysis.summary import LONG_COLLECTION_NS, Part
+from gilmon.model import is_pin_memory
 
-# A holder gets a finding if it caused this much of the wait, or a stall that is long by itself.
-_NOTABLE_SHARE = 0.1
+# Work gets a finding if it caused this much of the wait, or some of it in a stall that is long.
+_NOTABLE_SHARE, _SOME_SHARE = 0.1, 0.02
+# But not if it cost a victim less of its time than this, and never stalled it for this long.
+_TRIVIAL_SHARE, _TRIVIAL_STALL_NS = 0.005, 100_000_000
 _MAX_FINDINGS = 5
 # Native calls this short are part of ordinary Python work.
 _BRIEF_HOLD_NS = 300_000
-GC_ADVICE = (
-    "The time goes into walking every live object. If most date from set-up, call `gc.freeze()` "
-    "after it. If they are made later, `gc.set_threshold(700, 10, 1000)` makes full collections "
-    "rare."
-)
-_ADVICE_IN_A_WORKER = (
-    "A worker sends its batches from another thread, which needs that worker's GIL, so batches "
-    "that are ready stay in the worker meanwhile. Spread the work over the batches, or use a call "
-    "that releases the GIL."
-)
+# A loop polls if this much of its cost is in checks, or nearly all in checks and branches.
+_CHECKING_SHARE, _TESTING_SHARE = 0.5, 0.9
 # These never block for any other reason; the rest also wait for disks and peers.
 _ONLY_ADD_A_DESCRIPTOR = (
-    "dup",
-    "dup2",
-    "dup3",
-    "socket",
-    "socketpair",
-    "pipe",
-    "pipe2",
-    "eventfd2",
-    "memfd_create",
-)
-_FORKS = ("clone", "fork")
+    "dup", "dup2", "dup3", "socket", "socketpair", "pipe", "pipe2", "eventfd2", "memfd_create",
+)  # fmt: skip
 _MAY_ADD_A_DESCRIPTOR = ("fcntl", "open", "openat", "recvmsg", "accept", "accept4")
 
 
 def gil_findings(job: Job) -> list[Finding]:
     if not job.is_contended:
         return []
-    weighted = [*_long_holds(job), *_convoys(job), *_collections(job)]
-    weighted.sort(key=lambda pair: -pair[0])
-    return [finding for _, finding in weighted[:_MAX_FINDINGS]]
+    findings = [*_stalls(job), *_convoys(job)]
+    return sorted(findings, key=lambda finding: -finding.cost_ns)[:_MAX_FINDINGS]
 
 
-def _is_notable(job: Job, caused_ns: float, longest_ns: float) -> bool:
-    share = job.share_of_wait(caused_ns)
-    return share >= _NOTABLE_SHARE or (
-        min(longest_ns, caused_ns) >= CONTENDED_AT_ONCE_NS and share >= 0.02
-    )
-
-
-def _is_convoy(culprit: Culprit) -> bool:
-    """Python code gives the GIL up when asked. So does a loop of short native calls."""
-    holder, cause = culprit.holder, culprit.holder.site.cause
-    if holder.site.syscall in _FORKS:
+def _is_notable(job: Job, cost_ns: float, longest_ns: float) -> bool:
+    share, longest_ns = job.share_of_wait(cost_ns), min(longest_ns, cost_ns)
+    if cost_ns < _TRIVIAL_SHARE * job.victims[0].thread.life_ns and longest_ns < _TRIVIAL_STALL_NS:
         return False
-    forced_out = culprit.waits_of_one_interval >= max(0.6 * culprit.waits, 5)
-    brief = holder.held_ns < _BRIEF_HOLD_NS * holder.holds and (
-        holder.cost_ns > 20 * holder.max_hold_ns or holder.max_hold_ns < 2 * _BRIEF_HOLD_NS
+    return share >= (_SOME_SHARE if longest_ns >= CONTENDED_AT_ONCE_NS else _NOTABLE_SHARE)
+
+
+def is_convoy(part: Part) -> bool:
+    """Python code gives the GIL up when asked. So does a loop of short native calls."""
+    site = part.site
+    if site.syscall in advice.FORKS or site.is_import:
+        return False
+    forced_out = part.waits_of_one_interval >= max(0.6 * part.waits, 5)
+    brief = part.held_ns < _BRIEF_HOLD_NS * part.holds and (
+        part.cost_ns > 20 * part.max_hold_ns or part.max_hold_ns < 2 * _BRIEF_HOLD_NS
     )
-    return cause == "python" or (cause in ("native", "dealloc") and (forced_out or brief))
+    return site.cause == "python" or (site.cause in ("native", "dealloc") and (forced_out or brief))
 
 
-def _long_holds(job: Job) -> Iterator[tuple[float, Finding]]:
+def runs_to_the_interval(part: Part) -> bool:
+    return 2 * part.whole_intervals_ns > part.cost_ns
+
+
+def _stalls(job: Job) -> Iterator[Finding]:
     for culprit in job.culprits:
-        site = culprit.holder.site
-        if site.cause in ("gc", "unknown") or _is_convoy(culprit):
-            continue
-        if not _is_notable(job, culprit.cost_ns, culprit.max_hold_ns):
-            continue
-        fact = words.capitalized(
-            f"{words.holder(culprit)} holds the GIL for up to "
-            f"{words.duration(culprit.max_hold_ns)} {words.doing(site)}"
-            f"{f' at {words.position(site.stack)}' if site.stack else ''}."
+        parts = (p for p in culprit.parts if p.site.cause != "unknown" and not is_convoy(p))
+        if part := next((p for p in parts if _is_notable(job, p.cost_ns, p.max_hold_ns)), None):
+            kind, message = _explained(job, culprit, part)
+            yield Finding(kind, words.capitalized(message), part.cost_ns, (culprit,))
+
+
+def _explained(job: Job, culprit: Culprit, part: Part) -> tuple[str, str]:
+    site, longest = part.site, words.duration(part.max_hold_ns)
+    if site.cause == "gc" and not site.is_import:
+        return "gc", _collections(culprit, part)
+    fact = (
+        f"{words.holder(culprit)} holds the GIL for up to {longest} {words.doing(site)}"
+        f"{f' at {words.position(site)}' if site.stack else ''}."
+    )
+    if site.is_import:
+        return "import", f"{fact} {advice.ON_AN_IMPORT}"
+    if site.is_faulting:
+        return "page_faults", f"{fact} {advice.ON_PAGE_FAULTS}"
+    if _grows_descriptor_table(job, culprit, part):
+        return "descriptor_table", f"{fact} {advice.ON_THE_DESCRIPTOR_TABLE}"
+    if site.cause == "dealloc":
+        pins = is_pin_memory(culprit.holder.thread)
+        return "large_free", f"{fact} {advice.ON_UNMAPPING_BATCHES if pins else advice.ON_FREEING}"
+    if _delays_its_workers_batches(culprit):
+        return (
+            "long_hold",
+            f"{fact} {advice.ON_A_WORKERS_BATCHES} {advice.on_a_known_call(site)}".strip(),
         )
-        if _grows_descriptor_table(job, culprit):
-            finding = Finding(
-                "descriptor_table",
-                f"{fact} The kernel stalls the call each time the process's table of file "
-                "descriptors doubles. Grow it once, before training: "
-                "`os.close(fcntl.fcntl(2, fcntl.F_DUPFD, N))`, with N above the number of files "
-                "and shared tensors that will be open and below `ulimit -n`.",
-            )
-        elif site.cause == "dealloc":
-            finding = Finding("large_free", f"{fact} {_advice_on_freeing(culprit)}")
-        elif _delays_its_workers_batches(culprit):
-            finding = Finding("long_hold", f"{fact} {_ADVICE_IN_A_WORKER}")
-        else:
-            finding = Finding("long_hold", f"{fact} {_advice_on_native_call(site)}")
-        yield culprit.cost_ns, finding
+    return "long_hold", f"{fact} {advice.on_a_long_call(site)}"
+
+
+def _collections(culprit: Culprit, part: Part) -> str:
+    site = part.site
+    fact = f"Garbage collection holds the GIL for up to {words.duration(part.max_hold_ns)}."
+    if site.is_finalizing and site.frame:
+        return f"{fact} {advice.on_a_finalizer(site.frame)}"
+    if site.native:
+        return f"{fact} {advice.ON_FREEING_GARBAGE}"
+    if site.frame and "gc.collect(" in site.frame.source:
+        return (
+            f"{fact} {words.capitalized(words.holder(culprit))} calls `gc.collect()` at "
+            f"{words.position(site)}. Call it less often. If most live objects date from set-up, "
+            "`gc.freeze()` after it makes each call shorter."
+        )
+    if site.generation and part.max_hold_ns >= LONG_COLLECTION_NS:
+        return f"{fact} {advice.ON_A_LARGE_HEAP}"
+    return f"{fact} {advice.ON_BRIEF_COLLECTIONS}"
 
 
 def _delays_its_workers_batches(culprit: Culprit) -> bool:
@@ -103,109 +113,73 @@ def _delays_its_workers_batches(culprit: Culprit) -> bool:
     return is_dataset and culprit.indirect_ns > culprit.cost_ns / 2
 
 
-def _takes_turns(holder: Holder) -> bool:
-    """Whether the threads that hold the GIL are the very ones that the victim waits for."""
+def _takes_turns(job: Job, culprit: Culprit) -> bool:
+    """Whether the threads that hold the GIL are the very ones whose waits cost the time."""
+    holder, role = culprit.holder, thread_role(culprit.holder.thread)
     via = holder.detour.via if holder.detour else []
-    return holder.threads > 1 and thread_role(holder.thread) in map(thread_role, via)
+    rows = job.roles_of(holder.worker, holder.thread)
+    own_ns = sum(row.total.waited_ns for row in rows if row.total.is_victim)
+    return holder.threads > 1 and (role in map(thread_role, via) or 2 * own_ns > job.lost_ns)
 
 
-def _grows_descriptor_table(job: Job, culprit: Culprit) -> bool:
-    holder = culprit.holder
-    if holder.site.cause != "blocked":
+def _grows_descriptor_table(job: Job, culprit: Culprit, part: Part) -> bool:
+    if part.site.cause != "blocked":
         return False
     processes = job.ranks[culprit.members[0][0]].processes
     doublings = max(process.facts.descriptor_doublings for process in processes)
-    if holder.site.syscall in _MAY_ADD_A_DESCRIPTOR:
-        return doublings > 0 and holder.cost_ns <= doublings * holder.max_hold_ns
-    return holder.site.syscall in _ONLY_ADD_A_DESCRIPTOR
+    if part.site.syscall in _MAY_ADD_A_DESCRIPTOR:
+        return 0 < part.cost_ns <= doublings * part.max_hold_ns * len(culprit.members)
+    return part.site.syscall in _ONLY_ADD_A_DESCRIPTOR
 
 
-def _advice_on_freeing(culprit: Culprit) -> str:
-    if words.thread(culprit.holder.thread) != culprit.holder.thread:
-        return (
-            "It unmaps each batch that a worker sent, and the time grows with the batch's bytes. "
-            "Send fewer: have the dataset return a narrow type (uint8 for images) and convert "
-            "after the copy to the device."
-        )
-    return (
-        "The last reference to something large goes away there, and the time grows with its "
-        "size. Keep the buffer and reuse it, or make it smaller."
-    )
-
-
-def _advice_on_native_call(site: Site) -> str:
-    if site.syscall in _FORKS:
-        return (
-            "A fork copies the page tables, so its time grows with the process's memory. Keep the "
-            "children instead of making new ones; for a DataLoader, `persistent_workers=True`."
-        )
-    advice = "Make the call from another process, or give it less to do."
-    if site.cause != "blocked":
-        advice += (
-            " If you split it into short calls, the stalls get shorter but their total may not."
-        )
-    if not site.native or not site.native[-1].library:
-        return advice
-    entry = site.native[-1]
-    if entry.library.startswith(("libc.", "libc-")):
-        return f"{advice} Through ctypes, use `CDLL`, which releases the GIL, and not `PyDLL`."
-    in_python = entry.library.startswith(("python", "libpython"))
-    if in_python or entry.library.partition(".")[0] in sys.stdlib_module_names:
-        return f"{site.native_call} is part of Python and does not release the GIL. {advice}"
-    return (
-        f'{advice} For a bug report: "{entry.function} in {entry.library} keeps the '
-        f"GIL ({words.native_chain(site)}). "
-        'It should release it around any part that touches no Python objects."'
-    )
-
-
-def _convoys(job: Job) -> Iterator[tuple[float, Finding]]:
-    by_thread: dict[str, list[Culprit]] = defaultdict(list)
-    for culprit in filter(_is_convoy, job.culprits):
-        by_thread[thread_role(culprit.holder.thread)].append(culprit)
-    for culprits in by_thread.values():
-        caused_ns, top = sum(culprit.cost_ns for culprit in culprits), culprits[0]
-        if not _is_notable(job, caused_ns, 0):
+def _convoys(job: Job) -> Iterator[Finding]:
+    by_role: dict[Hashable, list[tuple[Culprit, Part]]] = defaultdict(list)
+    for culprit in job.culprits:
+        for part in filter(is_convoy, culprit.parts):
+            by_role[role_key(culprit.holder.worker, culprit.holder.thread)].append((culprit, part))
+    for pairs in by_role.values():
+        parts = [part for _, part in pairs]
+        if not _is_notable(job, cost_ns := sum(part.cost_ns for part in parts), 0):
             continue
-        interval_ns = job.ranks[top.members[0][0]].main.facts.switch_interval_ns
-        # A long hold passes through many lines, and each of them sees the same waits.
-        prompt = min(sum(c.waits_of_one_interval for c in culprits), round(caused_ns / interval_ns))
-        message = words.capitalized(
-            f"{words.holder(top)} keeps the GIL busy, mostly at "
-            f"{words.position(top.holder.site.stack)}, which cost {words.duration(caused_ns)}."
+        top, part = max(pairs, key=lambda pair: pair[1].cost_ns)
+        others = len({id(culprit) for culprit, _ in pairs if job.is_notable(culprit)} - {id(top)})
+        work = "Python code" if part.site.cause == "python" else "short native calls"
+        message = (
+            f"{words.holder(top)} keeps the GIL busy with {work} at {words.position(part.site)}, "
+            f"which cost {words.duration(part.cost_ns if top.is_mixed else top.cost_ns)}"
+            f"{', and in other places' * bool(others or part.cost_ns < 0.8 * cost_ns)}. "
+            f"{_advice_on_a_convoy(job, top, part, parts)}"
         )
-        if _delays_its_workers_batches(top):
-            message += f" {_ADVICE_IN_A_WORKER}"
-        elif _takes_turns(top.holder):
-            message += (
-                " These threads take turns on the GIL, so that part of their work does not run in "
-                "parallel. Give each a process of its own, or use calls that release the GIL."
-            )
-        elif prompt * interval_ns >= 0.5 * caused_ns:
-            message += (
-                " A thread that gives up the GIL, as it does for every torch op and I/O call, gets "
-                f"it back only after the switch interval: {words.counted(prompt, 'reacquire')} x "
-                f"{words.duration(interval_ns)}. Move that work to another process."
-            )
-            if interval_ns > 1_000_000:
-                message += " Until then, `sys.setswitchinterval(0.0002)` shortens each wait."
-        else:
-            message += " Do less there, or move that work to another process."
-        yield caused_ns, Finding("convoy", message)
+        yield Finding("convoy", words.capitalized(message), cost_ns, (top,))
 
 
-def _collections(job: Job) -> Iterator[tuple[float, Finding]]:
-    holders = [holder for rank in job.ranks for holder in rank.holders if holder.caused_by_gc_ns]
-    worst = max(holders, key=lambda h: (h.site.cause == "gc", h.caused_by_gc_ns), default=None)
-    caused_ns = sum(holder.caused_by_gc_ns for holder in holders)
-    if worst is None or not _is_notable(job, caused_ns, worst.max_hold_ns):
-        return
-    generation = f" (generation {worst.site.generation})" if worst.site.cause == "gc" else ""
-    place = f" at {words.position(worst.site.stack)}" if worst.site.stack else ""
-    message = (
-        f"Garbage collection{generation} cost {words.duration(caused_ns)} of waiting, up to "
-        f"{words.duration(worst.max_hold_ns)} at a time. "
-        f"{words.capitalized(words.thread(worst.thread))} "
-        f"set it off{place}. {GC_ADVICE}"
+def _advice_on_a_convoy(job: Job, top: Culprit, part: Part, parts: list[Part]) -> str:
+    """`parts` are all of that thread's, and `part` is the costliest."""
+    cost_ns, site = sum(some.cost_ns for some in parts), part.site
+    if (
+        sum(some.checking_ns for some in parts) > _CHECKING_SHARE * cost_ns
+        or sum(some.testing_ns for some in parts) > _TESTING_SHARE * cost_ns
+    ):
+        return advice.ON_POLLING
+    if _delays_its_workers_batches(top):
+        return advice.ON_A_WORKERS_BATCHES
+    remedy = "Do less there, or move that work to another process."
+    if not site.own_frame and site.package:
+        remedy = f"Give {words.brief(site.package)} less to do, or use it from another process."
+    remedy = f"{advice.on_a_known_call(site)} {remedy}".strip()
+    if _takes_turns(job, top):
+        return f"These threads take turns on the GIL, so that part is not parallel. {remedy}"
+    if not runs_to_the_interval(part):
+        return (
+            "Most of that is in short holds, which end before Python's switch interval would end "
+            f"them, so a shorter interval will not help. {remedy}"
+        )
+    interval_ns = job.ranks[top.members[0][0]].main.facts.switch_interval_ns
+    if interval_ns > 1_000_000:
+        remedy += (
+            " Until then, `sys.setswitchinterval(0.0002)` shortens each wait and slows that thread."
+        )
+    return (
+        "Most of that is in holds that last the whole switch interval, which a thread may have to "
+        f"sit through after each torch op and I/O call. {remedy}"
     )
-    yield caused_ns, Finding("gc", message)

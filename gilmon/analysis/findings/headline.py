@@ -1,10 +1,11 @@
-"""The sentences that open a report."""
+"""The sentences that open a report. Each of their figures is in a table too."""
 
 from gilmon.analysis.findings import words
 from gilmon.analysis.job.culprits import Culprit
 from gilmon.analysis.job.results import Job, most_starved, share_of_lives
+from gilmon.analysis.job.thread_roles import CONTENDED_AT_ONCE_NS, CONTENDED_SHARE
 
-_NOTABLE_SHARE = 0.1
+NOTABLE_SHARE = 0.1
 
 
 def headline(job: Job) -> str:
@@ -13,23 +14,15 @@ def headline(job: Job) -> str:
     if not job.victims:
         return "No thread took the GIL in this recording."
     victim = job.victims[0]
-    name = words.thread(words.victim(victim.thread))
+    name = words.member(victim)
     if job.is_distributed:
         name += f" of {words.ranks([victim.rank])}"
     if not job.is_contended:
-        caveat = " That holds only for the part that is in the trace." if job.is_incomplete else ""
-        if starved := most_starved(job):
-            return words.capitalized(
-                f"{name} hardly waits for the GIL, but keeps {words.thread(starved.thread)} "
-                f"waiting for it for {words.percent(starved.share)} of that thread's time, mostly "
-                f"at {words.line(starved.site.stack)}. If {name} needs that thread's results, the "
-                "GIL is the problem."
-            )
-        details = f"{caveat}{_blocked(job)}{_paced(job)}{_elsewhere(job)}"
-        return f"The GIL is not the problem: {_innocence(job, name)}{details}"
+        return _all_clear(job, name)
 
+    when = " after start-up" * any(rank.start_up for rank in job.ranks)
     sentence = words.capitalized(
-        f"{name} lost {words.percent(victim.share)} of its time to the GIL."
+        f"{name} lost {words.percent(victim.share)} of its time{when} to the GIL."
     )
     if not job.culprits:
         return sentence
@@ -40,23 +33,38 @@ def headline(job: Job) -> str:
         holder += f" of {words.ranks(top.ranks)}"
     return (
         f"{sentence} {words.percent(job.share_of_wait(top.cost_ns))} of "
-        f"{'that' if alone else 'all the waiting'} was {holder} {words.activity(top.holder.site)}, "
+        f"{'that' if alone else 'all the waiting'} was {words.activity(holder, top)}, "
         f"up to {words.duration(top.max_hold_ns)} at a time."
         f"{_detour(job, top)}{_paced(job)}{_doubt(job)}"
     )
 
 
+def _all_clear(job: Job, name: str) -> str:
+    if starved := most_starved(job):
+        return words.capitalized(
+            f"{name} hardly waits for the GIL, but keeps {words.thread(starved.thread)} waiting "
+            f"for it for {words.percent(starved.share)} of that thread's time"
+            f"{words.mostly_at(starved.site)}. If {name} needs that thread's results, the GIL is "
+            "the problem."
+        )
+    when = " after start-up" * any(finding.kind == "start_up" for finding in job.findings)
+    caveat = " That holds only for the part that is in the trace." * job.is_incomplete
+    details = f"{caveat}{_blocked(job)}{_paced(job)}{_elsewhere(job)}"
+    return f"The GIL is not the problem{when}: {_innocence(job, name)}{details}"
+
+
 def _detour(job: Job, top: Culprit) -> str:
     """How the top holder's indirect wait reached the victim, if that is much of its cost."""
     share = top.indirect_ns / top.cost_ns
-    if share < _NOTABLE_SHARE or (found := job.detour_of(top)) is None:
+    if share < NOTABLE_SHARE or (found := job.detour_of(top)) is None:
         return ""
     detour, place = found
     awaited = ", which waited for ".join(words.chain(detour.chain)[::-1])
     inferred = " That is inferred from the timing of its callbacks." * detour.is_inferred
+    whose = " in that worker" * bool(top.workers)
     return (
         f" {words.percent(share)} of its cost was indirect: {words.thread(place.thread)} waited at "
-        f"{words.line(place.stack)} for {awaited}, which waited for the GIL.{inferred}"
+        f"{words.line(place.stack)} for {awaited}, which waited for the GIL{whose}.{inferred}"
     )
 
 
@@ -65,11 +73,11 @@ def _paced(job: Job) -> str:
     excused_ns = round(sum(rank.pace.excused_ns for rank in job.ranks))
     share = share_of_lives(job.victims, excused_ns)
     pacer = max((rank.pace for rank in job.ranks), key=lambda pace: pace.excused_ns).thread
-    if share < _NOTABLE_SHARE or excused_ns < job.lost_ns or not pacer:
+    if share < NOTABLE_SHARE or excused_ns < job.lost_ns or not pacer:
         return ""
     return (
-        f" The threads that it needs waited for the GIL for a further {words.percent(share)} of "
-        f"its time, but that cost nothing: the work of {words.thread(pacer)} sets the pace."
+        " The threads that it needs waited for the GIL longer, but that cost nothing: the work of "
+        f"{words.thread(pacer)} sets the pace."
     )
 
 
@@ -87,7 +95,7 @@ def _blocked(job: Job) -> str:
     if not job.places or (job.steps is None and len(job.victims) > 1):
         return ""
     place = job.places[0]
-    if (share := share_of_lives(job.victims, round(place.blocked_ns))) < _NOTABLE_SHARE:
+    if (share := job.share_of_life(place)) < NOTABLE_SHARE:
         return ""
     return " " + words.capitalized(
         f"{words.thread(place.thread)} spent {words.percent(share)} of its time at "
@@ -96,27 +104,43 @@ def _blocked(job: Job) -> str:
 
 
 def _innocence(job: Job, name: str) -> str:
-    thread = job.victims[0].thread
-    if not (kept_ns := thread.kept_waiting_ns + thread.indirect_kept_ns):
-        return f"no thread kept {name} waiting."
-    share = words.percent(kept_ns / max(thread.life_ns, 1))
-    return (
-        f"other threads kept {name} waiting for {share} of its time, and never for more than "
-        f"{words.duration(max(thread.longest_kept_ns, thread.longest_indirect_ns))} at once."
-    )
+    victim, longest_ns = job.victims[0], job.roles[0].total.max_wait_ns
+    if not victim.thread.lost_ns:
+        return f"{name} never waited for it."
+    sentence = f"{name} lost {words.percent(victim.share)} of its time to it"
+    if victim.share >= CONTENDED_SHARE:
+        return (
+            f"{sentence}, but {words.percent(victim.hand_off_share)} was hand-off, when the GIL "
+            "was free and the thread not yet awake."
+        )
+    if longest_ns >= CONTENDED_AT_ONCE_NS:  # Then that wait was largely hand-off.
+        return f"{sentence}."
+    return f"{sentence}, and no wait was longer than {words.duration(longest_ns)}."
+
+
+def step_shares(job: Job) -> list[tuple[str, float]]:
+    """What else took a notable share of the steps' time, largest first."""
+    if job.steps is None:
+        return []
+    shares = {
+        "waiting for a CPU": job.steps.mean.run_queue / max(job.steps.mean.total, 1),
+        "getting batches": job.steps.data_share,
+        "garbage collection": job.steps.gc_share,
+        "collectives": job.steps.collective_share,
+    }
+    ranked = sorted(shares.items(), key=lambda item: -item[1])
+    return [(what, min(share, 1)) for what, share in ranked if share >= NOTABLE_SHARE]
 
 
 def _elsewhere(job: Job) -> str:
-    queued_ns = sum(victim.thread.run_queue_ns for victim in job.victims)
-    shares = {"waiting for a CPU": share_of_lives(job.victims, queued_ns)}
-    if job.steps:
-        shares["getting batches"] = job.steps.data_share
-        shares["garbage collection"] = job.steps.gc_share
-        shares["collectives"] = job.steps.collective_share
-    ranked = sorted(shares.items(), key=lambda item: -item[1])
-    parts = [
-        f"{words.percent(min(share, 1))} to {what}"
-        for what, share in ranked
-        if share >= _NOTABLE_SHARE
-    ]
-    return f" Of the time, {' and '.join(parts).replace(' to ', ' went to ', 1)}." if parts else ""
+    if job.steps is None:
+        member = job.roles[0].most_queued
+        if member.queued_share < NOTABLE_SHARE:
+            return ""
+        share = words.percent(member.queued_share)
+        return " " + words.capitalized(
+            f"{words.member(member)} waited for a CPU for {share} of its time."
+        )
+    parts = [f"{words.percent(share)} to {what}" for what, share in step_shares(job)]
+    listed = " and ".join(parts).replace(" to ", " went to ", 1)
+    return f" Of the step time, {listed}." if parts else ""

@@ -1,6 +1,5 @@
 """Findings from comparing the ranks: who was late, and who stopped."""
 
-import statistics
 from collections.abc import Iterator
 
 from gilmon.analysis.findings import words
@@ -8,9 +7,11 @@ from gilmon.analysis.job.breakdowns import lateness
 from gilmon.analysis.job.clocks import ClockFix
 from gilmon.analysis.job.results import Finding, Job
 from gilmon.analysis.summary import RankSummary
+from gilmon.sites import Site
 
 # Some rank is always last. It is a finding once that costs this much of the job's time.
 _STRAGGLER_SHARE = 0.05
+_LEAST_LATE_NS = 10_000_000
 _LATE_AT_THE_END_NS = 100_000_000
 # The ranks of a killed job are all at different points; only those that stood still were stuck.
 _STUCK_NS = 500_000_000
@@ -21,10 +22,6 @@ _CAUSE_WORDS = {
     "cpu": "it was waiting for a CPU",
     "other": "not because of the GIL, garbage collection, data or a busy CPU",
 }
-
-
-def _ended_well(rank: RankSummary) -> bool:
-    return rank.main.facts.complete and not rank.main.facts.error
 
 
 def stopped_ranks(job: Job) -> Iterator[Finding]:
@@ -38,7 +35,7 @@ def stopped_ranks(job: Job) -> Iterator[Finding]:
     furthest = max(map(progress, ranks))
     ahead = [rank for rank in ranks if progress(rank) == furthest]
     behind = [rank for rank in ranks if progress(rank) < furthest]
-    if all(map(_ended_well, ranks)):
+    if all(rank.has_ended_well for rank in ranks):
         # Under DDP's `join()`, a rank out of data takes part in the others' collectives.
         behind = [rank for rank in behind if not rank.ending.reached_collective]
     if not behind or not any(r.main.facts.complete or r.ending.idle_ns >= _STUCK_NS for r in ahead):
@@ -54,14 +51,14 @@ def stopped_ranks(job: Job) -> Iterator[Finding]:
     if was_killed:
         message += " or a moment later: it was killed, which loses the end of a recording"
     if first.ending.stack:
-        message += f", and was last seen at {words.position(first.ending.stack)}"
+        message += f", and was last seen at {words.position(Site(first.ending.stack))}"
     if first.main.facts.error:
         message += f" ({first.main.facts.error})"
     others, ending = words.capitalized(words.ranks(rank.rank for rank in ahead)), ahead[0].ending
     if furthest[1] or ending.stack:
         message += f". {others} went on to step {furthest[0] + 1} and waited"
         message += f" in {ending.collective or 'a collective'}" if furthest[1] else ""
-        message += f" at {words.position(ending.stack)}" if ending.stack else ""
+        message += f" at {words.position(Site(ending.stack))}" if ending.stack else ""
     else:
         message += f". {others} went on to step {furthest[0]}"
     if not was_killed and not first.main.facts.error:
@@ -70,42 +67,32 @@ def stopped_ranks(job: Job) -> Iterator[Finding]:
 
 
 def stragglers(job: Job) -> Iterator[Finding]:
-    if job.steps is None or job.estimates is None:
-        return
-    steady = [late for late in job.stragglers if late.step >= job.steps.first_steady]
-    total_ns = job.estimates.step * len(steady)
-    others = len({rank.rank for rank in job.ranks if rank.rank is not None}) - 1
-    for late in lateness(steady)[:3]:
-        rank, cause, late_ns = late.worst.rank, late.worst.cause, late.late_ns
-        if late_ns >= _STRAGGLER_SHARE * total_ns:
-            yield Finding(
-                "straggler",
-                f"Rank {rank} came last in {late.steps:,} of "
-                f"{words.counted(len(steady), 'step')}, by "
-                f"{words.duration(late_ns)} in all "
-                f"({words.percent(late_ns / total_ns)} of the job's time): {_CAUSE_WORDS[cause]}. "
-                f"With {words.counted(others, 'other rank')} waiting, that is "
-                f"{words.duration(late_ns * others)} of idle ranks.",
+    for late in lateness(job.stragglers)[:3]:
+        if late.late_ns >= max(_STRAGGLER_SHARE * job.counted_ns, _LEAST_LATE_NS):
+            message = (
+                f"Rank {late.worst.rank} came last in {words.counted(late.steps, 'step')}, by "
+                f"{words.duration(late.late_ns)} in all "
+                f"({words.percent(job.share_of_time(late.late_ns))} of the job's time): "
+                f"{_CAUSE_WORDS[late.worst.cause]}. "
+                f"With {words.counted(job.size - 1, 'other rank')} waiting, that is "
+                f"{words.duration(late.late_ns * (job.size - 1))} of idle ranks."
             )
+            # Its cause, if that has a finding, is to come first.
+            has_finding = late.worst.cause == "gil" and job.culprits
+            cost_ns = (
+                min(late.late_ns, job.culprits[0].parts[0].cost_ns) if has_finding else late.late_ns
+            )
+            yield Finding("straggler", message, cost_ns)
 
 
 def late_at_the_end(job: Job) -> Iterator[Finding]:
-    """Validation or a checkpoint on one rank, after the last step."""
-    ranks = [rank for rank in job.ranks if rank.rank is not None and rank.ending.in_collectives_ns]
-    if len({rank.rank for rank in ranks}) < 2 or not all(map(_ended_well, ranks)):
-        return
-    if len({max(rank.steps.number, default=-1) for rank in ranks}) > 1:
-        return
-    last, *others = sorted(ranks, key=lambda rank: rank.ending.in_collectives_ns)
-    late_ns = statistics.median(rank.ending.in_collectives_ns for rank in others)
-    late_ns -= last.ending.in_collectives_ns
-    if late_ns >= max(_STRAGGLER_SHARE * (last.main.end - last.main.start), _LATE_AT_THE_END_NS):
-        yield Finding(
-            "straggler",
-            f"{'After the last step, rank' if last.steps.number else 'Rank'} {last.rank} kept the "
-            f"others waiting in {others[0].ending.collective or 'collectives'} for "
-            f"{words.duration(late_ns)}.",
+    late = job.late_ending
+    if late and late.late_ns >= max(_STRAGGLER_SHARE * job.counted_ns, _LATE_AT_THE_END_NS):
+        message = (
+            f"{'After the last step, rank' if job.steps else 'Rank'} {late.rank} kept the others "
+            f"waiting in {words.brief(late.collective)} for {words.duration(late.late_ns)}."
         )
+        yield Finding("straggler", message, late.late_ns)
 
 
 def describe_clocks(fixes: dict[int | None, ClockFix]) -> Iterator[str]:

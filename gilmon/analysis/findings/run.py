@@ -1,27 +1,23 @@
-"""Findings that are not about who held the GIL: cores, hangs and gaps in the data."""
+"""Findings that are not about who held the GIL: data, hangs and gaps in the data."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 
-from gilmon.analysis.findings import words
-from gilmon.analysis.findings.gil import GC_ADVICE
+from gilmon.analysis.findings import advice, words
+from gilmon.analysis.findings.cores import core_findings
 from gilmon.analysis.findings.ranks import late_at_the_end, stopped_ranks, stragglers
-from gilmon.analysis.job.exclusions import start_up_share
-from gilmon.analysis.job.results import CONTENDED_SHARE, Finding, Job, most_starved
-from gilmon.analysis.summary import ProcessSummary, RankSummary, ThreadSummary
+from gilmon.analysis.job.results import Finding, Job, most_starved
 
-_STARVED_SHARE = 0.25
-_STARVED_MIN_NS = 50_000_000
 _DATA_SHARE = 0.25
 _GC_SHARE = 0.1
-_START_UP_SHARE = 0.25
+_START_UP_SHARE, _START_UP_NS = 0.1, 200_000_000
 _MAX_WORLD_SIZE = 1 << 20
 
 
 def trouble(job: Job) -> list[Finding]:
     """What went wrong with the run itself. These come before all else."""
     hangs = [
-        Finding("hang", _of(job, rank, text))
+        Finding("hang", words.of_rank(job, rank.rank, text))
         for rank in job.ranks
         for process in rank.processes
         for text in process.facts.hangs
@@ -34,8 +30,7 @@ def other_causes(job: Job) -> list[Finding]:
         *_starved_thread(job),
         *stragglers(job),
         *late_at_the_end(job),
-        *_shared_cores(job),
-        *_starved(job),
+        *core_findings(job),
         *_data(job),
         *_own_collections(job),
     ]
@@ -86,10 +81,6 @@ def _cut_short(job: Job) -> Iterator[Finding]:
             yield Finding("incomplete", f"The recording{whose} is incomplete: the program {what}.")
 
 
-def _of(job: Job, rank: RankSummary, text: str) -> str:
-    return words.capitalized(f"{words.ranks([rank.rank])}: {text}") if job.is_distributed else text
-
-
 def _mixed_runs(job: Job) -> Iterator[Finding]:
     runs = Counter(rank for rank, _ in {(r.rank, r.main.facts.recording) for r in job.ranks})
     if (most := max(runs.values())) > 1:
@@ -99,105 +90,73 @@ def _mixed_runs(job: Job) -> Iterator[Finding]:
         yield Finding("mixed_runs", message)
 
 
-def _is_starved(thread: ThreadSummary) -> bool:
-    return thread.run_queue_ns >= max(_STARVED_SHARE * thread.life_ns, _STARVED_MIN_NS)
-
-
-def _workers(rank: RankSummary) -> list[ProcessSummary]:
-    return [process for process in rank.processes if process.facts.is_worker]
-
-
-def _queued_share(threads: list[ThreadSummary]) -> str:
-    life_ns = sum(thread.life_ns for thread in threads)
-    return words.percent(min(sum(thread.run_queue_ns for thread in threads) / max(life_ns, 1), 1))
-
-
-def _shared_cores(job: Job) -> Iterator[Finding]:
-    for rank in job.ranks:
-        by_cpu: dict[int, list[ProcessSummary]] = defaultdict(list)
-        for worker in _workers(rank):
-            if len(worker.facts.cpus) == 1:
-                by_cpu[worker.facts.cpus[0]].append(worker)
-        for cpu, workers in by_cpu.items():
-            at_once = max(sum(o.start <= w.start < o.end for o in workers) for w in workers)
-            if at_once < 2:
-                continue
-            threads = [t for worker in workers for t in worker.threads if t.tid == worker.facts.pid]
-            message = (
-                f"{at_once} workers may run only on CPU {cpu}, so each gets 1/{at_once} of a core "
-                f"and spent {_queued_share(threads)} of its time on the run queue. This is not the "
-                "GIL. Some OpenMP runtimes set such an affinity after a fork; undo it in "
-                "`worker_init_fn` with `os.sched_setaffinity(0, range(os.cpu_count()))`."
-            )
-            yield Finding("shared_core", _of(job, rank, message))
-            return
-
-
-def _starved(job: Job) -> Iterator[Finding]:
-    victims = [victim for victim in job.victims if _is_starved(victim.thread)]
-    if victims:
-        worst = max(victims, key=lambda victim: victim.thread.run_queue_ns)
-        rank = next(rank for rank in job.ranks if rank.rank == worst.rank)
-        message = (
-            f"{words.victim(worst.thread)} spent {_queued_share([worst.thread])} of its time "
-            f"ready to run but without a core, which is not the GIL. The process may use "
-            f"{words.counted(len(rank.main.facts.cpus), 'CPU')}: give it more, or run fewer "
-            "threads and workers."
-        )
-        yield Finding("cpu_starved", _of(job, rank, message))
-    for rank in job.ranks:
-        threads = [
-            t for w in _workers(rank) for t in w.threads if t.tid == w.facts.pid and _is_starved(t)
-        ]
-        if threads:
-            message = (
-                f"{words.counted(len(threads), 'worker')} spent {_queued_share(threads)} of the "
-                "time ready to run but without a core, which is not the GIL. More workers will "
-                "not help without more CPUs."
-            )
-            yield Finding("cpu_starved", _of(job, rank, message))
-            return
-
-
 def _starved_thread(job: Job) -> Iterator[Finding]:
     if starved := most_starved(job):
-        name, victim = words.thread(starved.thread), job.victims[0].thread.name
+        name, victim = words.thread(starved.thread), words.member(job.victims[0])
         message = (
             f"{name} waits for the GIL for {words.percent(starved.share)} of its time because "
-            f"{victim} holds it, mostly at {words.line(starved.site.stack)}. "
+            f"{victim} holds it{words.mostly_at(starved.site)}. "
             f"No lock shows whether {victim} needs its results. If it polls for them, it delays "
             "them too: block on a `queue.Queue` or an `Event`, or sleep in the loop."
         )
-        yield Finding("starved_thread", words.capitalized(message))
+        # What it costs is not known, so it follows all that is.
+        cites = tuple(job.roles_of("", starved.thread))
+        yield Finding("starved_thread", words.capitalized(message), 0, cites)
 
 
 def _data(job: Job) -> Iterator[Finding]:
     if job.steps and job.steps.data_share >= _DATA_SHARE:
-        share = words.percent(job.steps.data_share)
         message = (
-            f"{share} of the step time went to getting the next batch, not counting GIL waits."
+            f"{words.percent(min(job.steps.data_share, 1))} of the step time went to getting the "
+            f"next batch, not counting GIL waits.{_on_the_pool(job)}"
         )
-        yield Finding("data_wait", message)
+        yield Finding("data_wait", message, job.steps.data_share * job.steps.total_ns)
+
+
+def _on_the_pool(job: Job) -> str:
+    if not job.pools or not (pool := job.pools[0][1]).supplies:
+        return ""
+    worth = words.counted(pool.useful_threads, "thread")
+    if pool.useful_threads > pool.at_once:
+        verdict = f"{worth} would be worth having"
+    else:
+        limit = "the GIL" if pool.limit == "gil" else "the cores"
+        verdict = f"more than {worth} only take turns on {limit}"
+    stage = "".join(
+        f" Of its stages, {words.brief(s)} keeps the GIL longest." for s, _ in pool.stages[:1]
+    )
+    threads = words.counted(pool.at_once, "thread")
+    return f" The pool {words.thread(pool.name)} has {threads}, and {verdict}.{stage}"
 
 
 def _own_collections(job: Job) -> Iterator[Finding]:
     """Waiting for another thread's collection is a GIL wait, and has its finding there."""
-    if job.steps and job.steps.gc_share >= _GC_SHARE:
-        message = (
-            f"{words.percent(job.steps.gc_share)} of the step time went to the training thread's "
-            f"own garbage collections. {GC_ADVICE}"
-        )
-        yield Finding("gc", message)
+    if not job.steps or job.steps.gc_share < _GC_SHARE:
+        return
+    steps = max((rank.steps for rank in job.ranks), key=lambda steps: sum(steps.gc))
+    if steps.finalizer:
+        remedy = advice.on_a_finalizer(steps.finalizer)
+    else:
+        remedy = advice.ON_A_LARGE_HEAP if steps.walks_the_heap else advice.ON_BRIEF_COLLECTIONS
+    message = (
+        f"{words.percent(min(job.steps.gc_share, 1))} of the step time went to the training "
+        f"thread's own garbage collections. {remedy}"
+    )
+    yield Finding("gc", message, job.steps.gc_share * job.steps.total_ns)
 
 
 def _start_up(job: Job) -> Iterator[Finding]:
-    if job.steps is None or job.steps.gil_share < CONTENDED_SHARE:
-        return
-    share = max(start_up_share(rank, job.steps.first_steady) for rank in job.ranks)
-    if share >= _START_UP_SHARE:
-        message = (
-            f"{words.percent(share)} of the recording is start-up, which counts in the verdict and "
-            f"in `--fail-over`. After it, {words.percent(job.steps.gil_share)} of the step time is "
-            "GIL wait. To leave it out, wrap only the loop in `gilmon.trace()`."
-        )
-        yield Finding("start_up", message)
+    """Leaving it out must not hide that the GIL was in the way there."""
+    for rank in sorted(
+        job.ranks, key=lambda rank: -(rank.start_up.lost_ns if rank.start_up else 0)
+    )[:1]:
+        if (start_up := rank.start_up) is None or (worst := start_up.worst) is None:
+            continue
+        if start_up.lost_ns >= max(_START_UP_SHARE * rank.main.start_up_ns, _START_UP_NS):
+            message = (
+                f"{words.duration(start_up.lost_ns)} of start-up was GIL wait. Its worst holder "
+                f"was {words.thread_in(worst.worker, worst.thread)} {words.doing(worst.site)}"
+                f"{f' ({words.where(worst.site)})' * bool(words.where(worst.site))}. For a report "
+                "on that part, wrap it alone in `gilmon.trace()`."
+            )
+            yield Finding("start_up", words.of_rank(job, rank.rank, message))

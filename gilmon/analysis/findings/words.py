@@ -1,14 +1,20 @@
 """How figures, threads and places are put into words, the same in every message."""
 
 import itertools
+import re
 from collections.abc import Iterable, Sequence
 
 from gilmon.analysis.job.culprits import Culprit
+from gilmon.analysis.job.results import Job
+from gilmon.analysis.job.thread_roles import Member
 from gilmon.analysis.roles import common_name
-from gilmon.analysis.summary import BlockedPlace, ThreadSummary
-from gilmon.model import Frame, Site, is_pin_memory, user_frame
+from gilmon.analysis.summary import BlockedPlace
+from gilmon.model import is_pin_memory
+from gilmon.sites import Frame, Site, entry_point
 
-_NATIVE_FRAMES_SHOWN = 6
+_LONGEST_NAME = 60
+_MODULES = re.compile(r"^([a-z_0-9]+::)+")
+_NATIVE_FRAMES_SHOWN = 5
 _HOPS_SHOWN = 5
 
 
@@ -22,6 +28,8 @@ def duration(nanoseconds: float) -> str:
 
 
 def percent(share: float) -> str:
+    if 0 < share < 0.0005:
+        return "<0.1%"
     return f"{100 * share:.{0 if abs(share) >= 0.0995 or share == 0 else 1}f}%"
 
 
@@ -40,8 +48,20 @@ def ranks(numbers: Iterable[int | None], limit: int = 8) -> str:
     return f"rank{'s' if len(known) > 1 else ''} {listed}" if known else "the launcher"
 
 
+def brief(name: str) -> str:
+    """A name from the program, cut to fit any layout."""
+    name = " ".join(name.split())
+    if len(name) <= _LONGEST_NAME:
+        return name
+    return f"{name[: _LONGEST_NAME * 2 // 3]}…{name[1 - _LONGEST_NAME // 3 :]}"
+
+
+def place(frame: Frame) -> str:
+    return f"{brief(frame.file_name)}:{frame.line}"
+
+
 def thread(name: str) -> str:
-    return "the pin-memory thread" if is_pin_memory(name) else name
+    return "the pin-memory thread" if is_pin_memory(name) else brief(name)
 
 
 def holder(culprit: Culprit) -> str:
@@ -51,7 +71,16 @@ def holder(culprit: Culprit) -> str:
 def thread_in(worker: str, name: str) -> str:
     if not worker:
         return thread(name)
-    return worker if name == "MainThread" else f"{name} in {worker}"
+    return brief(worker) if name == "MainThread" else f"{brief(name)} in {brief(worker)}"
+
+
+def member(who: Member) -> str:
+    company = " with the other training threads" * who.thread.has_company
+    return thread_in(who.worker, who.thread.name) + company
+
+
+def of_rank(job: Job, rank: int | None, text: str) -> str:
+    return capitalized(f"{ranks([rank])}: {text}") if job.is_distributed else text
 
 
 def chain(via: Sequence[str]) -> list[str]:
@@ -63,22 +92,26 @@ def chain(via: Sequence[str]) -> list[str]:
     )
 
 
-def awaited(place: BlockedPlace) -> str:
+def awaited(blocked: BlockedPlace) -> str:
     """What a thread was doing there, as in "waiting for prefetch"."""
-    if place.woken_by is None:
-        return "asleep or in I/O" if place.on == "asleep" else "in a wait that no thread ended"
-    waker = thread(place.woken_by)
-    if place.on == "lock":
+    if blocked.woken_by is None:
+        return (
+            "asleep or in I/O"
+            if blocked.on == "asleep"
+            else "in a wait that timed out or did not end"
+        )
+    waker = thread(blocked.woken_by)
+    if blocked.on == "lock":
         return f"waiting for a lock that {waker} held"
-    return f"waiting for {waker}" + " (inferred)" * (place.on == "callback")
+    return f"waiting for {waker}" + " (inferred)" * (blocked.on == "callback")
 
 
 def line(stack: Sequence[Frame]) -> str:
-    return (user_frame(stack) or stack[0]).place if stack else "a place too brief to sample"
+    return place(frame) if (frame := Site(tuple(stack)).frame) else "a place that no sample caught"
 
 
-def victim(summary: ThreadSummary) -> str:
-    return summary.name + " with the other training threads" * summary.has_company
+def mostly_at(site: Site | None) -> str:
+    return f", mostly at {line(site.stack)}" if site and site.stack else ""
 
 
 def capitalized(sentence: str) -> str:
@@ -87,39 +120,87 @@ def capitalized(sentence: str) -> str:
 
 
 def doing(site: Site) -> str:
+    if site.is_import:
+        return f"importing {brief(site.package or 'a module')}"
+    if site.is_faulting:
+        return "in major page faults"
+    if site.is_finalizing:
+        return "in a finalizer during garbage collection"
     if site.cause == "dealloc":
         torch_frees = any(frame.library.startswith(("libtorch", "libc10")) for frame in site.native)
         return "freeing tensors" if torch_frees else "freeing memory"
     return {
         "python": "running Python code",
-        "native": "in native code",
-        "blocked": f"blocked in {site.syscall}" if site.syscall else "blocked",
+        "native": "in JIT-compiled code" if site.is_generated else "in native code",
+        "blocked": f"blocked in {brief(site.syscall)}" if site.syscall else "blocked",
         "gc": "collecting garbage",
         "unknown": "at a place that no sample caught",
     }[site.cause]
 
 
+def native_call(site: Site) -> str:
+    """With its package, or else with its library if the function has no name."""
+    if not site.native or site.is_import:
+        return ""
+    names = list(filter(None, site.native_call.split(" > ")))
+    package = next(filter(None, (frame.package for frame in site.native[::-1])), "")
+    if not package:
+        return " > ".join(map(brief, names or [site.native_path[0].library]))
+    # The package's name says as much as its modules' do.
+    names = [brief(_MODULES.sub("", name)) for name in names]
+    package = brief(package)
+    if not names or names[0].startswith(f"{package}."):
+        return " > ".join(names) or package
+    return " > ".join([f"{names[0]} {'by' if site.is_generated else 'in'} {package}", *names[1:]])
+
+
+def library_loop(site: Site) -> str:
+    """As in "tensorboard's run in event_file_writer.py", where no line is the user's."""
+    if site.own_frame or (entry := entry_point(site.stack)) is None:
+        return ""
+    owner = f"{brief(entry.package)}'s " if entry.package else ""
+    return f"{owner}{brief(entry.function)} in {brief(entry.file_name)}"
+
+
 def where(site: Site) -> str:
     """The native function and the line, as far as they are known."""
-    native = f"generation {site.generation}" if site.cause == "gc" else site.native_call
-    return ", ".join(filter(None, (native, site.frame.place if site.frame else "")))
+    if site.is_collector and not site.is_import:
+        return f"generation {site.generation}"
+    is_spread = site.cause == "python" or site.is_import
+    line = (is_spread and library_loop(site)) or (place(site.frame) if site.frame else "")
+    return ", ".join(filter(None, (native_call(site), line)))
 
 
 def native_chain(site: Site) -> str:
-    functions = [frame.function for frame in site.native_path]
-    if len(functions) > _NATIVE_FRAMES_SHOWN:
-        functions[3:-2] = ["…"]
-    return " > ".join(functions)
+    """What was called, and the named functions inside it."""
+    inner = site.native_path[1:] if site.native_entry else site.native_path
+    names = [brief(frame.function) for frame in inner if frame.is_named]
+    if site.is_generated or site.is_import:
+        names = []
+    names = list(dict.fromkeys([native_call(site).partition(" > ")[0], *names]))
+    if len(names) > _NATIVE_FRAMES_SHOWN:
+        names[2:-1] = ["…"]
+    return " > ".join(filter(None, names))
 
 
-def activity(site: Site) -> str:
-    return f"{doing(site)} ({where(site)})" if where(site) else doing(site)
+def activity(holder: str, culprit: Culprit) -> str:
+    """As in "logger in native code (encoder_call, train.py:54)"."""
+    site, how_much = culprit.site, ""
+    if culprit.is_mixed:
+        how_much = "mostly " if 2 * culprit.parts[0].cost_ns > culprit.cost_ns else "partly "
+    if site.is_collector and not site.is_import and culprit.holder.threads > 1:
+        holder += " and other threads"
+    return f"{holder} {how_much}{doing(site)}" + f" ({where(site)})" * bool(where(site))
 
 
-def position(stack: Sequence[Frame]) -> str:
-    """The user's line and, if that is not the innermost, the library's."""
-    if not stack:
+def position(site: Site) -> str:
+    """The user's line and, for a single call that is not on it, the library's."""
+    if site.frame is None:
         return ""
-    own = user_frame(stack) or stack[0]
-    inner = f" in {stack[0].function} ({stack[0].place})" if stack[0] != own else ""
-    return f"{own.place}{inner}"
+    innermost, loop = site.stack[0], library_loop(site)
+    if site.cause == "python" or site.is_import:
+        return loop or place(site.frame)
+    if loop:
+        return f"{place(innermost)}, under {loop}"
+    inner = f" in {brief(innermost.function)} ({place(innermost)})" * (innermost != site.frame)
+    return f"{place(site.frame)}{inner}"

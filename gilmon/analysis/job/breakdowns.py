@@ -5,12 +5,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
-from msgspec.structs import replace
 
 from gilmon.analysis.job.results import Job
 from gilmon.analysis.job.stragglers import Straggler, step_matrix
-from gilmon.analysis.roles import common_name, thread_role
-from gilmon.analysis.summary import FlameFrame, Holder, RankSummary, ThreadSummary
+from gilmon.analysis.summary import FlameFrame, Holder, RankSummary
 from gilmon.model import Floats, Ints
 
 
@@ -38,43 +36,6 @@ def lateness(stragglers: Iterable[Straggler]) -> list[Lateness]:
 def ranked_holders(job: Job) -> list[tuple[RankSummary, Holder]]:
     holders = ((rank, holder) for rank in job.ranks for holder in rank.holders)
     return sorted(holders, key=lambda pair: -pair[1].cost_ns)
-
-
-@dataclass
-class Role:
-    """The threads of one role in a rank's training process, or in its workers."""
-
-    rank: int | None
-    worker: str
-    count: int
-    total: ThreadSummary
-
-
-def ranked_roles(job: Job) -> list[Role]:
-    """The victims by their wait, and then the others by the time that they held the GIL."""
-    members: dict[object, list[tuple[int | None, str, ThreadSummary]]] = defaultdict(list)
-    for rank in job.ranks:
-        for process in rank.processes:
-            worker = process.facts.name if process.facts.is_worker else ""
-            for thread in process.threads:
-                key = id(rank), thread_role(worker), thread_role(thread.name), thread.is_victim
-                members[key].append((rank.rank, worker, thread))
-    roles = []
-    for rows in members.values():
-        numbers, workers, threads = zip(*rows, strict=True)
-        summed = ("held_ns", "waited_ns", "acquisitions", "run_queue_ns")
-        total = replace(
-            threads[0],
-            name=common_name(thread.name for thread in threads),
-            max_wait_ns=max(thread.max_wait_ns for thread in threads),
-            **{name: sum(getattr(thread, name) for thread in threads) for name in summed},
-        )
-        roles.append(Role(numbers[0], common_name(workers), len(threads), total))
-
-    def place(thread: ThreadSummary) -> tuple[bool, int, int]:
-        return not thread.is_victim, -thread.waited_ns * thread.is_victim, -thread.held_ns
-
-    return sorted(roles, key=lambda role: place(role.total))
 
 
 @dataclass

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from gilmon.analysis.job.culprits import Culprit
 from gilmon.analysis.job.results import Job
 from gilmon.analysis.roles import thread_role
+from gilmon.analysis.rows import row_key
+from gilmon.sites import entry_point
 
 _WAYS_TO_MATCH = 5
 
@@ -61,15 +63,18 @@ def compare(before: Job, after: Job) -> Comparison:
 def _units(job: Job, by_step: bool) -> float:
     if by_step:
         return job.steps_of_all_ranks
-    return max(sum(r.main.end - r.main.start - r.main.own_work_ns for r in job.ranks), 1) / 1e9
+    return sum(rank.main.counted_ns for rank in job.ranks) / 1e9
 
 
 def _keys(culprit: Culprit) -> list[Hashable | None]:
     """Ways to recognise a holder in the other run, surest first. None where one does not apply."""
-    site, thread = culprit.holder.site, thread_role(culprit.holder.thread)
-    frame = site.frame
-    if frame is None:
-        return [(thread, site.cause, site.native_call), None, None, None, None]
+    site, thread = culprit.site, thread_role(culprit.holder.thread)
+    frame = site.own_frame
+    if frame is None or (site.is_collector and not site.is_import):
+        # A library may have moved to another folder.
+        entry = None if site.is_collector else entry_point(site.stack)
+        key = (thread, entry.file_name, entry.function) if entry else row_key(thread, site)
+        return [key, None, None, None, None]
     function = thread, frame.file_name, frame.function
     inner = (site.stack[0].function, site.native_call) if site.cause != "python" else None
     return [

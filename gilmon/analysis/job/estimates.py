@@ -10,7 +10,7 @@ from gilmon.analysis.job.culprits import Culprit
 from gilmon.analysis.job.stragglers import step_matrix
 from gilmon.analysis.roles import thread_role
 from gilmon.analysis.summary import Helper, RankSummary
-from gilmon.model import Floats, Ints, user_frame
+from gilmon.model import Floats, Ints
 
 _PROJECTED_SIZES = (8, 64, 512, 4096)
 _CALM_SHARE, _STALLED_SHARE, _FEWEST_TO_COMPARE = 0.02, 0.25, 5
@@ -42,10 +42,8 @@ class Estimates:
     projection: list[tuple[int, float]]
 
 
-def estimate(
-    ranks: list[RankSummary], culprits: list[Culprit], first_step: int
-) -> Estimates | None:
-    mended = _at_the_top_line(culprits)
+def estimate(ranks: list[RankSummary], culprits: list[Culprit]) -> Estimates | None:
+    top = next((culprit for culprit in culprits if culprit.site.cause != "unknown"), None)
     stepping = {index: rank for index, rank in enumerate(ranks) if rank.steps.number}
     if not stepping:
         return None
@@ -58,7 +56,7 @@ def estimate(
     duration, wait = matrix("duration"), matrix("lost")
     by_top = np.zeros_like(duration)
     rows = {index: row for row, index in enumerate(stepping)}
-    for rank_index, holder_index in (member for culprit in mended for member in culprit.members):
+    for rank_index, holder_index in top.members if top else ():
         if rank_index in rows:
             table = ranks[rank_index].steps
             step, holder, caused = (np.array(column, np.int64) for column in table.caused)
@@ -67,11 +65,8 @@ def estimate(
             by_top[rows[rank_index], columns] += caused[own] * _with_hand_off(ranks[rank_index])
 
     slack = _slack(list(stepping.values()), steps)
-    steady = steps >= first_step
-    duration, wait, by_top = duration[:, steady], wait[:, steady], by_top[:, steady]
-    slack = slack if slack is None else slack[:, steady]
     typical = np.nanmean(duration, axis=0)
-    running = matrix("running")[:, steady]
+    running = matrix("running")
     cores = np.nan_to_num(running).sum(axis=1) / max(typical.sum(), 1)
     slowing = _slowing(running, wait, duration)
 
@@ -91,7 +86,6 @@ def estimate(
         )
         if path.best > _NOTICEABLY_LONGER * shortened(saved, [0] * len(paces)):
             path.limit = "helper"
-        top = next(iter(mended), None)
         return _limited(path, float(typical.mean()), [*stepping.values()], cores, top)
 
     return Estimates(
@@ -101,19 +95,6 @@ def estimate(
         own_wait=float(np.nanmean(wait)),
         projection=_project(wait[np.isfinite(wait)], len(stepping)),
     )
-
-
-def _at_the_top_line(culprits: list[Culprit]) -> list[Culprit]:
-    """One line of the user's can have several rows, and a fix takes them all away."""
-
-    def line(culprit: Culprit) -> object:
-        frame = user_frame(culprit.holder.site.stack)
-        return (
-            (thread_role(culprit.holder.thread), frame.file, frame.line) if frame else id(culprit)
-        )
-
-    known = [culprit for culprit in culprits if culprit.holder.site.cause != "unknown"]
-    return [culprit for culprit in known if line(culprit) == line(known[0])]
 
 
 def _slowing(running: Floats, wait: Floats, duration: Floats) -> float:
@@ -138,7 +119,7 @@ def _limited(
     """No step is shorter than its work takes on the cores."""
 
     def goes_away(helper: Helper) -> bool:
-        if mended is None or helper.is_needed:
+        if mended is None or mended.site.is_collector or helper.is_needed:
             return False
         holder = mended.holder
         return (helper.role, helper.is_in_worker) == (

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 from msgspec.structs import astuple, replace
@@ -9,48 +10,37 @@ from msgspec.structs import astuple, replace
 from gilmon.analysis.job.clocks import ClockFix, align_clocks
 from gilmon.analysis.job.culprits import Culprit, find_culprits
 from gilmon.analysis.job.estimates import Estimates, estimate
-from gilmon.analysis.job.exclusions import first_steady_step, without_others_pauses
-from gilmon.analysis.job.stragglers import Straggler, find_stragglers
+from gilmon.analysis.job.exclusions import without_others_pauses
+from gilmon.analysis.job.stragglers import LateEnding, Straggler, find_stragglers, late_ending
+from gilmon.analysis.job.thread_roles import Member, Role, find_roles, find_victims, role_key
 from gilmon.analysis.roles import common_name, thread_role
 from gilmon.analysis.summary import (
     BlockedPlace,
     Detour,
     Holder,
     OpCost,
+    Pool,
     RankSummary,
     StarvedThread,
-    ThreadSummary,
     TimeSpent,
     WaitSite,
 )
-from gilmon.model import Ints, user_frame
+from gilmon.model import Ints
+from gilmon.sites import Site
 
-CONTENDED_SHARE = 0.02
-CONTENDED_AT_ONCE_NS = 20_000_000
 _WORST_STEPS = 20
+# A row with less of the wait, or of a thread's time, is not worth reading.
+MINOR_SHARE = 0.01
 
 
 @dataclass
 class Finding:
     kind: str
     message: str
-
-
-@dataclass
-class Victim:
-    rank: int | None
-    thread: ThreadSummary
-
-    @property
-    def share(self) -> float:
-        return self.thread.lost_ns / max(self.thread.life_ns, 1)
-
-    @property
-    def is_contended(self) -> bool:
-        thread = self.thread
-        return max(thread.longest_kept_ns, thread.longest_indirect_ns) >= CONTENDED_AT_ONCE_NS or (
-            thread.kept_waiting_ns + thread.indirect_kept_ns >= CONTENDED_SHARE * thread.life_ns > 0
-        )
+    # The time that it is about, by which findings are put in order.
+    cost_ns: float = 0
+    # The rows that have its figures.
+    cites: tuple[Culprit | Role, ...] = ()
 
 
 @dataclass
@@ -70,8 +60,8 @@ class StepStatistics:
     duration_ns: tuple[float, float]
     gil_wait_ns: tuple[float, float]
     lost_ns: tuple[float, float]  # With the indirect wait.
-    # The shares, like the estimates, are of the steps from this number on.
-    first_steady: int
+    # Of a rank.
+    total_ns: float
     mean: TimeSpent
     gil_share: float
     data_share: float
@@ -93,7 +83,8 @@ class Job:
     ranks: list[RankSummary]
     verdict: str
     # The one with the most to complain of first.
-    victims: list[Victim]
+    victims: list[Member]
+    roles: list[Role]
     culprits: list[Culprit]
     waited_ns: int
     indirect_ns: int
@@ -106,6 +97,7 @@ class Job:
     steps: StepStatistics | None
     estimates: Estimates | None
     stragglers: list[Straggler]
+    late_ending: LateEnding | None
     clocks: list[ClockFix]
     gpu: GpuTotals | None
     ops: list[OpCost]
@@ -133,6 +125,40 @@ class Job:
     def lost_ns(self) -> int:
         return self.waited_ns + self.indirect_ns
 
+    @cached_property
+    def counted_ns(self) -> float:
+        """A rank's time, less start-up and gilmon's own work."""
+        return float(np.median([rank.main.counted_ns for rank in self.ranks]))
+
+    @property
+    def size(self) -> int:
+        return len({rank.rank for rank in self.ranks if rank.rank is not None})
+
+    @cached_property
+    def pools(self) -> list[tuple[list[RankSummary], Pool]]:
+        """Each pool that did some work, with its ranks, as it was on the one where it did most."""
+        pairs = [(rank, pool) for rank in self.ranks for pool in rank.pools]
+        same: dict[str, tuple[list[RankSummary], Pool]] = {}
+        for rank, pool in sorted(pairs, key=lambda pair: -pair[1].held_ns):
+            if pool.held_ns >= MINOR_SHARE * rank.main.counted_ns:
+                same.setdefault(thread_role(pool.name), ([], pool))[0].append(rank)
+        return list(same.values())
+
+    def share_of_time(self, spent_ns: float) -> float:
+        return min(spent_ns / self.counted_ns, 1)
+
+    def roles_of(self, worker: str, thread: str) -> list[Role]:
+        wanted = role_key(worker, thread)
+        return [role for role in self.roles if role_key(role.worker, role.total.name) == wanted]
+
+    def share_of_life(self, place: BlockedPlace) -> float:
+        """How much of its threads' time they were blocked there."""
+        life_ns = sum(role.total.life_ns for role in self.roles_of("", place.thread))
+        return min(place.blocked_ns / max(life_ns or self.counted_ns, 1), 1)
+
+    def is_notable(self, culprit: Culprit) -> bool:
+        return self.share_of_wait(culprit.cost_ns) >= MINOR_SHARE
+
     def share_of_wait(self, caused_ns: float) -> float:
         return caused_ns / max(self.lost_ns, 1)
 
@@ -144,7 +170,7 @@ class Job:
         return (holder.detour, place) if holder.detour and place else None
 
 
-def share_of_lives(victims: list[Victim], spent_ns: int) -> float:
+def share_of_lives(victims: list[Member], spent_ns: int) -> float:
     life_ns = sum(victim.thread.life_ns for victim in victims if not victim.thread.is_stand_in)
     return min(spent_ns / max(life_ns, 1), 1)
 
@@ -157,19 +183,17 @@ def analyze(ranks: list[RankSummary]) -> Job:
     ranks = sorted(ranks, key=lambda rank: (rank.rank is None, rank.rank or 0, rank.main.start))
     ranks = without_others_pauses(ranks)
     processes = [(rank, process) for rank in ranks for process in rank.processes]
-    victims = [Victim(rank.rank, t) for rank, p in processes for t in p.victims]
-    victims.sort(key=lambda victim: (not victim.is_contended, -victim.thread.lost_ns))
-    culprits = find_culprits(ranks)
+    victims, culprits = find_victims(ranks), find_culprits(ranks)
     waited_ns = sum(t.waited_ns for _, p in processes for t in p.threads if t.is_victim)
     if all(process.facts.gil_disabled for _, process in processes):
         verdict = "gil_disabled"
     else:
         verdict = "contended" if victims and victims[0].is_contended else "not_contended"
-    first_steady = first_steady_step(ranks)
     return Job(
         ranks=ranks,
         verdict=verdict,
         victims=victims,
+        roles=find_roles(ranks, victims),
         culprits=culprits,
         waited_ns=waited_ns,
         indirect_ns=sum(t.indirect_ns for _, p in processes for t in p.threads),
@@ -179,9 +203,10 @@ def analyze(ranks: list[RankSummary]) -> Job:
         places=_place_totals(ranks),
         wait_percent=100 * share_of_lives(victims, sum(v.thread.waited_ns for v in victims)),
         dropped_events=sum(process.facts.dropped_events for _, process in processes),
-        steps=_step_statistics(ranks, first_steady),
-        estimates=estimate(ranks, culprits, first_steady),
+        steps=_step_statistics(ranks),
+        estimates=estimate(ranks, culprits),
         stragglers=find_stragglers(ranks),
+        late_ending=late_ending(ranks),
         clocks=align_clocks([(r.main.facts.host, [r.torch_syncs, r.own_syncs]) for r in ranks]),
         gpu=_gpu_totals(ranks, culprits),
         ops=_op_totals(ranks),
@@ -198,7 +223,7 @@ def top_holders(rank: RankSummary) -> dict[int, Holder]:
     }
 
 
-def _step_statistics(ranks: list[RankSummary], first_steady: int) -> StepStatistics | None:
+def _step_statistics(ranks: list[RankSummary]) -> StepStatistics | None:
     ranks = [rank for rank in ranks if rank.steps.number]
     if not ranks:
         return None
@@ -226,24 +251,19 @@ def _step_statistics(ranks: list[RankSummary], first_steady: int) -> StepStatist
     def percentiles(values: Ints) -> tuple[float, float]:
         return float(np.percentile(values, 50)), float(np.percentile(values, 99))
 
-    steady = number >= first_steady
-    total = max(int(duration[steady].sum()), 1)
-    inside = sum(
-        spent
-        for syncs in (rank.torch_syncs for rank in ranks)
-        for step, spent in zip(syncs.step, syncs.inside, strict=True)
-        if step >= first_steady
-    )
+    total = max(int(duration.sum()), 1)
+    inside = sum(sum(rank.torch_syncs.inside) for rank in ranks)
+    has_first = any(rank.start_up and rank.start_up.first_step for rank in ranks)
     return StepStatistics(
-        count=len(distinct),
+        count=len(distinct) + bool(has_first and distinct[0] > 0),
         duration_ns=percentiles(duration),
         gil_wait_ns=percentiles(wait),
         lost_ns=percentiles(lost),
-        first_steady=first_steady,
-        mean=TimeSpent(*(spent[steady].sum(axis=0) / max(steady.sum(), 1)).tolist()),
-        gil_share=int(lost[steady].sum()) / total,
-        data_share=int(data[steady].sum()) / total,
-        gc_share=int(gc[steady].sum()) / total,
+        total_ns=total / len(ranks),
+        mean=TimeSpent(*(spent.mean(axis=0)).tolist()),
+        gil_share=int(lost.sum()) / total,
+        data_share=int(data.sum()) / total,
+        gc_share=int(gc.sum()) / total,
         collective_share=inside / total,
         worst=worst,
     )
@@ -276,11 +296,12 @@ def _op_totals(ranks: list[RankSummary]) -> list[OpCost]:
 def _wait_site_totals(ranks: list[RankSummary]) -> list[WaitSite]:
     totals: dict[object, WaitSite] = {}
     for site in (site for rank in ranks for site in rank.wait_sites):
-        key = thread_role(site.thread), user_frame(site.stack) or site.stack[:1], site.after_op
+        key = role_key(site.worker, site.thread), Site(site.stack).frame, site.after_op
         total = totals.setdefault(key, replace(site, waits=0, waited_ns=0))
         total.waits += site.waits
         total.waited_ns += site.waited_ns
         total.thread = common_name((total.thread, site.thread))
+        total.worker = common_name((total.worker, site.worker))
     return sorted(totals.values(), key=lambda site: -site.waited_ns)
 
 
@@ -288,7 +309,7 @@ def _place_totals(ranks: list[RankSummary]) -> list[BlockedPlace]:
     totals: dict[object, BlockedPlace] = {}
     for place in (place for rank in ranks for place in rank.places.values()):
         names = thread_role(place.thread), place.woken_by and thread_role(place.woken_by)
-        key = names, user_frame(place.stack) or place.stack[:1], place.on
+        key = names, Site(place.stack).frame, place.on
         total = totals.setdefault(key, replace(place, blocked_ns=0, indirect_ns=0))
         total.blocked_ns += place.blocked_ns
         total.indirect_ns += place.indirect_ns

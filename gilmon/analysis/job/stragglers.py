@@ -25,6 +25,27 @@ class Straggler:
     cause: str
 
 
+@dataclass
+class LateEnding:
+    """Validation or a checkpoint on one rank, after the last step."""
+
+    rank: int
+    late_ns: float
+    collective: str
+
+
+def late_ending(ranks: list[RankSummary]) -> LateEnding | None:
+    ranks = [rank for rank in ranks if rank.rank is not None and rank.ending.in_collectives_ns]
+    if len({rank.rank for rank in ranks}) < 2 or not all(rank.has_ended_well for rank in ranks):
+        return None
+    if len({max(rank.steps.number, default=-1) for rank in ranks}) > 1:
+        return None
+    last, *others = sorted(ranks, key=lambda rank: rank.ending.in_collectives_ns)
+    usual_ns = float(np.median([rank.ending.in_collectives_ns for rank in others]))
+    late_ns = usual_ns - last.ending.in_collectives_ns
+    return LateEnding(last.rank or 0, late_ns, others[0].ending.collective or "collectives")
+
+
 def step_matrix(steps: Ints, rows: list[tuple[list[int], list[int]]]) -> Floats:
     """One row for each (step numbers, values), one column for each of `steps`; NaN where absent."""
     matrix = np.full((len(rows), len(steps)), np.nan)

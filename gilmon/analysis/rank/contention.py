@@ -60,7 +60,8 @@ class Contention:
         blame = self.process.blame
         return Coverage(waits).within(blame) * blame.density
 
-    def summary(self, indirect: dict[str, Floats]) -> ProcessSummary:
+    def summary(self, known: dict[str, Floats]) -> ProcessSummary:
+        """`known` has further figures for each thread, by their names in its summary."""
         process, count, folded = self.process, len(self.process.threads), self.folded_waits
         holds, own_work = process.holds, Coverage(self.own_work)
         held = holds.held - own_work.within(holds) * holds.density
@@ -76,7 +77,7 @@ class Contention:
             "acquisitions": sum_by(holds.thread, holds.count, count),
             "waits": sum_by(waiter, np.append(np.sign(lengths), folded.count), count),
             "max_wait_ns": max_by(waiter, np.append(lengths, folded.longest), count),
-            **indirect,
+            **known,
         }
         lives = Spans.of(0, [t.start for t in process.threads], [t.end for t in process.threads])
         life = lives.duration - own_work.within(lives)

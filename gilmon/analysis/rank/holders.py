@@ -7,29 +7,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from gilmon.analysis.rank.contention import Contention
+from gilmon.analysis.rank.hold_figures import HoldFigures
 from gilmon.analysis.rank.indirect import Indirect
 from gilmon.analysis.roles import common_name, thread_role
-from gilmon.analysis.summary import Flame, FlameFrame, Holder
-from gilmon.intervals import Coverage, Numbering, distinct, group, hold_of, max_by, sum_by
-from gilmon.model import (
-    Floats,
-    FoldedBlame,
-    Ints,
-    NativeFrame,
-    Process,
-    Site,
-    Spans,
-    lasts_one_interval,
-    user_frame,
-)
+from gilmon.analysis.rows import Weighted, is_check, is_test, part_key, row_key, typical_site
+from gilmon.analysis.summary import Flame, FlameFrame, Holder, Part
+from gilmon.intervals import Numbering, distinct, group, integers, max_by, sum_by
+from gilmon.model import Floats, Ints, Process, Spans
+from gilmon.sites import Site
 
-# Under one line of the user's, a library line with less of the wait is not a holder of its own.
-_MINOR_SHARE = 0.15
-# The native stack is followed inwards for as long as it stands for this much of the wait.
-_NATIVE_SHARE = 0.3
+_PARTS_KEPT = 3
 _FLAME_PATHS = 150
 _BLOCKING_THREADS = 12
-_LONGEST = 1  # Its column among the figures.
 
 
 @dataclass
@@ -39,6 +28,7 @@ class Holders:
     of_piece: Ints
     # The same for each row of the contention's folded blame.
     of_folded: Ints
+    by_thread: Floats  # The wait caused.
     flame: Flame
 
 
@@ -60,50 +50,94 @@ def find_holders(indirect: Indirect, process_index: int) -> Holders:
             strict=True,
         )
     ]
-    members = _places(pairs)
-    holder_of_pair = np.full(len(pairs), -1)
-    for index, rows in enumerate(members):
-        holder_of_pair[rows] = index
-    of_row = np.where(cost > 0, holder_of_pair[pair_of_row], -1)
-    of_piece, of_folded = np.split(of_row, [len(pieces)])
+    numbers: Numbering[Hashable] = Numbering()
+    keys = [(row_key(role, site), part_key(site)) if ns > 0 else None for role, site, ns in pairs]
+    holder_of_pair = integers([numbers.number(key[0]) if key else -1 for key in keys])
+    count, numbers = len(numbers.in_order()), Numbering()
+    part_of_pair = integers([numbers.number(key) if key else -1 for key in keys])
+    of_row, part_of_row = (
+        np.where(cost > 0, of_pair[pair_of_row], -1) for of_pair in (holder_of_pair, part_of_pair)
+    )
+    figures = HoldFigures(contention, Spans.join([contention.victim_waits, charges.waits]))
 
-    waits = Spans.join([contention.victim_waits, charges.waits])
-    whole = _figures(process, waits, of_piece, len(members))
-    brief = _folded_figures(folded[of_folded >= 0], of_folded[of_folded >= 0], len(members))
-    figures = whole + brief
-    figures[:, _LONGEST] = np.maximum(whole[:, _LONGEST], brief[:, _LONGEST])
+    weighted: list[Weighted] = [[] for _ in numbers.in_order()]
+    for part, (_, site, caused) in zip(part_of_pair.tolist(), pairs, strict=True):
+        if part >= 0:
+            weighted[part].append((site, caused))
+    is_blamed = part_of_row >= 0
+    in_whole = sum_by(
+        part_of_row[is_blamed], (cost * figures.are_whole())[is_blamed], len(weighted)
+    )
+    parts: list[list[Part]] = [[] for _ in range(count)]
+    holder_of_part = max_by(part_of_row[is_blamed], of_row[is_blamed], len(weighted))
+    for holder, sites, row, whole_ns in zip(
+        holder_of_part.tolist(),
+        weighted,
+        figures.of(part_of_row, len(weighted)).tolist(),
+        in_whole.tolist(),
+        strict=True,
+    ):
+        parts[holder].append(_part(sites, row, whole_ns))
+
     # A hold counts twice if both a whole wait and a folded one sat through it.
     most_held, most_holds = (
         sum_by(process.holds.thread, column, len(roles))
         for column in (process.holds.held, process.holds.count)
     )
     order = np.argsort(of_row, kind="stable")
-    bounds = np.searchsorted(of_row[order], np.arange(len(members) + 1))
+    bounds = np.searchsorted(of_row[order], np.arange(count + 1))
     holders = []
-    for index, (held, longest, holds, wait_count, prompt) in enumerate(figures.tolist()):
-        weighted = [pairs[pair][1:] for pair in members[index]]
+    for index, (held, longest, holds, _, _) in enumerate(figures.of(of_row, count).tolist()):
         own = order[bounds[index] : bounds[index + 1]]
         threads, through = distinct(thread_of_row[own]), own[charges.caused[own] > 0]
+        # Collections have threads of several roles, and go by the name of the costliest.
+        role = roles[sum_by(thread_of_row[own], cost[own], 0).argmax()]
+        names = [process.threads[t].name for t in threads.tolist() if roles[t] == role]
         holders.append(
             Holder(
                 pid=process.facts.pid,
                 worker=process.facts.name if process.facts.is_worker else "",
-                thread=common_name(process.threads[thread].name for thread in threads.tolist()),
+                thread=common_name(names),
                 threads=len(threads),
-                site=typical_site(weighted),
+                parts=_kept(parts[index]),
                 caused_ns=float(direct[own].sum()),
                 indirect_ns=float(charges.caused[own].sum()),
                 detour=indirect.detour(charges.route[through], charges.caused[through]),
                 held_ns=min(held, float(most_held[threads].sum())),
                 max_hold_ns=longest,
                 holds=min(max(round(holds), 1), round(most_holds[threads].sum())),
-                waits=round(wait_count),
-                waits_of_one_interval=round(prompt),
-                caused_by_gc_ns=sum(caused for site, caused in weighted if site.cause == "gc"),
             )
         )
-    names = _names_by_role(process)
-    return Holders(holders, of_piece, of_folded, _flame([(names[r], s, c) for r, s, c in pairs]))
+    by_role = _names_by_role(process)
+    if process.facts.is_worker:
+        by_role = {r: f"{name} in {thread_role(process.facts.name)}" for r, name in by_role.items()}
+    flame = _flame([(by_role[role], site, caused) for role, site, caused in pairs])
+    of_piece, of_folded = np.split(of_row, [len(pieces)])
+    return Holders(holders, of_piece, of_folded, sum_by(thread_of_row, cost, len(roles)), flame)
+
+
+def _part(sites: Weighted, figures: list[float], whole_ns: float) -> Part:
+    held, longest, holds, waits, prompt = figures
+    code = [(is_check(site), is_test(site), ns) for site, ns in sites if site.cause == "python"]
+    return Part(
+        site=typical_site(sites),
+        cost_ns=sum(ns for _, ns in sites),
+        held_ns=held,
+        max_hold_ns=longest,
+        holds=max(round(holds), 1),
+        waits=round(waits),
+        waits_of_one_interval=round(prompt),
+        whole_intervals_ns=whole_ns,
+        checking_ns=sum(ns for checks, _, ns in code if checks),
+        testing_ns=sum(ns for checks, tests, ns in code if checks or tests),
+    )
+
+
+def _kept(parts: list[Part]) -> list[Part]:
+    """The costliest, and the one with the longest hold."""
+    longest = max(parts, key=lambda part: part.max_hold_ns)
+    ranked = enumerate(sorted(parts, key=lambda part: -part.cost_ns))
+    return [part for place, part in ranked if place < _PARTS_KEPT or part is longest]
 
 
 def _names_by_role(process: Process) -> dict[str, str]:
@@ -111,109 +145,6 @@ def _names_by_role(process: Process) -> dict[str, str]:
     for thread in process.threads:
         names[thread_role(thread.name)].append(thread.name)
     return {role: common_name(some) for role, some in names.items()}
-
-
-def _places(pairs: list[tuple[str, Site, float]]) -> list[list[int]]:
-    """Groups the rows of (thread's role, site, wait) by the user's line.
-
-    One line of the user's can stand for a whole framework, so long calls at different lines of a
-    library stay apart. Python code, which is spread thinly over many lines, does not.
-    """
-    lines: dict[Hashable, dict[Hashable, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for row, (thread, site, caused) in enumerate(pairs):
-        if caused <= 0:
-            continue
-        frame = site.frame
-        line = (frame.file, frame.line) if frame else (site.cause, site.native_call)
-        apart = site.stack and site.cause != "python" and user_frame(site.stack)
-        inner = (site.stack[0].file, site.stack[0].line) if apart else line
-        lines[thread, line][inner].append(row)
-
-    def weight(rows: list[int]) -> float:
-        return sum(pairs[row][2] for row in rows)
-
-    places = []
-    for parts in lines.values():
-        largest, *others = sorted(parts.values(), key=weight, reverse=True)
-        total = sum(map(weight, parts.values()))
-        places.append(largest)
-        for rows in others:
-            if weight(rows) < _MINOR_SHARE * total:
-                largest.extend(rows)
-            else:
-                places.append(rows)
-    return places
-
-
-def _figures(process: Process, waits: Spans, holder_of_piece: Ints, count: int) -> Floats:
-    """For each holder: time held, longest hold, holds, waits, and waits of one switch interval."""
-    blamed = holder_of_piece >= 0
-    hold = hold_of(process.holds, process.blame)
-    # A hold is shared out by the sampled part of it, since nobody waited in the rest.
-    sampled = sum_by(hold, process.blame.duration, len(process.holds))
-    first, same = group(holder_of_piece[blamed], hold[blamed])
-    holder, rows = holder_of_piece[blamed][first], hold[blamed][first]
-    holds = process.holds[rows]
-    held = holds.held * sum_by(same, process.blame.duration[blamed], len(first)) / sampled[rows]
-
-    prompt = waits[lasts_one_interval(waits, process.facts.switch_interval_ns)]
-    columns: list[Floats] = [
-        sum_by(holder, held, count),
-        max_by(holder, held / np.maximum(holds.count, 1), count),
-        sum_by(holder, holds.count, count),
-    ]
-    middles = (process.blame.start + process.blame.duration // 2)[blamed][first]
-    for some in (waits, prompt):
-        waiting = Coverage(some)
-        columns.append(sum_by(holder, waiting.level[waiting.stretch(middles)], count))
-    return np.stack(columns, axis=1)
-
-
-def _folded_figures(blame: FoldedBlame, holder: Ints, count: int) -> Floats:
-    """The same from folded waits. Several victims may have sat through the same holds, so those
-    of the victim that sat through the most are counted."""
-    first, same = group(holder, blame.thread)
-    held, holds = (
-        max_by(holder[first], sum_by(same, column, len(first)), count)
-        for column in (blame.caused, blame.holds)
-    )
-    waits, prompt = (sum_by(holder, c, count) for c in (blame.waits, blame.waits_of_one_interval))
-    return np.stack((held, max_by(holder, blame.longest, count), holds, waits, prompt), axis=1)
-
-
-def _heaviest(weighted: list[tuple[Site, float]], attribute: str) -> list[tuple[Site, float]]:
-    """The sites that agree with most of the wait on this attribute."""
-    totals: dict[object, float] = defaultdict(float)
-    for site, caused in weighted:
-        totals[getattr(site, attribute)] += caused
-    best = max(totals, key=totals.__getitem__)
-    return [(site, caused) for site, caused in weighted if getattr(site, attribute) == best]
-
-
-def typical_site(weighted: list[tuple[Site, float]]) -> Site:
-    for attribute in ("cause", "generation", "stack"):
-        weighted = _heaviest(weighted, attribute)
-    site = weighted[0][0]
-    with_native = [(site, caused) for site, caused in weighted if site.native or site.syscall]
-    if not with_native:
-        return site
-    with_native = _heaviest(with_native, "syscall")
-    native = _heaviest_path([(site.native[::-1], caused) for site, caused in with_native])
-    return Site(site.stack, native[::-1], site.cause, with_native[0][0].syscall, site.generation)
-
-
-def _heaviest_path(paths: list[tuple[tuple[NativeFrame, ...], float]]) -> tuple[NativeFrame, ...]:
-    needed = _NATIVE_SHARE * sum(weight for _, weight in paths)
-    prefix: tuple[NativeFrame, ...] = ()
-    while True:
-        totals: dict[NativeFrame, float] = defaultdict(float)
-        for path, weight in paths:
-            if len(path) > len(prefix) and path[: len(prefix)] == prefix:
-                totals[path[len(prefix)]] += weight
-        best = max(totals, key=totals.__getitem__, default=None)
-        if best is None or (prefix and totals[best] < needed):
-            return prefix
-        prefix += (best,)
 
 
 def _flame(named: list[tuple[str, Site, float]]) -> Flame:

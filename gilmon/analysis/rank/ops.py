@@ -99,11 +99,12 @@ def wait_sites(contention: Contention, followed: list[str]) -> list[WaitSite]:
     is_first_piece = np.diff(whole.wait, prepend=-1) != 0
     counts = sum_by(same, np.append(is_first_piece, folded.count), len(first))
     totals = sum_by(same, np.append(whole.duration, folded.waited), len(first))
+    worker = process.facts.name if process.facts.is_worker else ""
     sites: dict[object, WaitSite] = {}
     for index in np.argsort(-totals, kind="stable").tolist():
         row = first[index]
         thread, site = process.threads[waits.thread[row]].name, process.sites[waits.site[row]]
-        blank = WaitSite(thread, site.stack, names[op[row]], 0, 0)
+        blank = WaitSite(worker, thread, site.stack, names[op[row]], 0, 0)
         entry = sites.setdefault((thread_role(thread), site.frame, blank.after_op), blank)
         if entry.thread != thread:
             entry.thread = common_name((entry.thread, thread))

@@ -10,7 +10,8 @@ from gilmon.analysis.rank.wakes import Wakes, takes_from_queue
 from gilmon.analysis.roles import common_name, thread_role
 from gilmon.analysis.summary import Awaited, BlockedPlace
 from gilmon.intervals import Numbering, gaps, group, intersect, split, sum_by
-from gilmon.model import NOBODY, Blocks, Floats, FoldedBlocks, Frame, Ints, Site, Spans
+from gilmon.model import NOBODY, Blocks, Floats, FoldedBlocks, Ints, Spans
+from gilmon.sites import Frame, Site
 
 _ON: dict[int, Awaited] = {Blocked.CALLBACK: "callback", Blocked.ASLEEP: "asleep"}
 

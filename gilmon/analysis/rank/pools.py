@@ -6,13 +6,17 @@ from collections import Counter, defaultdict
 import numpy as np
 
 from gilmon.analysis.rank.indirect import Indirect
+from gilmon.analysis.rank.wakes import Wakes
 from gilmon.analysis.rank.workloads import at_once
 from gilmon.analysis.roles import common_name, thread_role
 from gilmon.analysis.summary import Pool
 from gilmon.intervals import Coverage, sum_by, union
-from gilmon.model import Ints, Process, is_pin_memory, stage_frame
+from gilmon.intervals import group as group_rows
+from gilmon.model import Blocks, Ints, Process, is_pin_memory
+from gilmon.sites import stage_frame
 
 _STAGES_KEPT = 5
+_FEWEST_WAKES = 10
 _NOTICEABLE_SHARE = 0.01
 # One more thread is worth having if this much of it would be put to use.
 _WORTH_HAVING = 0.4
@@ -39,6 +43,7 @@ def find_pools(indirect: Indirect) -> list[Pool]:
     groups = [np.flatnonzero(roles == role) for role in set(roles.tolist()) - pipelines - {-1}]
     if not (groups := list(filter(is_pool, groups))):
         return []
+    groups = [group for group in groups if not _are_stages(wakes, group)]
     holding = Coverage.weighted((holds, holds.density))
     cpu, idle = workloads.cpu_ns(lives), workloads.idle_ns(lives)
     queued = np.array([thread.run_queue_ns for thread in wakes.threads])
@@ -67,11 +72,25 @@ def find_pools(indirect: Indirect) -> list[Pool]:
                 stages=_stages(process, group, float(held[group].sum())),
                 useful_threads=max(math.ceil(min(by_gil, by_cores) - _WORTH_HAVING), 1),
                 limit="gil" if by_gil < by_cores else "cores",
+                supplies=not supplying.isdisjoint(group.tolist()),
             )
         )
     # A thread that is alone is a pool only if it should have company.
     pools = [pool for pool in pools if max(pool.at_once, pool.useful_threads) > 1]
     return sorted(pools, key=lambda pool: -pool.held_ns)
+
+
+def _are_stages(wakes: Wakes, group: Ints) -> bool:
+    """The threads of a pool hand their work to the same others. Two stages of a pipeline do not."""
+    blocks = Blocks.join([wakes.blocks, wakes.folded])
+    counts = np.append(np.ones(len(wakes.blocks)), wakes.folded.count)
+    is_own = np.isin(blocks.waker, group) & wakes.await_signals(blocks)
+    waker, woken = blocks.waker[is_own], wakes.role[blocks.thread[is_own]]
+    first, same = group_rows(waker, woken)
+    served: dict[int, set[int]] = defaultdict(set)
+    for row in first[sum_by(same, counts[is_own], len(first)) >= _FEWEST_WAKES].tolist():
+        served[int(waker[row])].add(int(woken[row]))
+    return len(served) > 1 and not set.intersection(*served.values())
 
 
 def _stages(process: Process, group: Ints, held_ns: float) -> list[tuple[str, float]]:

@@ -3,9 +3,9 @@ makes, no lock tells of it."""
 
 import numpy as np
 
-from gilmon.analysis.rank.holders import typical_site
 from gilmon.analysis.rank.wakes import Wakes
 from gilmon.analysis.roles import common_name
+from gilmon.analysis.rows import typical_site
 from gilmon.analysis.summary import StarvedThread
 from gilmon.intervals import Coverage, sum_by, union
 from gilmon.model import NOBODY, Blocks, Spans
@@ -55,8 +55,11 @@ def most_starved(wakes: Wakes, steps: Spans) -> StarvedThread | None:
         frame = process.sites[site].frame
         by_line.setdefault(frame and (frame.file, frame.line), []).append(site)
     sites = max(by_line.values(), key=lambda sites: by_site[sites].sum())
+    is_most = 2 * by_site[sites].sum() > by_site.sum()
     return StarvedThread(
         thread=common_name(process.threads[t].name for t in np.flatnonzero(is_member).tolist()),
         share=float(share.max()),
-        site=typical_site([(process.sites[site], by_site[site]) for site in sites]),
+        site=typical_site([(process.sites[site], by_site[site]) for site in sites])
+        if is_most
+        else None,
     )

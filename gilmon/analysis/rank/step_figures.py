@@ -10,7 +10,13 @@ from gilmon.analysis.rank.holders import Holders
 from gilmon.analysis.rank.indirect import Indirect
 from gilmon.analysis.rank.paths import Legs
 from gilmon.analysis.rank.places import awaits_data
-from gilmon.analysis.summary import BlockedPlace, ProcessSummary, StepFigures, TimeSpent
+from gilmon.analysis.summary import (
+    LONG_COLLECTION_NS,
+    BlockedPlace,
+    ProcessSummary,
+    StepFigures,
+    TimeSpent,
+)
 from gilmon.intervals import Coverage, gaps, group, intersect, run_starts, sum_by, union
 from gilmon.model import Floats, FoldedWaits, Ints, Mask, Rank, Spans, Steps
 
@@ -88,7 +94,7 @@ def step_figures(
 ) -> StepFigures:
     contention = indirect.wakes.contentions[0]
     process, (waits, folded) = contention.process, _waits_of(training, contention)
-    own_work, before = Coverage(contention.own_work), Spans.of(0, process.start, steps.start[:1])
+    own_work = Coverage(contention.own_work)
     duration = steps.duration - own_work.within(steps)
     waited = np.minimum(
         Coverage.weighted((waits, 1), (folded, folded.density)).within(steps), duration
@@ -101,6 +107,7 @@ def step_figures(
     paused = pauses >= _NOTICEABLE_PAUSE_NS
     collections = process.activities.of_kind(*COLLECTIONS)
     collections = collections[np.isin(collections.thread, steps.thread)]
+    of_old = collections[(collections.kind > 0) & (collections.duration >= LONG_COLLECTION_NS)]
     disjoint = Spans.of(
         0, steps.start, np.minimum(steps.end, np.append(steps.start[1:], steps.end[-1]))
     )
@@ -114,7 +121,8 @@ def step_figures(
         data=np.maximum(losses.data.within(steps), 0).tolist(),
         gc=Coverage(collections).within(steps).tolist(),
         pauses=dict(zip(steps.number[paused].tolist(), pauses[paused].tolist(), strict=True)),
-        before=max(int((before.duration - own_work.within(before))[0]), 0),
+        walks_the_heap=bool(2 * of_old.duration.sum() > collections.duration.sum()),
+        finalizer=process.threads[steps.thread[-1]].finalizer,
         caused=_caused_in_steps(disjoint, indirect, training, holders),
         blocked_at=_blocked_in_steps(disjoint, indirect, training),
     )

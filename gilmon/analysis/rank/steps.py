@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from gilmon.activities import Activity
-from gilmon.intervals import gaps, group, union
+from gilmon.intervals import containing, gaps, group, union
 from gilmon.model import Ints, Mask, Rank, S, Spans, Steps, is_autograd
 
 _STEP_PREFIX = "ProfilerStep#"
@@ -26,6 +26,13 @@ def unseen_by_torch(rank: Rank) -> Spans:
     """When torch.profiler was muted, or between two of its windows."""
     muted = [process.activities.of_kind(Activity.MUTED) for process in rank.processes[:1]]
     return union(Spans.join([*muted, gaps(rank.torch.windows)[1:-1]]))
+
+
+def profiled_steps(rank: Rank, steps: Steps) -> int:
+    """How many of them have ops in the trace."""
+    if not len(rank.torch.ops):
+        return 0
+    return int(np.count_nonzero(np.bincount(containing(steps, rank.torch.ops.start) + 1)[1:]))
 
 
 def find_steps(rank: Rank) -> Steps:

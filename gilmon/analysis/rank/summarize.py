@@ -1,26 +1,67 @@
 """Reduces one rank to its summary."""
 
 import numpy as np
+from msgspec.structs import replace
 
 from gilmon.analysis.rank import collectives, ops
+from gilmon.analysis.rank.clipping import clipped, within
 from gilmon.analysis.rank.collectives import Losses
 from gilmon.analysis.rank.contention import Contention
 from gilmon.analysis.rank.gpu import gpu_idle
 from gilmon.analysis.rank.holders import find_holders, who_blocks_whom
 from gilmon.analysis.rank.indirect import Indirect
 from gilmon.analysis.rank.pools import find_pools
+from gilmon.analysis.rank.start_up import loop_start
 from gilmon.analysis.rank.starvation import most_starved
 from gilmon.analysis.rank.step_figures import find_losses, step_figures, time_spent
-from gilmon.analysis.rank.steps import autograd_threads, find_steps, training_threads
-from gilmon.analysis.summary import BlockedPlace, RankSummary, Selection, StepFigures
-from gilmon.model import Mask, Process, Rank
+from gilmon.analysis.rank.steps import (
+    autograd_threads,
+    find_steps,
+    profiled_steps,
+    training_threads,
+)
+from gilmon.analysis.summary import BlockedPlace, RankSummary, Selection, StartUp, StepFigures
+from gilmon.intervals import FOREVER
+from gilmon.model import Mask, Process, Rank, Steps
 
 _PLACES_KEPT = 40
 
 
 def summarize(rank: Rank, selection: Selection) -> RankSummary:
-    steps = find_steps(rank)
+    steps, whole = find_steps(rank), rank.processes[0]
     training = training_threads(rank, steps) if len(steps) else None
+    start = loop_start(whole, steps)
+    later = within(steps, start, FOREVER)
+    if start <= whole.start or not len(later):
+        return _summarize(rank, steps, training, selection)
+    early = _summarize(clipped(rank, 0, start), within(steps, 0, start), training, selection)
+    lost_ns = max((victim.lost_ns for victim in early.main.victims), default=0)
+    # In a block of the user's own choosing, a first step that is slow for the GIL is a step.
+    if not whole.facts.is_whole_program and 2 * lost_ns > early.main.counted_ns:
+        return _summarize(rank, steps, training, selection)
+
+    summary = _summarize(clipped(rank, start, FOREVER), later, training, selection)
+    before = {process.facts.pid: process for process in early.processes}
+    for process in summary.processes:
+        if first := before.pop(process.facts.pid, None):
+            process.start, process.start_up_ns = first.start, first.counted_ns
+            process.own_work_ns += first.own_work_ns
+    # Workers that lived in start-up alone.
+    summary.processes += (
+        replace(gone, threads=[], victims=[], start_up_ns=gone.counted_ns)
+        for gone in before.values()
+    )
+    figures, first_step = early.steps, None
+    if len(later) < len(steps):
+        first_step = figures.duration[0], figures.gil_wait[0], figures.indirect[0]
+    worst = max(early.holders, key=lambda holder: holder.cost_ns, default=None)
+    summary.start_up = StartUp(lost_ns, worst, first_step)
+    return summary
+
+
+def _summarize(
+    rank: Rank, steps: Steps, training: Mask | None, selection: Selection
+) -> RankSummary:
     team = autograd_threads(rank) if training is None else training
     contentions = [
         Contention(rank.processes[0], _victims(rank.processes[0], selection, training), team)
@@ -30,13 +71,17 @@ def summarize(rank: Rank, selection: Selection) -> RankSummary:
         contentions.append(Contention(worker, victims, np.zeros_like(victims)))
     main, indirect = contentions[0], Indirect(contentions, steps)
     found = [find_holders(indirect, index) for index in range(len(contentions))]
-    processes = [c.summary(indirect.losses(index)) for index, c in enumerate(contentions)]
+    processes = [
+        contention.summary(indirect.losses(index) | {"caused_ns": found[index].by_thread})
+        for index, contention in enumerate(contentions)
+    ]
     places = indirect.places.summaries(indirect.by_place(indirect.waits))
     op_costs, followed = ops.op_costs(rank, main)
-    losses, figures, stepping_tid = Losses.none(), StepFigures(before=0), None
-    if training is not None:
+    losses, figures, stepping_tid = Losses.none(), StepFigures(), None
+    if training is not None and len(steps):
         losses = find_losses(rank, indirect, training, places)
         figures = step_figures(steps, indirect, training, losses, found)
+        figures.profiled = profiled_steps(rank, steps)
         stepping_tid = main.process.threads[steps.thread[-1]].tid
     return RankSummary(
         rank=rank.number,

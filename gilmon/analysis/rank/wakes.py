@@ -10,20 +10,8 @@ from gilmon.activities import Blocked
 from gilmon.analysis.rank.contention import Contention
 from gilmon.analysis.roles import thread_role
 from gilmon.intervals import Coverage, Numbering, min_by
-from gilmon.model import (
-    NOBODY,
-    B,
-    Blocks,
-    FoldedBlocks,
-    FoldedWaits,
-    Frame,
-    Ints,
-    Mask,
-    Process,
-    S,
-    Site,
-    Spans,
-)
+from gilmon.model import NOBODY, B, Blocks, FoldedBlocks, FoldedWaits, Ints, Mask, Process, S, Spans
+from gilmon.sites import Frame, Site
 
 # A worker's queue sends each batch from the first, and the second hands over its shared memory.
 _FEEDER, _SHARER = "QueueFeederThread", "(_serve)"

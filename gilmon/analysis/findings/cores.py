@@ -1,0 +1,108 @@
+"""Findings about threads that were ready to run and had no core."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+from gilmon.analysis.findings import words
+from gilmon.analysis.job.results import Finding, Job
+from gilmon.analysis.job.thread_roles import Member
+from gilmon.analysis.summary import ProcessSummary
+
+STARVED_SHARE = 0.25
+_STARVED_MIN_NS = 50_000_000
+# The runtimes that give each calling thread a team of their own threads.
+_TEAMS = {"OpenMP": re.compile(r"lib[gi]?omp"), "BLAS": re.compile(r"lib\w*(openblas|blis)")}
+
+
+def core_findings(job: Job) -> Iterator[Finding]:
+    shared = next(_shared_cores(job), None)
+    yield from filter(
+        None, (shared, _starved_victim(job), None if shared else _starved_workers(job))
+    )
+
+
+def _is_starved(member: Member) -> bool:
+    return member.queued_share >= STARVED_SHARE and member.thread.run_queue_ns >= _STARVED_MIN_NS
+
+
+def _shared_cores(job: Job) -> Iterator[Finding]:
+    for rank in job.ranks:
+        by_cpu: dict[int, list[ProcessSummary]] = defaultdict(list)
+        for worker in rank.processes:
+            if worker.worker and len(worker.facts.cpus) == 1:
+                by_cpu[worker.facts.cpus[0]].append(worker)
+        for cpu, workers in by_cpu.items():
+            at_once = max(sum(o.start <= w.start < o.end for o in workers) for w in workers)
+            if at_once < 2:
+                continue
+            message = (
+                f"{at_once} workers may run only on CPU {cpu}, so they take turns on one core. "
+                "This is not the GIL. Some OpenMP runtimes set such an affinity after a fork; undo "
+                "it in `worker_init_fn` with `os.sched_setaffinity(0, range(os.cpu_count()))`."
+            )
+            queued_ns = max((t.run_queue_ns for w in workers for t in w.threads), default=0)
+            yield Finding("shared_core", words.of_rank(job, rank.rank, message), queued_ns)
+
+
+def _starved_victim(job: Job) -> Finding | None:
+    roles = [role for role in job.roles if role.total.is_victim and _is_starved(role.most_queued)]
+    if not roles:
+        return None
+    role = max(roles, key=lambda role: role.most_queued.thread.run_queue_ns)
+    member = role.most_queued
+    process = _process_of(job, member)
+    remedy = _on_teams(process) or (
+        f"The process may use {words.counted(len(process.facts.cpus), 'CPU')}: give it more, or "
+        "run fewer threads and processes on them."
+    )
+    message = words.of_rank(job, member.rank, f"{_queued(member)} {remedy}")
+    return Finding("cpu_starved", message, member.thread.run_queue_ns, (role,))
+
+
+def _starved_workers(job: Job) -> Finding | None:
+    """That costs only as much as the trainer waits for them."""
+    roles = [
+        r for r in job.roles if r.worker and not r.total.is_victim and _is_starved(r.most_queued)
+    ]
+    role = next((role for role in roles if role.total.name == "MainThread"), None)
+    if role is None:
+        return None
+    member = role.most_queued
+    cost_ns = min(member.thread.run_queue_ns, job.time.blocked / len(job.ranks))
+    if cost_ns < 0.05 * job.counted_ns:
+        return None
+    remedy = _on_teams(_process_of(job, member)) or "More workers will not help without more CPUs."
+    message = words.of_rank(job, member.rank, f"{_queued(member)} {remedy}")
+    return Finding("cpu_starved", message, cost_ns, (role,))
+
+
+def _queued(member: Member) -> str:
+    return words.capitalized(
+        f"{words.member(member)} spent {words.percent(member.queued_share)} of its time ready to "
+        "run but without a core, which is not the GIL."
+    )
+
+
+def _process_of(job: Job, member: Member) -> ProcessSummary:
+    processes = (process for rank in job.ranks for process in rank.processes)
+    return next(p for p in processes if any(thread is member.thread for thread in p.threads))
+
+
+def _on_teams(process: ProcessSummary) -> str:
+    """A team works with the thread that called it, so as many as the cores are too many."""
+    counts, cpus = process.facts.native_threads, len(process.facts.cpus)
+    if not counts or (threads := sum(counts.values())) < cpus:
+        return ""
+    seen = f"{words.counted(threads, 'native thread')} competed for {words.counted(cpus, 'CPU')}"
+    known = sorted(filter(None, counts), key=lambda library: -counts[library])
+    runtime = next((name for name, fits in _TEAMS.items() if known and fits.match(known[0])), "")
+    if known and not runtime:
+        return f"{seen}, among them those of {words.brief(known[0])}. Have it start fewer."
+    whose = (
+        f": teams of {runtime} threads ({words.brief(known[0])})" if known else ", as OpenMP's do"
+    )
+    return (
+        f"{seen}{whose}. Make the teams smaller, with `OMP_NUM_THREADS=1` or "
+        "`torch.set_num_threads(1)`, so that all of them together fit the cores."
+    )

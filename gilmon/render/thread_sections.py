@@ -1,0 +1,151 @@
+"""The sections on who held the GIL, and on each thread's totals."""
+
+from gilmon.analysis.findings import words
+from gilmon.analysis.findings.gil import is_convoy, runs_to_the_interval
+from gilmon.analysis.findings.headline import NOTABLE_SHARE
+from gilmon.analysis.findings.words import duration, percent
+from gilmon.analysis.job.culprits import Culprit
+from gilmon.analysis.job.results import MINOR_SHARE, Job, most_starved
+from gilmon.analysis.job.thread_roles import CONTENDED_SHARE, Role
+from gilmon.analysis.summary import Part
+from gilmon.render.cells import Cell, Section, chosen, thread_cell, where_cell
+
+_ROLES_SHOWN = 8
+
+
+def holders_section(job: Job, top: int | None) -> Section:
+    columns = [">Wait caused", "Thread", "Where", "Cause", ">Longest"]
+    section = Section("Who held the GIL", [], columns)
+
+    def figure(caused_ns: float) -> str:
+        return f"{duration(caused_ns)} {percent(job.share_of_wait(caused_ns)):>4}"
+
+    shown = chosen(job, job.culprits, top, job.is_notable)
+    for culprit in shown:
+        section.rows.append(
+            [
+                [("strong", figure(culprit.cost_ns))],
+                thread_cell(job, culprit),
+                where_cell(culprit.site) + _parts(culprit) + _chain(job, culprit),
+                [("", "mixed")] if culprit.is_mixed else _cause(culprit.parts[0]),
+                [
+                    ("", duration(culprit.max_hold_ns)),
+                    ("faint", words.counted(culprit.holds, "hold")),
+                ],
+            ]
+        )
+    blamed_ns = sum(culprit.cost_ns for culprit in job.culprits)
+    for label, caused_ns in (
+        (
+            words.counted(len(job.culprits) - len(shown), "other place"),
+            blamed_ns - sum(c.cost_ns for c in shown),
+        ),
+        ("hand-off: free, but the waiter was not yet awake", job.lost_ns - blamed_ns),
+    ):
+        if caused_ns >= 1000:
+            section.rows.append([[("faint", figure(caused_ns))], "", [("faint", label)], "", ""])
+    return section
+
+
+def _cause(part: Part) -> Cell:
+    site, detail = part.site, words.brief(part.site.syscall or "")
+    if site.is_import:
+        return [("", "import")]
+    if site.cause == "gc":
+        detail = (
+            "finalizer"
+            if site.is_finalizing
+            else "freeing"
+            if site.native
+            else f"generation {site.generation}"
+        )
+    elif site.is_faulting:
+        detail = "page faults"
+    elif is_convoy(part):
+        detail = "whole intervals" if runs_to_the_interval(part) else "short holds"
+    return [("", site.cause), *([("faint", detail)] if detail else [])]
+
+
+def _parts(culprit: Culprit) -> Cell:
+    lines = []
+    for part in culprit.parts if culprit.is_mixed else []:
+        cause = ", ".join(text for _, text in _cause(part))
+        call = f": {call}" if (call := words.native_call(part.site)) else ""
+        longest = duration(part.max_hold_ns)
+        lines.append(("", f"- {duration(part.cost_ns)} {cause}, up to {longest}{call}"))
+    return lines
+
+
+def _chain(job: Job, culprit: Culprit) -> Cell:
+    found, share = job.detour_of(culprit), culprit.indirect_ns / culprit.cost_ns
+    if found is None or share < NOTABLE_SHARE:
+        return []
+    detour, place = found
+    names = [
+        *words.chain(detour.chain),
+        f"{words.thread(place.thread)} at {words.line(place.stack)}",
+    ]
+    return [
+        ("", f"{percent(share)} through {' > '.join(names)}{' (inferred)' * detour.is_inferred}")
+    ]
+
+
+def threads_section(job: Job, top: int | None) -> Section:
+    columns = [">Held", ">Acquisitions", ">Waited", ">Lost", ">Longest", ">Caused", ">Run queue"]
+    section = Section("Threads", [], ["Thread", *columns])
+
+    def is_notable(role: Role) -> bool:
+        total = role.total
+        spent_ns = max(total.held_ns, total.waited_ns) / len(
+            {member.rank for member in role.members}
+        )
+        caused = job.share_of_wait(total.caused_ns) * job.is_contended
+        return max(job.share_of_time(spent_ns), caused) >= MINOR_SHARE
+
+    shown = chosen(job, job.roles, top and 4 * top, is_notable, _ROLES_SHOWN)
+    for role in shown:
+        total, queued = role.total, role.most_queued
+        run_queue: Cell = [("", duration(total.run_queue_ns))]
+        if queued.queued_share >= NOTABLE_SHARE:
+            run_queue.append(
+                ("faint", percent(queued.queued_share) + " for one" * (len(role.members) > 1))
+            )
+        section.rows.append(
+            [
+                _name(job, role),
+                duration(total.held_ns),
+                f"{total.acquisitions:,}",
+                duration(total.waited_ns),
+                _lost(job, role),
+                duration(total.max_wait_ns),
+                duration(total.caused_ns) * bool(total.caused_ns),
+                run_queue,
+            ]
+        )
+    if rest := [role for role in job.roles if role not in shown]:
+        held, count = sum(r.total.held_ns for r in rest), sum(len(r.members) for r in rest)
+        more = [("faint", f"{count:,} more")]
+        section.rows.append([more, [("faint", duration(held))], *[""] * (len(columns) - 1)])
+    return section
+
+
+def _name(job: Job, role: Role) -> Cell:
+    name = words.thread_in(role.worker, role.total.name).removeprefix("the ")
+    details = [words.counted(len(role.members), "thread")] * (len(role.members) > 1)
+    details += [words.ranks((member.rank for member in role.members), 3)] * job.is_distributed
+    label = ("strong", f"{name} (victim)") if role.total.is_victim else ("", name)
+    return [label, *[("faint", ", ".join(details))] * bool(details)]
+
+
+def _lost(job: Job, role: Role) -> Cell:
+    """A victim's share of both kinds of wait. Of several, that of the one that lost most."""
+    worst, starved = role.worst, most_starved(job)
+    if not role.total.is_victim:
+        is_starved = starved and role in job.roles_of("", starved.thread)
+        return [("faint", f"{percent(starved.share)} to victims")] if starved and is_starved else []
+    lines = [("", percent(worst.share))]
+    if len(role.members) > 1:
+        lines.append(("faint", words.ranks([worst.rank]) if job.is_distributed else "for one"))
+    if not job.is_contended and worst.share >= CONTENDED_SHARE:
+        lines.append(("faint", f"{percent(worst.hand_off_share)} hand-off"))
+    return lines
