@@ -268,6 +268,8 @@ class ProcessFacts(Struct):
     explicit_steps: bool = False
     # The recording began with the program, and so has its imports and set-up.
     is_whole_program: bool = False
+    # For how long from the start its main thread was mostly seen importing.
+    imports_ns: Natural = 0
     descriptor_doublings: int = 0
     # By the library that started them, or "": the threads that were busy and never took the GIL,
     # at a time when the process was short of cores.

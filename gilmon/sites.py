@@ -20,7 +20,9 @@ _LIBRARY_PATH = re.compile(
 _PACKAGE = re.compile(r".*[/\\](?:site|dist)-packages[/\\](\w+)")
 # The standard library's ways to start a thread, a task or a process.
 _STARTERS = re.compile(r"/(threading\.py|concurrent/futures/|asyncio/|multiprocessing/process\.py)")
-_EVENT_LOOP = re.compile(r"/python3[^/]*/(asyncio/(runners|base_events)|socketserver)\.py$")
+_EVENT_LOOPS = {
+    ("runners.py", "run"), ("base_events.py", "run_forever"), ("socketserver.py", "serve_forever"),
+}  # fmt: skip
 _RUNS_THE_PROGRAM = re.compile(r"(run|serve|main|fit|train|launch)(_\w+)?")
 _CALL = re.compile(r"(?<![\w.])\.?([A-Za-z_][\w.]*)\(|[)\]]\.([A-Za-z_][\w.]*)\(")
 
@@ -89,6 +91,10 @@ def library_frames(stack: Sequence[Frame]) -> list[Frame]:
     return list(itertools.takewhile(lambda frame: frame.in_library, stack))
 
 
+def _is_event_loop(frame: Frame) -> bool:
+    return (frame.file.rpartition("/")[2], frame.function) in _EVENT_LOOPS
+
+
 def framework_call(stack: Sequence[Frame]) -> Frame | None:
     """The user's innermost line, if it only hands the thread over, as `uvicorn.run(app)` does."""
     inner = library_frames(stack)
@@ -97,7 +103,7 @@ def framework_call(stack: Sequence[Frame]) -> Frame | None:
     outer = [frame for frame in stack[len(inner) :] if not frame.in_library]
     starts_the_program = len(outer) <= 2 and outer[-1].function == "<module>"
     is_named_so = inner[-1].package and _RUNS_THE_PROGRAM.fullmatch(inner[-1].function)
-    if (starts_the_program and is_named_so) or any(_EVENT_LOOP.search(f.file) for f in inner):
+    if (starts_the_program and is_named_so) or any(map(_is_event_loop, inner)):
         return outer[0]
     return None
 
@@ -119,10 +125,14 @@ def entry_point(stack: Sequence[Frame]) -> Frame | None:
     """For work with no line of the user's, the function by which its library was entered. A
     thread has one. Under a framework each package has its own."""
     frames = library_frames(stack)
+    loop = next((index for index, frame in enumerate(frames) if _is_event_loop(frame)), None)
+    is_under_framework = loop is not None or len(frames) < len(stack)
+    frames = frames if loop is None else frames[: loop + 1]
     packaged = [frame for frame in frames if frame.package]
-    if packaged and (len(frames) < len(stack) or any(_EVENT_LOOP.search(f.file) for f in frames)):
+    if packaged and is_under_framework:
         packaged = list(itertools.takewhile(lambda f: f.package == packaged[0].package, packaged))
     working = packaged or [frame for frame in frames if not _STARTERS.search(frame.file)]
+    working = working or [frame for frame in frames if frame.file_name != "threading.py"] or frames
     return working[-1] if working else next(iter(stack), None)
 
 
@@ -189,7 +199,8 @@ class Site(Struct, frozen=True, omit_defaults=True):
             return None
         else:
             packages[:0] = [frame.package for frame in self.native[::-1]]
-        return next(filter(None, packages), None)
+        # A package may keep its compiled half in a private one.
+        return min(filter(None, packages), key=lambda name: name[0] == "_", default=None)
 
     @property
     def is_generated(self) -> bool:

@@ -94,12 +94,13 @@ void BlockSampler::look_at_trainer() {
 }
 
 // What a pool does with the GIL is of interest before its threads have begun to fight for it. So
-// are the trainer's own collections.
+// are the trainer's imports until it steps, and its collections from then on.
 void BlockSampler::look_at_holder() {
   const Hold hold = g_events.hold();
-  const bool collects = g_marks.collector_tid == hold.tid && g_marks.last_step_ns != 0;
-  if (hold.since == 0 || (hold.tid == g_marks.trainer_tid ? !collects : g_events.anyone_waits()))
-    return;
+  const bool has_stepped = g_marks.last_step_ns != 0;
+  const bool collects = has_stepped && g_marks.collector_tid == hold.tid;
+  const bool trains = has_stepped && hold.tid == g_marks.trainer_tid;
+  if (hold.since == 0 || (trains ? !collects : g_events.anyone_waits())) return;
   const uint64_t when = ticks();
   const auto seen = reader_.frames.steady_frames(reader_.frames.holder_state());
   const auto place = seen ? table_.place_of(seen->frames, reader_.frames) : std::nullopt;

@@ -7,7 +7,9 @@ from msgspec import Struct
 from gilmon.model import ProcessFacts
 from gilmon.sites import Frame, Site
 
-# One that takes this long does so for the size of the heap, unless finalizers are slow.
+CONTENDED_SHARE = 0.02
+CONTENDED_AT_ONCE_NS = 20_000_000
+# A collection that takes this long does so for the size of the heap, unless finalizers are slow.
 LONG_COLLECTION_NS = 3_000_000
 # `work` is another thread's or a worker's, through a queue, an event, a future or a join.
 Awaited = Literal["lock", "work", "callback", "asleep"]
@@ -49,6 +51,13 @@ class ThreadSummary(Struct, gc=False):
     @property
     def kept_ns(self) -> int:
         return self.kept_waiting_ns + self.indirect_kept_ns
+
+    @property
+    def is_contended(self) -> bool:
+        longest_ns = max(self.longest_kept_ns, self.longest_indirect_ns)
+        return (
+            longest_ns >= CONTENDED_AT_ONCE_NS or self.kept_ns >= CONTENDED_SHARE * self.life_ns > 0
+        )
 
     @property
     def lost_ns(self) -> int:
@@ -285,6 +294,7 @@ class Ending(Struct):
 
 class StartUp(Struct):
     lost_ns: int
+    is_contended: bool
     worst: Holder | None
     # Step 0, if all of it belongs here: its duration, and its own and its indirect wait.
     first_step: tuple[int, int, int] | None

@@ -28,7 +28,7 @@ from gilmon.blame.marks import Marked
 from gilmon.blame.pairing import Pairing
 from gilmon.blame.sleeps import Sleeps
 from gilmon.blame.stacks import Stacks
-from gilmon.blame.threads import Threads, scheduler_readings
+from gilmon.blame.threads import Threads, imports_end, scheduler_readings
 from gilmon.intervals import Numbering, contended_parts, distinct, edges, group, hold_of, union
 from gilmon.model import (
     GRID_NS,
@@ -59,6 +59,7 @@ ALWAYS_WHOLE = 100
 # At first a folded slice spans about this fraction of the recording. It widens as fewer stay whole.
 _BUCKETS = 20_000
 _WHOLE_PER_BUCKET = 20
+_FIRST_LOOKS = 1000
 
 
 class Engine:
@@ -72,6 +73,7 @@ class Engine:
         self._seen_holding: Counter[tuple[int, int]] = Counter()
         self._seen_collecting: Counter[tuple[int, int]] = Counter()
         self._seen_listening: Counter[tuple[int, bool]] = Counter()
+        self._first_looks = Samples.empty()
         self._clues = Clues()
         self._attribution = Attribution(self._clues)
         # Evidence about holds and waits that have not ended.
@@ -95,6 +97,9 @@ class Engine:
     def _add(self, batch: Batch) -> None:
         calm = batch.samples[batch.samples.kind == layout.UNCONTENDED]
         self._seen_holding.update(zip(calm.tid.tolist(), calm.stack.tolist(), strict=True))
+        if (room := _FIRST_LOOKS - len(self._first_looks)) > 0:
+            own = calm[calm.tid == self._facts.pid][:room]
+            self._first_looks = Samples.join([self._first_looks, own])
         calm = calm[calm.signs & layout.COLLECTING != 0]
         finalizers = calm.stack * (calm.signs & layout.FINALIZING != 0)
         self._seen_collecting.update(zip(calm.tid.tolist(), finalizers.tolist(), strict=True))
@@ -284,6 +289,7 @@ class Engine:
         hold, holds = hold_of(holds, blame), threads.indexed(holds)
         calls, call_names = tree.named(self._call_log.longest_calls())
         self._facts.explicit_steps = explicit_steps
+        self._facts.imports_ns = max(imports_end(self._first_looks, stacks) - self._start, 0)
         return Process(
             self._facts,
             self._start,

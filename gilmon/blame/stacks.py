@@ -28,7 +28,7 @@ _INTERPRETER_PLUMBING = re.compile(
 )
 # One of these serves all of a module's functions, and may have the function inlined in it.
 _DISPATCHERS = re.compile(
-    r"pybind11::(cpp_function::|detail::argument_loader)|nanobind::detail::(nb_|func_create)"
+    r"pybind11::(cpp_function::|detail::(?!\w+_caster))|nanobind::detail::(nb_|func_create)"
     r"|pyo3::impl_::|[\w:]+::trampoline$"
 )
 _BINDING_PLUMBING = re.compile(

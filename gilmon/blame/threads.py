@@ -14,7 +14,7 @@ from gilmon.model import B, Ints, S, Spans, Thread
 from gilmon.sites import Frame, Site, stage_frame
 from gilmon.spool import notes
 from gilmon.spool.layout import Mark
-from gilmon.spool.reader import Marks, Spool
+from gilmon.spool.reader import Marks, Samples, Spool
 
 _LISTENING_SHARE = 0.1
 _LINES_KEPT = 20
@@ -133,6 +133,12 @@ def _by_tid(items: Iterable[_N]) -> dict[int, list[_N]]:
     for item in items:
         result[item.tid].append(item)
     return result
+
+
+def imports_end(looks: Samples, stacks: Stacks) -> int:
+    """The time up to which these looks found a thread importing more than doing anything else."""
+    votes = [1 if Site(stacks.python(stack)).is_import else -1 for stack in looks.stack.tolist()]
+    return int(np.append(0, looks.time)[np.cumsum([0, *votes]).argmax()])
 
 
 def scheduler_readings(spool: Spool, tids: set[int]) -> Marks:

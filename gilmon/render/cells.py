@@ -30,13 +30,17 @@ class Section:
 
 
 def _line(frame: Frame) -> str:
-    return f"{words.place(frame)} in {words.brief(frame.function)}"
+    return f"{words.place(frame)} in {words.brief(frame.function)}{_owner(frame)}"
+
+
+def _owner(frame: Frame) -> str:
+    return f" ({words.brief(frame.package)})" if frame.package else ""
 
 
 def where_cell(site: Site) -> Cell:
     own, inner = site.own_frame, library_frames(site.stack)
     if site.is_collector and not site.is_import:
-        example = [("faint", f"set off at {words.line(site.stack)}, for one")] * bool(site.stack)
+        example = [("faint", f"for example at {words.line(site.stack)}")] * bool(site.stack)
         return [("strong", "garbage collection"), *example]
     lines: Cell = []
     if own:
@@ -44,9 +48,8 @@ def where_cell(site: Site) -> Cell:
         if site.is_import:
             lines.append(("", words.doing(site)))
         elif inner and site.cause == "python":  # No one line inside it stands for the rest.
-            lines.append(
-                ("", f"{words.brief(inner[-1].function)} in {words.brief(inner[-1].file_name)}")
-            )
+            name, file = words.brief(inner[-1].function), words.brief(inner[-1].file_name)
+            lines.append(("", f"{name} in {file}{_owner(inner[-1])}"))
         elif inner:
             lines.append(("", _line(inner[0])))
     elif site.stack:

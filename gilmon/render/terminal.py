@@ -18,6 +18,8 @@ from gilmon.render.comparison import comparison_headline, comparison_sections
 from gilmon.render.sections import report_sections
 
 WIDTH = 100
+# These columns leave the room to the lines of code beside them.
+_NARROW = ("Thread", "Cause")
 _STYLES = {"": "", "strong": "bold", "code": "cyan", "faint": "dim"}
 
 
@@ -79,11 +81,15 @@ def _cell(cell: Cell | str) -> Text:
 
 def _table(section: Section) -> Table:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, header_style="dim", collapse_padding=True)
-    for heading in section.columns:
+    rows = [list(map(_cell, row)) for row in section.rows]
+    for index, heading in enumerate(section.columns):
         if heading.startswith(">"):
             table.add_column(heading[1:], justify="right", no_wrap=True)
+        elif heading in _NARROW and "Where" in section.columns:
+            longest = max(len(word) for row in rows for word in [*row[index].plain.split(), ""])
+            table.add_column(heading, overflow="fold", max_width=min(max(longest, 15), 28))
         else:
             table.add_column(heading, overflow="fold")
-    for row in section.rows:
-        table.add_row(*map(_cell, row))
+    for row in rows:
+        table.add_row(*row)
     return table

@@ -6,8 +6,8 @@ from gilmon.analysis.findings.headline import NOTABLE_SHARE
 from gilmon.analysis.findings.words import duration, percent
 from gilmon.analysis.job.culprits import Culprit
 from gilmon.analysis.job.results import MINOR_SHARE, Job, most_starved
-from gilmon.analysis.job.thread_roles import CONTENDED_SHARE, Role
-from gilmon.analysis.summary import Part
+from gilmon.analysis.job.thread_roles import Role
+from gilmon.analysis.summary import CONTENDED_SHARE, Part
 from gilmon.render.cells import Cell, Section, chosen, thread_cell, where_cell
 
 _ROLES_SHOWN = 8

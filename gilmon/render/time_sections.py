@@ -14,6 +14,8 @@ _NOTABLE_SHARE = 0.1
 _BLOCKED_SHARE = 0.05
 _OWN_WORK_SAID_NS = 1_000_000
 TIME_COLUMNS = (">Running", ">GIL wait", ">Indirect", ">Run queue", ">Blocked")
+_STALLED_SHARE = 0.8
+_COLD = " It may take less, since work that is interrupted this much also runs more slowly."
 _LIMITS = {
     "": "",
     "cores": " The cores allow no less.",
@@ -31,11 +33,13 @@ def steps_section(job: Job, top: int) -> Section | None:
         f"{duration(steps.lost_ns[1])}."
     ]
     if job.is_contended:
+        is_stalled = steps.lost_ns[0] >= _STALLED_SHARE * steps.duration_ns[0]
+        fixed = "the top holder" + "'s function" * estimates.top_is_a_loop
         text.append(
             f"The mean step of {duration(estimates.step)} would take "
-            f"{_range(estimates.without_top_holder)} with the top holder fixed, and "
+            f"{_range(estimates.without_top_holder)} with {fixed} fixed, and "
             f"{_range(estimates.without_gil_wait)} with no GIL wait."
-            f"{_LIMITS[estimates.without_top_holder.limit]}"
+            f"{_LIMITS[estimates.without_top_holder.limit] or _COLD * is_stalled}"
         )
     if profiled := max(rank.steps.profiled for rank in job.ranks):
         text.append(
@@ -94,7 +98,8 @@ def left_out(job: Job) -> list[str]:
     if start_ups := [(r.main.start_up_ns, r.start_up) for r in job.ranks if r.start_up]:
         spent_ns, lost_ns = max(ns for ns, _ in start_ups), max(s.lost_ns for _, s in start_ups)
         with_first = ", with step 0" * any(start_up.first_step for _, start_up in start_ups)
-        waited = f" ({duration(lost_ns)} of GIL wait)" * (lost_ns >= MINOR_SHARE * spent_ns)
+        is_notable = lost_ns >= MINOR_SHARE * spent_ns or any(s.is_contended for _, s in start_ups)
+        waited = f" ({duration(lost_ns)} of GIL wait)" * is_notable
         sentences.append(
             f"Start-up took {duration(spent_ns)}{waited}{with_first}, and is left out."
         )

@@ -1,5 +1,8 @@
 """Programs with a known answer get that answer."""
 
+import re
+from collections import Counter
+
 import pytest
 from support import reports
 from support.sandbox import PROGRAMS
@@ -73,7 +76,7 @@ def test_the_victims_side_counts_reacquires_by_line(box):
     site = report["wait_sites"][0]
     assert "time.sleep" in reports.source(site["stack"][0])
     assert site["waits"] >= 0.7 * reports.thread(report, "victim")["waits"]
-    assert "reacquires x 5.0 ms" in reports.message(report, "convoy")
+    assert "the whole switch interval" in reports.message(report, "convoy")
 
 
 @pytest.mark.emulated
@@ -123,3 +126,30 @@ def test_a_long_hold_is_not_blamed_on_the_code_that_had_the_address_before(box):
     holders = box.report("trace.json", "--victim", "victim")["holders"]
     files = {frame["file"] for holder in holders for frame in holder["stack"][:1]}
     assert files >= {f"<new {number}>" for number in range(1, 5)}
+
+
+@pytest.mark.per_version
+def test_only_stacks_that_existed_are_sampled(box):
+    box.python(PROGRAMS / "blame/quick_calls.py")
+    (stored,) = (e["args"] for e in box.events() if e["name"] == "gilmon_process")
+    held_ns = Counter()
+    for event in box.events():
+        numbers = list(map(int, event.get("args", {}).get("blame", "").split()))
+        for held, site in zip(numbers[2::4], numbers[3::4], strict=True):
+            frames = [stored["frames"][index] for index in stored["sites"][site].get("stack", [])]
+            if frames and frames[0]["file"].endswith("quick_calls.py"):
+                called = frames[0]["function"]
+                is_real = called in ("work", "<module>") or (
+                    len(frames) > 1 and f"{called}(" in reports.source(frames[1])
+                )
+                held_ns[is_real, stored["sites"][site].get("cause")] += held
+    # Three reads can agree by chance, a few times in a hundred thousand.
+    assert sum(ns for (is_real, _), ns in held_ns.items() if not is_real) < held_ns.total() / 500
+    holders = box.report("trace.json", "--victim", "victim")["holders"]
+    assert {holder["cause"] for holder in holders[:3]} == {"python"}
+
+
+def test_a_native_thread_is_not_named_after_the_one_that_started_it(box):
+    box.python(PROGRAMS / "blame/native_caller.py")
+    names = sorted(re.sub(r"\d+", "N", thread["name"]) for thread in box.report()["threads"])
+    assert names == ["MainThread", "decoder", "native thread N"]

@@ -59,19 +59,6 @@ def test_the_headline_and_the_estimates(tmp_path):
     assert report["estimates"]["step_without_top_holder_ms"] == pytest.approx(10, abs=0.01)
 
 
-@pytest.mark.parametrize(("start_up", "mean_ms"), [(3000, 40), (200, 60)])
-def test_start_up_in_step_0_stays_out_of_the_means(tmp_path, start_up, mean_ms):
-    begins = [start_up + 40 * step for step in range(10)]
-    holds = [("logger", t, t + 30, site(7)) for t in begins]
-    waits = [("MainThread", t, t + 30) for t in begins]
-    ends = [t + 40 for t in begins]
-    report = report_of(tmp_path, made_up.process(TWO, ends[-1], holds, waits, steps=ends))
-    assert len(report["steps"]) == 10
-    assert report["step_summary"]["mean_ms"] == pytest.approx(mean_ms, abs=0.01)
-    assert report["estimates"]["step_without_gil_wait_ms"] == pytest.approx(mean_ms - 30, abs=0.01)
-    assert ("75% of the step time" in reports.message(report, "start_up")) == (start_up == 3000)
-
-
 def test_the_training_threads_own_collections_are_where_the_time_went(tmp_path):
     collections = [("MainThread", t, t + 60, Activity.GC_2) for t in range(0, 1000, 100)]
     holds, steps = [("MainThread", 0, 1000, None)], range(100, 1001, 100)

@@ -97,9 +97,7 @@ def test_a_slow_source_counts_even_if_the_trainer_is_never_blocked_back_to_it(tm
     report = report_of(tmp_path, blocks, [("first", 55, 95)])
     assert indirect_per_step(report) == 0
     assert report["verdict"] == "not_contended"
-    assert (
-        "further 40% of its time, but that cost nothing: the work of second" in report["headline"]
-    )
+    assert "but that cost nothing: the work of second sets the pace" in report["headline"]
 
 
 @pytest.mark.parametrize(("rest", "charged"), [(1, 0), (10, 10), (30, 30), (60, 40)])
@@ -170,7 +168,7 @@ def test_a_wait_that_holds_up_two_victims_counts_once(tmp_path):
 def test_the_innocent_headline_says_where_the_time_went(tmp_path):
     report = report_of(tmp_path, [("MainThread", 10, 84, LOCK, "first")], [("second", 20, 50)])
     assert report["headline"] == (
-        "The GIL is not the problem: no thread kept MainThread waiting. MainThread spent 74% of "
+        "The GIL is not the problem: MainThread never waited for it. MainThread spent 74% of "
         "its time at train.py:3, waiting for a lock that first held."
     )
 

@@ -112,7 +112,7 @@ def test_more_workers_than_cores_and_then_fewer(box):
         return report, sum(t["run_queue_ms"] for t in report["threads"] if t["tid"] in pids)
 
     report, queued = queued_with(6)
-    assert "workers spent" in reports.message(report, "cpu_starved")
+    assert "More workers will not help" in reports.message(report, "cpu_starved")
     assert queued_with(1)[1] < queued
 
 

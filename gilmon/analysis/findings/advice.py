@@ -3,7 +3,7 @@
 import sys
 
 from gilmon.analysis.findings import words
-from gilmon.sites import Frame, Site, last_name
+from gilmon.sites import Frame, NativeFrame, Site, entry_point, last_name
 
 FORKS = ("clone", "fork")
 # By package and function: a call that does the same job without keeping the GIL.
@@ -15,6 +15,23 @@ SIBLINGS = {
     ("numpy", "loadtxt"): "`pandas.read_csv` releases the GIL while it parses.",
     (None, "sorted"): "If the items are numbers, `numpy.sort` releases the GIL.",
 }
+# The same for a library's own thread, by the package and file in which it begins.
+LOOPS = {
+    ("torch", "_async_thread_executor.py"): (
+        "Give `async_save` the argument `async_checkpointer_type=AsyncCheckpointerType.PROCESS`."
+    ),
+    ("tensorboard", "event_file_writer.py"): (
+        "This thread writes what `SummaryWriter` is given, and its time grows with the bytes. Log "
+        "less often, or smaller images and histograms."
+    ),
+}
+ON_ANY_CALL = "Make the call from another process, or give it less to do."
+ON_SPLITTING = "If you split it into short calls, the stalls get shorter but their total may not."
+ON_CTYPES = "Through ctypes, use `CDLL`, which releases the GIL, and not `PyDLL`."
+ON_A_FORK = (
+    "A fork copies the page tables, so its time grows with the process's memory. Keep the children "
+    "instead of making new ones; for a DataLoader, `persistent_workers=True`."
+)
 ON_A_LARGE_HEAP = (
     "The time goes into walking the live objects. If most date from set-up, call `gc.freeze()` "
     "after it. If they are made later, `gc.set_threshold(700, 10, 1000)` makes full collections "
@@ -73,39 +90,54 @@ def on_a_known_call(site: Site) -> str:
     entry = site.native_entry
     if entry and entry.is_cython and not entry.package:
         return f"{words.brief(entry.function)} is Cython: put its loop in a `with nogil:` block."
-    names = {last_name(site.python_call), last_name(entry.function) if entry else ""}
-    fits = (SIBLINGS.get((site.package, name.rpartition("Variable_")[2])) for name in names)
-    return next(filter(None, fits), "") if site.native else ""
-
-
-def on_a_long_call(site: Site) -> str:
-    if site.syscall in FORKS:
-        return (
-            "A fork copies the page tables, so its time grows with the process's memory. Keep the "
-            "children instead of making new ones; for a DataLoader, `persistent_workers=True`."
-        )
-    known = on_a_known_call(site)
-    if known and not known.startswith("If "):
-        return known
-    outermost = site.native[-1] if site.native else None
-    if outermost and outermost.library.startswith(("libc.", "libc-")) and not site.hides_entry:
-        return "Through ctypes, use `CDLL`, which releases the GIL, and not `PyDLL`."
-    advice = "Make the call from another process, or give it less to do."
-    if site.cause != "blocked":
-        advice += (
-            " If you split it into short calls, the stalls get shorter but their total may not."
-        )
-    call = words.brief(site.native_call.partition(" > ")[0])
-    if outermost is None or not outermost.library or not call:
-        return advice
-    in_python = outermost.library.startswith(("python", "libpython"))
-    if in_python or outermost.library.partition(".")[0] in sys.stdlib_module_names:
-        # What `sorted` or `map` calls may be a package's, and a package may call either.
-        is_pythons = site.native_entry is not None or not site.package
-        fact = f"{call} is part of Python and does not release the GIL." * is_pythons
-        return " ".join(filter(None, (fact, known, advice)))
-    how = " with `with nogil:`" * outermost.is_cython
-    return (
-        f'{advice} For a bug report: "{call} in {words.brief(site.package or outermost.library)} '
-        f'keeps the GIL. It should release it{how} around any part that touches no Python objects."'
+    # A C function has its type's name in front, as array_tobytes has.
+    called = f"_{last_name(entry.function if entry else site.python_call)}"
+    fits = (
+        text
+        for (package, name), text in SIBLINGS.items()
+        if site.native and package == site.package and called.endswith(f"_{name}")
     )
+    return next(fits, "")
+
+
+def on_busy_code(site: Site) -> str:
+    entry = None if site.own_frame else entry_point(site.stack)
+    if entry and entry.package:
+        return LOOPS.get((entry.package, entry.file_name)) or (
+            f"No line there is yours, so give {words.brief(entry.package)} less to do, or have "
+            "another process do that work."
+        )
+    return f"{on_a_known_call(site)} Do less there, or move that work to another process.".strip()
+
+
+def on_a_long_call(site: Site) -> list[str]:
+    """In sentences, so that one that an earlier finding has had can be left out."""
+    if site.syscall in FORKS:
+        return [ON_A_FORK]
+    if known := on_a_known_call(site):
+        return [known, ON_ANY_CALL] if known.startswith("If ") else [known]
+    general = [ON_ANY_CALL, *[ON_SPLITTING] * (site.cause != "blocked")]
+    call = words.brief(site.native_call.partition(" > ")[0])
+    if not site.native or not (outermost := site.native[-1]).library:
+        return general
+    if outermost.library.startswith(("libc.", "libc-")):
+        return general if site.hides_entry else [ON_CTYPES]
+    if not call:
+        return general
+    if _is_pythons(outermost):
+        # Without a name, the call on the user's line may be a package's that only leads there.
+        is_sure = site.native_entry is not None or not site.package
+        return [*[f"{call} is part of Python and does not release the GIL."] * is_sure, *general]
+    if any(map(_is_pythons, site.native)):  # Its authors could not release the GIL there.
+        return general
+    how = " with `with nogil:`" * outermost.is_cython
+    return [
+        *general,
+        f'For a bug report: "{call} in {words.brief(site.package or outermost.library)} keeps the '
+        f'GIL. It should release it{how} around any part that touches no Python objects."',
+    ]
+
+
+def _is_pythons(frame: NativeFrame) -> bool:
+    in_python = frame.library.startswith(("python", "libpython"))
+    return in_python or frame.library.partition(".")[0] in sys.stdlib_module_names

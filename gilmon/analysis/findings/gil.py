@@ -6,9 +6,9 @@ from collections.abc import Hashable, Iterator
 from gilmon.analysis.findings import advice, words
 from gilmon.analysis.job.culprits import Culprit
 from gilmon.analysis.job.results import Finding, Job
-from gilmon.analysis.job.thread_roles import CONTENDED_AT_ONCE_NS, role_key
+from gilmon.analysis.job.thread_roles import role_key
 from gilmon.analysis.roles import thread_role
-from gilmon.analysis.summary import LONG_COLLECTION_NS, Part
+from gilmon.analysis.summary import CONTENDED_AT_ONCE_NS, LONG_COLLECTION_NS, Part
 from gilmon.model import is_pin_memory
 
 # Work gets a finding if it caused this much of the wait, or some of it in a stall that is long.
@@ -58,54 +58,59 @@ def runs_to_the_interval(part: Part) -> bool:
 
 
 def _stalls(job: Job) -> Iterator[Finding]:
+    notable = []
     for culprit in job.culprits:
         parts = (p for p in culprit.parts if p.site.cause != "unknown" and not is_convoy(p))
         if part := next((p for p in parts if _is_notable(job, p.cost_ns, p.max_hold_ns)), None):
-            kind, message = _explained(job, culprit, part)
-            yield Finding(kind, words.capitalized(message), part.cost_ns, (culprit,))
+            notable.append((culprit, part))
+    said: set[str] = set()
+    for culprit, part in sorted(notable, key=lambda pair: -pair[1].cost_ns):
+        kind, sentences = _explained(job, culprit, part)
+        new = [sentence for sentence in sentences if sentence and sentence not in said]
+        said.update(new)
+        site, longest = part.site, words.duration(part.max_hold_ns)
+        fact = f"{words.holder(culprit)} holds the GIL for up to {longest} {words.doing(site)}"
+        fact += f" {words.at(site)}" * bool(site.stack)
+        if kind == "gc":
+            fact = f"Garbage collection holds the GIL for up to {longest}"
+        is_repeated = any(sentence and sentence not in new for sentence in sentences)
+        message = " ".join([f"{fact}.", *new, *["The advice above applies."] * is_repeated])
+        yield Finding(kind, words.capitalized(message), part.cost_ns, (culprit,))
 
 
-def _explained(job: Job, culprit: Culprit, part: Part) -> tuple[str, str]:
-    site, longest = part.site, words.duration(part.max_hold_ns)
-    if site.cause == "gc" and not site.is_import:
-        return "gc", _collections(culprit, part)
-    fact = (
-        f"{words.holder(culprit)} holds the GIL for up to {longest} {words.doing(site)}"
-        f"{f' at {words.position(site)}' if site.stack else ''}."
-    )
+def _explained(job: Job, culprit: Culprit, part: Part) -> tuple[str, list[str]]:
+    """The kind of finding, and its advice."""
+    site = part.site
     if site.is_import:
-        return "import", f"{fact} {advice.ON_AN_IMPORT}"
+        return "import", [advice.ON_AN_IMPORT]
+    if site.cause == "gc":
+        return "gc", [_collections(culprit, part)]
     if site.is_faulting:
-        return "page_faults", f"{fact} {advice.ON_PAGE_FAULTS}"
+        return "page_faults", [advice.ON_PAGE_FAULTS]
     if _grows_descriptor_table(job, culprit, part):
-        return "descriptor_table", f"{fact} {advice.ON_THE_DESCRIPTOR_TABLE}"
+        return "descriptor_table", [advice.ON_THE_DESCRIPTOR_TABLE]
     if site.cause == "dealloc":
         pins = is_pin_memory(culprit.holder.thread)
-        return "large_free", f"{fact} {advice.ON_UNMAPPING_BATCHES if pins else advice.ON_FREEING}"
+        return "large_free", [advice.ON_UNMAPPING_BATCHES if pins else advice.ON_FREEING]
     if _delays_its_workers_batches(culprit):
-        return (
-            "long_hold",
-            f"{fact} {advice.ON_A_WORKERS_BATCHES} {advice.on_a_known_call(site)}".strip(),
-        )
-    return "long_hold", f"{fact} {advice.on_a_long_call(site)}"
+        return "long_hold", [advice.ON_A_WORKERS_BATCHES, advice.on_a_known_call(site)]
+    return "long_hold", advice.on_a_long_call(site)
 
 
 def _collections(culprit: Culprit, part: Part) -> str:
     site = part.site
-    fact = f"Garbage collection holds the GIL for up to {words.duration(part.max_hold_ns)}."
     if site.is_finalizing and site.frame:
-        return f"{fact} {advice.on_a_finalizer(site.frame)}"
+        return advice.on_a_finalizer(site.frame)
     if site.native:
-        return f"{fact} {advice.ON_FREEING_GARBAGE}"
-    if site.frame and "gc.collect(" in site.frame.source:
+        return advice.ON_FREEING_GARBAGE
+    if site.stack and "gc.collect(" in site.stack[0].source:
         return (
-            f"{fact} {words.capitalized(words.holder(culprit))} calls `gc.collect()` at "
-            f"{words.position(site)}. Call it less often. If most live objects date from set-up, "
-            "`gc.freeze()` after it makes each call shorter."
+            f"{words.capitalized(words.holder(culprit))} calls `gc.collect()` {words.at(site)}. "
+            "Call it less often. If most live objects date from set-up, `gc.freeze()` after it "
+            "makes each call shorter."
         )
-    if site.generation and part.max_hold_ns >= LONG_COLLECTION_NS:
-        return f"{fact} {advice.ON_A_LARGE_HEAP}"
-    return f"{fact} {advice.ON_BRIEF_COLLECTIONS}"
+    is_long = site.generation and part.max_hold_ns >= LONG_COLLECTION_NS
+    return advice.ON_A_LARGE_HEAP if is_long else advice.ON_BRIEF_COLLECTIONS
 
 
 def _delays_its_workers_batches(culprit: Culprit) -> bool:
@@ -145,7 +150,7 @@ def _convoys(job: Job) -> Iterator[Finding]:
         others = len({id(culprit) for culprit, _ in pairs if job.is_notable(culprit)} - {id(top)})
         work = "Python code" if part.site.cause == "python" else "short native calls"
         message = (
-            f"{words.holder(top)} keeps the GIL busy with {work} at {words.position(part.site)}, "
+            f"{words.holder(top)} keeps the GIL busy with {work} {words.at(part.site)}, "
             f"which cost {words.duration(part.cost_ns if top.is_mixed else top.cost_ns)}"
             f"{', and in other places' * bool(others or part.cost_ns < 0.8 * cost_ns)}. "
             f"{_advice_on_a_convoy(job, top, part, parts)}"
@@ -163,17 +168,11 @@ def _advice_on_a_convoy(job: Job, top: Culprit, part: Part, parts: list[Part]) -
         return advice.ON_POLLING
     if _delays_its_workers_batches(top):
         return advice.ON_A_WORKERS_BATCHES
-    remedy = "Do less there, or move that work to another process."
-    if not site.own_frame and site.package:
-        remedy = f"Give {words.brief(site.package)} less to do, or use it from another process."
-    remedy = f"{advice.on_a_known_call(site)} {remedy}".strip()
+    remedy = advice.on_busy_code(site)
     if _takes_turns(job, top):
         return f"These threads take turns on the GIL, so that part is not parallel. {remedy}"
     if not runs_to_the_interval(part):
-        return (
-            "Most of that is in short holds, which end before Python's switch interval would end "
-            f"them, so a shorter interval will not help. {remedy}"
-        )
+        return f"Most of that is in holds too short for the switch interval to end. {remedy}"
     interval_ns = job.ranks[top.members[0][0]].main.facts.switch_interval_ns
     if interval_ns > 1_000_000:
         remedy += (

@@ -3,7 +3,7 @@
 from gilmon.analysis.findings import words
 from gilmon.analysis.job.culprits import Culprit
 from gilmon.analysis.job.results import Job, most_starved, share_of_lives
-from gilmon.analysis.job.thread_roles import CONTENDED_AT_ONCE_NS, CONTENDED_SHARE
+from gilmon.analysis.summary import CONTENDED_AT_ONCE_NS, CONTENDED_SHARE
 
 NOTABLE_SHARE = 0.1
 

@@ -147,16 +147,16 @@ def _own_collections(job: Job) -> Iterator[Finding]:
 
 def _start_up(job: Job) -> Iterator[Finding]:
     """Leaving it out must not hide that the GIL was in the way there."""
-    for rank in sorted(
-        job.ranks, key=lambda rank: -(rank.start_up.lost_ns if rank.start_up else 0)
-    )[:1]:
-        if (start_up := rank.start_up) is None or (worst := start_up.worst) is None:
-            continue
-        if start_up.lost_ns >= max(_START_UP_SHARE * rank.main.start_up_ns, _START_UP_NS):
-            message = (
-                f"{words.duration(start_up.lost_ns)} of start-up was GIL wait. Its worst holder "
-                f"was {words.thread_in(worst.worker, worst.thread)} {words.doing(worst.site)}"
-                f"{f' ({words.where(worst.site)})' * bool(words.where(worst.site))}. For a report "
-                "on that part, wrap it alone in `gilmon.trace()`."
-            )
-            yield Finding("start_up", words.of_rank(job, rank.rank, message))
+    rank = max(job.ranks, key=lambda rank: rank.start_up.lost_ns if rank.start_up else 0)
+    if (start_up := rank.start_up) is None or (worst := start_up.worst) is None:
+        return
+    is_much = start_up.lost_ns >= max(_START_UP_SHARE * rank.main.start_up_ns, _START_UP_NS)
+    if is_much or (start_up.is_contended and not job.is_contended):
+        where = words.where(worst.site)
+        message = (
+            f"{words.duration(start_up.lost_ns)} of start-up was GIL wait. Its worst holder was "
+            f"{words.thread_in(worst.worker, worst.thread)} {words.doing(worst.site)}"
+            f"{f' ({where})' * bool(where)}. For a report on that part, wrap it alone in "
+            "`gilmon.trace()`."
+        )
+        yield Finding("start_up", words.of_rank(job, rank.rank, message))

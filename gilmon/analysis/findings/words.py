@@ -143,8 +143,8 @@ def native_call(site: Site) -> str:
     if not site.native or site.is_import:
         return ""
     names = list(filter(None, site.native_call.split(" > ")))
-    package = next(filter(None, (frame.package for frame in site.native[::-1])), "")
-    if not package:
+    package = site.package
+    if not package or not any(frame.package for frame in site.native):
         return " > ".join(map(brief, names or [site.native_path[0].library]))
     # The package's name says as much as its modules' do.
     names = [brief(_MODULES.sub("", name)) for name in names]
@@ -174,7 +174,7 @@ def where(site: Site) -> str:
 def native_chain(site: Site) -> str:
     """What was called, and the named functions inside it."""
     inner = site.native_path[1:] if site.native_entry else site.native_path
-    names = [brief(frame.function) for frame in inner if frame.is_named]
+    names = [brief(_MODULES.sub("", frame.function)) for frame in inner if frame.is_named]
     if site.is_generated or site.is_import:
         names = []
     names = list(dict.fromkeys([native_call(site).partition(" > ")[0], *names]))
@@ -190,7 +190,16 @@ def activity(holder: str, culprit: Culprit) -> str:
         how_much = "mostly " if 2 * culprit.parts[0].cost_ns > culprit.cost_ns else "partly "
     if site.is_collector and not site.is_import and culprit.holder.threads > 1:
         holder += " and other threads"
-    return f"{holder} {how_much}{doing(site)}" + f" ({where(site)})" * bool(where(site))
+    detail = where(site)
+    if site.cause == "python" and detail == library_loop(site) != "" and not site.is_import:
+        busiest, entry = site.stack[0].function, entry_point(site.stack)
+        detail += f", most often in {brief(busiest)}" * bool(entry and entry.function != busiest)
+    return f"{holder} {how_much}{doing(site)}" + f" ({detail})" * bool(detail)
+
+
+def at(site: Site) -> str:
+    loop = library_loop(site)
+    return f"in {loop}" if loop and loop == position(site) else f"at {position(site) or line(())}"
 
 
 def position(site: Site) -> str:

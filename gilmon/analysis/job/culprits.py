@@ -6,10 +6,9 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from gilmon.analysis.job.thread_roles import CONTENDED_AT_ONCE_NS
 from gilmon.analysis.roles import thread_role
 from gilmon.analysis.rows import part_key, row_key
-from gilmon.analysis.summary import Holder, Part, RankSummary
+from gilmon.analysis.summary import CONTENDED_AT_ONCE_NS, Holder, Part, RankSummary
 from gilmon.sites import Site
 
 # A part is told apart if it has this much of its row's cost, or some of it and far longer holds.

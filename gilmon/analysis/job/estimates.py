@@ -8,9 +8,11 @@ import numpy as np
 
 from gilmon.analysis.job.culprits import Culprit
 from gilmon.analysis.job.stragglers import step_matrix
+from gilmon.analysis.job.thread_roles import role_key
 from gilmon.analysis.roles import thread_role
 from gilmon.analysis.summary import Helper, RankSummary
 from gilmon.model import Floats, Ints
+from gilmon.sites import stage_frame
 
 _PROJECTED_SIZES = (8, 64, 512, 4096)
 _CALM_SHARE, _STALLED_SHARE, _FEWEST_TO_COMPARE = 0.02, 0.25, 5
@@ -35,6 +37,8 @@ class Estimates:
 
     step: float
     without_top_holder: Range
+    # Whether the other lines of its function go with it.
+    top_is_a_loop: bool
     without_gil_wait: Range
     # What an average rank loses itself, which the job's loss can far exceed.
     own_wait: float
@@ -43,7 +47,8 @@ class Estimates:
 
 
 def estimate(ranks: list[RankSummary], culprits: list[Culprit]) -> Estimates | None:
-    top = next((culprit for culprit in culprits if culprit.site.cause != "unknown"), None)
+    mended = _mended_together([culprit for culprit in culprits if culprit.site.cause != "unknown"])
+    top = next(iter(mended), None)
     stepping = {index: rank for index, rank in enumerate(ranks) if rank.steps.number}
     if not stepping:
         return None
@@ -56,7 +61,7 @@ def estimate(ranks: list[RankSummary], culprits: list[Culprit]) -> Estimates | N
     duration, wait = matrix("duration"), matrix("lost")
     by_top = np.zeros_like(duration)
     rows = {index: row for row, index in enumerate(stepping)}
-    for rank_index, holder_index in top.members if top else ():
+    for rank_index, holder_index in (member for culprit in mended for member in culprit.members):
         if rank_index in rows:
             table = ranks[rank_index].steps
             step, holder, caused = (np.array(column, np.int64) for column in table.caused)
@@ -91,10 +96,24 @@ def estimate(ranks: list[RankSummary], culprits: list[Culprit]) -> Estimates | N
     return Estimates(
         step=float(typical.mean()),
         without_top_holder=without(np.minimum(by_top, wait)),
+        top_is_a_loop=len(mended) > 1,
         without_gil_wait=without(wait),
         own_wait=float(np.nanmean(wait)),
         projection=_project(wait[np.isfinite(wait)], len(stepping)),
     )
+
+
+def _mended_together(culprits: list[Culprit]) -> list[Culprit]:
+    """The top one. A loop of Python code has a row for each line, and a fix takes them all."""
+
+    def loop(culprit: Culprit) -> object:
+        site = culprit.site
+        frame = stage_frame(site.stack) if site.cause == "python" and site.own_frame else None
+        thread = role_key(culprit.holder.worker, culprit.holder.thread)
+        return (thread, frame.file, frame.function) if frame and not site.is_import else culprit
+
+    top = next(map(loop, culprits), None)
+    return [culprit for culprit in culprits if loop(culprit) == top]
 
 
 def _slowing(running: Floats, wait: Floats, duration: Floats) -> float:

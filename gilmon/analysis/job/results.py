@@ -188,7 +188,7 @@ def analyze(ranks: list[RankSummary]) -> Job:
     if all(process.facts.gil_disabled for _, process in processes):
         verdict = "gil_disabled"
     else:
-        verdict = "contended" if victims and victims[0].is_contended else "not_contended"
+        verdict = "contended" if victims and victims[0].thread.is_contended else "not_contended"
     return Job(
         ranks=ranks,
         verdict=verdict,

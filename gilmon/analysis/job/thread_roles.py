@@ -9,8 +9,6 @@ from msgspec.structs import replace
 from gilmon.analysis.roles import common_name, thread_role
 from gilmon.analysis.summary import RankSummary, ThreadSummary
 
-CONTENDED_SHARE = 0.02
-CONTENDED_AT_ONCE_NS = 20_000_000
 _SUMMED = ("life_ns", "held_ns", "waited_ns", "acquisitions", "run_queue_ns", "caused_ns")
 
 
@@ -37,15 +35,6 @@ class Member:
     def queued_share(self) -> float:
         return min(self.thread.run_queue_ns / max(self.thread.life_ns, 1), 1)
 
-    @property
-    def is_contended(self) -> bool:
-        thread = self.thread
-        longest_ns = max(thread.longest_kept_ns, thread.longest_indirect_ns)
-        return (
-            longest_ns >= CONTENDED_AT_ONCE_NS
-            or thread.kept_ns >= CONTENDED_SHARE * thread.life_ns > 0
-        )
-
 
 @dataclass(eq=False)
 class Role:
@@ -64,7 +53,9 @@ def role_key(worker: str, thread: str) -> Hashable:
 def find_victims(ranks: list[RankSummary]) -> list[Member]:
     """The one with the most to complain of first."""
     victims = [Member(r.rank, p.worker, t) for r in ranks for p in r.processes for t in p.victims]
-    return sorted(victims, key=lambda victim: (not victim.is_contended, -victim.thread.lost_ns))
+    return sorted(
+        victims, key=lambda victim: (not victim.thread.is_contended, -victim.thread.lost_ns)
+    )
 
 
 def find_roles(ranks: list[RankSummary], victims: list[Member]) -> list[Role]:

@@ -12,7 +12,7 @@ from gilmon.analysis.roles import common_name, thread_role
 from gilmon.analysis.summary import Pool
 from gilmon.intervals import Coverage, sum_by, union
 from gilmon.intervals import group as group_rows
-from gilmon.model import Blocks, Ints, Process, is_pin_memory
+from gilmon.model import NOBODY, Blocks, Ints, Process, is_pin_memory
 from gilmon.sites import stage_frame
 
 _STAGES_KEPT = 5
@@ -81,16 +81,20 @@ def find_pools(indirect: Indirect) -> list[Pool]:
 
 
 def _are_stages(wakes: Wakes, group: Ints) -> bool:
-    """The threads of a pool hand their work to the same others. Two stages of a pipeline do not."""
+    """The threads of a pool take work from the same others, or hand it to them. The stages of a
+    pipeline do neither."""
     blocks = Blocks.join([wakes.blocks, wakes.folded])
     counts = np.append(np.ones(len(wakes.blocks)), wakes.folded.count)
-    is_own = np.isin(blocks.waker, group) & wakes.await_signals(blocks)
-    waker, woken = blocks.waker[is_own], wakes.role[blocks.thread[is_own]]
-    first, same = group_rows(waker, woken)
-    served: dict[int, set[int]] = defaultdict(set)
-    for row in first[sum_by(same, counts[is_own], len(first)) >= _FEWEST_WAKES].tolist():
-        served[int(waker[row])].add(int(woken[row]))
-    return len(served) > 1 and not set.intersection(*served.values())
+    is_link = (blocks.waker != NOBODY) & wakes.await_signals(blocks)
+    linked: set[int] = set()
+    most_alike = 0
+    for own, other in ((blocks.waker, blocks.thread), (blocks.thread, blocks.waker)):
+        rows = np.flatnonzero(is_link & np.isin(own, group))
+        first, same = group_rows(own[rows], wakes.role[other[rows]])
+        regular = rows[first[sum_by(same, counts[rows], len(first)) >= _FEWEST_WAKES]]
+        linked.update(own[regular].tolist())
+        most_alike = max(most_alike, np.bincount(wakes.role[other[regular]], minlength=1).max())
+    return 0 < 2 * most_alike <= len(linked)
 
 
 def _stages(process: Process, group: Ints, held_ns: float) -> list[tuple[str, float]]:

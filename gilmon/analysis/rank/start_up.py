@@ -5,17 +5,20 @@ import numpy as np
 from gilmon.activities import Activity
 from gilmon.analysis.rank.clipping import within
 from gilmon.intervals import Coverage, union
-from gilmon.model import Ints, Process, Spans, Steps
+from gilmon.model import Ints, Process, Spans, Steps, is_helper
 
 _SLOWER = 10
+_LEAST_NS = 100_000_000
 _FEWEST_MARKED_STEPS, _FEWEST_STEPS = 5, 3
 
 
 def loop_start(process: Process, found: Steps) -> int:
-    """It lies in step 0, or at either end of it."""
+    """It lies in step 0, or at either end of it. Without steps it is where the imports end."""
     # torch's numbered steps may be those of a few windows only.
     steps = process.steps if len(process.steps) else found
-    if len(steps) < 2 or steps.number[0] != 0:
+    if len(steps) < 2:
+        return _imports_end(process, steps)
+    if steps.number[0] != 0:
         return process.start
     facts, end = process.facts, int(steps.end[0])
     fewest = _FEWEST_MARKED_STEPS if facts.explicit_steps else _FEWEST_STEPS
@@ -28,12 +31,23 @@ def loop_start(process: Process, found: Steps) -> int:
         first = Spans.of(steps.thread[:1], since, end)
         return len(steps) >= fewest and bool(_work(process, first)[0] > _SLOWER * usual_ns)
 
-    if not facts.is_whole_program and not is_slow(process.start, usual):
+    is_long = end - process.start >= _LEAST_NS
+    if not facts.is_whole_program and not (is_long and is_slow(process.start, usual)):
         return process.start
     if facts.explicit_steps and not facts.is_whole_program:
         return end
     start = max(_as_many_releases_back(process, steps), int(steps.start[0]))
     return end if is_slow(start, float(np.median(steps.duration[1:]))) else start
+
+
+def _imports_end(process: Process, steps: Steps) -> int:
+    """No wait is left out, because with no loop to go by it may be what the user is after."""
+    waits = Spans.join([process.waits, process.folded_waits])
+    helpers = [index for index, thread in enumerate(process.threads) if is_helper(thread.name)]
+    limits = np.append(waits.start[~np.isin(waits.thread, helpers)], steps.end - 1)
+    end = min(process.start + process.facts.imports_ns, int(limits.min(initial=process.end)))
+    is_long = process.facts.is_whole_program and end - process.start >= _LEAST_NS
+    return end if is_long else process.start
 
 
 def _work(process: Process, steps: Spans) -> Ints:

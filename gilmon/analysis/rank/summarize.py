@@ -32,7 +32,7 @@ def summarize(rank: Rank, selection: Selection) -> RankSummary:
     training = training_threads(rank, steps) if len(steps) else None
     start = loop_start(whole, steps)
     later = within(steps, start, FOREVER)
-    if start <= whole.start or not len(later):
+    if start <= whole.start or (len(steps) and not len(later)):
         return _summarize(rank, steps, training, selection)
     early = _summarize(clipped(rank, 0, start), within(steps, 0, start), training, selection)
     lost_ns = max((victim.lost_ns for victim in early.main.victims), default=0)
@@ -55,7 +55,8 @@ def summarize(rank: Rank, selection: Selection) -> RankSummary:
     if len(later) < len(steps):
         first_step = figures.duration[0], figures.gil_wait[0], figures.indirect[0]
     worst = max(early.holders, key=lambda holder: holder.cost_ns, default=None)
-    summary.start_up = StartUp(lost_ns, worst, first_step)
+    is_contended = any(victim.is_contended for victim in early.main.victims)
+    summary.start_up = StartUp(lost_ns, is_contended, worst, first_step)
     return summary
 
 
