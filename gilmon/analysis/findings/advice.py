@@ -91,11 +91,11 @@ def on_a_known_call(site: Site) -> str:
     if entry and entry.is_cython and not entry.package:
         return f"{words.brief(entry.function)} is Cython: put its loop in a `with nogil:` block."
     # A C function has its type's name in front, as array_tobytes has.
-    called = f"_{last_name(entry.function if entry else site.python_call)}"
+    called = [f"_{last_name(name)}" for name in (site.python_call, entry.function if entry else "")]
     fits = (
         text
         for (package, name), text in SIBLINGS.items()
-        if site.native and package == site.package and called.endswith(f"_{name}")
+        if site.native and package == site.package and any(c.endswith(f"_{name}") for c in called)
     )
     return next(fits, "")
 
