@@ -219,8 +219,10 @@ class Thread(Struct):
     seen_holding: tuple[tuple[Frame, Natural], ...] = ()
     # Whether it wakes others, and was often seen to wait for input other than from a lock.
     listens: bool = False
-    # A line of the finalizers that it was mostly seen in during its collections, if it was.
+    # If it steps: a finalizer that most of its collections' time is in, or else the line that sets
+    # most of it off.
     finalizer: Frame | None = None
+    collects_at: Frame | None = None
     # How `cpu_ns` and `run_queue_ns` grew: rows of the time since the process's start and the two.
     usage: tuple[tuple[Natural, Natural, Natural], ...] = ()
 

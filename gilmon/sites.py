@@ -166,6 +166,8 @@ class Site(Struct, frozen=True, omit_defaults=True):
     is_finalizing: bool = False
     # The outermost of `native` may be a helper: what Python called was inlined or not reached.
     hides_entry: bool = False
+    # What the innermost frame's instruction calls, as its source has it. Empty if it is no call.
+    call: str | None = None
 
     @property
     def own_frame(self) -> Frame | None:
@@ -223,13 +225,23 @@ class Site(Struct, frozen=True, omit_defaults=True):
         return entry if is_sure or last_name(entry.function) in self._called_names() else None
 
     @property
-    def python_call(self) -> str:
-        """The call on its line that led to the work, as written there, if that can be told."""
-        calls = self._calls()
+    def sure_call(self) -> str:
+        """The call on its line that led to the work, as written there, if that is certain."""
+        if self.stack[:1] == (self.frame,):
+            return self.call or ""
         inside = {frame.function for frame in library_frames(self.stack)}
-        inside.update(last_name(frame.function) for frame in self.native_path[:1])
+        fitting = [call for call in self._calls() if last_name(call) in inside]
+        return fitting[0] if len(fitting) == 1 else ""
+
+    @property
+    def python_call(self) -> str:
+        """The same, or else the only call on the line that is likely."""
+        if self.sure_call or (self.call is not None and self.stack[:1] == (self.frame,)):
+            return self.sure_call
+        calls = self._calls()
+        entry = {last_name(frame.function) for frame in self.native_path[:1]}
         for fitting in (
-            [call for call in calls if last_name(call) in inside],
+            [call for call in calls if last_name(call) in entry],
             [call for call in calls if call.partition(".")[0] == self.package],
             [call for call in calls if not hasattr(builtins, call)],
             calls,

@@ -118,24 +118,38 @@ std::optional<int64_t> instruction_index([[maybe_unused]] SafeMemory& memory, co
 
 // The formats are described in CPython's Objects/lnotab_notes.txt and locations.md. An instruction
 // that belongs to no line gets the line before it.
-int line_at(const std::string& table, int line, int64_t index) {
+int line_at(const std::string& table, int line, int64_t index,
+            [[maybe_unused]] std::optional<Columns>& columns) {
   size_t cursor = 0;
   const auto next = [&] { return cursor < table.size() ? uint8_t(table[cursor++]) : uint8_t{0}; };
 #if PY_VERSION_HEX >= 0x030B0000
-  const auto signed_varint = [&] {
+  const auto varint = [&] {
     unsigned value = 0;
     for (unsigned shift = 0, byte = 64; (byte & 64) != 0 && shift < 30; shift += 6) {
       byte = next();
       value |= (byte & 63) << shift;
     }
-    return static_cast<int>(value >> 1) * ((value & 1) != 0 ? -1 : 1);
+    return value;
   };
   for (int64_t end = 0; cursor < table.size() && end <= index;) {
     const uint8_t first = next();
-    const int form = first >> 3 & 15;
+    const unsigned form = first >> 3 & 15;
     end += (first & 7) + 1;
-    if (form == 13 || form == 14) line += signed_varint();
-    if (form >= 10 && form <= 12) line += form - 10;
+    columns.reset();
+    if (form < 10) {
+      const unsigned byte = next(), start = form * 8 + (byte >> 4 & 7);
+      columns = {start, 0, start + (byte & 15)};
+    } else if (form <= 12) {
+      line += static_cast<int>(form) - 10;
+      columns = {next(), 0, next()};
+    } else if (form <= 14) {
+      const unsigned delta = varint();
+      line += static_cast<int>(delta >> 1) * ((delta & 1) != 0 ? -1 : 1);
+    }
+    if (form == 14) {
+      const unsigned more_lines = varint(), start = varint(), stop = varint();
+      if (start != 0 && stop != 0) columns = {start - 1, more_lines, stop - 1};
+    }
     while (cursor < table.size() && (table[cursor] & 128) == 0) ++cursor;
   }
 #else
@@ -409,8 +423,12 @@ bool FrameReader::resolve_frame(const RawFrame& raw, PythonStack& stack) {
     code.trusted_until_ns = now + std::min((now - code.first_seen_ns) / 32, kLongestTrust);
   }
   stack.trusted_until_ns = std::min(stack.trusted_until_ns, code.trusted_until_ns);
-  if (stack.frames.empty()) stack.instruction = static_cast<uint32_t>(*index);
-  const int line = line_at(code.line_table, header.co_firstlineno, *index);
+  std::optional<Columns> columns;
+  const int line = line_at(code.line_table, header.co_firstlineno, *index, columns);
+  if (stack.frames.empty()) {
+    stack.instruction = static_cast<uint32_t>(*index);
+    stack.columns = columns;
+  }
   stack.frames.push_back({code.file, code.function, static_cast<uint32_t>(std::max(line, 0))});
   return true;
 }

@@ -39,9 +39,17 @@ struct PythonFrame {
   uint32_t line;
 };
 
+// Of the source that an instruction was compiled from. Python 3.10 does not keep them.
+struct Columns {
+  uint32_t start;
+  uint32_t more_lines;
+  uint32_t end;
+};
+
 struct PythonStack {
   std::vector<PythonFrame> frames;  // Innermost first.
   uint32_t instruction = 0;
+  std::optional<Columns> columns;  // Of that instruction.
   // Until then, the same raw frames may be taken for this stack without another look.
   int64_t trusted_until_ns = INT64_MAX;
 };

@@ -7,6 +7,12 @@
 
 namespace gilmon {
 
+// The clock of the CPU time of any thread of this process.
+inline clockid_t cpu_clock_of(uint32_t tid) {
+  constexpr uint32_t kThreadSchedulerClock = 6;
+  return static_cast<clockid_t>(~tid << 3 | kThreadSchedulerClock);
+}
+
 constexpr int64_t kMicrosecond = 1000;
 constexpr int64_t kMillisecond = 1000 * kMicrosecond;
 constexpr int64_t kSecond = 1000 * kMillisecond;

@@ -23,7 +23,13 @@ enum SampleKind : uint8_t {
 };
 
 // What else a sample of the holder showed.
-enum SampleSign : uint8_t { kMoving = 1, kFaulting = 2, kFinalizing = 4, kCollecting = 8 };
+enum SampleSign : uint8_t {
+  kMoving = 1,
+  kFaulting = 2,
+  kFinalizing = 4,
+  kCollecting = 8,
+  kPreempted = 16
+};
 
 struct Sample {
   uint64_t ticks;

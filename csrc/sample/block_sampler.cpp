@@ -29,6 +29,7 @@ int64_t BlockSampler::turn() {
   if (now >= next_look_ns_) {
     look_at_trainer();
     look_at_holder();
+    look_at_collection();
     look_at_wakers();
     const int64_t interval =
         std::clamp((now - began_ns_) / kEnoughLooks, kFirstLookInterval, kLastLookInterval);
@@ -94,20 +95,28 @@ void BlockSampler::look_at_trainer() {
 }
 
 // What a pool does with the GIL is of interest before its threads have begun to fight for it. So
-// are the trainer's imports until it steps, and its collections from then on.
+// are the trainer's imports, until it steps.
 void BlockSampler::look_at_holder() {
   const Hold hold = g_events.hold();
-  const bool has_stepped = g_marks.last_step_ns != 0;
-  const bool collects = has_stepped && g_marks.collector_tid == hold.tid;
-  const bool trains = has_stepped && hold.tid == g_marks.trainer_tid;
-  if (hold.since == 0 || (trains ? !collects : g_events.anyone_waits())) return;
+  const bool trains = g_marks.last_step_ns != 0 && hold.tid == g_marks.trainer_tid;
+  if (hold.since == 0 || trains || g_events.anyone_waits()) return;
   const uint64_t when = ticks();
   const auto seen = reader_.frames.steady_frames(reader_.frames.holder_state());
   const auto place = seen ? table_.place_of(seen->frames, reader_.frames) : std::nullopt;
   if (place && g_events.hold().since == hold.since) {
-    records_.add({when, hold.tid, place->stack, 0, 0, kUncontended,
-                  collects ? collection_signs(hold.tid, seen->frames) : uint8_t{0}});
+    records_.add({when, hold.tid, place->stack, 0, 0, kUncontended});
   }
+}
+
+// The trainer's own keep nobody waiting, and a finalizer may even release the GIL.
+void BlockSampler::look_at_collection() {
+  const uint32_t tid = g_marks.trainer_tid;
+  if (g_marks.last_step_ns == 0 || g_marks.collector_tid != tid) return;
+  const auto seen =
+      reader_.frames.steady_frames(reinterpret_cast<uintptr_t>(g_marks.trainer_state.load()));
+  const uint8_t signs = seen ? collection_signs(tid, seen->frames) : 0;
+  const auto place = seen ? table_.place_of(seen->frames, reader_.frames) : std::nullopt;
+  if (place && signs != 0) records_.add({ticks(), tid, place->stack, 0, 0, kUncontended, signs});
 }
 
 // A thread that is never blocked on a lock seems to be always busy, unless it is seen to listen.

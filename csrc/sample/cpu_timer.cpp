@@ -127,9 +127,7 @@ void CpuTimer::request(uint32_t tid) {
 #else
     event._sigev_un._tid = static_cast<pid_t>(tid);
 #endif
-    constexpr uint32_t kThreadSchedulerClock = 6;
-    const auto clock = static_cast<clockid_t>(~tid << 3 | kThreadSchedulerClock);
-    if (timer_create(clock, &event, &timer_) != 0) return;
+    if (timer_create(cpu_clock_of(tid), &event, &timer_) != 0) return;
     timer_tid_ = tid;
   }
   g_slot = kWanted;

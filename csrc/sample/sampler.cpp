@@ -91,6 +91,9 @@ void Sampler::sample_holder() {
   const bool faulting = !seen->has_moved && faults_.fill_the_time(hold, outside_calls);
   sample.signs = static_cast<uint8_t>((seen->has_moved ? kMoving : 0) | (faulting ? kFaulting : 0) |
                                       of_collection);
+  if (!seen->has_moved) table_.note_columns(*place);
+  if (!seen->has_moved && has_lost_its_core(hold.tid) && !blocked_in_hold)
+    sample.signs |= kPreempted;
   if (blocked_in_hold) {
     sample.kind = kBlocked;
     const std::vector<NativeFrame> native = reader_.blocked_stack(hold.tid, *blocked);
@@ -100,6 +103,17 @@ void Sampler::sample_holder() {
   }
   records_.add(sample);
   last_ = {std::move(seen->frames), sample};
+}
+
+// Then it stands still wherever it was, and that is no sign of a long call.
+bool Sampler::has_lost_its_core(uint32_t tid) {
+  timespec cpu{};
+  if (clock_gettime(cpu_clock_of(tid), &cpu) != 0) return false;
+  const auto before = last_reading_;
+  last_reading_ = {tid, monotonic_ns(), cpu.tv_sec * kSecond + cpu.tv_nsec};
+  constexpr int64_t kLeastParts = 10;
+  return before.tid == tid && (last_reading_.cpu_ns - before.cpu_ns) * kLeastParts <
+                                  last_reading_.time_ns - before.time_ns;
 }
 
 // A snapshot is kept only if the Python sample before or after it saw the same instruction.

@@ -31,6 +31,7 @@ class Sampler {
     Sample sample{};
   };
   void sample_holder();
+  bool has_lost_its_core(uint32_t tid);
   void sample_waiters();
   void collect_cpu_snapshot(const Sighting& earlier);
 
@@ -42,6 +43,10 @@ class Sampler {
   CpuTimer timer_{reader_.files};
   PageFaults faults_{reader_.states};
   Sighting last_;
+  struct {
+    uint32_t tid = 0;
+    int64_t time_ns = 0, cpu_ns = 0;
+  } last_reading_;
   std::vector<NativeFrame> holder_frames_;
   uint64_t contended_hold_ = 0;
   int64_t contended_since_ns_ = 0;

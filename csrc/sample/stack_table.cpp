@@ -30,6 +30,7 @@ bool StackTable::renew() {
   places_.clear();
   python_stacks_.clear();
   native_stacks_.clear();
+  with_columns_.clear();
   return true;
 }
 
@@ -39,9 +40,20 @@ std::optional<StackTable::Place> StackTable::place_of(const std::vector<RawFrame
   if (monotonic_ns() > place.trusted_until_ns) {
     const std::optional<PythonStack> stack = reader.resolve(frames);
     if (!stack) return std::nullopt;
-    place = {id_of(*stack), static_cast<uint16_t>(stack->instruction), stack->trusted_until_ns};
+    place = {id_of(*stack), static_cast<uint16_t>(stack->instruction), stack->trusted_until_ns,
+             stack->columns};
   }
   return place;
+}
+
+void StackTable::note_columns(const Place& place) {
+  if (!place.columns || !with_columns_.emplace(place.stack, place.instruction).second) return;
+  records_.add(Note("columns")
+                   .number("stack", place.stack)
+                   .number("instruction", place.instruction)
+                   .number("start", place.columns->start)
+                   .number("more_lines", place.columns->more_lines)
+                   .number("end", place.columns->end));
 }
 
 uint32_t StackTable::id_of(const PythonStack& stack) {

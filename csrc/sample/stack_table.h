@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 
 #include "cpython/python_frames.h"
 #include "sample/inspector.h"
@@ -21,10 +22,13 @@ class StackTable {
     uint32_t stack = 0;
     uint16_t instruction = 0;
     int64_t trusted_until_ns = 0;
+    std::optional<Columns> columns;
   };
   // Nothing if the frames turn out to be torn. Most samples are of a place seen before.
   std::optional<Place> place_of(const std::vector<RawFrame>& frames, FrameReader& reader);
   uint32_t id_of(const std::vector<NativeFrame>& frames, long syscall);
+  // They tell which call on its line a holder stays in.
+  void note_columns(const Place& place);
 
  private:
   RecordQueue& records_;
@@ -35,6 +39,7 @@ class StackTable {
   std::map<std::vector<RawFrame>, Place> places_;
   std::map<std::vector<uint32_t>, uint32_t> python_stacks_;
   std::map<std::pair<std::vector<uint32_t>, long>, uint32_t> native_stacks_;
+  std::set<std::pair<uint32_t, uint16_t>> with_columns_;
 };
 
 }  // namespace gilmon

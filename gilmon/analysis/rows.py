@@ -6,25 +6,32 @@ from collections.abc import Callable, Hashable
 
 from msgspec.structs import replace
 
-from gilmon.sites import NativeFrame, Site, entry_point, library_frames
+from gilmon.sites import NativeFrame, Site, entry_point, library_frames, stage_frame
 
 # The native stack is followed inwards for as long as it stands for this much of the wait.
 _NATIVE_SHARE = 0.3
 # Calls that answer at once whether something has happened. They decide advice, and never blame.
 _CHECK = re.compile(
-    r"\b(empty|qsize|is_set|is_alive|done|ready|locked|query|is_completed|poll|\w+_nowait)\((0?)\)"
-    r"|\b(block|blocking)=False|\.(get|acquire)\(False\)"
+    r"\b(empty|qsize|is_set|is_alive|done|ready|locked|query|is_completed|poll)\(0?\)"
 )
-_TEST = re.compile(r"(while|if|elif) [^-+*/%]+:( pass| continue)?|(try|except\b.*):|pass|continue")
+# These do the work if there is any, so they are checks only in a thread that is seen to fail.
+_TRY = re.compile(r"_nowait\(|\b(block|blocking)=False|\.(get|acquire)\(False\)")
+_FAILURE = re.compile(r"(except|raise)\b.*(Empty|Full|BlockingIOError)")
+_TEST = re.compile(
+    r"(while|if|elif) [^-+*/%]+:|(while|if|elif|except)\b.*: *(pass|continue)|(try|except\b.*):"
+    r"|while .*\b(time|monotonic|perf_counter)\(\).*:|pass|continue"
+)
 
 Weighted = list[tuple[Site, float]]
 
 
 def row_key(role: str, site: Site) -> Hashable:
     """A thread's role at one line of the user's, or else in one library loop. Collections are one
-    row whoever sets them off, unless an import does."""
+    row whoever sets them off, unless an import does, and so is each finalizer."""
     if site.is_collector and not site.is_import:
         return "gc"
+    if site.is_finalizing and not site.is_import and (frame := stage_frame(site.stack)):
+        return role, frame.file, frame.function
     if frame := site.own_frame:
         return role, frame.file, frame.line
     if entry := entry_point(site.stack):
@@ -44,10 +51,14 @@ def part_key(site: Site) -> Hashable:
     return site.stack[0].file, site.stack[0].line
 
 
-def is_check(site: Site) -> bool:
+def is_failure(site: Site) -> bool:
+    return any(_FAILURE.match(frame.source) for frame in site.stack[:1])
+
+
+def is_check(site: Site, fails: bool) -> bool:
     """Whether it asks if something has happened, and does not wait for it."""
     lines = [frame.source for frame in (*site.stack[:1], site.frame) if frame]
-    return any(map(_CHECK.search, lines))
+    return any(_CHECK.search(line) or (fails and _TRY.search(line)) for line in lines)
 
 
 def is_test(site: Site) -> bool:
@@ -80,7 +91,7 @@ def typical_site(weighted: Weighted) -> Site:
         return weighted[0][0]
     # A stack that was not followed to its end says less than one that was.
     with_native = [pair for pair in with_native if not pair[0].hides_entry] or with_native
-    with_native = _heaviest(with_native, lambda site: site.syscall)
+    with_native = _heaviest(with_native, lambda site: (site.syscall, site.call))
     native = _heaviest_path([(site.native[::-1], weight) for site, weight in with_native])
     return replace(with_native[0][0], native=native[::-1])
 

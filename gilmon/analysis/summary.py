@@ -136,12 +136,16 @@ class Holder(Struct, gc=False):
 
 
 class BlockedPlace(Struct, gc=False):
+    worker: str
     thread: str
     stack: tuple[Frame, ...]
     blocked_ns: float
     woken_by: str | None
     on: Awaited
     indirect_ns: float
+    # In a job's totals: the rank that was blocked there for most of its time, and that share.
+    rank: int | None = None
+    share: float = 0
 
 
 class TimeSpent(Struct, gc=False):
@@ -260,9 +264,10 @@ class StepFigures(Struct):
     blocked_at: dict[int, int] = {}
     # How many of the steps torch.profiler recorded.
     profiled: int = 0
-    # Whether most of `gc` is in long collections of old objects, and a finalizer that it is in.
+    # Whether most of `gc` is in long collections of old objects. The others are as in a `Thread`.
     walks_the_heap: bool = False
     finalizer: Frame | None = None
+    collects_at: Frame | None = None
 
     @property
     def lost(self) -> list[int]:
@@ -296,8 +301,8 @@ class StartUp(Struct):
     lost_ns: int
     is_contended: bool
     worst: Holder | None
-    # Step 0, if all of it belongs here: its duration, and its own and its indirect wait.
-    first_step: tuple[int, int, int] | None
+    # The steps that belong here wholly: number, duration, and own and indirect wait.
+    steps: list[tuple[int, int, int, int]]
 
 
 class RankSummary(Struct):

@@ -100,14 +100,15 @@ class Clues:
             receivers = np.flatnonzero((kind == receiver_kind) & (native == 0))
             nearest = _nearest_donors(place, samples.time, hold, donors, receivers)
             native[receivers] = np.append(samples.native, 0)[nearest]
-        first, same = group(place, kind, native, samples.signs)
-        rows = np.stack((place, kind, native, samples.signs), axis=1)[first].tolist()
+        first, same = group(place, kind, native, signs := samples.signs & ~layout.PREEMPTED)
+        rows = np.stack((place, kind, native, signs), axis=1)[first].tolist()
         return np.array([self._number(_Clue(keys[p], *rest)) for p, *rest in rows], np.int64)[same]
 
     @staticmethod
     def _tally(places: list[_Place], place: Ints, samples: Samples, hold: Ints) -> None:
         python = samples.kind != layout.CPU_STACK
         at, followed = place[python], hold[python][:-1] == hold[python][1:]
+        followed &= samples.signs[python][1:] & layout.PREEMPTED == 0
         pairs = sum_by(at[:-1], followed, len(places)).tolist()
         stays = sum_by(at[:-1], followed & (at[:-1] == at[1:]), len(places)).tolist()
         for tally, pair_count, stay_count in zip(places, pairs, stays, strict=True):
@@ -152,9 +153,19 @@ class Clues:
             return Site(stack, cause=cause) if stack else Site()
         driven = _drives(evidence.with_callers[-1:], place.natives[layout.CPU_STACK], stacks)
         frames = evidence.with_callers if driven else evidence.frames
+        instruction = stacks.instruction(*clue.place[1:])
+        # All that can take long in storing to a name is to free what it held before.
+        if cause == "native" and instruction.rebinds:
+            cause = "dealloc"
         hides_entry = evidence.hides_entry and not driven
         return Site(
-            stack, frames, cause, evidence.syscall, is_faulting=is_faulting, hides_entry=hides_entry
+            stack,
+            frames,
+            cause,
+            evidence.syscall,
+            is_faulting=is_faulting,
+            hides_entry=hides_entry,
+            call=instruction.call,
         )
 
 

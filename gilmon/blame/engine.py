@@ -71,7 +71,7 @@ class Engine:
         self._pairing, self._marked, self._call_log = Pairing(start), Marked(start), CallLog(start)
         self._blocks, self._sleeps = BlockLog(start), Sleeps()
         self._seen_holding: Counter[tuple[int, int]] = Counter()
-        self._seen_collecting: Counter[tuple[int, int]] = Counter()
+        self._seen_collecting: Counter[tuple[int, ...]] = Counter()
         self._seen_listening: Counter[tuple[int, bool]] = Counter()
         self._first_looks = Samples.empty()
         self._clues = Clues()
@@ -101,8 +101,8 @@ class Engine:
             own = calm[calm.tid == self._facts.pid][:room]
             self._first_looks = Samples.join([self._first_looks, own])
         calm = calm[calm.signs & layout.COLLECTING != 0]
-        finalizers = calm.stack * (calm.signs & layout.FINALIZING != 0)
-        self._seen_collecting.update(zip(calm.tid.tolist(), finalizers.tolist(), strict=True))
+        seen = calm.tid, calm.stack, calm.signs & layout.FINALIZING
+        self._seen_collecting.update(map(tuple, np.stack(seen, axis=1).tolist()))
         looks = batch.samples[batch.samples.kind >= layout.LISTENING]
         self._seen_listening.update(
             zip(looks.tid.tolist(), (looks.kind == layout.LISTENING).tolist(), strict=True)
@@ -282,7 +282,7 @@ class Engine:
         threads = Threads(spool, tids, self._start, end)
         threads.fit_lives(threads.indexed(activity))
         threads.note_sightings(self._seen_holding, stacks)
-        threads.note_finalizers(self._seen_collecting, stacks)
+        threads.note_collections(self._seen_collecting, stacks)
         threads.note_listeners(self._seen_listening)
         holders = threads.index(folded_blame.holder, folded_blame.start)
         # A new thread is announced in the middle of its first hold, all of which is its own.

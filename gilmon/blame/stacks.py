@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from gilmon.blame.instructions import Instruction, instruction_of
 from gilmon.blame.names import UNKNOWN_CALLERS, is_pyo3_method, readable
 from gilmon.sites import Frame, NativeFrame, package_of
 from gilmon.spool import notes
@@ -61,6 +62,8 @@ class Stacks:
         self._stacks = {stack.id: stack.frames for stack in spool_notes.of(notes.Stack)}
         self._symbols = {symbol.id: symbol for symbol in spool_notes.of(notes.Symbol)}
         self._natives = {native.id: native for native in spool_notes.of(notes.Native)}
+        self._columns = {(c.stack, c.instruction): c for c in spool_notes.of(notes.Columns)}
+        self.instruction = functools.cache(self._instruction)
         self.python = functools.cache(self._python)
         self.native = functools.cache(self._native)
         self._frame = functools.cache(self._make_frame)
@@ -85,6 +88,17 @@ class Stacks:
             return ()
         lines = numbers[1::2]
         return self.frames((c.file, line, c.function) for c, line in zip(codes, lines, strict=True))
+
+    def _instruction(self, stack_id: int, offset: int) -> Instruction:
+        """That one of the innermost frame, as its source shows it."""
+        columns, stack = self._columns.get((stack_id, offset)), self.python(stack_id)
+        # gilmon's own frames are not in the stack.
+        if columns is None or not stack or stack[0].line != self._stacks[stack_id][1]:
+            return Instruction()
+        first = stack[0].line - 1
+        lines = self._lines(stack[0].file)[first : first + columns.more_lines + 1]
+        text, end = "".join(lines).encode(), len("".join(lines[:-1]).encode()) + columns.end
+        return instruction_of(text[: columns.start], text[columns.start : end], text[end:])
 
     def _make_frame(self, file: str, line: int, function: str) -> Frame:
         if not file.startswith("<"):

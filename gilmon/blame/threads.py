@@ -101,13 +101,18 @@ class Threads:
         for index, seen in lines.items():
             self.threads[index].seen_holding = tuple(seen.most_common(_LINES_KEPT))
 
-    def note_finalizers(self, counts: Counter[tuple[int, int]], stacks: Stacks) -> None:
-        """`counts` is of looks at a collection, by thread id and the finalizer's stack or 0."""
-        for tid in {tid for tid, _ in counts} & self._lives.keys():
-            own = Counter({stack: count for (seen, stack), count in counts.items() if seen == tid})
-            if own.pop(0, 0) < own.total():
-                site = Site(stacks.python(own.most_common(1)[0][0]))
-                self.threads[self._lives[tid][0]].finalizer = site.frame
+    def note_collections(self, counts: Counter[tuple[int, ...]], stacks: Stacks) -> None:
+        """`counts` is of looks at a collection, by thread id, stack and whether in a finalizer."""
+        frames: dict[int, tuple[Counter[Frame], Counter[Frame]]] = {}
+        for (tid, stack, is_finalizing), count in counts.items():
+            if tid in self._lives and (frame := Site(stacks.python(stack)).frame):
+                frames.setdefault(tid, (Counter(), Counter()))[bool(is_finalizing)][frame] += count
+        for tid, (triggers, finalizers) in frames.items():
+            thread = self.threads[self._lives[tid][0]]
+            if finalizers.total() > triggers.total():
+                thread.finalizer = finalizers.most_common(1)[0][0]
+            elif 2 * (usual := triggers.most_common(1)[0])[1] > triggers.total():
+                thread.collects_at = usual[0]
 
     def note_listeners(self, counts: Counter[tuple[int, bool]]) -> None:
         """`counts` is by thread id and whether it was waiting for input."""

@@ -87,6 +87,7 @@ def report_json(job: Job, top: int | None = None) -> Json:
         "blocked_on": [
             {
                 "thread": place.thread,
+                "worker": place.worker or None,
                 "blocked_ms": _ms(place.blocked_ns),
                 "woken_by": place.woken_by,
                 "inferred": place.on == "callback",
@@ -192,8 +193,7 @@ def _steps(rank: RankSummary, numbers: dict[int, int]) -> list[Json]:
     steps, holders = rank.steps, top_holders(rank)
     columns = steps.number, steps.duration, steps.gil_wait, steps.indirect
     rows = list(enumerate(zip(*columns, strict=True)))
-    if rank.start_up and rank.start_up.first_step:
-        rows.insert(0, (-1, (0, *rank.start_up.first_step)))
+    rows[:0] = ((-1, step) for step in (rank.start_up.steps if rank.start_up else ()))
     return [
         {
             "rank": rank.rank,

@@ -97,7 +97,8 @@ def left_out(job: Job) -> list[str]:
     sentences = []
     if start_ups := [(r.main.start_up_ns, r.start_up) for r in job.ranks if r.start_up]:
         spent_ns, lost_ns = max(ns for ns, _ in start_ups), max(s.lost_ns for _, s in start_ups)
-        with_first = ", with step 0" * any(start_up.first_step for _, start_up in start_ups)
+        count = max(len(start_up.steps) for _, start_up in start_ups)
+        with_first = f", with the first {f'{count} steps' if count > 1 else 'step'}" * bool(count)
         is_notable = lost_ns >= MINOR_SHARE * spent_ns or any(s.is_contended for _, s in start_ups)
         waited = f" ({duration(lost_ns)} of GIL wait)" * is_notable
         sentences.append(
@@ -117,18 +118,22 @@ def left_out(job: Job) -> list[str]:
 def blocked_section(job: Job, top: int) -> Section:
     columns = [">Blocked", ">Indirect", "Thread", "Where", "Why"]
     section = Section("Where the victims were blocked", [], columns)
-    for place in job.places[:top]:
-        share = job.share_of_life(place)
+    for place in job.places:
+        share = place.share
         # Without steps every idle thread is a victim, and where it rests is beside the point.
         is_idle = job.is_contended and job.steps is None
         is_detour = job.is_contended and job.share_of_wait(place.indirect_ns) >= MINOR_SHARE
         if is_detour or (share >= _BLOCKED_SHARE and not is_idle):
-            blocked = f"{duration(place.blocked_ns)} {percent(share):>4}"
+            blocked: Cell = [("", f"{duration(place.blocked_ns)} {percent(share):>4}")]
+            if job.is_distributed:
+                blocked = [("", duration(place.blocked_ns))]
+                blocked.append(("faint", f"{percent(share)} on {words.ranks([place.rank])}"))
             indirect = duration(place.indirect_ns) if place.indirect_ns >= 1 else ""
-            name = words.thread(place.thread).removeprefix("the ")
+            name = words.thread_in(place.worker, place.thread).removeprefix("the ")
             section.rows.append(
                 [blocked, indirect, name, waiting_place(place.stack), words.awaited(place)]
             )
+    del section.rows[top:]
     return section
 
 

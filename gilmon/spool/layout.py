@@ -24,9 +24,9 @@ WAIT, ACQUIRE, RELEASE, GAP = range(4)
 
 # Samples.
 RUNNING, BLOCKED, CPU_STACK, WAITER, UNCONTENDED, LISTENING, NOT_LISTENING = range(7)
-# A sample's signs: the holder ran on while it was read, waited for pages, was in a finalizer, or
-# was in a collection at all.
-MOVING, FAULTING, FINALIZING, COLLECTING = 1, 2, 4, 8
+# A sample's signs: the holder ran on while it was read, waited for pages, was in a finalizer, was
+# in a collection at all, or had hardly had a core since the sample before.
+MOVING, FAULTING, FINALIZING, COLLECTING, PREEMPTED = 1, 2, 4, 8, 16
 
 # In a block, in place of the waker's id.
 STILL_BLOCKED, SEEN_ASLEEP = 2**32 - 1, 2**32 - 2

@@ -92,6 +92,16 @@ class Stack(Note):
     frames: list[Natural]  # A code's id, then the line, for each frame.
 
 
+class Columns(Note):
+    """Of the source of an instruction in the innermost frame of a stack, in bytes."""
+
+    stack: int
+    instruction: int
+    start: Natural
+    more_lines: Natural
+    end: Natural
+
+
 class Symbol(Note):
     id: int
     function: str
@@ -141,7 +151,7 @@ class Hang(Note):
 
 _AnyNote = (
     Process | Rank | Stop | Notice | Thread | Exit | Scheduler | Team | Descriptors
-    | Code | Stack | Symbol | Native | Call | Whereabouts | Fork | Muted | Hang
+    | Code | Stack | Columns | Symbol | Native | Call | Whereabouts | Fork | Muted | Hang
 )  # fmt: skip
 _DECODER = msgspec.json.Decoder(_AnyNote)
 _KINDS = {kind.__name__.lower() for kind in Note.__subclasses__()}

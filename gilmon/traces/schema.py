@@ -48,6 +48,7 @@ class StoredSite(Struct, omit_defaults=True):
     is_faulting: bool = False
     is_finalizing: bool = False
     hides_entry: bool = False
+    call: str | None = None
 
 
 class StoredProcess(Struct):

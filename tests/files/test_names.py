@@ -1,7 +1,10 @@
 """Compilers' names for functions become their authors'."""
 
+import re
+
 import pytest
 
+from gilmon.blame.instructions import instruction_of
 from gilmon.blame.names import readable
 
 
@@ -30,3 +33,19 @@ from gilmon.blame.names import readable
 )
 def test_a_symbol(symbol, name):
     assert readable(symbol) == name
+
+
+@pytest.mark.parametrize(
+    ("line", "meaning"),
+    [
+        ("n = len(«tok.encode(text)».ids)", ("tok.encode", False)),
+        ("«models[0].head.run(\n    x)»", ("head.run", False)),
+        ("«a + f(x)»", ("", False)),
+        ("«tree» = deepcopy(root)", ("", True)),
+        ("del «tree»", ("", True)),
+        ("for row in «cursor»:", ("", False)),
+        ("«return f(x)»", (None, False)),
+    ],
+)
+def test_an_instruction(line, meaning):
+    assert instruction_of(*(part.encode() for part in re.split("[«»]", line))) == meaning

@@ -59,6 +59,15 @@ def test_a_first_step_that_the_program_marked_is_start_up_only_if_it_is_far_long
     assert data["estimates"]["step_without_gil_wait_ms"] == pytest.approx(mean_ms - 30, abs=0.01)
 
 
+def test_a_trial_step_before_the_set_up_is_start_up_too(tmp_path):
+    ends = [2000, *range(5000, 5801, 40)]
+    holds = [("MainThread", end - 5, end - 1, None) for end in ends]
+    whole = made_up.process(TWO, 5800, holds, [], steps=ends, is_whole_program=True)
+    data = report_of(tmp_path, whole).to_dict()
+    assert [step["start_up"] for step in data["steps"]] == [True] * 2 + [False] * 20
+    assert data["step_summary"]["mean_ms"] == pytest.approx(40, abs=0.01)
+
+
 def test_a_first_step_that_is_long_for_the_gil_is_a_step(tmp_path):
     data = report_of(tmp_path, program(3000, 10, stall=0, early_stall=2000)).to_dict()
     assert (data["verdict"], data["processes"][0]["start_up_ms"]) == ("contended", 0)

@@ -11,7 +11,13 @@ __attribute__((noinline)) double helper(long count) {
 
 struct Mill {};
 
+volatile double g_result;
+struct Sack {
+  ~Sack() { g_result = helper(30000000); }
+};
+
 PYBIND11_MODULE(bound, module) {
+  pybind11::class_<Sack>(module, "Sack").def(pybind11::init<>());
   pybind11::class_<Mill>(module, "Mill")
       .def(pybind11::init<>())
       .def("grind", [](Mill&, long count) { return helper(count) + 1; });

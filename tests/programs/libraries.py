@@ -105,6 +105,18 @@ def pybind11_method(fixed):
     return lambda: mill.grind(30_000_000), 5  # CULPRIT
 
 
+def slow_destructor(fixed):
+    import bound
+
+    sack = None
+
+    def act():
+        nonlocal sack
+        sack = bound.Sack()  # CULPRIT
+
+    return act, 6
+
+
 def finalizer(fixed):
     numbers = [random.random() for _ in range(200_000)]
 
@@ -159,6 +171,18 @@ def polling(fixed):
         while not fixed and results.empty():  # CULPRIT
             pass
         results.get()
+
+    return act, 4
+
+
+def draining(fixed):
+    """It asks without waiting, and there is always an item."""
+    items = queue.Queue()
+    items.queue.extend(range(600_000))
+
+    def act():
+        for _ in range(150_000):
+            items.get_nowait()  # CULPRIT
 
     return act, 4
 

@@ -39,7 +39,7 @@ CASES = [
     ("finalizer", "in a finalizer", None, "gc", "Do less in that finalizer"),
     ("late_import", "importing torch", "torch", "import", "before the loop"),
     ("mapped_file", "major page faults", None, "page_faults", "`os.pread`"),
-    ("polling", "running Python code", None, "convoy", "the loop polls"),
+    ("polling", "running Python code", None, "convoy", "a loop that polls"),
     ("summary_writer", "tensorboard's run in", "tensorboard", "convoy", "smaller images"),
     ("async_save", "torch's save_wrapper in", "torch", "convoy", "AsyncCheckpointerType.PROCESS"),
 ]
@@ -68,11 +68,21 @@ def test_every_entry_of_the_advice_tables_has_a_case():
         assert any(said in text for *_, said in CASES), text
 
 
-@pytest.mark.parametrize(("case", "unsaid"), [("cached_file", "disk"), ("counting", "polls")])
+@pytest.mark.parametrize(
+    ("case", "unsaid"), [("cached_file", "disk"), ("counting", "polls"), ("draining", "polls")]
+)
 def test_a_look_alike_does_not_get_that_advice(box, case, unsaid):
     report = run(box, case)
     assert report["findings"]
     assert unsaid not in str(report["findings"])
+
+
+def test_a_store_that_frees_is_not_the_call_beside_it(box):
+    extension(box, "bound", NATIVE / "bound.cpp")
+    subprocess.run(["strip", box / "bound.so"], check=True, timeout=TIMEOUT)
+    report = run(box, "slow_destructor")
+    assert report["holders"][0]["cause"] == "dealloc"
+    assert "Sack" not in report["headline"]
 
 
 def test_a_method_that_pybind11_has_inlined_is_not_named_after_its_helper(box):
@@ -92,7 +102,10 @@ def test_teams_larger_than_the_cores(box):
     assert "OpenMP" not in str(small["findings"])
 
 
-@pytest.mark.parametrize(("kind", "said"), [("finalizer", "`__del__`"), ("heap", "gc.freeze()")])
+@pytest.mark.parametrize(
+    ("kind", "said"),
+    [("finalizer", "`__del__`"), ("sleeper", "`__del__`"), ("heap", "`gc.collect()` at own_fin")],
+)
 def test_the_trainers_own_collections(box, kind, said):
     box.python(PROGRAMS / "symptoms/own_finalizers.py", kind)
     assert said in reports.message(box.report(), "gc")

@@ -1,5 +1,6 @@
 """What to change, given what a holder was doing. The tests follow each piece of advice."""
 
+import re
 import sys
 
 from gilmon.analysis.findings import words
@@ -45,14 +46,13 @@ ON_FREEING_GARBAGE = (
     "The time goes into freeing what reference cycles kept alive, and not into the size of the "
     "heap. Break the cycles, or reuse what they hold."
 )
-ON_AN_IMPORT = "Import it before the loop starts."
 ON_PAGE_FAULTS = (
     "It touches memory that has to come from a disk: a mapped file, or swap. Read the file with "
     "`os.pread`, which releases the GIL, or read the pages in that way before they are touched."
 )
-ON_POLLING = (
-    "Most of that thread's Python time only checks whether something has happened, so the loop "
-    "polls. Block instead, as `queue.get()` and `Event.wait()` do, or sleep between the checks."
+ON_POLLING = "Block instead, as `queue.get()` and `Event.wait()` do, or sleep between the checks."
+ON_THE_INTERVAL = (
+    "Until then, `sys.setswitchinterval(0.0002)` shortens each wait and slows that thread."
 )
 ON_A_WORKERS_BATCHES = (
     "A worker sends its batches from another thread, which needs that worker's GIL, so batches "
@@ -73,6 +73,23 @@ ON_FREEING = (
     "The last reference to something large goes away there, and the time grows with its size. Keep "
     "the buffer and reuse it, or make it smaller."
 )
+
+
+def on_an_import(site: Site) -> str:
+    if site.own_frame and re.search(r"import(?![a-z])", site.own_frame.source or "import"):
+        return "Import it before the loop starts."
+    return (
+        "That call imports modules the first time it is made. Make it once before the loop starts."
+    )
+
+
+def on_collections(at: Frame | None, walks_the_heap: bool) -> str:
+    if at and "gc.collect(" in at.source:
+        return (
+            f"The program calls `gc.collect()` at {words.place(at)}. Call it less often. If most "
+            "live objects date from set-up, `gc.freeze()` after it makes each call shorter."
+        )
+    return ON_A_LARGE_HEAP if walks_the_heap else ON_BRIEF_COLLECTIONS
 
 
 def on_a_finalizer(frame: Frame) -> str:
@@ -127,8 +144,13 @@ def on_a_long_call(site: Site) -> list[str]:
     if _is_pythons(outermost):
         # Without a name, the call on the user's line may be a package's that only leads there.
         is_sure = site.native_entry is not None or not site.package
-        return [*[f"{call} is part of Python and does not release the GIL."] * is_sure, *general]
-    if any(map(_is_pythons, site.native)):  # Its authors could not release the GIL there.
+        call = call if site.package else words.brief(site.sure_call) or call
+        return [
+            f"That time is in Python's own code for {call}, which keeps the GIL." * is_sure,
+            *general,
+        ]
+    # In Python's own functions its authors could not release the GIL.
+    if any(map(_is_pythons, site.native)) or not (site.native_entry or site.sure_call):
         return general
     how = " with `with nogil:`" * outermost.is_cython
     return [

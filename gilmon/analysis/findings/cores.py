@@ -9,7 +9,8 @@ from gilmon.analysis.job.results import Finding, Job
 from gilmon.analysis.job.thread_roles import Member
 from gilmon.analysis.summary import ProcessSummary
 
-STARVED_SHARE = 0.25
+_STARVED_SHARE, _SHARE_BESIDE_TEAMS = 0.25, 0.1
+_BUSY_SHARE = 0.5
 _STARVED_MIN_NS = 50_000_000
 # The runtimes that give each calling thread a team of their own threads.
 _TEAMS = {"OpenMP": re.compile(r"lib[gi]?omp"), "BLAS": re.compile(r"lib\w*(openblas|blis)")}
@@ -22,8 +23,12 @@ def core_findings(job: Job) -> Iterator[Finding]:
     )
 
 
-def _is_starved(member: Member) -> bool:
-    return member.queued_share >= STARVED_SHARE and member.thread.run_queue_ns >= _STARVED_MIN_NS
+def _is_starved(job: Job, member: Member) -> bool:
+    """A team's threads also spin while they wait for one another, which counts as running."""
+    if member.queued_share < _SHARE_BESIDE_TEAMS:
+        return False
+    is_much = member.queued_share >= _STARVED_SHARE or bool(_on_teams(_process_of(job, member)))
+    return is_much and member.thread.run_queue_ns >= _STARVED_MIN_NS
 
 
 def _shared_cores(job: Job) -> Iterator[Finding]:
@@ -46,7 +51,9 @@ def _shared_cores(job: Job) -> Iterator[Finding]:
 
 
 def _starved_victim(job: Job) -> Finding | None:
-    roles = [role for role in job.roles if role.total.is_victim and _is_starved(role.most_queued)]
+    roles = [
+        role for role in job.roles if role.total.is_victim and _is_starved(job, role.most_queued)
+    ]
     if not roles:
         return None
     role = max(roles, key=lambda role: role.most_queued.thread.run_queue_ns)
@@ -63,7 +70,9 @@ def _starved_victim(job: Job) -> Finding | None:
 def _starved_workers(job: Job) -> Finding | None:
     """That costs only as much as the trainer waits for them."""
     roles = [
-        r for r in job.roles if r.worker and not r.total.is_victim and _is_starved(r.most_queued)
+        r
+        for r in job.roles
+        if r.worker and not r.total.is_victim and _is_starved(job, r.most_queued)
     ]
     role = next((role for role in roles if role.total.name == "MainThread"), None)
     if role is None:
@@ -90,19 +99,27 @@ def _process_of(job: Job, member: Member) -> ProcessSummary:
 
 
 def _on_teams(process: ProcessSummary) -> str:
-    """A team works with the thread that called it, so as many as the cores are too many."""
+    """Empty unless native threads and the busy ones of Python's outnumber the cores together."""
     counts, cpus = process.facts.native_threads, len(process.facts.cpus)
-    if not counts or (threads := sum(counts.values())) < cpus:
+    busy = sum(
+        t.cpu_ns + t.run_queue_ns >= _BUSY_SHARE * process.counted_ns for t in process.threads
+    )
+    if not counts or (threads := sum(counts.values())) + max(busy, 1) <= cpus:
         return ""
-    seen = f"{words.counted(threads, 'native thread')} competed for {words.counted(cpus, 'CPU')}"
+    seen = (
+        f"{words.counted(threads, 'native thread')} competed with Python's for "
+        f"{words.counted(cpus, 'CPU')}"
+    )
     known = sorted(filter(None, counts), key=lambda library: -counts[library])
-    runtime = next((name for name, fits in _TEAMS.items() if known and fits.match(known[0])), "")
-    if known and not runtime:
+    runtimes = [name for name, fits in _TEAMS.items() if any(map(fits.match, known))]
+    if known and not any(fits.match(known[0]) for fits in _TEAMS.values()):
         return f"{seen}, among them those of {words.brief(known[0])}. Have it start fewer."
     whose = (
-        f": teams of {runtime} threads ({words.brief(known[0])})" if known else ", as OpenMP's do"
+        f": teams of {' and '.join(runtimes)} threads"
+        if known
+        else ", perhaps OpenMP's or BLAS's teams"
     )
     return (
-        f"{seen}{whose}. Make the teams smaller, with `OMP_NUM_THREADS=1` or "
-        "`torch.set_num_threads(1)`, so that all of them together fit the cores."
+        f"{seen}{whose}. Make the teams smaller, so that all together fit the cores: "
+        "`OMP_NUM_THREADS=1` does it for most libraries, and `torch.set_num_threads(1)` for torch."
     )

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
+from typing import NamedTuple
 
 from gilmon.analysis.findings import advice, words
 from gilmon.analysis.job.culprits import Culprit
@@ -27,16 +28,35 @@ _ONLY_ADD_A_DESCRIPTOR = (
 _MAY_ADD_A_DESCRIPTOR = ("fcntl", "open", "openat", "recvmsg", "accept", "accept4")
 
 
+class _Draft(NamedTuple):
+    kind: str
+    fact: str
+    # The advice, of which none is said twice.
+    sentences: list[str]
+    cost_ns: float
+    row: Culprit
+
+
 def gil_findings(job: Job) -> list[Finding]:
     if not job.is_contended:
         return []
-    findings = [*_stalls(job), *_convoys(job)]
-    return sorted(findings, key=lambda finding: -finding.cost_ns)[:_MAX_FINDINGS]
+    findings, said = [], set[str]()
+    for draft in sorted([*_stalls(job), *_convoys(job)], key=lambda d: -d.cost_ns)[:_MAX_FINDINGS]:
+        sentences = list(filter(None, draft.sentences))
+        new = [sentence for sentence in sentences if sentence not in said]
+        said.update(new)
+        message = " ".join([draft.fact, *new, *["The advice above applies."] * (new != sentences)])
+        findings.append(
+            Finding(draft.kind, words.capitalized(message), draft.cost_ns, (draft.row,))
+        )
+    return findings
 
 
 def _is_notable(job: Job, cost_ns: float, longest_ns: float) -> bool:
     share, longest_ns = job.share_of_wait(cost_ns), min(longest_ns, cost_ns)
     if cost_ns < _TRIVIAL_SHARE * job.victims[0].thread.life_ns and longest_ns < _TRIVIAL_STALL_NS:
+        return False
+    if job.is_short_of_cores and longest_ns < CONTENDED_AT_ONCE_NS:
         return False
     return share >= (_SOME_SHARE if longest_ns >= CONTENDED_AT_ONCE_NS else _NOTABLE_SHARE)
 
@@ -57,34 +77,26 @@ def runs_to_the_interval(part: Part) -> bool:
     return 2 * part.whole_intervals_ns > part.cost_ns
 
 
-def _stalls(job: Job) -> Iterator[Finding]:
-    notable = []
+def _stalls(job: Job) -> Iterator[_Draft]:
     for culprit in job.culprits:
         parts = (p for p in culprit.parts if p.site.cause != "unknown" and not is_convoy(p))
         if part := next((p for p in parts if _is_notable(job, p.cost_ns, p.max_hold_ns)), None):
-            notable.append((culprit, part))
-    said: set[str] = set()
-    for culprit, part in sorted(notable, key=lambda pair: -pair[1].cost_ns):
-        kind, sentences = _explained(job, culprit, part)
-        new = [sentence for sentence in sentences if sentence and sentence not in said]
-        said.update(new)
-        site, longest = part.site, words.duration(part.max_hold_ns)
-        fact = f"{words.holder(culprit)} holds the GIL for up to {longest} {words.doing(site)}"
-        fact += f" {words.at(site)}" * bool(site.stack)
-        if kind == "gc":
-            fact = f"Garbage collection holds the GIL for up to {longest}"
-        is_repeated = any(sentence and sentence not in new for sentence in sentences)
-        message = " ".join([f"{fact}.", *new, *["The advice above applies."] * is_repeated])
-        yield Finding(kind, words.capitalized(message), part.cost_ns, (culprit,))
+            kind, sentences = _explained(job, culprit, part)
+            site, longest = part.site, words.duration(part.max_hold_ns)
+            fact = f"{words.holder(culprit)} holds the GIL for up to {longest} {words.doing(site)}"
+            fact += f" {words.at(site)}" * bool(site.stack)
+            if kind == "gc":
+                fact = f"Garbage collection holds the GIL for up to {longest}"
+            yield _Draft(kind, f"{fact}.", sentences, part.cost_ns, culprit)
 
 
 def _explained(job: Job, culprit: Culprit, part: Part) -> tuple[str, list[str]]:
     """The kind of finding, and its advice."""
     site = part.site
     if site.is_import:
-        return "import", [advice.ON_AN_IMPORT]
+        return "import", [advice.on_an_import(site)]
     if site.cause == "gc":
-        return "gc", [_collections(culprit, part)]
+        return "gc", [_collections(part)]
     if site.is_faulting:
         return "page_faults", [advice.ON_PAGE_FAULTS]
     if _grows_descriptor_table(job, culprit, part):
@@ -97,20 +109,14 @@ def _explained(job: Job, culprit: Culprit, part: Part) -> tuple[str, list[str]]:
     return "long_hold", advice.on_a_long_call(site)
 
 
-def _collections(culprit: Culprit, part: Part) -> str:
+def _collections(part: Part) -> str:
     site = part.site
     if site.is_finalizing and site.frame:
         return advice.on_a_finalizer(site.frame)
     if site.native:
         return advice.ON_FREEING_GARBAGE
-    if site.stack and "gc.collect(" in site.stack[0].source:
-        return (
-            f"{words.capitalized(words.holder(culprit))} calls `gc.collect()` {words.at(site)}. "
-            "Call it less often. If most live objects date from set-up, `gc.freeze()` after it "
-            "makes each call shorter."
-        )
-    is_long = site.generation and part.max_hold_ns >= LONG_COLLECTION_NS
-    return advice.ON_A_LARGE_HEAP if is_long else advice.ON_BRIEF_COLLECTIONS
+    is_long = bool(site.generation) and part.max_hold_ns >= LONG_COLLECTION_NS
+    return advice.on_collections(next(iter(site.stack), None), is_long)
 
 
 def _delays_its_workers_batches(culprit: Culprit) -> bool:
@@ -137,10 +143,12 @@ def _grows_descriptor_table(job: Job, culprit: Culprit, part: Part) -> bool:
     return part.site.syscall in _ONLY_ADD_A_DESCRIPTOR
 
 
-def _convoys(job: Job) -> Iterator[Finding]:
+def _convoys(job: Job) -> Iterator[_Draft]:
     by_role: dict[Hashable, list[tuple[Culprit, Part]]] = defaultdict(list)
     for culprit in job.culprits:
-        for part in filter(is_convoy, culprit.parts):
+        # The rest of a first call goes away with its imports.
+        is_first_call = any(part.site.is_import for part in culprit.parts)
+        for part in () if is_first_call else filter(is_convoy, culprit.parts):
             by_role[role_key(culprit.holder.worker, culprit.holder.thread)].append((culprit, part))
     for pairs in by_role.values():
         parts = [part for _, part in pairs]
@@ -148,37 +156,37 @@ def _convoys(job: Job) -> Iterator[Finding]:
             continue
         top, part = max(pairs, key=lambda pair: pair[1].cost_ns)
         others = len({id(culprit) for culprit, _ in pairs if job.is_notable(culprit)} - {id(top)})
-        work = "Python code" if part.site.cause == "python" else "short native calls"
-        message = (
+        work = "Python code" if part.site.cause == "python" else "short stretches of native code"
+        fact = (
             f"{words.holder(top)} keeps the GIL busy with {work} {words.at(part.site)}, "
             f"which cost {words.duration(part.cost_ns if top.is_mixed else top.cost_ns)}"
-            f"{', and in other places' * bool(others or part.cost_ns < 0.8 * cost_ns)}. "
-            f"{_advice_on_a_convoy(job, top, part, parts)}"
+            f"{', and in other places' * bool(others or part.cost_ns < 0.8 * cost_ns)}."
         )
-        yield Finding("convoy", words.capitalized(message), cost_ns, (top,))
+        evidence, *remedies = _on_a_convoy(job, top, part, parts)
+        yield _Draft("convoy", f"{fact} {evidence}".strip(), remedies, cost_ns, top)
 
 
-def _advice_on_a_convoy(job: Job, top: Culprit, part: Part, parts: list[Part]) -> str:
-    """`parts` are all of that thread's, and `part` is the costliest."""
-    cost_ns, site = sum(some.cost_ns for some in parts), part.site
+def _on_a_convoy(job: Job, top: Culprit, part: Part, parts: list[Part]) -> list[str]:
+    """What was seen, and then the advice. `part` is the costliest of that thread's `parts`."""
+    cost_ns = sum(some.cost_ns for some in parts)
     if (
         sum(some.checking_ns for some in parts) > _CHECKING_SHARE * cost_ns
         or sum(some.testing_ns for some in parts) > _TESTING_SHARE * cost_ns
     ):
-        return advice.ON_POLLING
-    if _delays_its_workers_batches(top):
-        return advice.ON_A_WORKERS_BATCHES
-    remedy = advice.on_busy_code(site)
-    if _takes_turns(job, top):
-        return f"These threads take turns on the GIL, so that part is not parallel. {remedy}"
-    if not runs_to_the_interval(part):
-        return f"Most of that is in holds too short for the switch interval to end. {remedy}"
-    interval_ns = job.ranks[top.members[0][0]].main.facts.switch_interval_ns
-    if interval_ns > 1_000_000:
-        remedy += (
-            " Until then, `sys.setswitchinterval(0.0002)` shortens each wait and slows that thread."
+        seen = (
+            "Most of that thread's Python time goes to checks, so it looks like a loop that polls."
         )
-    return (
+        return [seen, advice.ON_POLLING]
+    if _delays_its_workers_batches(top):
+        return ["", advice.ON_A_WORKERS_BATCHES]
+    remedy = advice.on_busy_code(part.site)
+    if _takes_turns(job, top):
+        return ["These threads take turns on the GIL, so that part is not parallel.", remedy]
+    if not runs_to_the_interval(part):
+        return ["Most of that is in holds too short for the switch interval to end.", remedy]
+    interval_ns = job.ranks[top.members[0][0]].main.facts.switch_interval_ns
+    seen = (
         "Most of that is in holds that last the whole switch interval, which a thread may have to "
-        f"sit through after each torch op and I/O call. {remedy}"
+        "sit through after each torch op and I/O call."
     )
+    return [seen, remedy, advice.ON_THE_INTERVAL * (interval_ns > 1_000_000)]

@@ -6,6 +6,7 @@ from gilmon.analysis.job.results import Job, most_starved, share_of_lives
 from gilmon.analysis.summary import CONTENDED_AT_ONCE_NS, CONTENDED_SHARE
 
 NOTABLE_SHARE = 0.1
+_PLACES_SHOWN = 5
 
 
 def headline(job: Job) -> str:
@@ -82,6 +83,8 @@ def _paced(job: Job) -> str:
 
 
 def _doubt(job: Job) -> str:
+    if job.is_short_of_cores:
+        return " But the cores are full, so a fix will gain little."
     doubtful = {r.pace.possible_thread: r.pace.perhaps_absorbed_ns for r in job.ranks}
     doubtful_ns = sum(r.pace.perhaps_absorbed_ns - r.pace.absorbed_ns for r in job.ranks)
     if doubtful_ns < job.lost_ns / 2:
@@ -92,14 +95,13 @@ def _doubt(job: Job) -> str:
 
 def _blocked(job: Job) -> str:
     """Without steps every idle thread is a victim, and where it is blocked says nothing."""
-    if not job.places or (job.steps is None and len(job.victims) > 1):
+    place = next((place for place in job.places[:_PLACES_SHOWN] if not place.worker), None)
+    if place is None or place.share < NOTABLE_SHARE or (job.steps is None and len(job.victims) > 1):
         return ""
-    place = job.places[0]
-    if (share := job.share_of_life(place)) < NOTABLE_SHARE:
-        return ""
+    name = words.thread(place.thread) + f" of {words.ranks([place.rank])}" * job.is_distributed
     return " " + words.capitalized(
-        f"{words.thread(place.thread)} spent {words.percent(share)} of its time at "
-        f"{words.line(place.stack)}, {words.awaited(place)}."
+        f"{name} spent {words.percent(place.share)} of its time at {words.line(place.stack)}, "
+        f"{words.awaited(place)}."
     )
 
 

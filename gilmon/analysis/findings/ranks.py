@@ -75,7 +75,8 @@ def stragglers(job: Job) -> Iterator[Finding]:
                 f"({words.percent(job.share_of_time(late.late_ns))} of the job's time): "
                 f"{_CAUSE_WORDS[late.worst.cause]}. "
                 f"With {words.counted(job.size - 1, 'other rank')} waiting, that is "
-                f"{words.duration(late.late_ns * (job.size - 1))} of idle ranks."
+                f"{words.duration(late.late_ns * (job.size - 1))} of idle ranks. "
+                f"The worst was step {late.worst.step}, by {words.duration(late.worst.late_ns)}."
             )
             # Its cause, if that has a finding, is to come first.
             has_finding = late.worst.cause == "gil" and job.culprits

@@ -10,6 +10,7 @@ from gilmon.analysis.job.results import Finding, Job, most_starved
 
 _DATA_SHARE = 0.25
 _GC_SHARE = 0.1
+_SPARE_CORES_BELOW = 0.7
 _START_UP_SHARE, _START_UP_NS = 0.1, 200_000_000
 _MAX_WORLD_SIZE = 1 << 20
 
@@ -108,7 +109,7 @@ def _data(job: Job) -> Iterator[Finding]:
     if job.steps and job.steps.data_share >= _DATA_SHARE:
         message = (
             f"{words.percent(min(job.steps.data_share, 1))} of the step time went to getting the "
-            f"next batch, not counting GIL waits.{_on_the_pool(job)}"
+            f"next batch, not counting GIL waits.{_on_the_pool(job) or _on_workers(job)}"
         )
         yield Finding("data_wait", message, job.steps.data_share * job.steps.total_ns)
 
@@ -121,12 +122,23 @@ def _on_the_pool(job: Job) -> str:
         verdict = f"{worth} would be worth having"
     else:
         limit = "the GIL" if pool.limit == "gil" else "the cores"
-        verdict = f"more than {worth} only take turns on {limit}"
+        verdict = f"any beyond {pool.useful_threads:,} only take turns on {limit}"
     stage = "".join(
         f" Of its stages, {words.brief(s)} keeps the GIL longest." for s, _ in pool.stages[:1]
     )
     threads = words.counted(pool.at_once, "thread")
     return f" The pool {words.thread(pool.name)} has {threads}, and {verdict}.{stage}"
+
+
+def _on_workers(job: Job) -> str:
+    hosts = Counter(rank.main.facts.host for rank in job.ranks)
+    rank = max(job.ranks, key=lambda rank: sum(rank.steps.data))
+    if not any(process.worker for process in rank.processes):
+        return ""
+    used = sum(h.cores for h in rank.helpers) + rank.time.running / max(rank.time.total, 1)
+    if used * hosts[rank.main.facts.host] > _SPARE_CORES_BELOW * len(rank.main.facts.cpus):
+        return " The cores are busy, so make the dataset do less for each item."
+    return " Cores are idle meanwhile, so more workers may help."
 
 
 def _own_collections(job: Job) -> Iterator[Finding]:
@@ -137,7 +149,7 @@ def _own_collections(job: Job) -> Iterator[Finding]:
     if steps.finalizer:
         remedy = advice.on_a_finalizer(steps.finalizer)
     else:
-        remedy = advice.ON_A_LARGE_HEAP if steps.walks_the_heap else advice.ON_BRIEF_COLLECTIONS
+        remedy = advice.on_collections(steps.collects_at, steps.walks_the_heap)
     message = (
         f"{words.percent(min(job.steps.gc_share, 1))} of the step time went to the training "
         f"thread's own garbage collections. {remedy}"

@@ -10,9 +10,10 @@ from gilmon.analysis.job.thread_roles import Member
 from gilmon.analysis.roles import common_name
 from gilmon.analysis.summary import BlockedPlace
 from gilmon.model import is_pin_memory
-from gilmon.sites import Frame, Site, entry_point
+from gilmon.sites import Frame, Site, entry_point, last_name
 
 _LONGEST_NAME = 60
+_STANDARD_PACKAGE = re.compile(r"/python3[^/]*/(\w+)/")
 _MODULES = re.compile(r"^([a-z_0-9]+::)+")
 _NATIVE_FRAMES_SHOWN = 5
 _HOPS_SHOWN = 5
@@ -94,6 +95,8 @@ def chain(via: Sequence[str]) -> list[str]:
 
 def awaited(blocked: BlockedPlace) -> str:
     """What a thread was doing there, as in "waiting for prefetch"."""
+    if blocked.woken_by is None and any("/torch/distributed/" in f.file for f in blocked.stack[:1]):
+        return "in a collective or a transfer"
     if blocked.woken_by is None:
         return (
             "asleep or in I/O"
@@ -143,6 +146,10 @@ def native_call(site: Site) -> str:
     if not site.native or site.is_import:
         return ""
     names = list(filter(None, site.native_call.split(" > ")))
+    # The user knows the call that they wrote, whatever it is called inside.
+    called = site.sure_call if site.native_entry and site.cause != "dealloc" else ""
+    if called and last_name(called) not in names[0]:
+        names[0] = f"{called}: {_MODULES.sub('', names[0])}"
     package = site.package
     if not package or not any(frame.package for frame in site.native):
         return " > ".join(map(brief, names or [site.native_path[0].library]))
@@ -158,7 +165,8 @@ def library_loop(site: Site) -> str:
     """As in "tensorboard's run in event_file_writer.py", where no line is the user's."""
     if site.own_frame or (entry := entry_point(site.stack)) is None:
         return ""
-    owner = f"{brief(entry.package)}'s " if entry.package else ""
+    package = entry.package or "".join(_STANDARD_PACKAGE.findall(entry.file)[:1])
+    owner = f"{brief(package)}'s " if package else ""
     return f"{owner}{brief(entry.function)} in {brief(entry.file_name)}"
 
 
@@ -211,5 +219,5 @@ def position(site: Site) -> str:
         return loop or place(site.frame)
     if loop:
         return f"{place(innermost)}, under {loop}"
-    inner = f" in {brief(innermost.function)} ({place(innermost)})" * (innermost != site.frame)
+    inner = f", inside {brief(innermost.function)} ({place(innermost)})" * (innermost != site.frame)
     return f"{place(site.frame)}{inner}"

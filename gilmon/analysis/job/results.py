@@ -1,6 +1,6 @@
 """The whole job's results, from its ranks' summaries."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -29,6 +29,7 @@ from gilmon.model import Ints
 from gilmon.sites import Site
 
 _WORST_STEPS = 20
+_LEAST_GAIN = 0.03
 # A row with less of the wait, or of a thread's time, is not worth reading.
 MINOR_SHARE = 0.01
 
@@ -151,10 +152,12 @@ class Job:
         wanted = role_key(worker, thread)
         return [role for role in self.roles if role_key(role.worker, role.total.name) == wanted]
 
-    def share_of_life(self, place: BlockedPlace) -> float:
-        """How much of its threads' time they were blocked there."""
-        life_ns = sum(role.total.life_ns for role in self.roles_of("", place.thread))
-        return min(place.blocked_ns / max(life_ns or self.counted_ns, 1), 1)
+    @property
+    def is_short_of_cores(self) -> bool:
+        """Whether the steps would take as long with no wait for the GIL, for lack of cores."""
+        if self.estimates is None or self.estimates.without_top_holder.limit != "cores":
+            return False
+        return self.estimates.without_gil_wait.best > (1 - _LEAST_GAIN) * self.estimates.step
 
     def is_notable(self, culprit: Culprit) -> bool:
         return self.share_of_wait(culprit.cost_ns) >= MINOR_SHARE
@@ -253,9 +256,9 @@ def _step_statistics(ranks: list[RankSummary]) -> StepStatistics | None:
 
     total = max(int(duration.sum()), 1)
     inside = sum(sum(rank.torch_syncs.inside) for rank in ranks)
-    has_first = any(rank.start_up and rank.start_up.first_step for rank in ranks)
+    early = {step[0] for rank in ranks if rank.start_up for step in rank.start_up.steps}
     return StepStatistics(
-        count=len(distinct) + bool(has_first and distinct[0] > 0),
+        count=len(early.union(distinct.tolist())),
         duration_ns=percentiles(duration),
         gil_wait_ns=percentiles(wait),
         lost_ns=percentiles(lost),
@@ -307,14 +310,23 @@ def _wait_site_totals(ranks: list[RankSummary]) -> list[WaitSite]:
 
 def _place_totals(ranks: list[RankSummary]) -> list[BlockedPlace]:
     totals: dict[object, BlockedPlace] = {}
-    for place in (place for rank in ranks for place in rank.places.values()):
-        names = thread_role(place.thread), place.woken_by and thread_role(place.woken_by)
-        key = names, Site(place.stack).frame, place.on
-        total = totals.setdefault(key, replace(place, blocked_ns=0, indirect_ns=0))
-        total.blocked_ns += place.blocked_ns
-        total.indirect_ns += place.indirect_ns
-        if place.woken_by and total.woken_by:
-            total.woken_by = common_name((place.woken_by, total.woken_by))
+    for rank in ranks:
+        lives: Counter[object] = Counter()
+        for process, thread in ((p, t) for p in rank.processes for t in p.threads if t.is_victim):
+            lives[role_key(process.worker, thread.name)] += thread.life_ns
+        shares: dict[object, float] = defaultdict(float)
+        for place in rank.places.values():
+            role = role_key(place.worker, place.thread)
+            waker = place.woken_by and thread_role(place.woken_by)
+            key = role, waker, Site(place.stack).frame, place.on
+            total = totals.setdefault(key, replace(place, blocked_ns=0, indirect_ns=0))
+            total.blocked_ns += place.blocked_ns
+            total.indirect_ns += place.indirect_ns
+            if place.woken_by and total.woken_by:
+                total.woken_by = common_name((place.woken_by, total.woken_by))
+            shares[key] += place.blocked_ns / (lives[role] or rank.main.counted_ns)
+            if shares[key] > total.share:
+                total.rank, total.share = rank.rank, min(shares[key], 1)
     return sorted(totals.values(), key=lambda place: -place.blocked_ns)
 
 

@@ -10,7 +10,15 @@ from gilmon.analysis.rank.contention import Contention
 from gilmon.analysis.rank.hold_figures import HoldFigures
 from gilmon.analysis.rank.indirect import Indirect
 from gilmon.analysis.roles import common_name, thread_role
-from gilmon.analysis.rows import Weighted, is_check, is_test, part_key, row_key, typical_site
+from gilmon.analysis.rows import (
+    Weighted,
+    is_check,
+    is_failure,
+    is_test,
+    part_key,
+    row_key,
+    typical_site,
+)
 from gilmon.analysis.summary import Flame, FlameFrame, Holder, Part
 from gilmon.intervals import Numbering, distinct, group, integers, max_by, sum_by
 from gilmon.model import Floats, Ints, Process, Spans
@@ -61,23 +69,27 @@ def find_holders(indirect: Indirect, process_index: int) -> Holders:
     figures = HoldFigures(contention, Spans.join([contention.victim_waits, charges.waits]))
 
     weighted: list[Weighted] = [[] for _ in numbers.in_order()]
-    for part, (_, site, caused) in zip(part_of_pair.tolist(), pairs, strict=True):
+    failing = {role for role, site, _ in pairs if is_failure(site)}
+    fails = [False] * len(weighted)
+    for part, (role, site, caused) in zip(part_of_pair.tolist(), pairs, strict=True):
         if part >= 0:
             weighted[part].append((site, caused))
+            fails[part] = role in failing
     is_blamed = part_of_row >= 0
     in_whole = sum_by(
         part_of_row[is_blamed], (cost * figures.are_whole())[is_blamed], len(weighted)
     )
     parts: list[list[Part]] = [[] for _ in range(count)]
     holder_of_part = max_by(part_of_row[is_blamed], of_row[is_blamed], len(weighted))
-    for holder, sites, row, whole_ns in zip(
+    for holder, sites, row, whole_ns, has_failed in zip(
         holder_of_part.tolist(),
         weighted,
         figures.of(part_of_row, len(weighted)).tolist(),
         in_whole.tolist(),
+        fails,
         strict=True,
     ):
-        parts[holder].append(_part(sites, row, whole_ns))
+        parts[holder].append(_part(sites, row, whole_ns, has_failed))
 
     # A hold counts twice if both a whole wait and a folded one sat through it.
     most_held, most_holds = (
@@ -116,9 +128,11 @@ def find_holders(indirect: Indirect, process_index: int) -> Holders:
     return Holders(holders, of_piece, of_folded, sum_by(thread_of_row, cost, len(roles)), flame)
 
 
-def _part(sites: Weighted, figures: list[float], whole_ns: float) -> Part:
+def _part(sites: Weighted, figures: list[float], whole_ns: float, fails: bool) -> Part:
     held, longest, holds, waits, prompt = figures
-    code = [(is_check(site), is_test(site), ns) for site, ns in sites if site.cause == "python"]
+    code = [
+        (is_check(site, fails), is_test(site), ns) for site, ns in sites if site.cause == "python"
+    ]
     return Part(
         site=typical_site(sites),
         cost_ns=sum(ns for _, ns in sites),

@@ -84,7 +84,7 @@ class Places:
 
     def _summary(self, blocks: PlacedBlocks, indirect_ns: float) -> BlockedPlace:
         if not len(blocks):
-            return BlockedPlace("", (), 0, None, "asleep", 0)
+            return BlockedPlace("", "", (), 0, None, "asleep", 0)
         wakes, blocked = self._wakes, blocks.duration * blocks.share
         first, same = group(blocks.site)
         site = wakes.sites[blocks.site[first[sum_by(same, blocked, len(first)).argmax()]]]
@@ -93,8 +93,11 @@ class Places:
             wakes.process(waker).facts.name if kind == Blocked.WORKER else wakes.threads[waker].name
             for waker in wakers
         ]
+        threads = np.unique(blocks.thread).tolist()
+        facts = [wakes.process(thread).facts for thread in threads]
         return BlockedPlace(
-            thread=common_name(wakes.threads[t].name for t in np.unique(blocks.thread).tolist()),
+            worker=common_name(some.name if some.is_worker else "" for some in facts),
+            thread=common_name(wakes.threads[thread].name for thread in threads),
             stack=site.stack,
             blocked_ns=float(blocked.sum()),
             woken_by=common_name(names) if names else None,

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 import numpy as np
 
 from gilmon.analysis.rank.indirect import Indirect
-from gilmon.analysis.rank.wakes import Wakes
+from gilmon.analysis.rank.wakes import FEEDER, Wakes
 from gilmon.analysis.rank.workloads import at_once
 from gilmon.analysis.roles import common_name, thread_role
 from gilmon.analysis.summary import Pool
@@ -36,6 +36,8 @@ def find_pools(indirect: Indirect) -> list[Pool]:
 
     def is_pool(group: Ints) -> bool:
         name, supplies = wakes.threads[group[0]].name, not supplying.isdisjoint(group.tolist())
+        if name == FEEDER:  # Each of multiprocessing's queues has one.
+            return False
         if len(group) == 1 or at_once(lives[group]) == 1:
             return supplies and thread_role(name) != name and not is_pin_memory(name)
         return supplies or held[group].sum() >= _NOTICEABLE_SHARE * (process.end - process.start)

@@ -8,12 +8,13 @@ from gilmon.intervals import Coverage, union
 from gilmon.model import Ints, Process, Spans, Steps, is_helper
 
 _SLOWER = 10
+_EARLY_STEPS = 3
 _LEAST_NS = 100_000_000
 _FEWEST_MARKED_STEPS, _FEWEST_STEPS = 5, 3
 
 
 def loop_start(process: Process, found: Steps) -> int:
-    """It lies in step 0, or at either end of it. Without steps it is where the imports end."""
+    """In step 0 or at the end of an early step. Without steps, where the imports end."""
     # torch's numbered steps may be those of a few windows only.
     steps = process.steps if len(process.steps) else found
     if len(steps) < 2:
@@ -27,6 +28,12 @@ def loop_start(process: Process, found: Steps) -> int:
     # not hide the imports in the first.
     usual = np.median(steps.duration[1:] if facts.explicit_steps else work)
 
+    # A trial step before the set-up, or a compiler that starts over, makes a later one long.
+    early = min(len(steps) // _FEWEST_MARKED_STEPS, _EARLY_STEPS)
+    limit = max(_SLOWER * np.median(steps.duration[1:]), 2 * work[early:].max(), _LEAST_NS)
+    if facts.is_whole_program and len(late := np.flatnonzero(work[:early] > limit)):
+        return int(steps.end[late[-1] + 1])
+
     def is_slow(since: int, usual_ns: float) -> bool:
         first = Spans.of(steps.thread[:1], since, end)
         return len(steps) >= fewest and bool(_work(process, first)[0] > _SLOWER * usual_ns)
@@ -36,7 +43,12 @@ def loop_start(process: Process, found: Steps) -> int:
         return process.start
     if facts.explicit_steps and not facts.is_whole_program:
         return end
-    start = max(_as_many_releases_back(process, steps), int(steps.start[0]))
+    start = _as_many_releases_back(process, steps)
+    # A step may begin with work that releases nothing.
+    start -= max(
+        int(np.median(work) - _work(process, Spans.of(steps.thread[:1], start, end))[0]), 0
+    )
+    start = max(start, int(steps.start[0]))
     return end if is_slow(start, float(np.median(steps.duration[1:]))) else start
 
 

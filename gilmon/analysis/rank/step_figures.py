@@ -117,15 +117,25 @@ def step_figures(
         gil_wait=waited.tolist(),
         indirect=lost.tolist(),
         running=running.tolist(),
-        run_queue=np.minimum(queued, duration - waited - lost - running).tolist(),
+        run_queue=_fitted(queued, duration - waited - lost - running, waited + lost).tolist(),
         data=np.maximum(losses.data.within(steps), 0).tolist(),
         gc=Coverage(collections).within(steps).tolist(),
         pauses=dict(zip(steps.number[paused].tolist(), pauses[paused].tolist(), strict=True)),
         walks_the_heap=bool(2 * of_old.duration.sum() > collections.duration.sum()),
         finalizer=process.threads[steps.thread[-1]].finalizer,
+        collects_at=process.threads[steps.thread[-1]].collects_at,
         caused=_caused_in_steps(disjoint, indirect, training, holders),
         blocked_at=_blocked_in_steps(disjoint, indirect, training),
     )
+
+
+def _fitted(spent: Ints, room: Ints, waited: Ints) -> Ints:
+    """The kernel's times are read less often than steps end, so a short step gets some of a long
+    one's. What does not fit goes to the steps that have room, unless it may lie in their waits."""
+    fitted = np.minimum(spent, room)
+    rest, spare = max(int((spent - fitted).sum() - waited.sum()), 0), room - fitted
+    moved: Ints = (spare * min(rest / max(spare.sum(), 1), 1)).astype(np.int64)
+    return fitted + moved
 
 
 def _scheduler_times(steps: Steps, contention: Contention) -> tuple[Ints, Ints]:

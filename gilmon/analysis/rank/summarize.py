@@ -51,12 +51,12 @@ def summarize(rank: Rank, selection: Selection) -> RankSummary:
         replace(gone, threads=[], victims=[], start_up_ns=gone.counted_ns)
         for gone in before.values()
     )
-    figures, first_step = early.steps, None
-    if len(later) < len(steps):
-        first_step = figures.duration[0], figures.gil_wait[0], figures.indirect[0]
+    figures = early.steps
+    rows = zip(figures.number, figures.duration, figures.gil_wait, figures.indirect, strict=True)
+    whole_steps = list(rows)[: len(steps) - len(later)]
     worst = max(early.holders, key=lambda holder: holder.cost_ns, default=None)
     is_contended = any(victim.is_contended for victim in early.main.victims)
-    summary.start_up = StartUp(lost_ns, is_contended, worst, first_step)
+    summary.start_up = StartUp(lost_ns, is_contended, worst, whole_steps)
     return summary
 
 

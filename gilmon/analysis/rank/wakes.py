@@ -14,7 +14,7 @@ from gilmon.model import NOBODY, B, Blocks, FoldedBlocks, FoldedWaits, Ints, Mas
 from gilmon.sites import Frame, Site
 
 # A worker's queue sends each batch from the first, and the second hands over its shared memory.
-_FEEDER, _SHARER = "QueueFeederThread", "(_serve)"
+FEEDER, _SHARER = "QueueFeederThread", "(_serve)"
 
 
 class Wakes:
@@ -89,7 +89,7 @@ class Wakes:
     def _feeder_and_sharer(self, worker: int) -> tuple[int, int]:
         """A worker that has no feeder yet is stood for by its first thread."""
         own = range(*self.first[worker : worker + 2])
-        feeder = next((t for t in own if self.threads[t].name == _FEEDER), None)
+        feeder = next((t for t in own if self.threads[t].name == FEEDER), None)
         if feeder is None:
             return own[0] if own else NOBODY, NOBODY
         return feeder, next((t for t in own if self.threads[t].name.endswith(_SHARER)), NOBODY)

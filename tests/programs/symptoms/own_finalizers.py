@@ -9,7 +9,8 @@ class Shard:
     def __del__(self):
         end = time.perf_counter() + 0.03
         while time.perf_counter() < end:
-            pass
+            if "sleeper" in sys.argv:
+                time.sleep(0.03)
 
 
 kept = [[number] for number in range(500_000)] if "heap" in sys.argv else None
