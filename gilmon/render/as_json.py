@@ -8,7 +8,8 @@ from gilmon.analysis.findings.headline import headline
 from gilmon.analysis.job.breakdowns import ranked_holders
 from gilmon.analysis.job.culprits import Culprit
 from gilmon.analysis.job.diff import Comparison
-from gilmon.analysis.job.results import Job, top_holders
+from gilmon.analysis.job.results import Job
+from gilmon.analysis.job.step_statistics import top_holders
 from gilmon.analysis.summary import Holder, RankSummary, TimeSpent
 from gilmon.sites import Frame
 

@@ -6,7 +6,8 @@ from gilmon.analysis.findings import words
 from gilmon.analysis.findings.headline import step_shares
 from gilmon.analysis.findings.words import duration, percent
 from gilmon.analysis.job.estimates import Range
-from gilmon.analysis.job.results import MINOR_SHARE, Job, SlowStep
+from gilmon.analysis.job.results import MINOR_SHARE, Job
+from gilmon.analysis.job.step_statistics import SlowStep
 from gilmon.analysis.summary import TimeSpent
 from gilmon.render.cells import Cell, Section, waiting_place
 

@@ -28,7 +28,7 @@ def test_it_has_every_part_fetches_nothing_and_keeps_names_as_text(browser, page
     page.on("request", lambda request: requests.append(request.url))
     page.goto(page_file.as_uri())
     assert requests == [page_file.as_uri()]
-    assert NAME in page.inner_text("h1")
+    assert f"{NAME[:40]}…{NAME[-19:]}" in page.inner_text("h1")
     assert page.evaluate("[window.ran, document.querySelectorAll('script, img').length]") == [
         None,
         0,

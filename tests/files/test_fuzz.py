@@ -2,13 +2,13 @@
 
 import contextlib
 import json
-import os
 import shutil
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
+from support.fuzzing import fuzzing
 
 import gilmon
 from gilmon.merging import merge
@@ -16,15 +16,6 @@ from gilmon.traces import byte_stream
 from gilmon.traces.chrome.reader import JsonTrace
 
 DATA = Path(__file__).parents[1] / "data"
-EXAMPLES = int(os.environ.get("GILMON_FUZZ_EXAMPLES", "150"))
-fuzzing = settings(
-    max_examples=EXAMPLES,
-    deadline=None,
-    derandomize="GILMON_FUZZ_EXAMPLES" not in os.environ,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
-
 TOKENS = [
     b'"',
     b"\\",

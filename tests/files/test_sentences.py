@@ -5,9 +5,10 @@ import re
 from collections import Counter
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from support import made_up, reports
+from support.fuzzing import fuzzing
 from support.made_up import site
 
 import gilmon
@@ -81,13 +82,7 @@ def text_of(section):
     return "\n".join([*section.text, *lines])
 
 
-@settings(
-    max_examples=150,
-    deadline=None,
-    derandomize=True,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
+@fuzzing
 @given(seed=st.integers(0, 10**6), steps=st.sampled_from([0, 3, 20]), ranks=st.integers(1, 3))
 def test_every_figure_is_in_a_table_and_every_most_is_most(tmp_path, seed, steps, ranks):
     rng, paths, staged = random.Random(seed), [], []
@@ -129,7 +124,11 @@ def test_every_figure_is_in_a_table_and_every_most_is_most(tmp_path, seed, steps
             for place, ms in on_line:
                 by_length[ms >= 4.5] += ms * (place.cause == "python" and not place.is_import)
             assert ("whole switch interval" in message) == (by_length[True] > by_length[False])
-            assert ("setswitchinterval" in message) == (by_length[True] > by_length[False])
+            above = job.findings[: job.findings.index(finding)] if "above" in message else []
+            if by_length[True] > by_length[False]:
+                assert any("setswitchinterval" in f.message for f in (finding, *above))
+            else:
+                assert "setswitchinterval" not in message
     top = job.culprits[0]
     assert ("partly" in data["headline"]) == (2 * top.parts[0].cost_ns <= top.cost_ns)
     collector = cost(lambda _, place: place.is_collector and not place.is_import)

@@ -100,8 +100,8 @@ def test_cibuildwheel_covers_every_supported_interpreter():
 def test_the_oldest_releases_that_are_tested_are_the_oldest_that_are_allowed():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     declared = [*project["dependencies"], *project["optional-dependencies"]["torch"]]
-    allowed = dict(re.match(r"(\w+)>=([\d.]+)", entry).groups() for entry in declared)
+    allowed = dict(re.match(r"([\w-]+)>=([\d.]+)", entry).groups() for entry in declared)
     tested = re.findall(
-        r"^(\w+)==(.*?)(?:\.0)?(?:\.\*)?$", (ROOT / "requirements/oldest.txt").read_text(), re.M
+        r"^([\w-]+)==(.*?)(?:\.0)?(?:\.\*)?$", (ROOT / "requirements/oldest.txt").read_text(), re.M
     )
     assert dict(tested) == allowed

@@ -153,6 +153,8 @@ def on_a_long_call(site: Site) -> list[str]:
     if any(map(_is_pythons, site.native)) or not (site.native_entry or site.sure_call):
         return general
     how = " with `with nogil:`" * outermost.is_cython
+    # The library's authors know it by their own name, and not by the variable that holds it.
+    call = words.brief(site.native_entry.function) if site.native_entry else call
     return [
         *general,
         f'For a bug report: "{call} in {words.brief(site.package or outermost.library)} keeps the '
