@@ -125,7 +125,7 @@ def test_every_figure_is_in_a_table_and_every_most_is_most(tmp_path, seed, steps
                 by_length[ms >= 4.5] += ms * (place.cause == "python" and not place.is_import)
             assert ("whole switch interval" in message) == (by_length[True] > by_length[False])
             above = job.findings[: job.findings.index(finding)] if "above" in message else []
-            if by_length[True] > by_length[False]:
+            if by_length[True] > by_length[False] and culprit.holder.threads == 1:
                 assert any("setswitchinterval" in f.message for f in (finding, *above))
             else:
                 assert "setswitchinterval" not in message
@@ -146,6 +146,13 @@ def stalled_by(box, *stalls, **facts):
     waits = [("MainThread", *hold[1:3]) for hold in holds]
     made_up.write(box / "trace.json", made_up.process(threads, now, holds, waits, **facts))
     return box.report()
+
+
+@pytest.mark.parametrize("threads", [1, 4])
+def test_a_short_switch_interval_is_not_advised_for_a_pool(box, threads):
+    busy = Site((own(7),), cause="python")
+    report = stalled_by(box, *((f"pool_{n}", busy, 5.1) for n in range(threads)))
+    assert ("setswitchinterval" in reports.message(report, "convoy")) == (threads == 1)
 
 
 def test_collections_are_one_row_whoever_sets_them_off(box):

@@ -52,7 +52,8 @@ ON_PAGE_FAULTS = (
 )
 ON_POLLING = "Block instead, as `queue.get()` and `Event.wait()` do, or sleep between the checks."
 ON_THE_INTERVAL = (
-    "Until then, `sys.setswitchinterval(0.0002)` shortens each wait and slows that thread."
+    "If the training does not need that thread's results, `sys.setswitchinterval(0.0002)` helps "
+    "until then: it shortens each wait and slows that thread."
 )
 ON_A_WORKERS_BATCHES = (
     "A worker sends its batches from another thread, which needs that worker's GIL, so batches "

@@ -189,4 +189,6 @@ def _on_a_convoy(job: Job, top: Culprit, part: Part, parts: list[Part]) -> list[
         "Most of that is in holds that last the whole switch interval, which a thread may have to "
         "sit through after each torch op and I/O call."
     )
-    return [seen, remedy, advice.ON_THE_INTERVAL * (interval_ns > 1_000_000)]
+    # Several busy threads would spend a short interval on passing the GIL among themselves.
+    would_help = interval_ns > 1_000_000 and top.holder.threads == 1
+    return [seen, remedy, advice.ON_THE_INTERVAL * would_help]
