@@ -10,6 +10,7 @@ from gilmon.sites import NativeFrame, Site, entry_point, library_frames, stage_f
 
 # The native stack is followed inwards for as long as it stands for this much of the wait.
 _NATIVE_SHARE = 0.3
+_WHOLE_SHARE = 0.1
 # Calls that answer at once whether something has happened. They decide advice, and never blame.
 _CHECK = re.compile(
     r"\b(empty|qsize|is_set|is_alive|done|ready|locked|query|is_completed|poll)\(0?\)"
@@ -67,6 +68,10 @@ def is_test(site: Site) -> bool:
     return _TEST.fullmatch(code) is not None and not site.stack[0].in_library
 
 
+def _total(weighted: Weighted) -> float:
+    return sum(weight for _, weight in weighted)
+
+
 def _heaviest(weighted: Weighted, key: Callable[[Site], Hashable]) -> Weighted:
     """The sites that agree on this with most of the wait."""
     if len(weighted) == 1:
@@ -74,7 +79,7 @@ def _heaviest(weighted: Weighted, key: Callable[[Site], Hashable]) -> Weighted:
     groups: dict[Hashable, Weighted] = defaultdict(list)
     for pair in weighted:
         groups[key(pair[0])].append(pair)
-    return max(groups.values(), key=lambda some: sum(weight for _, weight in some))
+    return max(groups.values(), key=_total)
 
 
 def typical_site(weighted: Weighted) -> Site:
@@ -89,9 +94,12 @@ def typical_site(weighted: Weighted) -> Site:
         weighted = _heaviest(weighted, key)
     if not (with_native := [pair for pair in weighted if pair[0].native or pair[0].syscall]):
         return weighted[0][0]
-    # A stack that was not followed to its end says less than one that was.
-    with_native = [pair for pair in with_native if not pair[0].hides_entry] or with_native
     with_native = _heaviest(with_native, lambda site: (site.syscall, site.call))
+    with_native = [pair for pair in with_native if pair[0].native] or with_native
+    # A stack that was not followed to its end says less than one that was, unless that is a stray.
+    whole = [pair for pair in with_native if not pair[0].hides_entry]
+    if _total(whole) >= _WHOLE_SHARE * _total(with_native):
+        with_native = whole or with_native
     native = _heaviest_path([(site.native[::-1], weight) for site, weight in with_native])
     return replace(with_native[0][0], native=native[::-1])
 

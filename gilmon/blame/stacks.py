@@ -136,6 +136,8 @@ class Stacks:
         frees |= bool(symbols) and symbols[0].function in _FREEING
         leaves_interpreter = any(map(_is_extension, symbols))
         frames, with_callers = _folded(_from_entry(symbols)), _folded(symbols)
+        # What libffi called is the entry, whoever called libffi.
+        is_cut_short = is_cut_short and not any(map(_is_ffi, symbols))
         hides_entry = is_cut_short or _is_dispatched(symbols)
         return NativeStack(
             frames, native.syscall or None, frees, leaves_interpreter, with_callers, hides_entry
@@ -166,9 +168,13 @@ def _is_extension(symbol: notes.Symbol) -> bool:
     return not symbol.interpreter and not symbol.library.startswith(_SYSTEM_LIBRARIES)
 
 
+def _is_ffi(symbol: notes.Symbol) -> bool:
+    return symbol.library.startswith("libffi")
+
+
 def _from_entry(symbols: list[notes.Symbol]) -> list[notes.Symbol]:
     """Up to the function by which an extension or a ctypes call was entered."""
-    through_ffi = [i for i, symbol in enumerate(symbols) if symbol.library.startswith("libffi")]
+    through_ffi = [i for i, symbol in enumerate(symbols) if _is_ffi(symbol)]
     extensions = [i for i, symbol in enumerate(symbols) if _is_extension(symbol)]
     if through_ffi:
         return symbols[: through_ffi[0]]

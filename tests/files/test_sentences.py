@@ -213,6 +213,14 @@ def test_a_function_with_no_name_goes_by_the_python_call(box, native, source, na
     assert "0x" not in box.gilmon("report", "trace.json").out
 
 
+@pytest.mark.parametrize("stray", [(), (NativeFrame("getpid", "libc.so.6"),)])
+def test_a_stray_sample_does_not_replace_the_stack_of_nearly_all_the_wait(box, stray):
+    native = (NativeFrame("read", "libc.so.6"), NativeFrame("fetch", "libzoo.so", "zoo"))
+    usual = Site((own(7),), native, "blocked", "read", hides_entry=True)
+    stalls = ("logger", usual, 60), ("logger", Site((own(7),), stray, "blocked", "read"), 0.3)
+    assert reports.native_names(stalled_by(box, *stalls)["holders"][0]) == "read fetch"
+
+
 def test_no_name_breaks_the_layout(box):
     name = "x" * 3000 + "\n" * 50 + " y" * 500
     place = Site((Frame(f"/{name[:3000]}.py", 7, name),), (NativeFrame(name, name),), "native")

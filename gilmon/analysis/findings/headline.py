@@ -115,7 +115,8 @@ def _innocence(job: Job, name: str) -> str:
             f"{sentence}, but {words.percent(victim.hand_off_share)} was hand-off, when the GIL "
             "was free and the thread not yet awake."
         )
-    if longest_ns >= CONTENDED_AT_ONCE_NS:  # Then that wait was largely hand-off.
+    # A long wait was then largely hand-off, and so was an indirect one that has no length.
+    if not 0 < longest_ns < CONTENDED_AT_ONCE_NS:
         return f"{sentence}."
     return f"{sentence}, and no wait was longer than {words.duration(longest_ns)}."
 

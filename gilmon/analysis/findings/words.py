@@ -149,7 +149,9 @@ def native_call(site: Site) -> str:
     # The user knows the call that they wrote, whatever it is called inside.
     called = site.sure_call if site.native_entry and site.cause != "dealloc" else ""
     if called and last_name(called) not in names[0]:
-        names[0] = f"{called}: {_MODULES.sub('', names[0])}"
+        inside = _MODULES.sub("", names[0])
+        fits = len(called) + len(inside) + 2 <= _LONGEST_NAME
+        names[0] = f"{called if fits else last_name(called)}: {inside}"
     package = site.package
     if not package or not any(frame.package for frame in site.native):
         return " > ".join(map(brief, names or [site.native_path[0].library]))
