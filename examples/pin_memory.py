@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 import gilmon
 
 VOXELS = 24 << 20
-STEPS_PER_VOLUME = 250
+STEPS_PER_VOLUME = 100
 
 
 class Volumes(Dataset[torch.Tensor]):

@@ -125,7 +125,7 @@ def test_persistent_workers_from_before_the_trace(box):
     ("example", "thread", "words"),
     [
         ("train", "logger", "json.dumps"),
-        ("pin_memory", "_pin_memory_loop", "THPStorage_dealloc > munmap"),
+        ("pin_memory", "_pin_memory_loop", "THPStorage_dealloc in torch > munmap"),
         ("checkpoint", "checkpoint", "torch.save"),
     ],
 )
