@@ -188,18 +188,16 @@ def convoy_in_a_process(fixed):
 
 def large_free(fixed):
     """The last reference goes away on a line that makes no call."""
-    fill, size, kept = ctypes.CDLL(None).memset, 128 << 20, {}
-
-    # Zeroed bytes come untouched from the kernel, so their page faults are taken without the GIL.
-    reused = bytes(size) if fixed else None
+    without_huge_pages()
+    size, rounds = 128 << 20, 6
+    # Filled before the recording: that takes a virtual machine so long, and so unevenly, that it
+    # would decide what share of the time the stalls are.
+    buffers = [b"x" * size] * (rounds + 1) if fixed else [b"x" * size for _ in range(rounds)]
 
     def act():
-        kept[0] = reused if fixed else bytes(size)
-        fill(kept[0], 1, size)
-        del kept[0]  # CULPRIT
+        del buffers[-1]  # CULPRIT
 
-    without_huge_pages()
-    return act, 6
+    return act, rounds
 
 
 def shared_tensor_free(fixed):
