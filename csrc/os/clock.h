@@ -7,10 +7,12 @@
 
 namespace gilmon {
 
+// The kernel's numbers. The first two advance only at its tick, by where that found the thread.
+enum class CpuTime : uint32_t { kUserAndSystem = 4, kUser = 5, kExact = 6 };
+
 // The clock of the CPU time of any thread of this process.
-inline clockid_t cpu_clock_of(uint32_t tid) {
-  constexpr uint32_t kThreadSchedulerClock = 6;
-  return static_cast<clockid_t>(~tid << 3 | kThreadSchedulerClock);
+inline clockid_t cpu_clock_of(uint32_t tid, CpuTime kind = CpuTime::kExact) {
+  return static_cast<clockid_t>(~tid << 3 | static_cast<uint32_t>(kind));
 }
 
 constexpr int64_t kMicrosecond = 1000;

@@ -15,9 +15,8 @@ class PageFaults {
   explicit PageFaults(ThreadStateReader& states) : states_(states) {}
 
   // For each sample of a hold. A slow disk leaves the thread asleep outside any system call. A
-  // fast one does not for long enough to be seen, and shows in the count.
+  // fast one, or a virtual one that answers before the thread can sleep, leaves it in the kernel.
   bool fill_the_time(const Hold& hold, bool is_asleep_outside_calls) {
-    constexpr int64_t kLeastTimeOfAFault = 40 * kMicrosecond;
     constexpr size_t kMaxThreads = 1024;
     const int64_t now = monotonic_ns();
     // The whole process's count is much cheaper to read, and in most programs stands still.
@@ -29,23 +28,40 @@ class PageFaults {
 
     if (threads_.size() > kMaxThreads) threads_.clear();
     const uint64_t count = states_.major_faults(hold.tid);
-    Reading& last = threads_.try_emplace(hold.tid, Reading{0, now, count, 0}).first->second;
-    const auto faults = static_cast<int64_t>(count - last.count);
-    const bool are_many =
-        last.hold == hold.since && 2 * faults * kLeastTimeOfAFault >= now - last.time_ns;
-    last = {hold.since, now, count, faults > 0 ? now : last.changed_ns};
-    return are_many || (is_asleep_outside_calls && now - last.changed_ns < kSecond);
+    Thread& thread = threads_.try_emplace(hold.tid, Thread{count}).first->second;
+    if (count != thread.count) {
+      thread.faulted_ns = now;
+      if (thread.hold == hold.since) thread.faulted_holding_ns = now;
+    }
+    thread.count = count;
+    thread.hold = hold.since;
+    note_last_tick(hold.tid, thread);
+    if (is_asleep_outside_calls) return now - thread.faulted_ns < kSecond;
+    return thread.is_in_kernel && now - thread.faulted_holding_ns < kMillisecond;
   }
 
  private:
-  struct Reading {
-    uint64_t hold;
-    int64_t time_ns;
+  struct Thread {
     uint64_t count;
-    int64_t changed_ns;
+    uint64_t hold = 0;
+    int64_t faulted_ns = 0;
+    int64_t faulted_holding_ns = 0;
+    int64_t cpu_ns = 0;
+    int64_t user_ns = 0;
+    bool is_in_kernel = false;
   };
+
+  static void note_last_tick(uint32_t tid, Thread& thread) {
+    const int64_t cpu_ns = read_clock(cpu_clock_of(tid, CpuTime::kUserAndSystem));
+    if (cpu_ns == thread.cpu_ns) return;
+    const int64_t user_ns = read_clock(cpu_clock_of(tid, CpuTime::kUser));
+    thread.is_in_kernel = 2 * (user_ns - thread.user_ns) < cpu_ns - thread.cpu_ns;
+    thread.cpu_ns = cpu_ns;
+    thread.user_ns = user_ns;
+  }
+
   ThreadStateReader& states_;
-  std::unordered_map<uint32_t, Reading> threads_;
+  std::unordered_map<uint32_t, Thread> threads_;
   long in_process_ = 0;
   int64_t changed_ns_ = 0;
 };

@@ -12,6 +12,7 @@ import mmap
 import os
 import queue
 import random
+import re
 import sys
 import threading
 import time
@@ -157,6 +158,22 @@ def mapped_file(fixed, is_cold=True):
         view.madvise(mmap.MADV_DONTNEED)
 
     return act, 6
+
+
+def work_on_a_cold_file(fixed):
+    """It faults all along, and yet its time goes to computing."""
+    size, descriptor = 128 << 10, os.open("records", os.O_RDWR | os.O_CREAT)
+    os.write(descriptor, b"a" * size)
+    os.fsync(descriptor)
+    view, pattern = mmap.mmap(descriptor, size, prot=mmap.PROT_READ), re.compile(b"a{1,900}b")
+    view.madvise(mmap.MADV_RANDOM)
+
+    def act():
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        pattern.search(view)  # CULPRIT
+        view.madvise(mmap.MADV_DONTNEED)
+
+    return act, 2
 
 
 def cached_file(fixed):

@@ -69,7 +69,13 @@ def test_every_entry_of_the_advice_tables_has_a_case():
 
 
 @pytest.mark.parametrize(
-    ("case", "unsaid"), [("cached_file", "disk"), ("counting", "polls"), ("draining", "polls")]
+    ("case", "unsaid"),
+    [
+        ("cached_file", "disk"),
+        ("work_on_a_cold_file", "disk"),
+        ("counting", "polls"),
+        ("draining", "polls"),
+    ],
 )
 def test_a_look_alike_does_not_get_that_advice(box, case, unsaid):
     report = run(box, case)
