@@ -5,6 +5,7 @@ import shutil
 import subprocess
 
 import pytest
+from programs.staging import LONG_US
 from support import reports
 from support.compiler import build_library
 from support.sandbox import PROGRAMS
@@ -25,7 +26,7 @@ def top_holder(box, library, *arguments):
 @pytest.mark.parametrize("flag", ["-fomit-frame-pointer", "-fno-omit-frame-pointer"])
 def test_a_blocked_holder_through_a_local_symbol(box, flag):
     library = build_library(box / "libnap.so", "misbehaving.cpp", flag)
-    holder, report = top_holder(box, library, "nap", 30_000)
+    holder, report = top_holder(box, library, "nap", LONG_US)
     library.unlink()
     assert (holder["cause"], holder["syscall"]) == ("blocked", "clock_nanosleep")
     assert reports.native_names(holder).endswith("usleep hidden_nap nap")
@@ -35,7 +36,7 @@ def test_a_blocked_holder_through_a_local_symbol(box, flag):
 
 @pytest.mark.per_version
 def test_a_holder_on_the_cpu_has_a_short_demangled_name(box, misbehaving):
-    holder, _ = top_holder(box, misbehaving, "spin", 40_000)
+    holder, _ = top_holder(box, misbehaving, "spin", LONG_US)
     assert (holder["cause"], holder["syscall"]) == ("native", None)
     assert reports.native_names(holder).endswith("engine::crunch spin")
 
@@ -52,7 +53,7 @@ def test_a_holder_that_is_caught_between_two_functions_keeps_its_callers(box, mi
 @only_x86
 def test_a_stripped_function_is_an_offset_and_not_its_neighbour(box, misbehaving):
     subprocess.run(["strip", "-o", box / "libbare.so", misbehaving], check=True)
-    holder, _ = top_holder(box, box / "libbare.so", "nap", 30_000)
+    holder, _ = top_holder(box, box / "libbare.so", "nap", LONG_US)
     assert holder["native"][-1]["function"] == "nap"
     assert holder["native"][-2]["function"].startswith("libbare.so+0x")
 
@@ -86,7 +87,7 @@ def test_no_signal_is_left_pending_on_a_thread_that_blocks_it(box, misbehaving):
 
 
 def test_without_process_vm_readv_it_degrades_and_says_so(box, misbehaving):
-    holder, report = top_holder(box, misbehaving, "nap", 30_000, "without process_vm_readv")
+    holder, report = top_holder(box, misbehaving, "nap", LONG_US, "without process_vm_readv")
     assert holder["cause"] == "blocked"
     assert "process_vm_readv" in reports.message(report, "degraded")
 

@@ -12,7 +12,7 @@ import threading
 import time
 
 import torch
-from staging import holding, say, stall
+from staging import LONG_US, holding, say, stall
 from torch.utils.checkpoint import checkpoint
 
 import gilmon
@@ -46,7 +46,7 @@ def endless(loop):
                 tiny_ops(1000)
                 if loop == "stepping":
                     t.step()
-            stall(lambda: holding.usleep(30_000), 3)  # CULPRIT
+            stall(lambda: holding.usleep(LONG_US), 3)  # CULPRIT
 
     before, thread = peak_mib(), threading.Thread(target=train)
     (thread.start(), thread.join()) if "thread" in loop else train()

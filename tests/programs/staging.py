@@ -8,6 +8,9 @@ import time
 
 # Calls through a PyDLL keep the GIL.
 holding = ctypes.PyDLL(None)
+# For a hold that must get nine tenths of the blame. Its ends go unsampled while the sampler has no
+# core, and a busy host takes one away for 20 ms at a time.
+LONG_US = 200_000
 
 
 def say(value):

@@ -1,11 +1,11 @@
 import os
 import time
 
-from staging import holding, stall
+from staging import LONG_US, holding, stall
 
 
 def child(ending):
-    stall(lambda: holding.usleep(30_000), 3)  # CULPRIT
+    stall(lambda: holding.usleep(LONG_US), 3)  # CULPRIT
     if ending == "_exit":
         os._exit(0)
     open("stalled", "w").close()

@@ -2,7 +2,7 @@ import ctypes
 import pathlib
 import time
 
-from staging import holding, say, stall
+from staging import LONG_US, holding, say, stall
 
 import gilmon
 
@@ -11,7 +11,7 @@ with gilmon.monitor(threshold=None, max_bytes=1 << 20, keep_seconds=1) as monito
     for _ in range(6):
         for _ in range(200_000):
             getpid()
-        stall(lambda: holding.usleep(30_000), 2)  # CULPRIT
+        stall(lambda: holding.usleep(LONG_US))  # CULPRIT
         time.sleep(0.06)
         sizes.append(sum(path.stat().st_size for path in pathlib.Path("gilmon-dumps").glob("*/*")))
     monitor.dump("last.json")

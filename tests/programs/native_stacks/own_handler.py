@@ -2,7 +2,7 @@ import ctypes
 import signal
 import sys
 
-from staging import say, stall
+from staging import LONG_US, say, stall
 
 import gilmon
 
@@ -18,7 +18,7 @@ if sys.argv[2] == "before":
 with gilmon.trace(profiler=None):
     if sys.argv[2] == "during":
         install()
-    stall(lambda: native.spin(30_000), 4)  # CULPRIT
+    stall(lambda: native.spin(LONG_US), 4)  # CULPRIT
 spurious = len(calls)
 signal.raise_signal(signal.SIGURG)
 say([spurious, len(calls)])

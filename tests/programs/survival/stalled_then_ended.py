@@ -4,7 +4,7 @@ import signal
 import sys
 import time
 
-from staging import holding, stall
+from staging import LONG_US, holding, stall
 
 import gilmon
 
@@ -16,6 +16,6 @@ ENDINGS = {
 }
 
 with gilmon.trace():
-    stall(lambda: holding.usleep(30_000), 3)  # CULPRIT
+    stall(lambda: holding.usleep(LONG_US), 3)  # CULPRIT
     time.sleep(0.25)
     ENDINGS[sys.argv[1]]()
