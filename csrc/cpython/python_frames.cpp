@@ -294,11 +294,16 @@ std::optional<std::vector<RawFrame>> FrameReader::whole_chain(uintptr_t thread_s
   uintptr_t address = 0;
   if (!read_current_frame(read, thread_state, address)) return std::nullopt;
   std::vector<RawFrame> frames;
+  RawFrame frame;
   for (size_t depth = 0; address != 0 && depth < kMaxDepth; ++depth) {
-    RawFrame frame;
     if (!read_frame(read, address, frame)) return std::nullopt;
     if (frame.code != 0) frames.push_back(frame);
   }
+#if PY_VERSION_HEX >= 0x030C0000
+  // A running generator has at least a shim frame under it. This one is in the middle of a yield,
+  // where a thread that has lost its core can stand for any number of reads.
+  if (address == 0 && frame.is_generator) return std::nullopt;
+#endif
   return frames;
 }
 
@@ -313,31 +318,31 @@ std::optional<std::vector<RawFrame>> FrameReader::raw_frames(uintptr_t thread_st
 std::optional<SteadyFrames> FrameReader::steady_frames(uintptr_t thread_state,
                                                        const std::vector<RawFrame>& as_before) {
   constexpr int kAgreeingReads = 3, kMostReads = 16;
-  std::optional<std::vector<RawFrame>> agreed, orphaned;
+  std::vector<RawFrame> agreed, orphaned;
   bool has_moved = false;
-  for (int reads = 0, agreeing = 0; reads < kMostReads && agreeing < kAgreeingReads; ++reads) {
+  int agreeing = 0;
+  for (int reads = 0; reads < kMostReads && agreeing < kAgreeingReads; ++reads) {
     auto frames = whole_chain(thread_state);
     if (!frames) {
       has_moved = true;
     } else if (reads == 0 && !as_before.empty() && *frames == as_before) {
       return SteadyFrames{std::move(*frames), false};
     } else if (!frames->empty() && frames->back().is_generator) {
-      has_moved |= orphaned && *orphaned != *frames;
-      orphaned = std::move(frames);
+      has_moved |= !orphaned.empty() && orphaned != *frames;
+      orphaned = std::move(*frames);
     } else if (agreeing++ == 0) {
-      agreed = std::move(frames);
-    } else if (*frames != *agreed) {
+      agreed = std::move(*frames);
+    } else if (*frames != agreed) {
       has_moved = true;
-      keep_agreed(*agreed, *frames);
+      keep_agreed(agreed, *frames);
     }
-    if (agreeing == kAgreeingReads && !(has_moved && agreed->empty())) {
-      return SteadyFrames{shortened(std::move(*agreed)), has_moved || orphaned};
+    if (agreeing == kAgreeingReads && !(has_moved && agreed.empty())) {
+      return SteadyFrames{shortened(std::move(agreed)), has_moved || !orphaned.empty()};
     }
   }
   // Native code can drive a generator with no Python caller at all.
-  if (!agreed && orphaned && !has_moved)
-    return SteadyFrames{shortened(std::move(*orphaned)), false};
-  return std::nullopt;
+  if (agreeing != 0 || orphaned.empty() || has_moved) return std::nullopt;
+  return SteadyFrames{shortened(std::move(orphaned)), false};
 }
 
 RawFrame own_innermost_frame() {

@@ -105,6 +105,14 @@ def test_lines_are_right_in_generators_coroutines_and_odd_files(box):
     assert "<模块 😀>" in {holder["stack"][0]["file"] for holder in holders[:3]}
 
 
+@pytest.mark.per_version
+def test_a_generator_with_no_python_caller_is_blamed(box):
+    box.python(PROGRAMS / "blame/driven_generator.py")
+    holder = box.report("trace.json", "--victim", "victim")["holders"][0]
+    assert reports.is_culprit(holder)
+    assert [frame["function"] for frame in holder["stack"]] == ["generator"]
+
+
 @pytest.mark.emulated
 def test_a_deep_recursion_keeps_both_its_ends(box):
     box.python(PROGRAMS / "blame/deep_recursion.py")

@@ -4,6 +4,7 @@ import itertools
 import sys
 
 import pytest
+from programs.staging import LONG_US
 from support import reports
 from support.sandbox import PROGRAMS
 
@@ -102,7 +103,7 @@ def test_past_the_budget_holds_are_folded_and_the_totals_stay_exact(box):
     assert reports.thread(report, "MainThread")["acquisitions"] == pytest.approx(500_000, abs=500)
     assert report["holders"][0]["holds"] == 5
     assert (
-        sum(hold["dur"] > 20_000 and "past_the_budget.py:" in hold["name"] for hold in holds) == 5
+        sum(hold["dur"] > LONG_US and "past_the_budget.py:" in hold["name"] for hold in holds) == 5
     )
 
 

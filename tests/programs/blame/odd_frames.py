@@ -1,21 +1,21 @@
 import asyncio
 
-from staging import holding, stall
+from staging import LONG_US, holding, stall
 
 import gilmon
 
 
 def generator():
-    yield holding.usleep(30_000)
+    yield holding.usleep(LONG_US)
 
 
 async def coroutine():
     await asyncio.sleep(0)
-    holding.usleep(20_000)
+    holding.usleep(LONG_US)
 
 
 padding = "\n" * 700
 made = {"holding": holding}
-exec(compile(f"def größe():{padding} holding.usleep(10_000)", "<模块 😀>", "exec"), made)
+exec(compile(f"def größe():{padding} holding.usleep({LONG_US})", "<模块 😀>", "exec"), made)
 with gilmon.trace(profiler=None):
-    stall(lambda: (list(generator()), asyncio.run(coroutine()), made["größe"]()), 5)
+    stall(lambda: (list(generator()), asyncio.run(coroutine()), made["größe"]()), 2)

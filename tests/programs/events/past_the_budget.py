@@ -1,6 +1,6 @@
 import ctypes
 
-from staging import holding, stall
+from staging import LONG_US, holding, stall
 
 import gilmon
 
@@ -8,4 +8,4 @@ getpid = ctypes.CDLL(None).getpid
 with gilmon.trace(profiler=None):
     for _ in range(500_000):
         getpid()
-    stall(lambda: holding.usleep(20_000), 5)  # CULPRIT
+    stall(lambda: holding.usleep(LONG_US), 5)  # CULPRIT
