@@ -430,6 +430,7 @@ bool FrameReader::resolve_frame(const RawFrame& raw, PythonStack& stack) {
   stack.trusted_until_ns = std::min(stack.trusted_until_ns, code.trusted_until_ns);
   std::optional<Columns> columns;
   const int line = line_at(code.line_table, header.co_firstlineno, *index, columns);
+  if (line == 0) return true;  // A module's code that has not reached its first line.
   if (stack.frames.empty()) {
     stack.instruction = static_cast<uint32_t>(*index);
     stack.columns = columns;
