@@ -21,7 +21,7 @@ import traceback
 import warnings
 import weakref
 
-from staging import busy, holding, say, stall
+from staging import LONG_US, busy, holding, say, stall
 
 import gilmon
 from gilmon.spool.folder import is_alive
@@ -301,7 +301,7 @@ def daemon(leaving, ending="return"):
     while is_alive(parent):
         time.sleep(0.01)
     time.sleep(0.4)
-    stall(lambda: holding.usleep(30_000), 3)  # CULPRIT
+    stall(lambda: holding.usleep(LONG_US), 3)  # CULPRIT
     if ending == "kill":
         time.sleep(0.25)
         os.kill(os.getpid(), signal.SIGKILL)

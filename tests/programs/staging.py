@@ -8,6 +8,8 @@ import time
 
 # Calls through a PyDLL keep the GIL.
 holding = ctypes.PyDLL(None)
+# Looked up now, because on a culprit's line that could be a hold of its own.
+holding.usleep.restype = ctypes.c_int
 # For a hold that must get nine tenths of the blame. Its ends go unsampled while the sampler has no
 # core, and a busy host takes one away for 20 ms at a time.
 LONG_US = 200_000
