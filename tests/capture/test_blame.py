@@ -153,8 +153,11 @@ def test_only_stacks_that_existed_are_sampled(box):
                 held_ns[is_real, stored["sites"][site].get("cause")] += held
     # Three reads can agree by chance, a few times in a hundred thousand.
     assert sum(ns for (is_real, _), ns in held_ns.items() if not is_real) < held_ns.total() / 500
-    holders = box.report("trace.json", "--victim", "victim")["holders"]
-    assert {holder["cause"] for holder in holders[:3]} == {"python"}
+    report = box.report("trace.json", "--victim", "victim")
+    # How much goes unsampled is up to the host, which can take the sampler's core away.
+    sampled = [holder for holder in report["holders"] if holder["stack"]]
+    assert {holder["cause"] for holder in sampled[:3]} == {"python"}
+    assert reports.share(report, lambda holder: holder["cause"] == "python") > 0.5
 
 
 def test_a_native_thread_is_not_named_after_the_one_that_started_it(box):

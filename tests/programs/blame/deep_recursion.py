@@ -1,10 +1,10 @@
-from staging import holding, stall
+from staging import LONG_US, holding, stall
 
 import gilmon
 
 
 def dive(depth):
-    return dive(depth - 1) if depth else holding.usleep(30_000)
+    return dive(depth - 1) if depth else holding.usleep(LONG_US)
 
 
 with gilmon.trace(profiler=None):

@@ -3,4 +3,5 @@ from staging import LONG_US, holding, stall
 import gilmon
 
 with gilmon.monitor(threshold=0.05):
-    stall(lambda: holding.usleep(LONG_US), 6)  # CULPRIT
+    # The dump has only the first of these.
+    stall(lambda: holding.usleep(3 * LONG_US), 3)  # CULPRIT

@@ -1,6 +1,6 @@
 import sys
 
-from staging import holding, say, stall
+from staging import LONG_US, holding, say, stall
 
 import gilmon
 
@@ -23,6 +23,6 @@ with gilmon.trace(calls=True):
         sys.setprofile(hook)
     marked()
     inside = sys.getprofile() is hook
-    stall(lambda: holding.usleep(30_000))  # CULPRIT
+    stall(lambda: holding.usleep(LONG_US))  # CULPRIT
 marked()
 say([len(seen), inside, sys.getprofile() is hook])
