@@ -11,7 +11,7 @@ from gilmon.analysis.job.clocks import ClockFix, align_clocks
 from gilmon.analysis.job.copies import without_copies
 from gilmon.analysis.rank import collectives
 from gilmon.analysis.rank.steps import find_steps
-from gilmon.analysis.summary import Syncs
+from gilmon.analysis.summary import SyncEnds
 from gilmon.errors import GilmonError
 from gilmon.intervals import gaps
 from gilmon.loading import encode_summaries, skipped
@@ -147,13 +147,9 @@ def _join_halves(parts: list[Contents]) -> None:
 
 
 def _clock_fixes(ranks: list[Rank]) -> dict[int | None, ClockFix]:
-    by_number: dict[int | None, tuple[str, list[Syncs]]] = {}
+    by_number: dict[int | None, tuple[str, list[SyncEnds]]] = {}
     for rank in ranks:
-        steps, none = find_steps(rank), collectives.Losses.none()
-        seen = [
-            collectives.torch_syncs(rank, steps, none),
-            collectives.own_syncs(rank, steps, none),
-        ]
+        seen = collectives.sync_ends(rank, find_steps(rank))
         host = rank.processes[0].facts.host if rank.processes else ""
         known_host, known = by_number.get(rank.number, (host, seen))
         best = [

@@ -287,6 +287,13 @@ class Syncs(Struct):
     cpu: list[int] = []
 
 
+class SyncEnds(Struct):
+    """When each step's last collective ended, by one way of seeing them. Start-up counts too."""
+
+    step: list[int]
+    end: list[int]
+
+
 class Ending(Struct):
     """How far a rank got after its last step."""
 
@@ -327,6 +334,7 @@ class RankSummary(Struct):
     pace: Pace
     helpers: list[Helper]
     start_up: StartUp | None = None
+    sync_ends: list[SyncEnds] = []
 
     @property
     def main(self) -> ProcessSummary:

@@ -96,9 +96,12 @@ def test_the_documented_queries(traced, ui, name):
     assert len(answers) >= 4
     assert all(answers)
     main = next(thread for thread in traced.report()["threads"] if thread["victim"])
-    assert next(row for row in answers[0] if row[0] == main["tid"])[-1] == pytest.approx(
-        main["waited_ms"], rel=0.2
-    )
+    # The query sees start-up too, which the report may have left out.
+    waits = [e for e in traced.events() if e["name"] == "GIL wait"]
+    in_trace_ms = sum(e["dur"] for e in waits if e["args"]["tid"] == main["tid"]) / 1000
+    waited_ms = next(row for row in answers[0] if row[0] == main["tid"])[-1]
+    assert waited_ms == pytest.approx(in_trace_ms, abs=0.01)
+    assert 0 < main["waited_ms"] <= waited_ms + 0.01
 
 
 @pytest.mark.parametrize("name", ["t.json", "t.pftrace"])

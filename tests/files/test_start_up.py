@@ -96,3 +96,31 @@ def test_own_work_that_is_left_out_is_said(tmp_path):
     report = report_of(tmp_path, program(0, 10, activities=own_work))
     assert "gilmon's own work took 2.0 ms, and is left out." in str(report)
     assert report.to_dict()["processes"][0]["own_work_ms"] == 2
+
+
+def test_a_merge_and_a_report_align_clocks_alike_whatever_start_up_was(box):
+    """The two hosts drift apart, so leaving out a step moves the median."""
+    ends = [3000 + 40 * step for step in range(11)]
+    for rank, host in enumerate(["here", "elsewhere"]):
+        backward = [
+            ("MainThread", end - 30, end - 15 - rank * step, Activity.BACKWARD)
+            for step, end in enumerate(ends)
+        ]
+        holds = [("MainThread", end - 5, end - 1, None) for end in ends]
+        facts = {"rank": rank, "world_size": 2, "host": host, "backend": "gloo"}
+        recorded = made_up.process(
+            {"MainThread": 100 + rank},
+            ends[-1],
+            holds,
+            [],
+            steps=ends,
+            activities=backward,
+            start=made_up.START + rank * 10**9,
+            **facts,
+        )
+        made_up.write(box / f"trace.rank{rank}.json", recorded)
+    report = box.report("trace.rank0.json", "trace.rank1.json")
+    assert sum(step["start_up"] for step in report["steps"]) == 2
+    assert report["clocks"][1]["shift_ms"] == pytest.approx(-995)
+    box.gilmon("merge", "trace.rank0.json", "trace.rank1.json", "-o", "merged.json")
+    assert box.report("merged.json")["clocks"][1]["shift_ms"] == 0

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gilmon.analysis.summary import Syncs
+from gilmon.analysis.summary import SyncEnds
 
 # Ranks that report one host share a clock, and are moved only on overwhelming evidence.
 _SAME_HOST_TOLERANCE_NS = 100_000_000
@@ -18,7 +18,7 @@ class ClockFix:
     error_ns: int | None = 0
 
 
-def align_clocks(ranks: list[tuple[str, list[Syncs]]]) -> list[ClockFix]:
+def align_clocks(ranks: list[tuple[str, list[SyncEnds]]]) -> list[ClockFix]:
     """Takes each rank's host and its ways of seeing collectives, best first. The first rank that
     has any is the reference."""
     host, reference = next((r for r in ranks if any(syncs.step for syncs in r[1])), ranks[0])

@@ -179,7 +179,7 @@ def analyze(ranks: list[RankSummary]) -> Job:
         estimates=estimate(ranks, culprits),
         stragglers=find_stragglers(ranks),
         late_ending=late_ending(ranks),
-        clocks=align_clocks([(r.main.facts.host, [r.torch_syncs, r.own_syncs]) for r in ranks]),
+        clocks=align_clocks([(r.main.facts.host, r.sync_ends) for r in ranks]),
         gpu=gpu_totals(ranks, culprits),
         ops=op_totals(ranks),
         wait_sites=wait_site_totals(ranks),

@@ -7,7 +7,7 @@ import numpy as np
 
 from gilmon.activities import Activity
 from gilmon.analysis.rank.steps import on_threads, unseen_by_torch
-from gilmon.analysis.summary import Ending, Syncs
+from gilmon.analysis.summary import Ending, SyncEnds, Syncs
 from gilmon.intervals import FOREVER, Coverage, containing, run_starts, sum_by, union
 from gilmon.model import Ints, Rank, Spans, Steps
 
@@ -57,6 +57,12 @@ def own_syncs(rank: Rank, steps: Steps, losses: Losses) -> Syncs:
         return Syncs()
     spans = rank.processes[0].activities.of_kind(Activity.BACKWARD, Activity.COLLECTIVE)
     return _per_step(spans, spans.start, steps, losses, True)
+
+
+def sync_ends(rank: Rank, steps: Steps) -> list[SyncEnds]:
+    """What clocks are aligned on, the best way first."""
+    ways = (way(rank, steps, Losses.none()) for way in (torch_syncs, own_syncs))
+    return [SyncEnds(syncs.step, syncs.end) for syncs in ways]
 
 
 def _per_step(

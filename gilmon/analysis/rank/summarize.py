@@ -28,7 +28,15 @@ _PLACES_KEPT = 40
 
 
 def summarize(rank: Rank, selection: Selection) -> RankSummary:
-    steps, whole = find_steps(rank), rank.processes[0]
+    steps = find_steps(rank)
+    summary = _with_start_up_apart(rank, steps, selection)
+    # Of the whole rank, as in a merge, or a merged trace would seem to need a second shift.
+    summary.sync_ends = collectives.sync_ends(rank, steps)
+    return summary
+
+
+def _with_start_up_apart(rank: Rank, steps: Steps, selection: Selection) -> RankSummary:
+    whole = rank.processes[0]
     training = training_threads(rank, steps) if len(steps) else None
     start = loop_start(whole, steps)
     later = within(steps, start, FOREVER)
