@@ -15,7 +15,7 @@ _NOTABLE_SHARE = 0.1
 _BLOCKED_SHARE = 0.05
 _OWN_WORK_SAID_NS = 1_000_000
 TIME_COLUMNS = (">Running", ">GIL wait", ">Indirect", ">Run queue", ">Blocked")
-_STALLED_SHARE = 0.8
+_STALLED_SHARE = 0.5
 _COLD = " It may take less, since work that is interrupted this much also runs more slowly."
 _LIMITS = {
     "": "",

@@ -50,6 +50,14 @@ def test_the_profilers_own_work_is_nobodys_wait(tmp_path):
     assert round(reports.thread(report, "MainThread")["waited_ms"]) == 15
 
 
+@pytest.mark.parametrize(("stall", "is_said"), [(3, False), (15, True), (90, True)])
+def test_the_estimate_of_a_step_that_is_mostly_wait_is_called_cautious(tmp_path, stall, is_said):
+    report = gilmon.load(made_up.write(tmp_path / "trace.json", stalled_loop(stall=stall)))
+    text = " ".join(str(report).split())
+    assert "The mean step of" in text
+    assert ("It may take less" in text) == is_said
+
+
 def test_the_headline_and_the_estimates(tmp_path):
     report = report_of(tmp_path, stalled_loop())
     assert report["headline"] == (
