@@ -42,6 +42,8 @@ _SYSTEM_LIBRARIES = ("libc.", "libc-", "libm.", "libm-", "libpthread", "ld-", "[
 # A hold begins and ends inside these, where it is nobody's work.
 _GIL_ITSELF = re.compile(r"(take|drop)_gil|PyEval_(Save|Restore|Acquire)Thread|_PyThreadState_[AD]")
 _FREEING = ("munmap", "free")
+# The destructors of bytes and the like jump to the allocator, and leave no frame of their own.
+_ALLOCATORS_FREE = re.compile(r"_?Py(Object|Mem)_(Raw)?Free|PyObject_GC_Del|(__libc_|c)?free$")
 
 
 @dataclass(frozen=True)
@@ -136,6 +138,7 @@ class Stacks:
         frees |= bool(symbols) and symbols[0].function in _FREEING
         leaves_interpreter = any(map(_is_extension, symbols))
         frames, with_callers = _folded(_from_entry(symbols)), _folded(symbols)
+        frees |= bool(frames) and _ALLOCATORS_FREE.match(frames[-1].function) is not None
         # What libffi called is the entry, whoever called libffi.
         is_cut_short = is_cut_short and not any(map(_is_ffi, symbols))
         hides_entry = is_cut_short or _is_dispatched(symbols)

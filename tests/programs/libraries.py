@@ -118,6 +118,24 @@ def slow_destructor(fixed):
     return act, 6
 
 
+def freed_argument(fixed):
+    """Both calls release the GIL. libc is made to give the pages back without `munmap`."""
+    import ctypes
+    import zlib
+
+    m_trim_threshold, m_mmap_threshold, pr_set_thp_disable = -1, -3, 41
+    libc = ctypes.CDLL(None)
+    libc.mallopt(m_trim_threshold, 0)
+    libc.mallopt(m_mmap_threshold, 32 << 20)
+    libc.prctl(pr_set_thp_disable, 1, 0, 0, 0)
+    zeros = os.open("/dev/zero", os.O_RDONLY)
+
+    def act():
+        zlib.crc32(os.read(zeros, 30 << 20))  # CULPRIT
+
+    return act, 60
+
+
 def finalizer(fixed):
     numbers = [random.random() for _ in range(200_000)]
 

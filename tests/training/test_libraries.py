@@ -91,6 +91,12 @@ def test_a_store_that_frees_is_not_the_call_beside_it(box):
     assert "Sack" not in report["headline"]
 
 
+def test_freeing_an_argument_is_not_the_work_of_the_call_that_took_it(box):
+    holder = run(box, "freed_argument")["holders"][0]
+    assert reports.is_culprit(holder)
+    assert holder["cause"] == "dealloc"
+
+
 def test_a_method_that_pybind11_has_inlined_is_not_named_after_its_helper(box):
     extension(box, "bound", NATIVE / "bound.cpp")
     report = run(box, "pybind11_method")
