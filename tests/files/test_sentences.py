@@ -155,6 +155,44 @@ def test_a_short_switch_interval_is_not_advised_for_a_pool(box, threads):
     assert ("setswitchinterval" in reports.message(report, "convoy")) == (threads == 1)
 
 
+def queued_beside_a_holder(box, *, held, waited, cpu_ms, queued_ms=400):
+    """100 rounds of 10 ms. `held` and `waited` are of each, and the trainer's times of all."""
+    begins = range(0, 1000, 10)
+    holds = [("logger", t, t + held, made_up.site(7)) for t in begins]
+    holds += [("MainThread", t + 7, t + 7.1, None) for t in begins]
+    waits = [("MainThread", t + held - waited, t + held) for t in begins if waited]
+    process = made_up.process({"MainThread": 100, "logger": 101}, 1000, holds, waits, cpus=[0, 1])
+    trainer = process.threads[0]
+    trainer.run_queue_ns, trainer.cpu_ns = queued_ms * 10**6, cpu_ms * 10**6
+    made_up.write(box / "trace.json", process)
+    return box.report("trace.json", "--victim", "MainThread")
+
+
+@pytest.mark.parametrize("queued_ms", [110, 400])
+def test_queueing_behind_the_holder_does_not_acquit_the_gil(box, queued_ms):
+    report = queued_beside_a_holder(box, held=4, waited=0, cpu_ms=20, queued_ms=queued_ms)
+    assert "does not clear it" in report["headline"]
+    assert "not the GIL" not in reports.message(report, "cpu_starved")
+
+
+def test_queueing_behind_the_holder_comes_after_the_hold(box):
+    report = queued_beside_a_holder(box, held=6, waited=2, cpu_ms=20)
+    assert reports.kinds(report) == ["long_hold", "cpu_starved"]
+    assert "give it more" not in reports.message(report, "cpu_starved")
+
+
+@pytest.mark.parametrize(
+    ("held", "waited", "cpu_ms"),
+    [(0.1, 0, 20), (4, 0, 400), (3, 3, 20)],
+    ids=["hardly a hold", "works without the GIL", "waited through every hold"],
+)
+def test_queueing_that_holds_cannot_explain_is_a_lack_of_cores(box, held, waited, cpu_ms):
+    report = queued_beside_a_holder(box, held=held, waited=waited, cpu_ms=cpu_ms)
+    assert reports.kinds(report)[0] == "cpu_starved"
+    assert "which is not the GIL" in reports.message(report, "cpu_starved")
+    assert "does not clear it" not in report["headline"]
+
+
 def test_collections_are_one_row_whoever_sets_them_off(box):
     stalls = [(name, Site((own(n),), (), "gc", None, 2), 9 + n) for n, name in enumerate("ab")]
     (holder,) = stalled_by(box, *stalls)["holders"]

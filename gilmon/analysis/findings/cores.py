@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 from gilmon.analysis.findings import words
 from gilmon.analysis.job.results import Finding, Job
-from gilmon.analysis.job.thread_roles import Member
+from gilmon.analysis.job.thread_roles import Member, Role
 from gilmon.analysis.summary import ProcessSummary
 
-_STARVED_SHARE, _SHARE_BESIDE_TEAMS = 0.25, 0.1
+_STARVED_SHARE, _LEAST_SHARE = 0.25, 0.1
 _BUSY_SHARE = 0.5
 _STARVED_MIN_NS = 50_000_000
 # The runtimes that give each calling thread a team of their own threads.
@@ -25,9 +25,10 @@ def core_findings(job: Job) -> Iterator[Finding]:
 
 def _is_starved(job: Job, member: Member) -> bool:
     """A team's threads also spin while they wait for one another, which counts as running."""
-    if member.queued_share < _SHARE_BESIDE_TEAMS:
+    if member.queued_share < _LEAST_SHARE:
         return False
     is_much = member.queued_share >= _STARVED_SHARE or bool(_on_teams(_process_of(job, member)))
+    is_much = is_much or _may_be_the_gil(job, member)
     return is_much and member.thread.run_queue_ns >= _STARVED_MIN_NS
 
 
@@ -50,21 +51,54 @@ def _shared_cores(job: Job) -> Iterator[Finding]:
             yield Finding("shared_core", words.of_rank(job, rank.rank, message), queued_ns)
 
 
+def victim_queued_behind_holders(job: Job) -> Member | None:
+    """The victim of the `cpu_starved` finding, if most of its queueing may be GIL wait."""
+    role = _most_starved_victim(job)
+    return role.most_queued if role and _may_be_the_gil(job, role.most_queued) else None
+
+
+def _most_starved_victim(job: Job) -> Role | None:
+    roles = (r for r in job.roles if r.total.is_victim and _is_starved(job, r.most_queued))
+    return max(roles, key=lambda role: role.most_queued.thread.run_queue_ns, default=None)
+
+
+def _behind_holders_ns(job: Job, member: Member) -> int:
+    """The most run-queue time that a free core could have turned into GIL wait.
+
+    The kernel may wake a thread on the holder's core, even beside an idle one, and it then asks
+    for the GIL only when the hold is over. A thread that shares that core for work of its own
+    without the GIL queues about as long as it works, and a free core would save it that time.
+    """
+    thread = member.thread
+    others_held = sum(t.held_ns for t in _process_of(job, member).threads if t is not thread)
+    own_work = max(thread.cpu_ns - thread.held_ns, 0)
+    return max(min(thread.run_queue_ns, others_held - thread.kept_waiting_ns) - own_work, 0)
+
+
+def _may_be_the_gil(job: Job, member: Member) -> bool:
+    return 2 * _behind_holders_ns(job, member) > member.thread.run_queue_ns
+
+
 def _starved_victim(job: Job) -> Finding | None:
-    roles = [
-        role for role in job.roles if role.total.is_victim and _is_starved(job, role.most_queued)
-    ]
-    if not roles:
+    role = _most_starved_victim(job)
+    if role is None:
         return None
-    role = max(roles, key=lambda role: role.most_queued.thread.run_queue_ns)
     member = role.most_queued
     process = _process_of(job, member)
-    remedy = _on_teams(process) or (
-        f"The process may use {words.counted(len(process.facts.cpus), 'CPU')}: give it more, or "
-        "run fewer threads and processes on them."
-    )
-    message = words.of_rank(job, member.rank, f"{_queued(member)} {remedy}")
-    return Finding("cpu_starved", message, member.thread.run_queue_ns, (role,))
+    cost_ns = member.thread.run_queue_ns
+    if _may_be_the_gil(job, member):
+        cost_ns -= _behind_holders_ns(job, member)
+        remedy = (
+            "To tell, record again with the two on different cores: "
+            "`os.sched_setaffinity(0, {cpu})` pins the thread that calls it."
+        )
+    else:
+        remedy = (
+            f"The process may use {words.counted(len(process.facts.cpus), 'CPU')}: give it more, "
+            "or run fewer threads and processes on them."
+        )
+    message = f"{_queued(job, member)} {_on_teams(process) or remedy}"
+    return Finding("cpu_starved", words.of_rank(job, member.rank, message), cost_ns, (role,))
 
 
 def _starved_workers(job: Job) -> Finding | None:
@@ -82,14 +116,20 @@ def _starved_workers(job: Job) -> Finding | None:
     if cost_ns < 0.05 * job.counted_ns:
         return None
     remedy = _on_teams(_process_of(job, member)) or "More workers will not help without more CPUs."
-    message = words.of_rank(job, member.rank, f"{_queued(member)} {remedy}")
+    message = words.of_rank(job, member.rank, f"{_queued(job, member)} {remedy}")
     return Finding("cpu_starved", message, cost_ns, (role,))
 
 
-def _queued(member: Member) -> str:
+def _queued(job: Job, member: Member) -> str:
+    meaning = (
+        ". It may have queued behind the thread that held the GIL, and then a free core would only "
+        "turn that time into GIL wait."
+        if _may_be_the_gil(job, member)
+        else ", which is not the GIL."
+    )
     return words.capitalized(
         f"{words.member(member)} spent {words.percent(member.queued_share)} of its time ready to "
-        "run but without a core, which is not the GIL."
+        f"run but without a core{meaning}"
     )
 
 

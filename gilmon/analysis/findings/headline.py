@@ -1,6 +1,7 @@
 """The sentences that open a report. Each of their figures is in a table too."""
 
 from gilmon.analysis.findings import words
+from gilmon.analysis.findings.cores import victim_queued_behind_holders
 from gilmon.analysis.job.culprits import Culprit
 from gilmon.analysis.job.results import Job, most_starved, share_of_lives
 from gilmon.analysis.summary import CONTENDED_AT_ONCE_NS, CONTENDED_SHARE
@@ -47,6 +48,12 @@ def _all_clear(job: Job, name: str) -> str:
             f"for it for {words.percent(starved.share)} of that thread's time"
             f"{words.mostly_at(starved.site)}. If {name} needs that thread's results, the GIL is "
             "the problem."
+        )
+    if queued := victim_queued_behind_holders(job):
+        return words.capitalized(
+            f"{name} hardly waits for the GIL, but that does not clear it: {words.member(queued)} "
+            f"waited for a CPU for {words.percent(queued.queued_share)} of its time, perhaps "
+            "behind the thread that held the GIL."
         )
     when = " after start-up" * any(finding.kind == "start_up" for finding in job.findings)
     caveat = " That holds only for the part that is in the trace." * job.is_incomplete
