@@ -163,7 +163,8 @@ def late_import(fixed):
 
 
 def mapped_file(fixed, is_cold=True):
-    size, descriptor = 8 << 20, os.open("records", os.O_RDWR | os.O_CREAT)
+    # A hold within one scheduler slice makes no wait, if the victim wakes on the same core.
+    size, descriptor = (8 if is_cold else 64) << 20, os.open("records", os.O_RDWR | os.O_CREAT)
     os.write(descriptor, os.urandom(size))
     os.fsync(descriptor)
     view = mmap.mmap(descriptor, size, prot=mmap.PROT_READ)
