@@ -3,6 +3,8 @@
 
 #include <utility>
 
+#include "attach/door.h"
+#include "attach/outside_recorder.h"
 #include "cpython/callbacks.h"
 #include "cpython/calls.h"
 #include "hooks/lock_hooks.h"
@@ -20,7 +22,10 @@ std::array<Wakeup, kChannels> g_channels;
 // Never destroyed at exit, when joining threads is no longer safe. Calls in flight hold a copy.
 std::shared_ptr<Recorder>* g_recorder = new std::shared_ptr<Recorder>();
 
+Door* g_door = nullptr;
+
 void after_fork_in_child() {
+  if (Door* door = std::exchange(g_door, nullptr)) door->abandon_after_fork();
   forget_interruption();
   reset_lock_hooks_after_fork();
   if (*g_recorder == nullptr) return;
@@ -74,10 +79,12 @@ void bind_lifecycle(py::module_& module) {
     if (*g_recorder == nullptr) remove_hooks();  // Inherited through a fork.
     g_recorder->reset();
   });
-  module.def(
-      "open_spool", [](const std::string& path, const std::string& preamble, uint64_t limit) {
-        with_recorder([&](Recorder& recorder) { recorder.open_spool(path, preamble, limit); });
-      });
+  module.def("open_spool",
+             [](const std::string& path, const std::string& preamble, uint64_t limit) {
+               with_recorder([&](Recorder& recorder) {
+                 recorder.open_spool(path, std::make_unique<Spool>(path, preamble, limit));
+               });
+             });
   module.def("close_spool", [](const std::string& path, const std::string& last_notes) {
     bool whole = false;
     with_recorder([&](Recorder& recorder) { whole = recorder.close_spool(path, last_notes); });
@@ -115,12 +122,16 @@ void bind_records(py::module_& module) {
   module.def("mark", [](uint32_t kind, uint32_t value) {
     g_marks.record(static_cast<MarkKind>(kind), value);
   });
-  module.def("mark_step", [](uint32_t kind, uint32_t value) {
+  module.def("mark_step", [](uint32_t kind, uint32_t value, uint64_t number) {
     g_marks.set_trainer(PyThreadState_Get());
-    g_marks.record(kCpuTime, static_cast<uint32_t>(read_clock(CLOCK_THREAD_CPUTIME_ID) / 1000));
+    if (g_marks.is_heard) {
+      g_marks.record(kCpuTime, static_cast<uint32_t>(read_clock(CLOCK_THREAD_CPUTIME_ID) / 1000));
+    }
+    if (g_door != nullptr) g_marks.record(kStepNumber, static_cast<uint32_t>(number));
     g_marks.record(static_cast<MarkKind>(kind), value);
   });
   module.def("mark_run_queue", [] {
+    if (!g_marks.is_heard) return;
     if (const auto times = scheduler_times(current_tid())) {
       g_marks.record(kRunQueue, static_cast<uint32_t>(times->run_queue_ns / 1000));
     }
@@ -197,7 +208,7 @@ void bind_live_data(py::module_& module) {
   });
   module.def("start_tally", [](uint32_t tid, int64_t threshold_ns) {
     with_writer([&](Writer& writer) {
-      writer.tally.emplace(writer.scale, tid, threshold_ns, g_channels[kLongWait]);
+      writer.tally.emplace(writer.encoder.scale, tid, threshold_ns, g_channels[kLongWait]);
     });
   });
   module.def("take_tally", [] {
@@ -217,7 +228,7 @@ void bind_live_data(py::module_& module) {
   module.def("stop_tally", [] { with_writer([](Writer& writer) { writer.tally.reset(); }); });
   module.def("start_feed", [](uint32_t listener_tid) {
     with_writer([&](Writer& writer) {
-      writer.feed.emplace(writer.scale, listener_tid, g_channels[kEventsReady]);
+      writer.feed.emplace(writer.encoder.scale, listener_tid, g_channels[kEventsReady]);
     });
   });
   module.def("take_feed", [](bool last) {
@@ -234,6 +245,48 @@ void bind_live_data(py::module_& module) {
   });
 }
 
+void bind_attaching(py::module_& module) {
+  module.def("open_door", [](const std::string& address, const std::string& preamble) {
+    if (*g_recorder && g_door == nullptr) g_door = new Door(*g_recorder, address, preamble);
+  });
+  module.def("set_door_preamble", [](const std::string& preamble) {
+    if (g_door != nullptr) g_door->set_preamble(preamble);
+  });
+  module.def("close_door", [] {
+    Door* door = std::exchange(g_door, nullptr);
+    without_gil([&] { delete door; });
+  });
+  module.def("interpreter_address",
+             [] { return reinterpret_cast<uintptr_t>(kCPython.address_in_module); });
+
+  using Outside = OutsideRecorder;
+  py::class_<Outside>(module, "OutsideRecorder", py::module_local())
+      .def(py::init([](pid_t pid, int memory, int64_t shift, bool is_nested, bool has_our_libc) {
+        if (!knows_the_gil()) {
+          install_hooks(kCPython);  // Its self-test finds the GIL.
+          remove_hooks();
+        }
+        learn_runtime();
+        const Target target{pid, static_cast<uintptr_t>(shift), memory, is_nested};
+        return std::make_unique<Outside>(target, has_our_libc);
+      }))
+      .def("open_spool",
+           [](Outside& self, const std::string& path, const std::string& preamble) {
+             without_gil([&] { self.open_spool(path, preamble); });
+           })
+      .def("close_spool",
+           [](Outside& self, const std::string& path) {
+             without_gil([&] { self.close_spool(path); });
+           })
+      .def("has_ended", &Outside::has_ended)
+      .def("switch_interval_ns", &Outside::switch_interval_ns)
+      .def("argument", [](Outside& self, const std::string& function, const std::string& name) {
+        std::optional<uint32_t> number;
+        without_gil([&] { number = self.argument(function, name); });
+        return number ? py::object(py::int_(*number)) : py::object(py::none());
+      });
+}
+
 }  // namespace
 }  // namespace gilmon
 
@@ -246,6 +299,7 @@ PYBIND11_MODULE(checked_native, module, py::mod_gil_not_used()) {
   gilmon::bind_threads(module);
   gilmon::bind_op_gate(module);
   gilmon::bind_live_data(module);
+  gilmon::bind_attaching(module);
 }
 
 // Before Python 3.12, pybind11's own start-up deadlocks in a subinterpreter.

@@ -7,14 +7,16 @@ Recorder::Recorder() {
   g_marks.reset();
   g_blocks.reset();
   g_marks.last_step_ns = 0;
+  g_marks.is_heard = false;
   g_marks.set_trainer(kCPython.own_thread_state());
   writer_thread_ = std::make_unique<Worker>("gilmon-writer", g_events.backlog_wakeup,
                                             [this] { return writer_turn(); });
   inspector_thread_ = std::make_unique<Worker>("gilmon-inspect", inspector_wakeup_,
-                                               [this] { return inspector_.turn(); });
+                                               [this] { return inspector_turn(); });
   if (gil_is_disabled()) return;
-  sampler_thread_ = std::make_unique<Worker>("gilmon-sampler", g_events.wait_wakeup,
-                                             [this] { return sampler_.turn(); });
+  sampler_thread_ = std::make_unique<Worker>("gilmon-sampler", g_events.wait_wakeup, [this] {
+    return has_consumers_ ? sampler_.turn() : sampler_.rest();
+  });
   install_hooks(kCPython);
   CpuTimer::install_handler();
   g_marks.enabled = true;
@@ -41,11 +43,28 @@ void Recorder::abandon_after_fork() {
 
 int64_t Recorder::writer_turn() {
   const int64_t pause = writer_.turn();
-  // A worker that outlives its parent's trace, or a run on a full disk, stops paying for events.
+  // An armed process that nobody has asked pays for no events. Nor does a worker that outlives its
+  // parent's trace, or a run on a full disk.
   const bool has_consumers = writer_.has_consumers();
-  if (had_consumers_ != has_consumers) set_hooks_recording(has_consumers);
-  had_consumers_ = has_consumers;
-  return pause;
+  if (has_consumers_ != has_consumers) {
+    set_hooks_recording(has_consumers);
+    g_marks.is_heard = has_consumers_ = has_consumers;
+    g_events.wait_wakeup.send();
+    inspector_wakeup_.send();
+  }
+  if (has_consumers) return pause;
+  writer_.encoder.forget_who_holds_and_waits();
+  return kRestingPause;
+}
+
+int64_t Recorder::inspector_turn() {
+  if (has_consumers_) return inspector_.turn();
+  inspector_.forget_ended_threads();
+  return kRestingPause;
+}
+
+void Recorder::with_sampler(const std::function<void()>& job) {
+  if (sampler_thread_) sampler_thread_->call(job);
 }
 
 void Recorder::with_writer(const std::function<void(Writer&)>& job) {
@@ -56,9 +75,8 @@ void Recorder::with_writer(const std::function<void(Writer&)>& job) {
   });
 }
 
-void Recorder::open_spool(const std::string& path, const std::string& preamble,
-                          uint64_t size_limit) {
-  with_writer([&](Writer& writer) { writer.open(path, preamble, size_limit); });
+void Recorder::open_spool(const std::string& name, std::unique_ptr<Outlet> spool) {
+  with_writer([&](Writer& writer) { writer.encoder.open(name, std::move(spool)); });
   inspector_thread_->call([&] { inspector_.catch_up(); });
   g_events.wait_wakeup.send();  // Blocks must not go on using the stack ids of an earlier spool.
 }
@@ -66,22 +84,34 @@ void Recorder::open_spool(const std::string& path, const std::string& preamble,
 void Recorder::flush() {
   // The first pass finds the threads, and the sampler's turn the last functions to name.
   with_writer([](Writer&) {});
-  if (sampler_thread_) sampler_thread_->call([&] { sampler_.catch_up(); });
+  with_sampler([&] { sampler_.catch_up(); });
   inspector_thread_->call([&] { inspector_.catch_up(); });
   with_writer([](Writer&) {});
 }
 
-bool Recorder::close_spool(const std::string& path, const std::string& last_notes) {
+bool Recorder::close_spool(const std::string& name, const std::string& last_notes) {
   flush();
   bool whole = false;
-  with_writer([&](Writer& writer) { whole = writer.close(path, last_notes); });
+  with_writer([&](Writer& writer) { whole = writer.encoder.close(name, last_notes); });
   return whole;
 }
 
 void Recorder::set_hang_after(int64_t nanoseconds) {
-  if (sampler_thread_) {
-    sampler_thread_->call([&] { sampler_.watchdog().set_hang_after(nanoseconds); });
-  }
+  with_sampler([&] { sampler_.watchdog().set_hang_after(nanoseconds); });
+}
+
+void Recorder::begin_visit() {
+  const uint32_t leader = g_marks.last_step_ns != 0 ? g_marks.trainer_tid.load() : getpid();
+  with_sampler([&] { sampler_.standstill().begin(leader); });
+}
+
+void Recorder::conclude_visit() {
+  with_writer([](Writer&) {});  // Which threads have been active.
+  with_sampler([&] { sampler_.conclude_visit(); });
+}
+
+void Recorder::end_visits() {
+  with_sampler([&] { sampler_.standstill().end(); });
 }
 
 }  // namespace gilmon

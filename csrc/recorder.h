@@ -16,10 +16,14 @@ class Recorder {
   Recorder& operator=(const Recorder&) = delete;
 
   // Each of these waits for a background thread, so callers release the GIL first.
-  void open_spool(const std::string& path, const std::string& preamble, uint64_t size_limit);
-  bool close_spool(const std::string& path, const std::string& last_notes);
+  void open_spool(const std::string& name, std::unique_ptr<Outlet> spool);
+  bool close_spool(const std::string& name, const std::string& last_notes);
   void flush();
   void set_hang_after(int64_t nanoseconds);
+  // Someone looks in, is about to leave, and was the last to.
+  void begin_visit();
+  void conclude_visit();
+  void end_visits();
   // Runs `job` on the writer thread, after it has drained the rings.
   void with_writer(const std::function<void(Writer&)>& job);
 
@@ -31,12 +35,14 @@ class Recorder {
 
  private:
   int64_t writer_turn();
+  int64_t inspector_turn();
+  void with_sampler(const std::function<void()>& job);
 
   Writer writer_{records, threads};
   Inspector inspector_{records, threads};
   Sampler sampler_{records, inspector_, threads};
   Wakeup inspector_wakeup_;
-  bool had_consumers_ = false;
+  std::atomic<bool> has_consumers_{false};
   std::unique_ptr<Worker> writer_thread_;
   std::unique_ptr<Worker> inspector_thread_;
   std::unique_ptr<Worker> sampler_thread_;

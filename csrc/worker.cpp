@@ -1,6 +1,8 @@
 #include "worker.h"
 
 #include <poll.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
 
 #include <climits>
 
@@ -46,6 +48,18 @@ void Worker::run(const char* name) {
     }
     wakeup_.wait(pause);
   }
+}
+
+void ask_for_prompt_wakeups() {
+  prctl(PR_SET_TIMERSLACK, 1000);
+  struct {
+    uint32_t size = 48, policy = SCHED_OTHER;
+    uint64_t flags = 0;
+    int32_t nice = getpriority(PRIO_PROCESS, 0);
+    uint32_t priority = 0;
+    uint64_t slice_ns = 100 * kMicrosecond, deadline = 0, period = 0;
+  } attributes;
+  syscall(SYS_sched_setattr, 0, &attributes, 0);
 }
 
 void print_to_stderr(const std::string& text) {

@@ -29,6 +29,9 @@ class AllSignalsBlocked {
   sigset_t previous_{};
 };
 
+// Of a thread with nothing to do but to tidy up now and then.
+constexpr int64_t kRestingPause = 2 * kSecond;
+
 class Worker {
  public:
   // Runs `turn`, sleeps for the nanoseconds that it returns or until `wakeup` rings, and repeats.
@@ -50,6 +53,10 @@ class Worker {
   std::atomic<bool> stopping_{false};
   std::thread thread_;
 };
+
+// A short time slice lets the scheduler run us as soon as we wake (Linux 6.12 on), at no more
+// than our share of the CPU. A late sample is a missed hold.
+void ask_for_prompt_wakeups();
 
 // Writes to stderr unless that would block: a full pipe must not hold up a stop.
 void print_to_stderr(const std::string& text);

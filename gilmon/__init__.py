@@ -5,13 +5,14 @@ The names in `__all__` are the whole public API. Every submodule is internal.
 
 from gilmon.version import VERSION as __version__  # noqa: F401, N811
 
-__all__ = ["GilmonError", "listen", "load", "monitor", "trace"]
+__all__ = ["GilmonError", "arm", "listen", "load", "monitor", "trace"]
 
 # Nothing else is imported yet, not even typing: under `python -m gilmon` the program's folder
 # still leads the path, and a file in it may have the name of a standard module.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gilmon.errors import GilmonError
+    from gilmon.record.arming import arm
     from gilmon.record.listening import listen
     from gilmon.record.monitoring import monitor
     from gilmon.record.tracing import trace
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 else:
     _HOMES = {
         "GilmonError": "errors",
+        "arm": "record.arming",
         "listen": "record.listening",
         "load": "report",
         "monitor": "record.monitoring",

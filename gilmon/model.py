@@ -270,6 +270,12 @@ class ProcessFacts(Struct):
     explicit_steps: bool = False
     # The recording began with the program, and so has its imports and set-up.
     is_whole_program: bool = False
+    # The recording began in the middle of the program, and is cut off at its end.
+    is_attached: bool = False
+    # From outside, so that its holds and waits are estimates.
+    is_sampled: bool = False
+    # Where its threads stood, if the leading one stood still while someone was attached.
+    standstill: str = ""
     # For how long from the start its main thread was mostly seen importing.
     imports_ns: Natural = 0
     descriptor_doublings: int = 0

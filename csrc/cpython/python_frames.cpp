@@ -4,7 +4,6 @@
 // Before 3.13 the internal headers would pull in C's <stdatomic.h>. Their other choice has the
 // same layout and is valid C++.
 #undef HAVE_STD_ATOMIC
-#include <internal/pycore_gil.h>
 #if PY_VERSION_HEX >= 0x030E0000
 #include <internal/pycore_interpframe_structs.h>
 #elif PY_VERSION_HEX >= 0x030B0000
@@ -34,20 +33,9 @@ constexpr size_t kFrameHeader = offsetof(Frame, f_blockstack);
 constexpr size_t kCodeHeader = sizeof(PyCodeObject);
 #endif
 constexpr size_t kMaxDepth = 2048;
-constexpr size_t kMaxText = 4096;
-constexpr size_t kMaxLineTable = 1 << 20;
+constexpr uintptr_t kTagBits = 3;
 
 uintptr_t address_of(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
-
-uintptr_t g_gil = 0;
-uintptr_t g_interpreter_state = 0;
-
-pthread_mutex_t* adopt_gil(pthread_cond_t* released, pthread_cond_t* acquired) {
-  g_gil = address_of(released) - offsetof(_gil_runtime_state, cond);
-  g_interpreter_state = address_of(PyInterpreterState_Get());
-  auto* gil = reinterpret_cast<_gil_runtime_state*>(g_gil);
-  return acquired == &gil->switch_cond ? &gil->mutex : nullptr;
-}
 
 // `Read` is bool(address, out, size), so that one walk serves the sampler and a signal handler.
 template <typename Read>
@@ -70,7 +58,6 @@ bool read_frame(Read read, uintptr_t& address, RawFrame& out) {
   if (!read(address, &frame, kFrameHeader)) return false;
   out = {};
 #if PY_VERSION_HEX >= 0x030E0000
-  constexpr uintptr_t kTagBits = 3;
   if (frame.owner < FRAME_OWNED_BY_INTERPRETER) out.code = frame.f_executable.bits & ~kTagBits;
 #elif PY_VERSION_HEX >= 0x030D0000
   if (frame.owner != FRAME_OWNED_BY_CSTACK) out.code = address_of(frame.f_executable);
@@ -185,16 +172,9 @@ size_t depth_of_handler(const std::string& table, int64_t index) {
 }
 #endif
 
-void append_utf8(std::string& out, uint32_t point) {
-  if (point > 0x10FFFF || (point >= 0xD800 && point < 0xE000)) point = 0xFFFD;
-  const int extra = (point >= 0x80) + (point >= 0x800) + (point >= 0x10000);
-  out += static_cast<char>(extra == 0 ? point : 0xFF80U >> extra | point >> (6 * extra));
-  for (int i = extra - 1; i >= 0; --i) out += static_cast<char>(0x80 | (point >> (6 * i) & 63));
-}
-
 template <typename Object>
-const PyTypeObject* type_of(const Object& copy) {
-  return reinterpret_cast<const PyObject*>(&copy)->ob_type;
+uintptr_t type_of(const Object& copy) {
+  return address_of(reinterpret_cast<const PyObject*>(&copy)->ob_type);
 }
 
 uint32_t thread_id(const PyThreadState& state, [[maybe_unused]] SafeMemory& memory) {
@@ -255,6 +235,13 @@ uint32_t fingerprint(const void* own_thread_state) {
   return static_cast<uint32_t>(hash >> 32);
 }
 
+uint32_t holder_of_gil() {
+  SafeMemory memory;
+  const std::optional<GilState> gil = read_gil(memory);
+  if (!gil || !gil->is_locked) return 0;
+  return FrameReader(memory).thread(gil->last_holder).value_or(PythonThread{}).tid;
+}
+
 }  // namespace
 
 const Interpreter kCPython{
@@ -263,25 +250,36 @@ const Interpreter kCPython{
     []() -> const void* { return PyGILState_GetThisThreadState(); },
     fingerprint,
     adopt_gil,
+    holder_of_gil,
 };
 
 uintptr_t FrameReader::holder_state() {
-  return __atomic_load_n(
-      reinterpret_cast<uintptr_t*>(g_gil + offsetof(_gil_runtime_state, last_holder)),
-      __ATOMIC_RELAXED);
+  return __atomic_load_n(reinterpret_cast<uintptr_t*>(address_of_last_holder()), __ATOMIC_RELAXED);
+}
+
+std::optional<PythonThread> FrameReader::thread_at(uintptr_t address, uintptr_t& next) {
+  PyThreadState state;
+  if (!memory_.read(address, state) || address_of(state.interp) != main_interpreter(memory_)) {
+    return std::nullopt;
+  }
+  next = address_of(state.next);
+  return PythonThread{address, ids_.outer(thread_id(state, memory_)), state.thread_id};
+}
+
+std::optional<PythonThread> FrameReader::thread(uintptr_t thread_state) {
+  memory_.forget();
+  uintptr_t next = 0;
+  return thread_at(thread_state, next);
 }
 
 std::vector<PythonThread> FrameReader::threads() {
   memory_.forget();
   std::vector<PythonThread> result;
-  // Reads one field, and the main interpreter outlives the recording.
-  uintptr_t address = address_of(
-      PyInterpreterState_ThreadHead(reinterpret_cast<PyInterpreterState*>(g_interpreter_state)));
-  PyThreadState state;
-  while (address != 0 && result.size() < kMaxDepth && memory_.read(address, state) &&
-         address_of(state.interp) == g_interpreter_state) {
-    result.insert(result.begin(), {address, thread_id(state, memory_), state.thread_id});
-    address = address_of(state.next);
+  uintptr_t address = newest_thread_state(memory_);
+  while (address != 0 && result.size() < kMaxDepth) {
+    const std::optional<PythonThread> found = thread_at(address, address);
+    if (!found) break;
+    result.insert(result.begin(), *found);
   }
   return result;
 }
@@ -359,49 +357,17 @@ RawFrame innermost_frame_of_holder() {
   };
   uintptr_t state = 0, address = 0;
   RawFrame frame;
-  if (read(g_gil + offsetof(_gil_runtime_state, last_holder), &state, sizeof state) &&
+  if (read(address_of_last_holder(), &state, sizeof state) &&
       read_current_frame(read, state, address)) {
     read_frame(read, address, frame);
   }
   return frame;
 }
 
-bool FrameReader::read_text(const void* object, std::string& out) {
-  PyASCIIObject header;
-  if (!memory_.read(address_of(object), header)) return false;
-  out.clear();
-  if (type_of(header) != &PyUnicode_Type || !header.state.compact) {
-    out = "?";  // A subclass of str.
-    return true;
-  }
-  const size_t width = header.state.kind;
-  const size_t length = std::min(static_cast<size_t>(header.length), kMaxText);
-  if (width != 1 && width != 2 && width != 4) return false;
-  std::vector<char> units(length * width);
-  const size_t offset = header.state.ascii ? sizeof(PyASCIIObject) : sizeof(PyCompactUnicodeObject);
-  if (!memory_.read(address_of(object) + offset, units.data(), units.size())) return false;
-  for (size_t i = 0; i < length; ++i) {
-    uint32_t point = 0;
-    memcpy(&point, &units[i * width], width);
-    append_utf8(out, point);
-  }
-  return true;
-}
-
-bool FrameReader::read_bytes(const void* object, std::string& out) {
-  PyVarObject header;
-  if (!memory_.read(address_of(object), header) || type_of(header) != &PyBytes_Type ||
-      static_cast<size_t>(header.ob_size) > kMaxLineTable) {
-    return false;
-  }
-  out.resize(static_cast<size_t>(header.ob_size));
-  return memory_.read(address_of(object) + offsetof(PyBytesObject, ob_sval), out.data(),
-                      out.size());
-}
-
 bool FrameReader::resolve_frame(const RawFrame& raw, PythonStack& stack) {
   PyCodeObject header;
-  if (!memory_.read(raw.code, &header, kCodeHeader) || type_of(header) != &PyCode_Type)
+  if (!memory_.read(raw.code, &header, kCodeHeader) ||
+      type_of(header) != memory_.target.address_of(&PyCode_Type))
     return false;
   const std::optional<int64_t> index = instruction_index(memory_, raw, header);
   if (!index) return false;
@@ -417,8 +383,9 @@ bool FrameReader::resolve_frame(const RawFrame& raw, PythonStack& stack) {
   Code& code = codes_[raw.code];
   if (code.identity != identity || now > code.trusted_until_ns) {
     Code fresh{identity, now, now, {}, {}, {}};
-    if (!read_text(header.co_filename, fresh.file) || !read_text(header.co_name, fresh.function) ||
-        !read_bytes(header.co_linetable, fresh.line_table)) {
+    if (!objects.read_text(address_of(header.co_filename), fresh.file) ||
+        !objects.read_text(address_of(header.co_name), fresh.function) ||
+        !objects.read_bytes(address_of(header.co_linetable), fresh.line_table)) {
       return false;
     }
     if (std::tie(code.identity, code.file, code.function, code.line_table) !=
@@ -462,11 +429,13 @@ HeldValues FrameReader::values(uintptr_t thread_state) {
     RawFrame raw;
     PyCodeObject code;
     if (!read_frame(read, next, raw)) break;
-    if (!read(raw.code, &code, kCodeHeader) || type_of(code) != &PyCode_Type) continue;
+    if (!read(raw.code, &code, kCodeHeader) ||
+        type_of(code) != memory_.target.address_of(&PyCode_Type))
+      continue;
 #if PY_VERSION_HEX >= 0x030B0000
     const uintptr_t stack = address + kFrameHeader + sizeof(void*) * code.co_nlocalsplus;
     std::string table;
-    read_bytes(code.co_exceptiontable, table);
+    objects.read_bytes(address_of(code.co_exceptiontable), table);
     const size_t entered =
         depth_of_handler(table, instruction_index(memory_, raw, code).value_or(-1));
 #else
@@ -478,13 +447,42 @@ HeldValues FrameReader::values(uintptr_t thread_state) {
     constexpr size_t kMaxValues = 256;
     const size_t count = depth == 0 ? static_cast<size_t>(code.co_stacksize) : entered;
     for (size_t slot = 0; slot < std::min(count, kMaxValues); ++slot) {
-      constexpr uintptr_t kTagBits = 3;
       uintptr_t value = 0;
       memory_.read(stack + slot * sizeof value, value);
       (slot < entered ? values.entered : values.innermost).push_back(value & ~kTagBits);
     }
   }
   return values;
+}
+
+uintptr_t FrameReader::argument(uintptr_t thread_state, const std::string& function,
+                                const std::string& name) {
+  memory_.forget();
+  const auto read = [&](uintptr_t from, void* out, size_t size) {
+    return memory_.read(from, out, size);
+  };
+  uintptr_t next = 0;
+  read_current_frame(read, thread_state, next);
+  for (size_t depth = 0; next != 0 && depth < kMaxDepth; ++depth) {
+    const uintptr_t address = next;
+    RawFrame raw;
+    PyCodeObject code;
+    if (!read_frame(read, next, raw)) break;
+    if (!read(raw.code, &code, kCodeHeader) ||
+        !objects.is_text(address_of(code.co_name), function)) {
+      continue;
+    }
+#if PY_VERSION_HEX >= 0x030B0000
+    const auto index = objects.index_of(address_of(code.co_localsplusnames), name);
+    const uintptr_t locals = address + kFrameHeader;
+#else
+    const auto index = objects.index_of(address_of(code.co_varnames), name);
+    const uintptr_t locals = address + offsetof(Frame, f_localsplus);
+#endif
+    uintptr_t value = 0;
+    if (index && memory_.read(locals + *index * sizeof value, value)) return value & ~kTagBits;
+  }
+  return 0;
 }
 
 std::optional<PythonLock> FrameReader::as_lock(uintptr_t object) {
@@ -495,21 +493,19 @@ std::optional<PythonLock> FrameReader::as_lock(uintptr_t object) {
     uintptr_t owner;
   } fields;
   if (!memory_.read(object, fields)) return std::nullopt;
-  if (type_of(fields) == &PyCFunction_Type) {
+  if (type_of(fields) == memory_.target.address_of(&PyCFunction_Type)) {
     const bool is_bound = memory_.read(object + offsetof(PyCFunctionObject, m_self), object);
     if (!is_bound || !memory_.read(object, fields)) return std::nullopt;
   }
   uintptr_t name_address = 0;
   char name[16] = {};
-  memory_.read(address_of(type_of(fields)) + offsetof(PyTypeObject, tp_name), name_address);
+  memory_.read(type_of(fields) + offsetof(PyTypeObject, tp_name), name_address);
   memory_.read_some(name_address, name, sizeof name - 1);
   const PythonLock lock{object + sizeof fields.head, fields.lock, fields.owner};
   if (strcmp(name, "_thread.RLock") == 0) return lock;
   if (strcmp(name, "_thread.lock") == 0) return PythonLock{lock.address, lock.semaphore, {}};
   return std::nullopt;
 }
-
-bool is_inside_gil(uintptr_t address) { return address - g_gil < sizeof(_gil_runtime_state); }
 
 bool is_interpreter_loop(uintptr_t function) {
   return function == reinterpret_cast<uintptr_t>(&_PyEval_EvalFrameDefault) ||

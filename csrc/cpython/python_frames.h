@@ -1,5 +1,5 @@
 // Reads other threads' Python frames without the GIL. Every difference between CPython versions
-// is in python_frames.cpp.
+// is in this folder.
 #pragma once
 
 #include <optional>
@@ -7,8 +7,10 @@
 #include <unordered_map>
 #include <vector>
 
+#include "cpython/objects.h"
+#include "cpython/runtime.h"
 #include "hooks/gil_hooks.h"
-#include "os/safe_memory.h"
+#include "os/procfs.h"
 
 namespace gilmon {
 
@@ -77,9 +79,12 @@ struct PythonLock {
 
 class FrameReader {
  public:
-  explicit FrameReader(SafeMemory& memory) : memory_(memory) {}
+  explicit FrameReader(SafeMemory& memory)
+      : objects(memory), memory_(memory), ids_(memory.target) {}
 
+  // Of our own interpreter.
   uintptr_t holder_state();
+  std::optional<PythonThread> thread(uintptr_t thread_state);
   std::vector<PythonThread> threads();
   // For a thread that stands still. Innermost first; nothing if the chain is broken.
   std::optional<std::vector<RawFrame>> raw_frames(uintptr_t thread_state);
@@ -91,8 +96,12 @@ class FrameReader {
 
   // For a thread that stands still.
   HeldValues values(uintptr_t thread_state);
+  // Of the innermost call of a function so named. Zero if there is none.
+  uintptr_t argument(uintptr_t thread_state, const std::string& function, const std::string& name);
   // Takes a lock, or one of its bound methods.
   std::optional<PythonLock> as_lock(uintptr_t object);
+
+  ObjectReader objects;
 
  private:
   struct Code {
@@ -104,18 +113,17 @@ class FrameReader {
     std::string line_table;
   };
   std::optional<std::vector<RawFrame>> whole_chain(uintptr_t thread_state);
-  bool read_text(const void* object, std::string& out);
-  bool read_bytes(const void* object, std::string& out);
+  std::optional<PythonThread> thread_at(uintptr_t address, uintptr_t& next);
   bool resolve_frame(const RawFrame& raw, PythonStack& stack);
 
   SafeMemory& memory_;
+  ThreadIds ids_;
   std::unordered_map<uintptr_t, Code> codes_;
 };
 
 // Safe in a signal handler: the innermost frame of the thread that holds the GIL.
 RawFrame innermost_frame_of_holder();
 
-bool is_inside_gil(uintptr_t address);
 // Where a native stack meets the innermost Python frame.
 bool is_interpreter_loop(uintptr_t function);
 // A name for the few functions that matter in an interpreter stripped of its symbols, or null.

@@ -15,6 +15,7 @@ std::atomic<pthread_cond_t*> g_acquired{nullptr};  // gil->switch_cond
 std::atomic<void*> g_next_signal{nullptr};
 std::atomic<void*> g_next_timedwait{nullptr};
 const void* (*g_own_thread_state)() = nullptr;
+uint32_t (*g_holder)() = nullptr;
 std::atomic<pthread_mutex_t*> g_gil_mutex{nullptr};  // Set while the hooks are installed.
 
 std::atomic<uint32_t> g_probing_tid{0};
@@ -81,6 +82,7 @@ pthread_mutex_t* find_gil(const Interpreter& interpreter) {
 
 void install_hooks(const Interpreter& interpreter) {
   g_own_thread_state = interpreter.own_thread_state;
+  g_holder = interpreter.holder;
   try {
     g_signal_patch.install(interpreter.address_in_module);
     g_timedwait_patch.install(interpreter.address_in_module);
@@ -98,6 +100,8 @@ void set_hooks_recording(bool recording) {
   pthread_mutex_lock(mutex);
   recording = recording && g_gil_mutex != nullptr;
   g_events.forget_who_holds_and_waits();
+  // It may never let go, and is then the one thread that matters.
+  if (const uint32_t holder = recording ? g_holder() : 0) g_events.record_acquire(holder);
   g_released = recording ? g_probed[0] : nullptr;
   g_acquired = recording ? g_probed[1] : nullptr;
   g_blocks.recording = recording;

@@ -16,6 +16,8 @@ struct Interpreter {
   uint32_t (*fingerprint)(const void* own_thread_state);
   // Given the two condition variables, the mutex that guards them; null if they are not a GIL's.
   pthread_mutex_t* (*adopt_gil)(pthread_cond_t* released, pthread_cond_t* acquired);
+  // With that mutex held: the id of the thread that has the GIL, or zero.
+  uint32_t (*holder)();
 };
 
 // With the GIL held. Throws, leaving nothing patched, if the hooks do not see this GIL.

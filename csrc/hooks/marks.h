@@ -16,8 +16,9 @@ enum MarkKind : uint32_t {
   kCallLeave = 7,
   kCallsLost = 8,
   kCpuTime = 9,  // value: the thread's CPU time in microseconds, modulo 2^32
-  kAwaitsWorker =
-      10,  // value: the pid of the worker that owes the next batch, or zero once it came
+  // value: the pid of the worker that owes the next batch, or zero once it came
+  kAwaitsWorker = 10,
+  kStepNumber = 11,  // value: how many steps like the one that follows there have been
 };
 
 // The spans of a collection are numbered by its generation; others start above these.
@@ -46,13 +47,14 @@ class MarkLog {
     if (!enabled.load(std::memory_order_relaxed)) return false;
     if (kind == kSpanBegin && value == kOwnWork) ++own_work_depth_;
     if (kind == kSpanEnd && value == kOwnWork && own_work_depth_ > 0) --own_work_depth_;
+    if (kind == kStep || kind == kOptimizerStep) last_step_ns = monotonic_ns();
+    if (!is_heard.load(std::memory_order_relaxed)) return false;
     if (ring_.free_space() < decltype(ring_)::kCapacity * 7 / 8) g_events.backlog_wakeup.send();
     if (!ring_.has_room_for(1)) {
       dropped_.fetch_add(1, std::memory_order_relaxed);
       return false;
     }
     ring_.push({ticks(), current_tid() << 8 | kind, value});
-    if (kind == kStep || kind == kOptimizerStep) last_step_ns = monotonic_ns();
     return true;
   }
 
@@ -68,6 +70,8 @@ class MarkLog {
   bool in_own_work() const { return own_work_depth_ > 0; }
 
   std::atomic<bool> enabled{false};
+  // False while nothing takes the records, as in an armed process that nobody has asked.
+  std::atomic<bool> is_heard{false};
   std::atomic<int64_t> last_step_ns{0};
   // The thread that stepped last, and until then the one that began the recording.
   std::atomic<uint32_t> trainer_tid{0};

@@ -16,17 +16,20 @@ namespace gilmon {
 namespace {
 
 std::string read_whole(int descriptor) {
+  constexpr size_t kOneLine = 256;
   std::string contents;
   char buffer[4096];
   for (ssize_t count; (count = pread(descriptor, buffer, sizeof buffer,
                                      static_cast<off_t>(contents.size()))) > 0;) {
     contents.append(buffer, static_cast<size_t>(count));
+    // Only a long file comes in pieces, and each read makes the kernel write a short one afresh.
+    if (contents.size() < kOneLine && contents.back() == '\n') break;
   }
   return contents;
 }
 
-std::string thread_path(uint32_t tid, const char* name) {
-  return "/proc/self/task/" + std::to_string(tid) + "/" + name;
+std::string thread_path(uint32_t tid, const char* name, const Target& target) {
+  return target.path("task/" + std::to_string(tid) + "/" + name);
 }
 
 }  // namespace
@@ -37,13 +40,13 @@ std::string read_file(const std::string& path) {
   return read_whole(file.get());
 }
 
-std::string read_thread_file(uint32_t tid, const char* name) {
-  return read_file(thread_path(tid, name));
+std::string read_thread_file(uint32_t tid, const char* name, const Target& target) {
+  return read_file(thread_path(tid, name, target));
 }
 
-std::vector<uint32_t> thread_ids() {
+std::vector<uint32_t> thread_ids(const Target& target) {
   Descriptor folder;
-  folder.reset(open("/proc/self/task", O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  folder.reset(open(target.path("task").c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   std::vector<uint32_t> tids;
   alignas(dirent64) char buffer[4096];
   for (long size; (size = syscall(SYS_getdents64, folder.get(), buffer, sizeof buffer)) > 0;) {
@@ -53,6 +56,26 @@ std::vector<uint32_t> thread_ids() {
     }
   }
   return tids;
+}
+
+bool thread_exists(uint32_t tid, const Target& target) {
+  if (!target.is_other()) return syscall(SYS_tgkill, getpid(), tid, 0) == 0;
+  return access(thread_path(tid, "", target).c_str(), F_OK) == 0;
+}
+
+uint32_t ThreadIds::outer(uint32_t inner) {
+  if (!target_.is_nested) return inner;
+  if (by_inner_.count(inner) == 0 || !thread_exists(by_inner_[inner], target_)) {
+    by_inner_.clear();
+    for (const uint32_t tid : thread_ids(target_)) {
+      // The line has an id for each namespace, and the innermost last.
+      const std::string status = read_thread_file(tid, "status", target_);
+      const size_t last = status.rfind('\t', status.find('\n', status.find("NSpid:")));
+      if (last != std::string::npos) by_inner_[std::strtoul(&status[last], nullptr, 10)] = tid;
+    }
+  }
+  const auto found = by_inner_.find(inner);
+  return found == by_inner_.end() ? 0 : found->second;
 }
 
 std::string FileReader::read(const std::string& path) {
@@ -65,7 +88,7 @@ std::string FileReader::read(const std::string& path) {
 }
 
 std::string FileReader::read(uint32_t tid, const char* name) {
-  return read(thread_path(tid, name));
+  return read(thread_path(tid, name, target));
 }
 
 uint64_t status_field(const std::string& status, const char* key, int base) {
@@ -74,11 +97,10 @@ uint64_t status_field(const std::string& status, const char* key, int base) {
   return std::strtoull(status.c_str() + found + std::strlen(key), nullptr, base);
 }
 
-std::optional<SchedulerTimes> scheduler_times(uint32_t tid) {
-  const std::string text = read_thread_file(tid, "schedstat");
-  if (text.empty()) return std::nullopt;
+std::optional<SchedulerTimes> scheduler_times(const std::string& schedstat) {
+  if (schedstat.empty()) return std::nullopt;
   char* rest = nullptr;
-  const uint64_t cpu_ns = std::strtoull(text.c_str(), &rest, 10);
+  const uint64_t cpu_ns = std::strtoull(schedstat.c_str(), &rest, 10);
   return SchedulerTimes{cpu_ns, std::strtoull(rest, nullptr, 10)};
 }
 

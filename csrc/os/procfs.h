@@ -1,25 +1,41 @@
-// What the kernel tells a process about its own threads.
+// What the kernel says of the threads of a process.
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "os/descriptor.h"
+#include "os/target.h"
 
 namespace gilmon {
 
 // Empty if the file cannot be read.
 std::string read_file(const std::string& path);
-std::string read_thread_file(uint32_t tid, const char* name);
-std::vector<uint32_t> thread_ids();
+std::string read_thread_file(uint32_t tid, const char* name, const Target& target = {});
+std::vector<uint32_t> thread_ids(const Target& target = {});
+bool thread_exists(uint32_t tid, const Target& target);
+
+// A thread in a container knows itself by one id, and we know it by another.
+class ThreadIds {
+ public:
+  explicit ThreadIds(const Target& target) : target_(target) {}
+  // Zero if there is no such thread.
+  uint32_t outer(uint32_t inner);
+
+ private:
+  Target target_;
+  std::map<uint32_t, uint32_t> by_inner_;
+};
 
 // For the sampler. A holder may be stuck in growing the descriptor table, and then any open() that
 // needs a new slot is stuck with it. This keeps a slot, by keeping the last file open.
 class FileReader {
  public:
-  FileReader() { read("/proc/self/statm"); }
+  explicit FileReader(const Target& whose = {}) : target(whose) { read("/proc/self/statm"); }
+  const Target target;
   std::string read(const std::string& path);
   std::string read(uint32_t tid, const char* name);
 
@@ -35,7 +51,10 @@ struct SchedulerTimes {
   uint64_t cpu_ns;
   uint64_t run_queue_ns;
 };
-std::optional<SchedulerTimes> scheduler_times(uint32_t tid);
+std::optional<SchedulerTimes> scheduler_times(const std::string& schedstat);
+inline std::optional<SchedulerTimes> scheduler_times(uint32_t tid, const Target& target = {}) {
+  return scheduler_times(read_thread_file(tid, "schedstat", target));
+}
 
 struct BlockedState {
   long syscall;  // Negative if the thread is blocked outside any, as in a page fault.

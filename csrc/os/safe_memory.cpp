@@ -28,11 +28,11 @@ bool kernel_reads_work() {
 size_t SafeMemory::pipe_read(uintptr_t address, char* out, size_t size) {
   int ends[2] = {pipe_out_.get(), pipe_in_.get()};
   if (ends[0] < 0 || ends[1] < 0) {
-    if (pipe2(ends, O_CLOEXEC | O_NONBLOCK) == 0) {
-      pipe_out_.reset(ends[0]);
-      pipe_in_.reset(ends[1]);
-    }
-    return 0;
+    if (pipe2(ends, O_CLOEXEC | O_NONBLOCK) != 0) return 0;
+    pipe_out_.reset(ends[0]);
+    pipe_in_.reset(ends[1]);
+    ends[0] = pipe_out_.get();
+    ends[1] = pipe_in_.get();
   }
   constexpr size_t kPage = 4096;
   size_t done = 0;
@@ -46,6 +46,10 @@ size_t SafeMemory::pipe_read(uintptr_t address, char* out, size_t size) {
 }
 
 size_t SafeMemory::read_some(uintptr_t address, void* out, size_t size) {
+  if (target.is_other()) {
+    const ssize_t count = pread(target.memory, out, size, static_cast<off_t>(address));
+    return count < 0 ? 0 : static_cast<size_t>(count);
+  }
   return use_pipe_ ? pipe_read(address, static_cast<char*>(out), size)
                    : kernel_read(address, out, size);
 }

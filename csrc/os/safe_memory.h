@@ -1,4 +1,4 @@
-// Reads of our own address space that fail instead of faulting.
+// Reads of an address space that fail instead of faulting.
 #pragma once
 
 #include <array>
@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "os/descriptor.h"
+#include "os/target.h"
 
 namespace gilmon {
 
@@ -16,7 +17,9 @@ bool kernel_reads_work();
 // For one thread. Goes through a pipe where a sandbox forbids process_vm_readv.
 class SafeMemory {
  public:
-  SafeMemory() : use_pipe_(!kernel_reads_work()) {}
+  explicit SafeMemory(const Target& whose = {}) : target(whose), use_pipe_(!kernel_reads_work()) {}
+
+  const Target target;
 
   size_t read_some(uintptr_t address, void* out, size_t size);
 

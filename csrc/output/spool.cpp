@@ -33,6 +33,12 @@ void append_chunk(std::string& out, ChunkKind kind, const void* data, size_t siz
   out.append(static_cast<const char*>(data), size);
 }
 
+std::string spool_opening(const std::string& preamble) {
+  std::string start(kMagic);
+  append_chunk(start, kNotes, preamble.data(), preamble.size());
+  return start;
+}
+
 Spool::Spool(std::string path, std::string preamble, uint64_t size_limit)
     : path_(std::move(path)), preamble_(std::move(preamble)), size_limit_(size_limit) {
   create();
@@ -42,8 +48,7 @@ void Spool::create() {
   const int number = open(path_.c_str(), kFlags | O_CREAT | O_EXCL, 0600);
   if (number < 0) throw std::system_error(errno, std::generic_category(), path_);
   file_.reset(number);
-  std::string start(kMagic);
-  append_chunk(start, kNotes, preamble_.data(), preamble_.size());
+  const std::string start = spool_opening(preamble_);
   size_ = start.size();
   if (const int error = write_all(file_.get(), start)) {
     throw std::system_error(error, std::generic_category(), path_);
@@ -63,14 +68,15 @@ void Spool::append(std::string_view chunks) {
   size_ += chunks.size();
 }
 
-void Spool::rotate() {
-  if (failed_) return;
+bool Spool::rotate_for(size_t bytes) {
+  if (failed_ || size_limit_ == 0 || size_ + bytes <= size_limit_) return false;
   std::rename(path_.c_str(), (path_ + ".old").c_str());
   try {
     create();
   } catch (const std::system_error& error) {
     fail(error.code().value());
   }
+  return true;
 }
 
 bool Spool::is_wanted() {

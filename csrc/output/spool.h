@@ -22,20 +22,33 @@ enum ChunkKind : uint32_t {
 
 void append_chunk(std::string& out, ChunkKind kind, const void* data, size_t size);
 
-class Spool {
+// The bytes with which a spool begins.
+std::string spool_opening(const std::string& preamble);
+
+// Where a spool's chunks go.
+class Outlet {
+ public:
+  virtual ~Outlet() = default;
+  // After one failure it takes no more.
+  virtual void append(std::string_view chunks) = 0;
+  // True if it had no room for so many bytes, and has begun anew.
+  virtual bool rotate_for(size_t /*bytes*/) { return false; }
+  virtual bool is_wanted() { return !has_failed(); }
+  virtual bool has_failed() const = 0;
+};
+
+class Spool final : public Outlet {
  public:
   // `preamble` starts every file. With a `size_limit`, a full file becomes PATH.old and a new one
   // begins. Throws std::system_error if the file cannot be made.
   Spool(std::string path, std::string preamble, uint64_t size_limit);
 
-  // After one failure, which is reported on stderr, the spool takes no more.
-  void append(std::string_view chunks);
-  bool would_overflow(size_t bytes) const { return size_limit_ && size_ + bytes > size_limit_; }
-  void rotate();
-
-  // False once writing failed or the file was deleted, which is how a parent stops its children.
-  bool is_wanted();
-  bool has_failed() const { return failed_; }
+  // A failure is reported on stderr.
+  void append(std::string_view chunks) override;
+  bool rotate_for(size_t bytes) override;
+  // Also false once the file was deleted, which is how a parent stops its children.
+  bool is_wanted() override;
+  bool has_failed() const override { return failed_; }
 
  private:
   void create();

@@ -1,7 +1,6 @@
 #include "sample/inspector.h"
 
-#include <sys/syscall.h>
-
+#include <algorithm>
 #include <utility>
 
 #include "os/procfs.h"
@@ -45,8 +44,18 @@ void Inspector::name_functions() {
   }
 }
 
+void Inspector::forget_ended_threads() {
+  for (const uint32_t tid : threads_.tids()) {
+    if (thread_exists(tid, target_)) continue;
+    records_.add(Note("exit").number("tid", tid).number("ticks", static_cast<int64_t>(ticks())));
+    threads_.remove(tid);
+    noted_.erase(tid);
+  }
+}
+
 void Inspector::note_threads() {
-  threads_noted_ns_ = monotonic_ns();
+  const int64_t began_ns = monotonic_ns(), cpu_ns = read_clock(CLOCK_THREAD_CPUTIME_ID);
+  forget_ended_threads();
   if (epoch_ != records_.epoch) {
     epoch_ = records_.epoch;
     noted_.clear();
@@ -54,18 +63,12 @@ void Inspector::note_threads() {
   }
   bool lacks_cores = false;
   for (const uint32_t tid : threads_.tids()) {
-    if (syscall(SYS_tgkill, getpid(), tid, 0) != 0) {
-      records_.add(Note("exit").number("tid", tid).number("ticks", static_cast<int64_t>(ticks())));
-      threads_.remove(tid);
-      noted_.erase(tid);
-      continue;
-    }
-    const SchedulerTimes times = scheduler_times(tid).value_or(SchedulerTimes{0, 0});
+    const SchedulerTimes times = scheduler_times(tid, target_).value_or(SchedulerTimes{0, 0});
     const auto [noted, is_new] = noted_.try_emplace(tid, times);
     if (!is_new && noted->second.cpu_ns == times.cpu_ns) continue;
     lacks_cores |= times.run_queue_ns - noted->second.run_queue_ns >= kPeriod / 5;
     noted->second = times;
-    const std::string status = read_thread_file(tid, "status");
+    const std::string status = read_thread_file(tid, "status", target_);
     if (status.empty()) continue;
     records_.add(Note("scheduler")
                      .number("tid", tid)
@@ -80,7 +83,14 @@ void Inspector::note_threads() {
       records_.add(Note("descriptors").number("slots", static_cast<int64_t>(slots)));
     }
   }
-  if (lacks_cores) native_threads_.count();
+  due_ns_ = began_ns + kPeriod;
+  if (target_.is_other()) {
+    constexpr int64_t kPartsOfACore = 400;
+    const int64_t spent_ns = read_clock(CLOCK_THREAD_CPUTIME_ID) - cpu_ns;
+    due_ns_ = std::max(due_ns_, began_ns + kPartsOfACore * spent_ns);
+  } else if (lacks_cores) {
+    native_threads_.count();
+  }
 }
 
 void Inspector::catch_up() {
@@ -89,7 +99,8 @@ void Inspector::catch_up() {
 }
 
 int64_t Inspector::turn() {
-  if (monotonic_ns() - threads_noted_ns_ >= kPeriod) catch_up();
+  name_functions();
+  if (monotonic_ns() >= due_ns_) note_threads();
   return kPeriod;
 }
 

@@ -2,6 +2,7 @@
 // scheduler statistics. Runs on one thread.
 #pragma once
 
+#include "os/procfs.h"
 #include "sample/native_threads.h"
 #include "sample/thread_registry.h"
 #include "unwind/symbols.h"
@@ -10,13 +11,15 @@ namespace gilmon {
 
 class Inspector {
  public:
-  Inspector(RecordQueue& records, ThreadRegistry& threads) : records_(records), threads_(threads) {}
+  Inspector(RecordQueue& records, ThreadRegistry& threads, const Target& target = {})
+      : records_(records), threads_(threads), target_(target) {}
 
   // From any thread: defines `id` as this function's name, shortly.
   void name_later(uint32_t id, NativeFrame frame);
 
   int64_t turn();
   void catch_up();
+  void forget_ended_threads();
 
  private:
   void name_functions();
@@ -24,6 +27,7 @@ class Inspector {
 
   RecordQueue& records_;
   ThreadRegistry& threads_;
+  const Target target_;
   std::mutex mutex_;
   std::vector<uint32_t> unnamed_ids_;
   std::vector<NativeFrame> unnamed_frames_;
@@ -31,7 +35,7 @@ class Inspector {
   std::map<uint32_t, SchedulerTimes> noted_;
   uint64_t descriptor_slots_ = 0;
   uint32_t epoch_ = 0;
-  int64_t threads_noted_ns_ = 0;
+  int64_t due_ns_ = 0;
 };
 
 }  // namespace gilmon

@@ -5,7 +5,9 @@
 namespace gilmon {
 
 LockOwners find_lock_owners(SafeMemory& memory, FrameReader& frames,
-                            const std::vector<BlockedThread>& blocked) {
+                            const std::vector<BlockedThread>& blocked,
+                            const std::function<bool(const BlockedThread&)>& is_still_blocked) {
+  if (blocked.empty()) return {};
   std::map<uintptr_t, uint32_t> by_ident, by_key;
   const std::vector<PythonThread> threads = frames.threads();
   for (const PythonThread& thread : threads) by_ident[thread.ident] = thread.tid;
@@ -30,7 +32,7 @@ LockOwners find_lock_owners(SafeMemory& memory, FrameReader& frames,
     for (const uintptr_t key : {semaphore, parked_on}) {
       const auto found = by_key.find(key);
       constexpr uintptr_t kLowestAddress = 4096;
-      if (key >= kLowestAddress && found != by_key.end() && g_blocks.still_blocked(thread)) {
+      if (key >= kLowestAddress && found != by_key.end() && is_still_blocked(thread)) {
         owners[thread.tid] = found->second;
       }
     }

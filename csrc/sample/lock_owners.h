@@ -2,6 +2,7 @@
 // this looks for the lock among the values in the threads' frames.
 #pragma once
 
+#include <functional>
 #include <map>
 
 #include "cpython/python_frames.h"
@@ -13,7 +14,8 @@ namespace gilmon {
 // that was taken in a `with` statement.
 using LockOwners = std::map<uint32_t, uint32_t>;
 LockOwners find_lock_owners(SafeMemory& memory, FrameReader& frames,
-                            const std::vector<BlockedThread>& blocked);
+                            const std::vector<BlockedThread>& blocked,
+                            const std::function<bool(const BlockedThread&)>& is_still_blocked);
 
 // Threads of which each waits for the next, and the last for the first. Empty if there are none.
 std::vector<uint32_t> find_cycle(const LockOwners& owners);

@@ -1,11 +1,9 @@
 #include "sample/sampler.h"
 
-#include <sys/prctl.h>
-#include <sys/resource.h>
-
 #include <algorithm>
 
 #include "sample/collections.h"
+#include "worker.h"
 
 namespace gilmon {
 namespace {
@@ -15,20 +13,6 @@ constexpr int64_t kLongestInterval = 100 * kMillisecond;
 // Most waits are over within one sample. Only one in so many of those is worth a timer and a look
 // at the waiter.
 constexpr uint32_t kBriefWaitsPerLook = 4;
-
-// A short time slice lets the scheduler run us as soon as we wake (Linux 6.12 on), at no more
-// than our share of the CPU. A late sample is a missed hold.
-void ask_for_prompt_wakeups() {
-  prctl(PR_SET_TIMERSLACK, 1000);
-  struct {
-    uint32_t size = 48, policy = SCHED_OTHER;
-    uint64_t flags = 0;
-    int32_t nice = getpriority(PRIO_PROCESS, 0);
-    uint32_t priority = 0;
-    uint64_t slice_ns = 100 * kMicrosecond, deadline = 0, period = 0;
-  } attributes;
-  syscall(SYS_sched_setattr, 0, &attributes, 0);
-}
 
 }  // namespace
 
@@ -58,6 +42,7 @@ int64_t Sampler::turn() {
   }
   const int64_t longest_pause = blocks_.turn();
   watchdog_.check(contended_ns, holder_frames_);
+  if (standstill_.is_due()) standstill_.check(holder_and_waiters(holder_frames_), contended_ns);
 
   was_contended_ = contended;
   // A hold of a week must not fill the disk: past 90 ms, each sample stands for 1/300 of it.
@@ -65,6 +50,19 @@ int64_t Sampler::turn() {
   timer_.cancel();
   g_events.wake_on_wait = true;
   return g_events.anyone_waits() ? 0 : longest_pause;
+}
+
+int64_t Sampler::rest() {
+  timer_.cancel();
+  if (!watchdog_.is_on()) return kRestingPause;
+  watchdog_.check(0, {});
+  return kLongestInterval;
+}
+
+void Sampler::conclude_visit() {
+  turn();
+  const int64_t contended_ns = contended_hold_ != 0 ? monotonic_ns() - contended_since_ns_ : 0;
+  standstill_.conclude(holder_and_waiters(holder_frames_), contended_ns);
 }
 
 void Sampler::sample_holder() {

@@ -5,6 +5,7 @@
 #include "sample/block_sampler.h"
 #include "sample/cpu_timer.h"
 #include "sample/page_faults.h"
+#include "sample/standstill.h"
 #include "sample/watchdog.h"
 
 namespace gilmon {
@@ -14,15 +15,20 @@ class Sampler {
   Sampler(RecordQueue& records, Inspector& inspector, const ThreadRegistry& threads)
       : records_(records),
         table_(records, inspector),
-        watchdog_(records, reader_, table_, threads) {}
+        watchdog_(records, reader_, table_, threads),
+        standstill_(records, reader_, threads) {}
 
   int64_t turn();
+  // In place of a turn, while nothing takes the records.
+  int64_t rest();
+  void conclude_visit();
   void catch_up() {
     turn();
     blocks_.note_open_blocks(ticks());
   }
   void finish() { timer_.cancel(); }
   Watchdog& watchdog() { return watchdog_; }
+  Standstill& standstill() { return standstill_; }
 
  private:
   // What was last seen of the holder, which a CPU snapshot has to agree with.
@@ -39,6 +45,7 @@ class Sampler {
   StackReader reader_;
   StackTable table_;
   Watchdog watchdog_;
+  Standstill standstill_;
   BlockSampler blocks_{records_, reader_, table_};
   CpuTimer timer_{reader_.files};
   PageFaults faults_{reader_.states};

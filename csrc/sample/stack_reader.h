@@ -9,6 +9,8 @@ namespace gilmon {
 
 class StackReader {
  public:
+  explicit StackReader(const Target& target = {}) : memory(target), files(target) {}
+
   SafeMemory memory;
   FileReader files;
   FrameReader frames{memory};

@@ -10,9 +10,18 @@ namespace gilmon {
 
 class ThreadRegistry {
  public:
+  // It has just taken, released or asked for the GIL.
   void add(uint32_t tid) {
     const std::lock_guard lock(mutex_);
     names_.try_emplace(tid);
+    active_ns_[tid] = monotonic_ns();
+  }
+
+  // When that last happened, or zero.
+  int64_t active_ns(uint32_t tid) const {
+    const std::lock_guard lock(mutex_);
+    const auto found = active_ns_.find(tid);
+    return found == active_ns_.end() ? 0 : found->second;
   }
 
   // Returns the note that says so. `is_new` tells a reused thread id from a renamed thread.
@@ -25,6 +34,7 @@ class ThreadRegistry {
   void remove(uint32_t tid) {
     const std::lock_guard lock(mutex_);
     names_.erase(tid);
+    active_ns_.erase(tid);
   }
 
   std::string name(uint32_t tid) const {
@@ -61,6 +71,7 @@ class ThreadRegistry {
 
   mutable std::mutex mutex_;
   std::map<uint32_t, std::string> names_;
+  std::map<uint32_t, int64_t> active_ns_;
 };
 
 }  // namespace gilmon

@@ -1,11 +1,13 @@
 // Notices a program that stands still and says where. Runs on the sampler thread.
 #pragma once
 
-#include "sample/lock_owners.h"
-#include "sample/stack_reader.h"
+#include "sample/diagnosis.h"
 #include "sample/stack_table.h"
 
 namespace gilmon {
+
+// As the hooks know them.
+Contenders holder_and_waiters(const std::vector<NativeFrame>& holder_frames);
 
 class Watchdog {
  public:
@@ -15,6 +17,7 @@ class Watchdog {
 
   // Zero turns the diagnosis off.
   void set_hang_after(int64_t nanoseconds) { hang_after_ns_ = nanoseconds; }
+  bool is_on() const { return hang_after_ns_ != 0; }
 
   // `contended_ns` is how long the current hold has kept someone waiting, and `holder_frames` is
   // the last native stack sampled in that hold.
@@ -23,10 +26,8 @@ class Watchdog {
  private:
   void note_whereabouts();
   bool has_new_deadlock();
-  std::string label(uint32_t tid) const;
-  std::string describe_deadlock(const LockOwners& owners) const;
+  LockOwners owners_of_locks(const std::vector<BlockedThread>& blocked);
   void diagnose(const std::string& symptom, const std::vector<NativeFrame>& holder_frames);
-  std::string describe(const PythonThread& thread, const std::vector<NativeFrame>& if_running);
 
   RecordQueue& records_;
   StackReader& reader_;

@@ -33,6 +33,7 @@ std::shared_ptr<Module> ModuleMap::load(std::string path, uintptr_t base) {
   auto module = std::make_shared<Module>();
   module->path = std::move(path);
   module->base = base;
+  module->owner = memory_.target;
   if (!memory_.read(base, module->header) ||
       std::memcmp(module->header.e_ident, ELFMAG, SELFMAG) != 0) {
     return nullptr;
@@ -49,7 +50,7 @@ std::shared_ptr<Module> ModuleMap::load(std::string path, uintptr_t base) {
 
 void ModuleMap::refresh() {
   ranges_.clear();
-  const std::string maps = files_.read("/proc/self/maps");
+  const std::string maps = files_.read(memory_.target.path("maps"));
   std::string_view first_path;
   uintptr_t first_start = 0;
   // start-end rwxp offset device inode path
@@ -74,7 +75,7 @@ void ModuleMap::refresh() {
     }
     if (!executable || line.substr(path_at) != first_path) continue;
     if (auto module = load(std::string(first_path), first_start)) {
-      const auto interpreter = reinterpret_cast<uintptr_t>(kCPython.address_in_module);
+      const auto interpreter = memory_.target.address_of(kCPython.address_in_module);
       module->is_interpreter = module->base <= interpreter && interpreter < end;
       ranges_.push_back({start, end, std::move(module)});
     }

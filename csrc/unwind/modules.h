@@ -29,6 +29,7 @@ struct Module {
   uintptr_t bias = 0;
   uintptr_t eh_frame_header = 0;
   bool is_interpreter = false;
+  Target owner{};
   std::unordered_map<uintptr_t, std::optional<UnwindRule>> rules;
 };
 

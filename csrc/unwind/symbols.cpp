@@ -14,11 +14,16 @@
 namespace gilmon {
 namespace {
 
+// Another process may see other files than we do.
+std::string path_of(const Module& module) {
+  return module.owner.is_other() ? module.owner.path("root" + module.path) : module.path;
+}
+
 // Read with pread: a mapping would raise SIGBUS if the library were replaced meanwhile.
 class ElfFile {
  public:
   explicit ElfFile(const Module& module)
-      : descriptor_(open(module.path.c_str(), O_RDONLY | O_CLOEXEC)) {
+      : descriptor_(open(path_of(module).c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
     const std::vector<Elf64_Ehdr> header = read<Elf64_Ehdr>(0, 1);
     if (header.empty() || std::memcmp(header.data(), &module.header, sizeof(Elf64_Ehdr)) != 0)
       return;
@@ -55,7 +60,9 @@ class ElfFile {
     const size_t count = table.sh_size / sizeof(Elf64_Sym);
     for (size_t done = 0; done < count; done += kBatch) {
       const uint64_t offset = table.sh_offset + done * sizeof(Elf64_Sym);
-      for (const Elf64_Sym& symbol : read<Elf64_Sym>(offset, std::min(kBatch, count - done))) {
+      const std::vector<Elf64_Sym> batch = read<Elf64_Sym>(offset, std::min(kBatch, count - done));
+      if (batch.empty()) return;
+      for (const Elf64_Sym& symbol : batch) {
         const uintptr_t end = symbol.st_value + symbol.st_size;
         if (ELF64_ST_TYPE(symbol.st_info) != STT_FUNC || symbol.st_value > highest ||
             end <= lowest) {
@@ -151,7 +158,7 @@ std::vector<Symbol> symbolize(const std::vector<NativeFrame>& frames) {
     if (symbol.function.empty()) {
       char suffix[32];
       std::snprintf(suffix, sizeof suffix, "+0x%" PRIxPTR, offset);
-      const char* builtin = builtin_function_name(frame.function);
+      const char* builtin = builtin_function_name(frame.function - module.owner.shift);
       symbol.function = builtin != nullptr ? builtin : symbol.library + suffix;
     }
     symbols.push_back(std::move(symbol));

@@ -120,7 +120,7 @@ Unwinder::End Unwinder::walk(const StackSnapshot& stack, Position& at,
       return End::kInGeneratedCode;
     }
     const std::optional<UnwindRule> rule = rule_at(*module, at.address);
-    if (rule && is_interpreter_loop(rule->function)) return End::kComplete;
+    if (rule && is_interpreter_loop(rule->function - memory_.target.shift)) return End::kComplete;
     if (!rule || !rule->is_plt) frames.push_back({module, rule ? rule->function : at.address});
     if (rule && rule->outermost) return End::kComplete;
     if (!rule || rule->base == UnwindRule::Base::kUnsupported) break;

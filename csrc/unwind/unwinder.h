@@ -44,7 +44,7 @@ class Unwinder {
   SafeMemory& memory_;
   ModuleMap modules_;
   std::shared_ptr<Module> unknown_ =
-      std::make_shared<Module>(Module{kUnknownCallers, 0, {}, 0, 0, false, {}});
+      std::make_shared<Module>(Module{kUnknownCallers, 0, {}, 0, 0, false, {}, {}});
 };
 
 }  // namespace gilmon

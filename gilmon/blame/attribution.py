@@ -28,6 +28,8 @@ from gilmon.spool.reader import Samples
 # A sample stands for at most this much contended time on either side of it: a few sampling
 # intervals. What lies further from every sample is unknown, unless those at both ends agree.
 _REACH_NS = 1_500_000
+# From outside the looks are rarer, and a hold is itself only the time that they stand for.
+_OUTSIDE_REACH_NS = 15_000_000
 # Holds contended for less than this can fall between two samples.
 _BRIEF_NS = 600_000
 _UNCOVERED = -1
@@ -43,13 +45,13 @@ class Evidence(Spans):
 
 
 class Attribution:
-    def __init__(self, clues: Clues) -> None:
-        self._clues = clues
+    def __init__(self, clues: Clues, is_sampled: bool) -> None:
+        self._clues, self._is_sampled = clues, is_sampled
         # By thread, its last sample in a brief hold: the brief time since, and its clue.
         self._last_brief: dict[int, tuple[int, int]] = {}
 
     def copy(self, clues: Clues) -> "Attribution":
-        other = Attribution(clues)
+        other = Attribution(clues, self._is_sampled)
         other._last_brief = dict(self._last_brief)
         return other
 
@@ -80,7 +82,9 @@ class Attribution:
             is_own = inside.thread == parts.thread[rows]
             covers[name], has_evidence[rows[is_own]] = inside[is_own].by_start(), True
         pieces = detailed = parts[has_evidence]
-        pieces = _overlay(pieces, _around_samples(parts, samples, hold, clue), lambda _, new: new)
+        reach = _OUTSIDE_REACH_NS if self._is_sampled else _REACH_NS
+        around = _around_samples(parts, samples, hold, clue, reach)
+        pieces = _overlay(pieces, around, lambda _, new: new)
         for name, cover in covers.items():
             pieces = _overlay(pieces, cover, self._clues.adding(name))
         pieces = condensed(pieces, containing(detailed, pieces.start), boundaries)
@@ -133,14 +137,16 @@ class Attribution:
         return result
 
 
-def _around_samples(parts: Blame, samples: Samples, hold: Ints, clue: Ints) -> Evidence:
+def _around_samples(
+    parts: Blame, samples: Samples, hold: Ints, clue: Ints, least_reach: int
+) -> Evidence:
     time, first = samples.time, run_starts(hold)
     agrees_with_previous = ~run_starts(hold, samples.stack)
     middle = time - np.diff(time, prepend=time[:1]) // 2
     start = np.where(first, parts.start[hold], middle)
     end = np.where(np.roll(first, -1), parts.end[hold], np.roll(middle, -1))
     # The sampler slows down in a very long hold.
-    reach = np.maximum(_REACH_NS, (time - parts.start[hold]) // 100)
+    reach = np.maximum(least_reach, (time - parts.start[hold]) // 100)
     start = np.where(agrees_with_previous, start, np.maximum(start, time - reach))
     end = np.where(np.roll(agrees_with_previous, -1), end, np.minimum(end, time + reach))
     return Evidence(samples.tid, start, end, clue)

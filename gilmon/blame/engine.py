@@ -75,7 +75,7 @@ class Engine:
         self._seen_listening: Counter[tuple[int, bool]] = Counter()
         self._first_looks = Samples.empty()
         self._clues = Clues()
-        self._attribution = Attribution(self._clues)
+        self._attribution = Attribution(self._clues, facts.is_sampled)
         # Evidence about holds and waits that have not ended.
         self._samples, self._activities = Samples.empty(), Activities.empty()
         self._innermost = Calls.empty()
@@ -274,6 +274,8 @@ class Engine:
 
         readings = scheduler_readings(spool, self._marked.trainers)
         steps, explicit_steps = self._marked.steps(spool.clock.start, end, readings)
+        if self._facts.is_attached:
+            steps = self._marked.as_the_program_counts(steps)
         activity = Spans.join([holds, waits, folded_waits])
         blocks, folded_blocks = self._blocks.tables(end, activity)
         blocks = replace(blocks, site=resolved(blocks.site, waiting_at))

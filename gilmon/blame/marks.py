@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from gilmon.spool.reader import Marks
 # youngest generation thousands of times a second.
 COLLECTION_BUDGET = 50_000
 _PHASES = (Activity.DATA, Activity.BACKWARD, Activity.COLLECTIVE, Activity.BARRIER)
-_OF_STEPS = (Mark.STEP, Mark.OPTIMIZER_STEP, Mark.RUN_QUEUE, Mark.CPU_TIME)
+_OF_STEPS = (Mark.STEP, Mark.OPTIMIZER_STEP, Mark.RUN_QUEUE, Mark.CPU_TIME, Mark.STEP_NUMBER)
 
 
 class Marked:
@@ -108,6 +109,18 @@ class Marked:
         )
         steps = Steps(**vars(spans), number=np.arange(len(ends)), run_queue=queued, cpu=cpu)
         return steps[steps.duration > 0], explicit
+
+    def as_the_program_counts(self, steps: Steps) -> Steps:
+        """For a recording that joined the program late, as each rank's does at another moment. Its
+        first step began unseen, and is left out."""
+        numbers, steps = (
+            Marks.join(self._step_marks).of_kind(Mark.STEP_NUMBER),
+            steps[steps.number > 0],
+        )
+        if not len(numbers) or not len(steps):
+            return steps
+        last = numbers.value[np.searchsorted(numbers.time, steps.end[-1] + GRID_NS, "right") - 1]
+        return replace(steps, number=steps.number + max(last - steps.number[-1], 0))
 
 
 def _reaching(tables: list[T], is_recent: Callable[[T], object]) -> list[T]:

@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from dataclasses import dataclass
-from pathlib import Path
 
 from gilmon.blame.engine import Engine
 from gilmon.blame.names import RUST_SYMBOL, readable
@@ -19,6 +18,7 @@ from gilmon.spool.reader import Spool
 
 # Processes that are killed together last wrote within this of one another.
 _OUTLIVES_NS = 250_000_000
+_NOTABLY_MISSED = 0.02
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def read_folder(
     since = folder.manifest().get("since")
     if window is None and isinstance(since, int):
         window = Window(min(max(since, 0), FOREVER))
-    main = read_process(folder.main, window, torch_edges)
+    main = read_process(Spool(folder.main), window, torch_edges)
     manifest = folder.manifest()
     if isinstance(lost := manifest.get("lost"), str):
         main.facts.notices.append(("incomplete", lost))
@@ -46,12 +46,14 @@ def read_folder(
     processes = [main]
     for path in folder.children():
         try:
-            child = read_process(path) if path in heirs else None
+            child = read_process(Spool(path)) if path in heirs else None
             if child is not None and child.end > main.end + _OUTLIVES_NS:
                 child.facts.is_worker = False  # A daemon: it is the program now.
                 child.facts.terminated = not child.facts.complete and folder.is_abandoned()
             else:
-                child = read_process(path, Window(main.start, FOREVER if heirs else main.end))
+                child = read_process(
+                    Spool(path), Window(main.start, FOREVER if heirs else main.end)
+                )
         except (UnreadableError, FileNotFoundError):
             continue  # It ended before it recorded anything, or went on to a trace of its own.
         if child.end > child.start:
@@ -61,9 +63,8 @@ def read_folder(
 
 
 def read_process(
-    path: Path, window: Window | None = None, torch_edges: dict[int, Ints] | None = None
+    spool: Spool, window: Window | None = None, torch_edges: dict[int, Ints] | None = None
 ) -> Process:
-    spool = Spool(path)
     stop = spool.notes.last(notes.Stop)
     facts = process_facts(spool)
     facts.complete = stop is not None or window is not None
@@ -75,6 +76,7 @@ def read_process(
         engine.advance(max(min(end, window.end // GRID_NS * GRID_NS), start), advance)
     process = engine.process()
     _note_last_seen(spool, process)
+    _note_missed(spool, process)
     if kinds := spool.unknown_kinds:
         message = (
             f"The recording has records of a kind that this gilmon does not know "
@@ -86,6 +88,7 @@ def read_process(
 
 def process_facts(spool: Spool) -> ProcessFacts:
     identity, stop = spool.identity, spool.notes.last(notes.Stop)
+    still = spool.notes.last(notes.Standstill)
     facts = ProcessFacts(
         pid=identity.pid,
         name=identity.name,
@@ -98,6 +101,9 @@ def process_facts(spool: Spool) -> ProcessFacts:
         dropped_events=spool.dropped,
         error=stop.error if stop else "",
         is_whole_program=identity.is_whole_program,
+        is_attached=identity.is_attached,
+        is_sampled=identity.is_sampled,
+        standstill=_tidied(still.text, identity.package) if still else "",
         native_threads=_most_native_threads(spool.notes.of(notes.Team)),
         hangs=[_tidied(hang.text, identity.package) for hang in spool.notes.of(notes.Hang)],
         notices=list(dict.fromkeys((n.kind, n.message) for n in spool.notes.of(notes.Notice))),
@@ -125,6 +131,18 @@ def _tidied(diagnosis: str, package: str) -> str:
     """Without the frames of `gilmon run`, and with Rust's names in words."""
     launcher = rf"(?m)^    .*\({re.escape(package)}/cli/.*\n(    .*\n)*"
     return RUST_SYMBOL.sub(lambda found: readable(found[0]), re.sub(launcher, "", diagnosis))
+
+
+def _note_missed(spool: Spool, process: Process) -> None:
+    missed = [
+        n.ns for n in spool.notes.of(notes.Missed) if spool.clock.time(n.ticks) > process.start
+    ]
+    if (share := sum(missed) / max(process.end - process.start, 1)) >= _NOTABLY_MISSED:
+        message = (
+            f"For {min(share, 1):.0%} of the time, sampling process {process.facts.pid} could not "
+            "keep up or could not tell who waited, so its waits are too low."
+        )
+        process.facts.notices.append(("incomplete", message))
 
 
 def _note_last_seen(spool: Spool, process: Process) -> None:

@@ -59,7 +59,8 @@ class NativeStack:
 
 class Stacks:
     def __init__(self, spool: Spool) -> None:
-        self._process, self._start, spool_notes = spool.identity, spool.clock.start, spool.notes
+        self._process, spool_notes = spool.identity, spool.notes
+        self._start = self._process.started_ns or spool.clock.start
         self._codes = {code.id: code for code in spool_notes.of(notes.Code)}
         self._stacks = {stack.id: stack.frames for stack in spool_notes.of(notes.Stack)}
         self._symbols = {symbol.id: symbol for symbol in spool_notes.of(notes.Symbol)}
@@ -111,7 +112,7 @@ class Stacks:
 
     def _read_lines(self, file: str) -> list[str]:
         """Nothing if the file was edited since, when its lines would mislead."""
-        path = Path(file)
+        path = Path(self._process.root + file)
         with contextlib.suppress(OSError, ValueError, SyntaxError):
             status = path.stat()
             usable = path.suffix == ".py" and path.is_file() and status.st_size < _MAX_SOURCE_BYTES

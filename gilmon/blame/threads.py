@@ -27,6 +27,8 @@ class Threads:
 
     def __init__(self, spool: Spool, tids: Ints, start: int, end: int) -> None:
         self._clock, self._start, self._end = spool.clock, start, end
+        # From outside, a Python thread may be gone before its name is read.
+        self._unnamed = "thread" if spool.identity.is_sampled else "native thread"
         self.threads: list[Thread] = []
         self._born: list[bool] = []
         self._ended: list[bool] = []
@@ -52,7 +54,7 @@ class Threads:
         kernel_name = readings[-1].name if readings else ""
         # A thread that nobody has named has the name of the one that started it.
         is_named = kernel_name and kernel_name not in self._handed_down
-        name = names[-1].name if names else kernel_name if is_named else f"native thread {tid}"
+        name = names[-1].name if names else kernel_name if is_named else f"{self._unnamed} {tid}"
         thread = Thread(tid, name, self._start, self._end, kernel_name)
         if readings:
             times = self._clock.times([reading.ticks for reading in readings])

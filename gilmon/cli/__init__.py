@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from gilmon.cli import diff, doctor, merge, open_ui, report, run
+from gilmon.cli import attach, diff, doctor, merge, open_ui, report, run, top
 from gilmon.errors import GilmonError
 from gilmon.messages import notify
 from gilmon.version import VERSION
@@ -15,6 +15,8 @@ from gilmon.version import VERSION
 _COMMANDS = {
     "report": report,
     "run": run,
+    "attach": attach,
+    "top": top,
     "merge": merge,
     "diff": diff,
     "open": open_ui,
@@ -35,7 +37,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
         )
         module.add_arguments(subparser)
-    arguments = parser.parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    arguments = parser.parse_args(words, argparse.Namespace(words=words))
     if arguments.command == "run":  # What the traced program raises is its own.
         return run.main(arguments)
     # numpy would start a thread for each core as it is imported, and we multiply no matrices.

@@ -35,6 +35,15 @@ def add_paths(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("paths", nargs="+", metavar="PATH", help=PATH_HELP)
 
 
+def add_pid(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "pid",
+        type=at_least(int, 1, 2**31 - 1),
+        metavar="PID",
+        help="a Python process, or a launcher such as torchrun",
+    )
+
+
 def add_victim_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--victim",

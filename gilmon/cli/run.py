@@ -15,6 +15,7 @@ from pathlib import Path
 from gilmon.cli.options import at_least
 from gilmon.errors import GilmonError, UnreadableError, reason_of
 from gilmon.messages import notify
+from gilmon.record.arming import arm
 from gilmon.record.extension import native
 from gilmon.record.session import Options, Session
 
@@ -36,17 +37,19 @@ class _WholeProgram(Session):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
-        "gilmon run [-o PATH] [--no-profiler] [--hang-after S] (SCRIPT | -m MODULE) [ARG ...]"
+        "gilmon run [-o PATH] [--no-profiler] [--hang-after S] (SCRIPT | -m MODULE) [ARG ...]\n"
+        "       gilmon run --armed (SCRIPT | -m MODULE) [ARG ...]"
     )
-    parser.add_argument(
-        "-o", "--output", default="trace.json", metavar="PATH", help="default: trace.json"
-    )
+    parser.add_argument("-o", "--output", metavar="PATH", help="default: trace.json")
     parser.add_argument("--no-profiler", action="store_true", help="record the GIL alone")
     parser.add_argument(
         "--hang-after",
         type=at_least(float, 0.001),
         metavar="S",
         help="print a diagnosis after a stall of S seconds",
+    )
+    parser.add_argument(
+        "--armed", action="store_true", help="record nothing until `gilmon attach` or `top` asks"
     )
     parser.add_argument(
         "-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does"
@@ -59,13 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     try:
         program = _prepare(arguments)
-        profiler = None if arguments.no_profiler else "auto"
-        options = Options(
-            Path(arguments.output), profiler, hang_after=arguments.hang_after, is_whole_program=True
-        )
-        tracing = _WholeProgram(options)
-        tracing.first_folder = os.getcwd()
-        tracing.start()
+        tracing = _start(arguments)
     except GilmonError as error:
         notify(str(error))
         return 2
@@ -80,14 +77,32 @@ def main(arguments: argparse.Namespace) -> int:
     frames = uncaught.__traceback__
     while frames is not None and frames.tb_frame.f_code.co_filename == __file__:
         frames = frames.tb_next
-    tracing.note_error(type(uncaught), frames)
+    if tracing is not None:
+        tracing.note_error(type(uncaught), frames)
     native.print_uncaught(uncaught.with_traceback(frames))
     if isinstance(uncaught, KeyboardInterrupt):
         # Python ends by SIGINT only if no code is compiled after this, as a stop at exit would.
-        tracing.stop(is_exiting=True)
+        if tracing is not None:
+            tracing.stop(is_exiting=True)
         sys.excepthook = lambda *_: None  # It has been shown.
         raise uncaught
     return 1
+
+
+def _start(arguments: argparse.Namespace) -> _WholeProgram | None:
+    if arguments.armed:
+        if arguments.output is not None or arguments.no_profiler or arguments.hang_after:
+            raise GilmonError("--armed takes no other option; give the path to `gilmon attach`.")
+        arm()
+        return None
+    path = Path("trace.json" if arguments.output is None else arguments.output)
+    profiler = None if arguments.no_profiler else "auto"
+    tracing = _WholeProgram(
+        Options(path, profiler, hang_after=arguments.hang_after, is_whole_program=True)
+    )
+    tracing.first_folder = os.getcwd()
+    tracing.start()
+    return tracing
 
 
 def _prepare(arguments: argparse.Namespace) -> Callable[[], object]:

@@ -1,4 +1,4 @@
-"""Records child processes into their parent's spool folder."""
+"""Records child processes into their parent's spool folder, and arms them if it is armed."""
 
 import contextlib
 import functools
@@ -7,10 +7,10 @@ import pickle
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from gilmon.errors import GilmonError, ignoring
 from gilmon.record import broadcasts, writer_process
@@ -22,6 +22,10 @@ from gilmon.record.recorder import recorder
 from gilmon.record.spooling import Spooling
 from gilmon.spool import layout
 from gilmon.spool.folder import SpoolFolder, is_alive
+
+T = TypeVar("T")
+# A function that a child calls with its own name. It is pickled for a child that is spawned.
+Bequest = Callable[[str], None]
 
 _CHILDREN = "child processes"
 # A spawned child may have another path or interpreter, and must run even if gilmon is not there.
@@ -48,6 +52,7 @@ class _Family:
     def __init__(self) -> None:
         # What a child that starts now is to record into.
         self.invitations: list[Invitation] = []
+        self._bequests: list[Bequest] = []
         self.ancestors_targets: set[Path] = set()
         # By thread, the name of the multiprocessing.Process that it is starting.
         self._starting: dict[int, str] = {}
@@ -58,17 +63,30 @@ class _Family:
         self._is_plain_fork = False
         forks.plan_for_child = self._before_fork
 
+    def inviting(self, invitation: Invitation) -> AbstractContextManager[None]:
+        return self._passing_on(self.invitations, invitation)
+
+    def bequeathing(self, bequest: Bequest) -> AbstractContextManager[None]:
+        return self._passing_on(self._bequests, bequest)
+
     @contextlib.contextmanager
-    def inviting(self, invitation: Invitation) -> Iterator[None]:
-        if not self.invitations:
+    def _passing_on(self, items: list[T], item: T) -> Iterator[None]:
+        if not self._has_plans:
             self._hooks.enter_context(when_imported("multiprocessing.process", self._wrap_start))
-        self.invitations.append(invitation)
+        items.append(item)
         try:
             yield
         finally:
-            self.invitations.remove(invitation)
-            if not self.invitations:
+            items.remove(item)
+            if not self._has_plans:
                 self._hooks.close()
+
+    @property
+    def _has_plans(self) -> bool:
+        return bool(self.invitations or self._bequests)
+
+    def _ticket(self, name: str) -> "_Ticket":
+        return _Ticket(tuple(self.invitations), tuple(self._bequests), name)
 
     def _wrap_start(self) -> None:
         def carrying_ticket(start: Callable[[Any], None]) -> Callable[[Any], None]:
@@ -77,8 +95,8 @@ class _Family:
                 try:
                     with contained(_CHILDREN):
                         name = self._starting[native.thread_ident()] = _describe(process)
-                        if self.invitations:
-                            vars(process)["_gilmon_ticket"] = _Ticket(tuple(self.invitations), name)
+                        if self._has_plans:
+                            vars(process)["_gilmon_ticket"] = self._ticket(name)
                     start(process)
                 finally:
                     vars(process).pop("_gilmon_ticket", None)
@@ -90,18 +108,27 @@ class _Family:
         self._hooks.enter_context(patched(base, "start", carrying_ticket, _CHILDREN))
 
     def _before_fork(self) -> Action | None:
-        if not self.invitations or _is_about_to_exec():
+        if not self._has_plans or _is_about_to_exec():
             return None
         name = self._starting.get(native.thread_ident(), layout.PLAIN_FORK)
-        return functools.partial(self.accept, tuple(self.invitations), name)
+        return functools.partial(self.accept, *vars(self._ticket(name)).values())
 
     def _abandon(self) -> None:
         """In the child of a child, where these spools belong to its parent."""
         self._own_spools, self._accepted = [], {}
         self._as_child.close()
 
-    def accept(self, invitations: tuple[Invitation, ...], name: str) -> None:
+    def accept(
+        self, invitations: tuple[Invitation, ...], bequests: tuple[Bequest, ...], name: str
+    ) -> None:
         self._starting.clear()  # A forked child never returns from `start`.
+        for bequest in bequests:
+            with contained(_CHILDREN):
+                bequest(name)
+        if invitations:
+            self._record_for(invitations, name)
+
+    def _record_for(self, invitations: tuple[Invitation, ...], name: str) -> None:
         self._is_plain_fork = name == layout.PLAIN_FORK
         self.ancestors_targets.update(invitation.target for invitation in invitations)
         # A GilmonError says that the parent's trace has ended meanwhile. The child just runs.
@@ -155,10 +182,11 @@ class _Ticket:
     """Travels with a spawned child's Process object, and starts its recording when unpickled."""
 
     invitations: tuple[Invitation, ...]
+    bequests: tuple[Bequest, ...]
     name: str
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return exec, (_ACCEPT_IF_ABLE, {"ticket": pickle.dumps((self.invitations, self.name))})
+        return exec, (_ACCEPT_IF_ABLE, {"ticket": pickle.dumps(tuple(vars(self).values()))})
 
 
 def accept_ticket(ticket: bytes) -> None:

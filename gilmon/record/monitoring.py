@@ -15,7 +15,9 @@ from gilmon.errors import GilmonError, ignoring, positive
 from gilmon.messages import notify
 from gilmon.paths import prepare_output, writing
 from gilmon.record import broadcasts, ranks, writer_process
+from gilmon.record.door import door
 from gilmon.record.extension import native
+from gilmon.record.faults import contained
 from gilmon.record.helper_thread import HelperThread
 from gilmon.record.recorder import recorder
 from gilmon.record.spooling import Spooling
@@ -74,11 +76,10 @@ class monitor:  # noqa: N801
             stack.callback(self._remove_files, made_folder)
             stack.enter_context(recorder.use(self.stop))
             stack.enter_context(broadcasts.forked.connected(self.stop))
-            rank = ranks.from_process_group() or ranks.from_launcher()
             self._spooling = Spooling(
                 self._folder.main,
                 os.urandom(8).hex(),
-                rank=rank if rank and rank.world_size != 1 else None,
+                rank=ranks.of_job(),
                 size_limit=int(max_bytes) // 2,
             )
             stack.callback(self._spooling.close)
@@ -88,6 +89,8 @@ class monitor:  # noqa: N801
             stack.callback(self._stop_watching)
             self._read_at = time.monotonic_ns()
             native.start_tally(threading.get_native_id(), threshold_ns)
+            with contained("the way in for `gilmon attach`"):
+                stack.enter_context(door.opened())
             self._running: ExitStack | None = stack.pop_all()
         monitor._current = self
 

@@ -2,11 +2,12 @@
 
 import os
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 # (rank, size) as torchrun, Slurm's srun, Open MPI and MPICH set them.
-_ENVIRONMENTS = (
+ENVIRONMENTS = (
     ("RANK", "WORLD_SIZE"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
@@ -45,11 +46,23 @@ def _backend(dist: Any) -> str:
     return "gloo" if names <= on_cpu else ",".join(sorted(names - {"gloo"}))
 
 
-def from_launcher() -> RankInfo | None:
-    for rank_name, size_name in _ENVIRONMENTS:
-        rank, size = os.environ.get(rank_name, ""), os.environ.get(size_name, "")
+def from_environment(variables: Mapping[str, str]) -> RankInfo | None:
+    for rank_name, size_name in ENVIRONMENTS:
+        rank, size = variables.get(rank_name, ""), variables.get(size_name, "")
         if rank.isdecimal() and size.isdecimal() and int(size) > 1:
             return RankInfo(int(rank), int(size))
+    return None
+
+
+def of_job() -> RankInfo | None:
+    """None in a job of one."""
+    info = from_process_group() or from_launcher()
+    return info if info and info.world_size != 1 else None
+
+
+def from_launcher() -> RankInfo | None:
+    if info := from_environment(os.environ):
+        return info
     # torch.multiprocessing.spawn passes the rank as an argument.
     if processes := sys.modules.get("multiprocessing.process"):
         process = processes.current_process()

@@ -1,4 +1,4 @@
-"""The one recording of a process, which traces, a monitor and a listener all share."""
+"""The one recording of a process, which traces, a monitor, a listener and `arm` all share."""
 
 import atexit
 import contextlib
@@ -15,6 +15,8 @@ from gilmon.record.forks import forks
 from gilmon.record.patches import when_imported
 from gilmon.spool import layout
 
+_MOST_OPTIMIZERS = 1000
+
 
 class _Recorder:
     def __init__(self) -> None:
@@ -23,6 +25,7 @@ class _Recorder:
         self._running = ExitStack()
         self._stops_at_exit = False
         self._hang_limits: list[float] = []
+        self._step_counts: dict[int | None, int] = {}
         self.is_distributed = False
 
     @contextlib.contextmanager
@@ -59,7 +62,10 @@ class _Recorder:
         # Reading /proc costs microseconds, and only the comparison of ranks uses it.
         if self.is_distributed:
             native.mark_run_queue()
-        native.mark_step(kind, optimizer or 0)
+        if len(self._step_counts) > _MOST_OPTIMIZERS:
+            self._step_counts.clear()
+        number = self._step_counts[optimizer] = self._step_counts.get(optimizer, -1) + 1
+        native.mark_step(kind, optimizer or 0, number)
         broadcasts.stepped.emit(optimizer)
 
     def _start(self) -> None:

@@ -34,8 +34,43 @@ def _switch_interval_ns() -> int:
     return round(sys.getswitchinterval() * 1e9)
 
 
-def _rank_note(info: RankInfo) -> bytes:
+def rank_note(info: RankInfo) -> bytes:
     return note("rank", rank=info.rank, world_size=info.world_size, backend=info.backend)
+
+
+def _limitation_notes() -> bytes:
+    sentences = [*limitations(), *faults.degradations]
+    return b"".join(notice("degraded", sentence) for sentence in sentences)
+
+
+def preamble(
+    recording: str,
+    worker_name: str | None,
+    rank: RankInfo | None,
+    calls: bool = False,
+    is_whole_program: bool = False,
+) -> bytes:
+    """The notes with which a spool of this process begins."""
+    cwd = "/"
+    with ignoring(OSError):
+        cwd = os.getcwd()
+    script = os.path.basename(str(next(iter(getattr(sys, "argv", [])), "")))
+    process = note(
+        "process",
+        pid=os.getpid(),
+        name=worker_name or script or "python",
+        parent_pid=os.getppid(),
+        host=os.uname().nodename,
+        recording=recording,
+        is_worker=worker_name is not None,
+        gil_disabled=native.capabilities()["gil_disabled"],
+        switch_interval_ns=_switch_interval_ns(),
+        cwd=cwd,
+        package=PACKAGE,
+        calls=calls,
+        is_whole_program=is_whole_program or worker_name is not None,
+    )
+    return process + (rank_note(rank) if rank else b"") + _limitation_notes()
 
 
 class Spooling:
@@ -53,30 +88,9 @@ class Spooling:
         size_limit: int = 0,
     ) -> None:
         self.path, self.rank, self._pid = path, rank, os.getpid()
-        cwd = "/"
-        with ignoring(OSError):
-            cwd = os.getcwd()
-        preamble = note(
-            "process",
-            pid=self._pid,
-            name=worker_name
-            or os.path.basename(str(next(iter(getattr(sys, "argv", [])), "")))
-            or "python",
-            parent_pid=os.getppid(),
-            host=os.uname().nodename,
-            recording=recording,
-            is_worker=worker_name is not None,
-            gil_disabled=native.capabilities()["gil_disabled"],
-            switch_interval_ns=_switch_interval_ns(),
-            cwd=cwd,
-            package=PACKAGE,
-            calls=calls,
-            is_whole_program=is_whole_program or worker_name is not None,
-        )
-        preamble += _rank_note(rank) if rank else b""
-        preamble += self._limitations()
+        first_notes = preamble(recording, worker_name, rank, calls, is_whole_program)
         try:
-            native.open_spool(os.fsencode(path), preamble, size_limit)
+            native.open_spool(os.fsencode(path), first_notes, size_limit)
         except (RuntimeError, UnicodeDecodeError) as error:
             pass_on_interruption(error)
             raise GilmonError(f"cannot write {reason_of(error)}.") from error
@@ -85,15 +99,10 @@ class Spooling:
         self._cleanup.enter_context(broadcasts.stepped.connected(self._on_step))
         self._has_stepped = False
 
-    @staticmethod
-    def _limitations() -> bytes:
-        sentences = [*limitations(), *faults.degradations]
-        return b"".join(notice("degraded", sentence) for sentence in sentences)
-
     def _note_rank(self, info: RankInfo) -> None:
         if info.world_size != 1:
             self.rank = info
-            native.add_notes(_rank_note(info))
+            native.add_notes(rank_note(info))
 
     def _note_backend(self) -> None:
         """Which backend does the work shows only once the program has chosen its device."""
@@ -115,4 +124,4 @@ class Spooling:
         last = note(
             "stop", ticks=native.ticks(), switch_interval_ns=_switch_interval_ns(), **ending
         )
-        return native.close_spool(os.fsencode(self.path), self._limitations() + last)
+        return native.close_spool(os.fsencode(self.path), _limitation_notes() + last)

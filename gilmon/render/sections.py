@@ -21,7 +21,14 @@ from gilmon.render.time_sections import blocked_section, left_out, pools_section
 # Findings of these kinds say what the recording could not see, and come last.
 _CALM_STEPS = 2
 _SAMPLED_WAIT_NS = 1_000_000
-_CAVEATS = ("profiler_budget", "profiler", "degraded", "unrecorded_workers", "skipped_file")
+_CAVEATS = (
+    "profiler_budget",
+    "profiler",
+    "degraded",
+    "unrecorded_workers",
+    "skipped_file",
+    "sampled",
+)
 
 
 def report_sections(job: Job, rows: int | None) -> list[Section]:

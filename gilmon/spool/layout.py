@@ -43,6 +43,7 @@ class Mark(enum.IntEnum):
     CALLS_LOST = 8
     CPU_TIME = 9
     AWAITS_WORKER = 10
+    STEP_NUMBER = 11
 
 
 # The name of a child that came from os.fork and not from multiprocessing.

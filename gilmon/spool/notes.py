@@ -27,6 +27,12 @@ class Process(Note):
     package: str
     calls: bool
     is_whole_program: bool = False
+    # The rest are set by whoever attached to it.
+    is_attached: bool = False
+    is_sampled: bool = False
+    # When its program started, and under which folder we see its files.
+    started_ns: Natural = 0
+    root: str = ""
 
 
 class Rank(Note):
@@ -149,9 +155,22 @@ class Hang(Note):
     text: str
 
 
+class Standstill(Note):
+    ticks: Natural
+    text: str
+
+
+class Missed(Note):
+    """Time in which sampling did not look, or did not find who was waiting."""
+
+    ticks: Natural
+    ns: Natural
+
+
 _AnyNote = (
     Process | Rank | Stop | Notice | Thread | Exit | Scheduler | Team | Descriptors
     | Code | Stack | Columns | Symbol | Native | Call | Whereabouts | Fork | Muted | Hang
+    | Standstill | Missed
 )  # fmt: skip
 _DECODER = msgspec.json.Decoder(_AnyNote)
 _KINDS = {kind.__name__.lower() for kind in Note.__subclasses__()}

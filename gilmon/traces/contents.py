@@ -103,12 +103,15 @@ def read_recording(
     with reading(folder.path):
         processes = read_folder(folder, window, torch_edges(torch))
     processes[0].facts.notices += notices
-    ranks = _group([(p.facts.pid, p) for p in processes], torch, _RankInfo())
-    for rank in ranks[1:]:
-        rank.torch = TorchEvents()
+    ranks = ranks_of(processes)
+    ranks[0].torch = torch
     for file in files:
         file.rank = ranks[0].number
     return Contents(ranks, files)
+
+
+def ranks_of(processes: list[Process]) -> list[Rank]:
+    return _group([(p.facts.pid, p) for p in processes], TorchEvents(), _RankInfo())
 
 
 def _read_file(path: Path, cores: int = 1) -> tuple[TraceFile, list[tuple[Pid, Process]]]:

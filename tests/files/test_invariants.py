@@ -162,7 +162,7 @@ def test_who_kept_whom_waiting_where_is_exact_however_it_is_batched_and_folded(
     monkeypatch.setattr(reader, "BATCH_BYTES", 1)
     history = History(random_moves(seed, count))
     folder = history.folder(tmp_path, turns_in_a_chunk)
-    process = read_process(folder / "main.gil")
+    process = read_process(reader.Spool(folder / "main.gil"))
     single = process.holds[process.holds.count == 1]
     assert (single.end[:-1] <= single.start[1:]).all()
     for thread in range(len(process.threads)):
@@ -192,7 +192,7 @@ def test_a_folded_trace_stays_within_its_budget_and_keeps_the_longest_waits(
         [(rng.randint(1, 4), rng.randint(2, 900), rng.randint(1, 3), None) for _ in range(100_000)]
     )
     folder = history.folder(tmp_path, 500)
-    process = read_process(folder / "main.gil")
+    process = read_process(reader.Spool(folder / "main.gil"))
     assert len(process.holds) + len(process.waits) + len(process.folded_waits) <= 3000
     every_wait = sorted(itertools.chain(*history.waits.values()))
     assert len(every_wait) > 10_000
@@ -280,6 +280,6 @@ def test_nothing_is_paired_across_lost_events(tmp_path, monkeypatch):
     for size in (1, 2, 6):
         chunks = [made_up_spool.events(events[i : i + size]) for i in range(0, 6, size)]
         data = b"".join([made_up_spool.beginning(THREADS), *chunks, made_up_spool.stop(8000)])
-        process = read_process(made_up_spool.folder(tmp_path, data) / "main.gil")
+        process = read_process(reader.Spool(made_up_spool.folder(tmp_path, data) / "main.gil"))
         assert [thread.tid for thread in process.threads] == [2]
         assert (process.holds.held.tolist(), len(process.waits)) == ([800], 0)

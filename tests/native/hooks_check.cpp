@@ -78,6 +78,7 @@ void start() {
       []() -> const void* { return nullptr; },
       [](const void*) -> uint32_t { return 7; },
       [](pthread_cond_t*, pthread_cond_t*) { return toy_mutex(); },
+      []() -> uint32_t { return 0; },
   };
   g_events.reset();
   g_blocks.reset();

@@ -4,6 +4,7 @@ from gilmon.analysis.findings import words
 from gilmon.analysis.findings.cores import victim_queued_behind_holders
 from gilmon.analysis.job.culprits import Culprit
 from gilmon.analysis.job.results import Job, most_starved, share_of_lives
+from gilmon.analysis.job.thread_roles import Member
 from gilmon.analysis.summary import CONTENDED_AT_ONCE_NS, CONTENDED_SHARE
 
 NOTABLE_SHARE = 0.1
@@ -13,8 +14,11 @@ _PLACES_SHOWN = 5
 def headline(job: Job) -> str:
     if job.verdict == "gil_disabled":
         return "This interpreter ran with the GIL disabled, so no thread waited for it."
+    if not job.victims and (worker := _unfollowed_worker(job)):
+        return _only_in(worker)
     if not job.victims:
-        return "No thread took the GIL in this recording."
+        took = "was seen to take" if job.is_sampled else "took"
+        return f"No thread {took} the GIL in this recording."
     victim = job.victims[0]
     name = words.member(victim)
     if job.is_distributed:
@@ -24,7 +28,8 @@ def headline(job: Job) -> str:
 
     when = " after start-up" * any(rank.start_up for rank in job.ranks)
     sentence = words.capitalized(
-        f"{name} lost {words.percent(victim.share)} of its time{when} to the GIL."
+        f"{name} lost {'about ' * job.is_sampled}{words.percent(victim.share)} of its time{when} "
+        "to the GIL."
     )
     if not job.culprits:
         return sentence
@@ -55,10 +60,34 @@ def _all_clear(job: Job, name: str) -> str:
             f"waited for a CPU for {words.percent(queued.queued_share)} of its time, perhaps "
             "behind the thread that held the GIL."
         )
+    if worker := _unfollowed_worker(job):
+        return _only_in(worker)
     when = " after start-up" * any(finding.kind == "start_up" for finding in job.findings)
     caveat = " That holds only for the part that is in the trace." * job.is_incomplete
     details = f"{caveat}{_blocked(job)}{_paced(job)}{_elsewhere(job)}"
     return f"The GIL is not the problem{when}: {_innocence(job, name)}{details}"
+
+
+def _unfollowed_worker(job: Job) -> Member | None:
+    """From outside, no wait can be followed into a worker."""
+    members = [
+        Member(rank.rank, process.worker, thread)
+        for rank in job.ranks
+        for process in rank.processes[1:]
+        if process.facts.is_sampled or rank.main.facts.is_sampled
+        for thread in process.threads
+        if thread.is_contended and not thread.is_victim
+    ]
+    notable = (member for member in members if member.share >= NOTABLE_SHARE)
+    return max(notable, key=lambda member: member.thread.lost_ns, default=None)
+
+
+def _only_in(worker: Member) -> str:
+    return (
+        f"The main process hardly waits for the GIL, but {words.member(worker)} does for "
+        f"{words.percent(worker.share)} of its time. Sampling cannot tell whether that holds the "
+        "job up; `gilmon report --workers` shows its cause."
+    )
 
 
 def _detour(job: Job, top: Culprit) -> str:
@@ -115,7 +144,7 @@ def _blocked(job: Job) -> str:
 def _innocence(job: Job, name: str) -> str:
     victim, longest_ns = job.victims[0], job.roles[0].total.max_wait_ns
     if not victim.thread.lost_ns:
-        return f"{name} never waited for it."
+        return f"{name} {'was never seen to wait' if job.is_sampled else 'never waited'} for it."
     sentence = f"{name} lost {words.percent(victim.share)} of its time to it"
     if victim.share >= CONTENDED_SHARE:
         return (

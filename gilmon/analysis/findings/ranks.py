@@ -35,6 +35,7 @@ def stopped_ranks(job: Job) -> Iterator[Finding]:
     furthest = max(map(progress, ranks))
     ahead = [rank for rank in ranks if progress(rank) == furthest]
     behind = [rank for rank in ranks if progress(rank) < furthest]
+    behind = [rank for rank in behind if not _was_only_cut_off(rank)]
     if all(rank.has_ended_well for rank in ranks):
         # Under DDP's `join()`, a rank out of data takes part in the others' collectives.
         behind = [rank for rank in behind if not rank.ending.reached_collective]
@@ -64,6 +65,13 @@ def stopped_ranks(job: Job) -> Iterator[Finding]:
     if not was_killed and not first.main.facts.error:
         message += ". Every rank must take as many steps; for uneven data use DDP's `join()`"
     yield Finding("rank_stopped", words.capitalized(f"{message}."))
+
+
+def _was_only_cut_off(rank: RankSummary) -> bool:
+    """Whoever attached to a job leaves each rank at another moment."""
+    longest_ns = max([_STUCK_NS, *rank.steps.duration])
+    facts = rank.main.facts
+    return facts.is_attached and facts.complete and rank.ending.idle_ns < 2 * longest_ns
 
 
 def stragglers(job: Job) -> Iterator[Finding]:

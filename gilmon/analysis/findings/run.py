@@ -23,7 +23,7 @@ def trouble(job: Job) -> list[Finding]:
         for process in rank.processes
         for text in process.facts.hangs
     ]
-    return [*_mixed_runs(job), *stopped_ranks(job), *hangs]
+    return [*_mixed_runs(job), *stopped_ranks(job), *hangs, *_standstills(job)]
 
 
 def other_causes(job: Job) -> list[Finding]:
@@ -45,6 +45,7 @@ def caveats(job: Job) -> list[Finding]:
         )
         findings.append(Finding("dropped_events", message))
     findings += _cut_short(job)
+    findings += _sampled(job)
     size = min(max(rank.world_size or 0 for rank in job.ranks), _MAX_WORLD_SIZE)
     missing = set(range(size)) - {rank.rank for rank in job.ranks}
     if missing and job.is_distributed:
@@ -65,6 +66,24 @@ def caveats(job: Job) -> list[Finding]:
     # Each rank's budget ends at another time, and one of them is enough to say.
     distinct = {kind if kind == "profiler_budget" else text: (kind, text) for kind, text in notices}
     return findings + [Finding(*notice) for notice in distinct.values()]
+
+
+def _standstills(job: Job) -> Iterator[Finding]:
+    """A main thread may just be waiting for others. If those are contended, that is the news."""
+    for rank in () if job.is_contended else job.ranks:
+        if rank.main.facts.standstill and not rank.main.facts.hangs:
+            yield Finding("standstill", words.of_rank(job, rank.rank, rank.main.facts.standstill))
+
+
+def _sampled(job: Job) -> Iterator[Finding]:
+    facts = [process.facts for rank in job.ranks for process in rank.processes]
+    if count := sum(fact.is_sampled for fact in facts):
+        which = "This was" if count == len(facts) else f"{count} of the {len(facts)} processes were"
+        message = (
+            f"{which} sampled from outside, so times are estimates, counts are too low, and there "
+            "are no steps or wait chains. For exact figures, call `gilmon.arm()` in the program."
+        )
+        yield Finding("sampled", message.replace("processes were", "processes was", count == 1))
 
 
 def _cut_short(job: Job) -> Iterator[Finding]:

@@ -80,6 +80,12 @@ class Job:
         return self.verdict == "contended"
 
     @property
+    def is_sampled(self) -> bool:
+        """Whether any victim was recorded from outside."""
+        processes = (p for rank in self.ranks for p in rank.processes)
+        return any(p.facts.is_sampled and bool(p.victims or not p.worker) for p in processes)
+
+    @property
     def is_distributed(self) -> bool:
         return len({rank.rank for rank in self.ranks}) > 1
 

@@ -10,7 +10,8 @@ from gilmon.intervals import Coverage, group, hold_of, max_by, sum_by
 from gilmon.model import Floats, FoldedBlame, Ints, Mask, Spans, lasts_one_interval
 
 _LONGEST = 1  # Its column among the figures.
-_WHOLE_INTERVAL = 0.9
+# From outside, a hold is measured only to a millisecond or two.
+_WHOLE_INTERVAL, _SAMPLED_WHOLE_INTERVAL = 0.9, 0.6
 
 
 class HoldFigures:
@@ -34,7 +35,9 @@ class HoldFigures:
     def are_whole(self) -> Mask:
         """For each row, whether someone waited through its hold for a whole switch interval."""
         holds, folded = self._process.holds, self._folded
-        interval_ns = _WHOLE_INTERVAL * self._process.facts.switch_interval_ns
+        facts = self._process.facts
+        share = _SAMPLED_WHOLE_INTERVAL if facts.is_sampled else _WHOLE_INTERVAL
+        interval_ns = share * facts.switch_interval_ns
         contended = sum_by(self._hold, self._process.blame.held, len(holds))
         is_whole = (contended >= interval_ns * holds.count)[self._hold]
         # A folded row has only its share of each hold's count, and that is rounded.

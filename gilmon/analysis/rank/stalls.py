@@ -1,0 +1,64 @@
+"""The single waits that were long enough to notice."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gilmon.analysis.summary import CONTENDED_AT_ONCE_NS
+from gilmon.intervals import group, intersect, sum_by
+from gilmon.model import Process, Rank, is_helper
+from gilmon.sites import Site
+
+# Two readings of a recording may put the same moment this far apart.
+_SLACK_NS = 2_000_000
+
+
+@dataclass(eq=False)
+class Stall:
+    rank: int | None
+    pid: int
+    worker: str
+    thread: str
+    start: int
+    end: int
+    goes_on: bool
+    # Who kept the GIL for most of it, and where.
+    holder: str
+    site: Site
+
+    def overlaps(self, other: "Stall") -> bool:
+        is_same_thread = (self.pid, self.thread) == (other.pid, other.thread)
+        return is_same_thread and max(self.start, other.start) + _SLACK_NS < min(
+            self.end, other.end
+        )
+
+
+def latest_stalls(rank: Rank, count: int) -> list[Stall]:
+    return [stall for process in rank.processes for stall in _of(process, rank.number, count)]
+
+
+def _of(process: Process, rank: int | None, count: int) -> list[Stall]:
+    waits, facts = process.waits[process.waits.duration >= CONTENDED_AT_ONCE_NS], process.facts
+    stalls = []
+    for row in np.argsort(waits.end)[-count:].tolist():
+        wait, name = waits[row : row + 1], process.threads[waits.thread[row]].name
+        pieces = intersect(process.blame, wait)[0]
+        first, same = group(pieces.thread, pieces.site)
+        kept = sum_by(same, pieces.duration, len(first))
+        if is_helper(name) or 2 * kept.sum() < wait.duration[0]:
+            continue  # The GIL was mostly free, and the thread had no core.
+        worst, end = first[kept.argmax()], int(wait.end[0])
+        stalls.append(
+            Stall(
+                rank,
+                facts.pid,
+                facts.name if facts.is_worker else "",
+                name,
+                int(wait.start[0]),
+                end,
+                end >= process.end,
+                process.threads[pieces.thread[worst]].name,
+                process.sites[pieces.site[worst]],
+            )
+        )
+    return stalls

@@ -1,0 +1,1 @@
+"""Records processes that are already running, for `gilmon attach` and `gilmon top`."""

@@ -1,0 +1,212 @@
+"""Records a process and every Python process under it, as they come and go."""
+
+import contextlib
+import itertools
+import os
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gilmon.attach import refusals
+from gilmon.attach.armed import Armed, addresses_of, listening_addresses
+from gilmon.attach.outside import Outside
+from gilmon.attach.processes import FamilyTree, Running
+from gilmon.errors import GilmonError
+
+SCAN_SECONDS = 0.25
+# So young a process may not have loaded Python yet.
+_INFANT_SECONDS = 1.0
+# So young a process may still be importing, and has yet to arm itself or to begin its work.
+_STARTING_SECONDS = 120
+_BOOKKEEPERS = ("multiprocessing.resource_tracker", "multiprocessing.forkserver")
+
+
+@dataclass(eq=False)
+class Member:
+    process: Running
+    source: Armed | Outside
+    # The nearest ancestor that is recorded.
+    parent: "Member | None"
+    environment: dict[str, str]
+    # When the interpreter that it may have been forked from began to load its code.
+    started_ns: int
+    root: str
+    # The oldest first. Each stands alone, and all are written until it ends.
+    spools: list[Path] = field(default_factory=list)
+    worker_number: int | None = None
+    spawn_index: int | None = None
+    ended_at: float | None = None
+    # Its recording ended and it did not.
+    has_moved_on: bool = False
+
+
+class Follower:
+    """`command` is the user's, from the subcommand on, for a refusal to quote."""
+
+    def __init__(self, pid: int, folder: Path, command: list[str]) -> None:
+        found = Running.find(pid)
+        # `top -H` and nvidia-smi show the ids of threads.
+        root = found and Running.find([pid, *found.status("Tgid")][-1])
+        if root is None or root.pid == os.getpid():
+            raise refusals.no_such_process(pid)
+        self.root, self._folder, self._command = root, folder, command
+        self.recording = os.urandom(8).hex()
+        self.members: list[Member] = []
+        self.refused: dict[Running, GilmonError] = {}
+        self._tree = FamilyTree(root)
+        self._latest: dict[Running, Member] = {}
+        self._retry_at: dict[Running, float] = {}
+        self._tried_doors: set[tuple[Running, str]] = set()
+        self._numbers = itertools.count()
+
+    def __enter__(self) -> "Follower":
+        self.scan()
+        while not self.members and self.root.age_seconds < _INFANT_SECONDS:
+            time.sleep(0.02)
+            self.scan()
+        if not self.members:
+            errors = sorted(
+                self.refused.values(), key=lambda e: isinstance(e, refusals.UnknownError)
+            )
+            raise next(iter(errors), refusals.no_such_process(self.root.pid))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        # Together, so that the ranks' recordings end at about the same moment.
+        with ThreadPoolExecutor(64) as pool:
+            list(pool.map(self._end, self.active))
+
+    @property
+    def active(self) -> list[Member]:
+        return [member for member in self.members if member.ended_at is None]
+
+    @property
+    def is_over(self) -> bool:
+        """A shell or a launcher that is not recorded may yet start another Python."""
+        return not self.active and (self.root in self._latest or not self.root.is_alive)
+
+    def describe(self) -> str:
+        how = {member.source.is_sampled for member in self.members}
+        manner = (
+            "partly by sampling" if len(how) > 1 else "by sampling" if True in how else "exactly"
+        )
+        others = sum(member.process != self.root for member in self.members)
+        return f"process {self.root.pid}{f' and {others} under it' * bool(others)} ({manner})"
+
+    def scan(self) -> None:
+        for member in self.active:
+            if member.source.has_ended:
+                self._end(member)
+                member.has_moved_on = member.process.is_alive and bool(member.process.link("exe"))
+        self._tree.update()
+        addresses = listening_addresses()
+        for process in self._tree.parents:
+            member = self._latest.get(process)
+            if member is None or (member.ended_at is not None and process != self.root):
+                self._take_on(process, addresses)
+            elif member.ended_at is None and member.source.is_sampled:
+                self._look_again(member, addresses)
+        self._forget_the_dead()
+
+    def _forget_the_dead(self) -> None:
+        living = {*self._tree.parents, self.root}
+        self._latest = {p: member for p, member in self._latest.items() if p in living}
+        self._retry_at = {p: when for p, when in self._retry_at.items() if p in living}
+        self._tried_doors = {pair for pair in self._tried_doors if pair[0] in living}
+
+    def _take_on(self, process: Running, addresses: list[str]) -> None:
+        doors = addresses_of(process, addresses)
+        if self._knock(process, doors) or time.monotonic() < self._retry_at.get(process, 0):
+            return
+        self._retry_at[process] = time.monotonic() + process.age_seconds / 2
+        if self._keeps_books(process):
+            return
+        try:
+            self._add(process, Outside(process, self._command, is_armed=bool(doors)))
+        except GilmonError as error:
+            is_news = process == self.root or not isinstance(error, refusals.UnknownError)
+            if is_news and process.is_alive:
+                self.refused[process] = error
+
+    def _knock(self, process: Running, doors: list[str]) -> bool:
+        """Each door is tried once, since one that does not answer takes seconds to tell."""
+        doors = [door for door in doors if (process, door) not in self._tried_doors]
+        self._tried_doors.update((process, door) for door in doors)
+        with contextlib.suppress(GilmonError):
+            if doors:
+                self._add(process, Armed(process, doors))
+                return True
+        return False
+
+    def _keeps_books(self, process: Running) -> bool:
+        """multiprocessing's helpers. What the fork server forks has the same command line."""
+        parent, command = self._tree.parents[process], process.command
+        is_helper = any(name in word for word in command for name in _BOOKKEEPERS)
+        return is_helper and parent is not None and parent.command != command
+
+    def _look_again(self, member: Member, addresses: list[str]) -> None:
+        process = member.process
+        if self._knock(process, addresses_of(process, addresses)):
+            self._end(member)
+            if process.age_seconds < _STARTING_SECONDS:
+                self.drop(member, heir=self._latest[process])
+        elif process.age_seconds < _STARTING_SECONDS:
+            _read_role(member)
+
+    def _add(self, process: Running, source: Armed | Outside) -> None:
+        ancestor = self._tree.parents[process]
+        while ancestor is not None and ancestor not in self._latest:
+            ancestor = self._tree.parents.get(ancestor)
+        parent = self._latest.get(ancestor) if ancestor else None
+        started_ns = parent.started_ns if parent else process.started_ns
+        root = "" if process.shares("mnt") else str(process.path("root"))
+        member = Member(process, source, parent, process.environment, started_ns, root)
+        try:
+            self._begin(member)
+        except GilmonError:
+            source.close()
+            raise
+        _read_role(member)
+        self.members.append(member)
+        self._latest[process] = member
+        self.refused.pop(process, None)
+
+    def _begin(self, member: Member) -> None:
+        spool = self._folder / f"{next(self._numbers)}.gil"
+        member.source.begin(spool)
+        member.spools.append(spool)
+
+    def _end(self, member: Member) -> None:
+        for spool in member.spools:
+            member.source.end(spool)
+        member.source.close()
+        member.ended_at = time.monotonic()
+
+    def drop(self, member: Member, heir: Member | None = None) -> None:
+        self.members.remove(member)
+        for spool in member.spools:
+            spool.unlink(missing_ok=True)
+        for child in (other for other in self.members if heir and other.parent is member):
+            child.parent = heir
+
+    def renew(self, keep_seconds: float) -> None:
+        """Called so often, it keeps at least the last `keep_seconds`, and at most twice that."""
+        self.refused = {p: error for p, error in self.refused.items() if p in self._tree.parents}
+        for member in list(self.members):
+            if member.ended_at is None:
+                with contextlib.suppress(GilmonError):
+                    self._begin(member)
+                for spool in member.spools[:-2]:
+                    member.source.end(spool)
+                    spool.unlink(missing_ok=True)
+                del member.spools[:-2]
+            elif time.monotonic() - member.ended_at > keep_seconds:
+                self.drop(member)
+
+
+def _read_role(member: Member) -> None:
+    if member.worker_number is None:
+        member.worker_number = member.source.argument("_worker_loop", "worker_id")
+    if member.spawn_index is None and member.parent is not None:
+        member.spawn_index = member.source.argument("_wrap", "i")  # torch.multiprocessing.spawn

@@ -1,0 +1,135 @@
+"""Samples a process that knows nothing of gilmon. It must run the very build of Python that we do:
+then all that we know of our own interpreter holds for its one, at another address."""
+
+import ctypes
+import os
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from gilmon.attach import refusals
+from gilmon.attach.processes import Running
+from gilmon.errors import GilmonError, reason_of
+from gilmon.record.extension import PACKAGE, native, note
+
+_INTERPRETER = re.compile(r"(?:lib)?python(\d+\.\d+t?)?")
+_EXTENSION = re.compile(r"\.cpython-(3)(\d+t?)-")
+_LIBC = re.compile(r"libc[.-]")
+# Never written to. It has the headers, which give each segment's size, and the build id.
+_FIRST_PAGE = 4096
+
+
+@dataclass(frozen=True)
+class _File:
+    name: str
+    base: int
+
+
+def _mapped_files(maps: str) -> list[_File]:
+    rows = (line.split(maxsplit=5) for line in maps.split("\n"))
+    return [
+        _File(os.path.basename(row[5]), int(row[0].partition("-")[0], 16))
+        for row in rows
+        if len(row) == 6 and int(row[2], 16) == 0 and row[5].startswith("/")
+    ]
+
+
+def _version(files: list[_File]) -> str | None:
+    """Empty if it is Python but does not say which, and None if it is not."""
+    found = [match[1] or "" for file in files if (match := _INTERPRETER.match(file.name))]
+    found += [f"{m[1]}.{m[2]}" for file in files if (m := _EXTENSION.search(file.name))]
+    return max(found, key=bool, default=None)
+
+
+def _shift(memory: int, files: list[_File], own: _File) -> int | None:
+    """How much higher than ours its copy of this file lies, if it has one."""
+    page = ctypes.string_at(own.base, _FIRST_PAGE)
+    # Others may be devices, which reading could disturb.
+    for file in (file for file in files if file.name[:6] == own.name[:6]):
+        if os.pread(memory, _FIRST_PAGE, file.base) == page:
+            return file.base - own.base
+    return None
+
+
+class Outside:
+    is_sampled = True
+
+    def __init__(self, process: Running, command: list[str], is_armed: bool) -> None:
+        self._process, self._memory = process, -1
+        try:
+            self._recorder: native.OutsideRecorder | None = self._start(command)
+        except (GilmonError, OSError, RuntimeError) as error:
+            self.close()
+            if not process.is_alive:
+                raise refusals.no_such_process(process.pid) from error
+            if isinstance(error, PermissionError):
+                raise self._forbidden(is_armed) from error
+            if isinstance(error, GilmonError):
+                raise
+            raise GilmonError(f"cannot read process {process.pid}: {reason_of(error)}.") from error
+        self._preamble = note(
+            "process",
+            pid=process.pid,
+            name=process.script,
+            parent_pid=0,
+            host=os.uname().nodename,
+            recording="",
+            is_worker=False,
+            gil_disabled=False,
+            switch_interval_ns=self._recorder.switch_interval_ns(),
+            cwd=process.link("cwd") or "/",
+            package=PACKAGE,
+            calls=False,
+        )
+
+    def _forbidden(self, is_armed: bool) -> GilmonError:
+        """A shell or a `tee` among a job's processes is not worth a word."""
+        name = os.path.basename(self._process.command[0])
+        error = refusals.no_permission(self._process, is_armed)
+        return error if is_armed or _INTERPRETER.match(name) else refusals.UnknownError(str(error))
+
+    def _start(self, command: list[str]) -> "native.OutsideRecorder":
+        process = self._process
+        # Before the memory is opened, because Yama forbids only that.
+        if _version(_mapped_files(os.fsdecode(process.path("maps").read_bytes()))) is None:
+            raise refusals.NotPythonError(process)
+        self._memory = os.open(process.path("mem"), os.O_RDONLY)
+        files = _mapped_files(process.read("maps"))
+        version = _version(files) or ""
+        if version.endswith("t"):
+            raise refusals.without_gil(process)
+        own = _mapped_files(os.fsdecode(Path("/proc/self/maps").read_bytes()))
+        interpreter = [file for file in own if file.base <= native.interpreter_address()][-1]
+        if (shift := _shift(self._memory, files, interpreter)) is None:
+            raise refusals.other_build(process, version, command)
+        if "t" in sys.abiflags:
+            raise refusals.without_gil(process)
+        libcs = (file for file in own if _LIBC.match(file.name))
+        has_our_libc = any(_shift(self._memory, files, libc) is not None for libc in libcs)
+        is_nested = process.own_pid != process.pid
+        return native.OutsideRecorder(process.pid, self._memory, shift, is_nested, has_our_libc)
+
+    @property
+    def has_ended(self) -> bool:
+        return self._recorder is None or self._recorder.has_ended()
+
+    def argument(self, function: str, name: str) -> int | None:
+        return self._recorder.argument(function, name) if self._recorder else None
+
+    def begin(self, spool: Path) -> None:
+        try:
+            if self._recorder:
+                self._recorder.open_spool(os.fsencode(spool), self._preamble)
+        except RuntimeError as error:
+            raise GilmonError(f"cannot write {reason_of(error)}.") from error
+
+    def end(self, spool: Path) -> None:
+        if self._recorder:
+            self._recorder.close_spool(os.fsencode(spool))
+
+    def close(self) -> None:
+        self._recorder = None
+        if self._memory >= 0:
+            os.close(self._memory)
+            self._memory = -1

@@ -1,0 +1,118 @@
+"""What /proc says of other processes."""
+
+import contextlib
+import os
+import time
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+_OPTIONS_WITH_A_VALUE = ("-W", "-X")
+
+
+@dataclass(frozen=True)
+class Running:
+    """The time tells it from a later process with the same pid."""
+
+    pid: int
+    started_ticks: int
+
+    @classmethod
+    def find(cls, pid: int) -> "Running | None":
+        fields = _stat(pid)
+        # The first thread can end before the others, and then looks like a zombie too.
+        is_alive = fields and (fields[0] not in b"ZX" or int(fields[17]) > 1)
+        return cls(pid, int(fields[19])) if is_alive else None
+
+    @property
+    def is_alive(self) -> bool:
+        return Running.find(self.pid) == self
+
+    @property
+    def age_seconds(self) -> float:
+        started = self.started_ticks / os.sysconf("SC_CLK_TCK")
+        return time.clock_gettime(time.CLOCK_BOOTTIME) - started
+
+    @cached_property
+    def started_ns(self) -> int:
+        """At the latest, since the kernel rounds down."""
+        return time.time_ns() - int(1e9 * (self.age_seconds - 1 / os.sysconf("SC_CLK_TCK")))
+
+    def path(self, name: str) -> Path:
+        return Path(f"/proc/{self.pid}/{name}")
+
+    def read(self, name: str) -> str:
+        """Empty if we may not, or if it has ended."""
+        with contextlib.suppress(OSError):
+            return os.fsdecode(self.path(name).read_bytes())
+        return ""
+
+    def link(self, name: str) -> str:
+        with contextlib.suppress(OSError):
+            return os.readlink(self.path(name))
+        return ""
+
+    def status(self, key: str) -> list[int]:
+        lines = (line for line in self.read("status").split("\n") if line.startswith(f"{key}:"))
+        return [int(word) for word in next(lines, "").split()[1:]]
+
+    @property
+    def own_pid(self) -> int:
+        """As it knows itself, which in a container is another number."""
+        return [self.pid, *self.status("NSpid")][-1]
+
+    @property
+    def command(self) -> list[str]:
+        return self.read("cmdline").split("\0")[:-1] or [self.read("comm").strip()]
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return dict(entry.partition("=")[::2] for entry in self.read("environ").split("\0"))
+
+    @property
+    def script(self) -> str:
+        interpreter, *arguments = self.command
+        for before, word in zip(["", *arguments], arguments, strict=False):
+            if word == "-c":
+                break
+            if not word.startswith("-") and before not in _OPTIONS_WITH_A_VALUE:
+                return os.path.basename(word)
+        return os.path.basename(interpreter) or "python"
+
+    def shares(self, namespace: str) -> bool:
+        """True also if we may not know."""
+        return self.link(f"ns/{namespace}") in ("", os.readlink(f"/proc/self/ns/{namespace}"))
+
+
+def _stat(pid: int) -> list[bytes]:
+    """The fields after its name."""
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()
+    return []
+
+
+class FamilyTree:
+    """It remembers each process's parent, so an orphan stays in its family, and on a large host
+    only the new processes have to be read."""
+
+    def __init__(self, root: Running) -> None:
+        self._strangers: set[int] = set()
+        # In order of descent.
+        self.parents: dict[Running, Running | None] = {root: None}
+
+    def update(self) -> None:
+        pids = {int(name) for name in os.listdir("/proc") if name.isdecimal()}
+        self._strangers &= pids
+        living = [process for process in self.parents if process.pid in pids]
+        new = pids - self._strangers - {process.pid for process in living} - {os.getpid()}
+        children = defaultdict(list)
+        for pid in sorted(new):
+            if fields := _stat(pid):
+                children[int(fields[1])].append(Running(pid, int(fields[19])))
+        self.parents = {process: self.parents[process] for process in living}
+        for parent in living:  # It grows meanwhile.
+            for child in children.pop(parent.pid, ()):
+                self.parents[child] = parent
+                living.append(child)
+        self._strangers |= {process.pid for rest in children.values() for process in rest}

@@ -1,0 +1,140 @@
+"""Reads the spools of a followed job, and tells its ranks from their workers and its launcher."""
+
+import contextlib
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from gilmon.attach.following import Follower, Member
+from gilmon.attach.refusals import UnknownError
+from gilmon.blame.recording import Window, read_process
+from gilmon.errors import GilmonError, UnreadableError
+from gilmon.merging import write_recording
+from gilmon.model import Process, ProcessFacts, Rank
+from gilmon.record import ranks
+from gilmon.spool.reader import Spool
+from gilmon.traces.contents import Contents, ranks_of
+
+_RANK_VARIABLES = [rank for rank, _ in ranks.ENVIRONMENTS]
+# A launcher that does as much as this is more than a launcher.
+_BUSY_SHARE = 0.1
+_REFUSALS_SHOWN = 3
+
+
+def read_job(follower: Follower, window: Window | None = None) -> list[Rank]:
+    """With a `window`, the recording goes on."""
+    processes: dict[Member, Process] = {}
+    for member in follower.members:
+        with contextlib.suppress(UnreadableError, FileNotFoundError):
+            process = _read(member, follower.recording, window)
+            if process.end > process.start:
+                processes[member] = process
+    if not processes:
+        raise GilmonError(f"process {follower.root.pid} ended before anything was recorded.")
+    launchers = _assign_roles(processes)
+    kept = [p for member, p in processes.items() if member not in launchers or _is_busy(p)]
+    job = ranks_of(kept)
+    job.sort(key=lambda rank: (rank.number is None, rank.number or 0))
+    has_ranks = job[0].number is not None
+    refused = [
+        error
+        for process, error in follower.refused.items()
+        if not isinstance(error, UnknownError) and not (has_ranks and process == follower.root)
+    ]
+    notices = [f"Left out: {error}" for error in refused[:_REFUSALS_SHOWN]]
+    if len(refused) > _REFUSALS_SHOWN:
+        notices.append(f"In all, {len(refused)} Python processes are left out.")
+    kind = "incomplete" if follower.root in follower.refused else "unrecorded_workers"
+    job[0].processes[0].facts.notices += [(kind, notice) for notice in notices]
+    return job
+
+
+def write_job(job: list[Rank], path: Path) -> bytes:
+    """Returns the trace's summary."""
+    return write_recording(Contents(job, []), path)[0]
+
+
+def _read(member: Member, recording: str, window: Window | None) -> Process:
+    spool = Spool(member.spools[0])
+    spool.identity = replace(
+        spool.identity,
+        recording=recording,
+        is_whole_program=False,
+        is_attached=True,
+        is_sampled=member.source.is_sampled,
+        started_ns=member.started_ns,
+        root=member.root,
+    )
+    process = read_process(spool, window)
+    facts = process.facts
+    facts.terminated = not facts.complete and not member.process.is_alive
+    if member.has_moved_on and member.parent is None:
+        why = (
+            "ran another program" if facts.is_sampled or not facts.complete else "stopped listening"
+        )
+        facts.notices.append(("incomplete", f"The recording ends early: the process {why}."))
+        facts.complete, facts.terminated = True, False
+    return process
+
+
+def _assign_roles(processes: dict[Member, Process]) -> set[Member]:
+    """A process is a worker of its parent's unless it has been given a rank of its own. Returns
+    those that have handed out ranks."""
+    launchers = set()
+    for member in sorted(processes, key=_depth):
+        facts, parent = processes[member].facts, member.parent
+        while parent is not None and parent not in processes:
+            parent = parent.parent
+        if parent is not None and not _has_own_rank(member, facts, parent, processes[parent].facts):
+            _make_worker(member, facts, processes[parent].facts)
+            continue
+        facts.is_worker = False
+        if facts.rank is None and (info := _rank_of(member)):
+            facts.rank, facts.world_size = info.rank, info.world_size
+        if parent is not None and (facts.rank is not None or _differs(member, parent, "RANK")):
+            launchers.add(parent)
+    return {member for member in launchers if not processes[member].facts.backend}
+
+
+def _make_worker(member: Member, facts: ProcessFacts, parent: ProcessFacts) -> None:
+    if member.worker_number is not None:
+        facts.name = f"DataLoader worker {member.worker_number}"
+    elif not facts.is_worker:  # It has no name from multiprocessing.
+        facts.name = f"{facts.name} (process {facts.pid})"
+    facts.is_worker, facts.parent_pid, facts.rank, facts.world_size = True, parent.pid, None, None
+
+
+def _depth(member: Member) -> int:
+    return 0 if member.parent is None else 1 + _depth(member.parent)
+
+
+def _rank_of(member: Member) -> ranks.RankInfo | None:
+    if member.spawn_index is not None:
+        return ranks.RankInfo(member.spawn_index, None)
+    return ranks.from_environment(member.environment)
+
+
+def _differs(member: Member, parent: Member, *names: str) -> bool:
+    own, inherited = member.environment, parent.environment
+    return any(name in own and own[name] != inherited.get(name) for name in names)
+
+
+def _has_own_rank(
+    member: Member, facts: ProcessFacts, parent: Member, of_parent: ProcessFacts
+) -> bool:
+    if member.worker_number is not None:
+        return False
+    if facts.backend:  # It has joined a process group.
+        return True
+    if member.spawn_index not in (None, parent.spawn_index):
+        return True
+    # A rank may set the variables itself, and then only its children are seen to have them.
+    is_set_by_parent = bool(of_parent.backend) or parent.spawn_index is not None
+    if is_set_by_parent and (info := _rank_of(member)) and info.rank == of_parent.rank:
+        return False
+    return _differs(member, parent, "LOCAL_RANK", *_RANK_VARIABLES)
+
+
+def _is_busy(process: Process) -> bool:
+    spent_ns = process.holds.held.sum() + process.waits.duration.sum()
+    return len(process.steps) > 0 or bool(spent_ns > _BUSY_SHARE * (process.end - process.start))

@@ -1,0 +1,48 @@
+"""What `gilmon top` knows: the last seconds of a followed job, and its recent stalls."""
+
+import time
+from pathlib import Path
+
+from gilmon.analysis.job.results import Job
+from gilmon.analysis.rank.stalls import Stall, latest_stalls
+from gilmon.analysis.rank.summarize import summarize
+from gilmon.analysis.summary import Selection
+from gilmon.attach.following import Follower
+from gilmon.attach.reading import read_job, write_job
+from gilmon.blame.recording import Window
+from gilmon.loading import build_job
+from gilmon.model import Rank
+
+WINDOW_SECONDS = 10
+KEEP_SECONDS = 30
+_STALLS_KEPT = 20
+
+
+class Watch:
+    def __init__(self, follower: Follower) -> None:
+        self.follower = follower
+        self._stalls: list[Stall] = []
+        self._renewed_at = time.monotonic()
+
+    def keep_up(self) -> None:
+        self.follower.scan()
+        if time.monotonic() - self._renewed_at >= KEEP_SECONDS:
+            self._renewed_at = time.monotonic()
+            self.follower.renew(KEEP_SECONDS)
+
+    def look(self) -> tuple[Job, list[Stall]]:
+        since = time.time_ns() - WINDOW_SECONDS * 10**9
+        return self.digest(read_job(self.follower, Window(since)))
+
+    def digest(self, ranks: list[Rank]) -> tuple[Job, list[Stall]]:
+        for rank in ranks:
+            for stall in latest_stalls(rank, _STALLS_KEPT):
+                same = [known for known in self._stalls if known.overlaps(stall)]
+                # The window may have cut off its beginning.
+                stall.start = min([stall.start, *(known.start for known in same)])
+                self._stalls = [*(known for known in self._stalls if known not in same), stall]
+        self._stalls = sorted(self._stalls, key=lambda stall: -stall.end)[:_STALLS_KEPT]
+        return build_job([summarize(rank, Selection()) for rank in ranks], []), list(self._stalls)
+
+    def save(self, path: Path) -> None:
+        write_job(read_job(self.follower, Window()), path)

@@ -1,0 +1,54 @@
+"""Record a running process and its Python descendants, and write a trace."""
+
+import argparse
+import math
+import shlex
+import sys
+import time
+
+from gilmon.cli import interruption
+from gilmon.cli.options import add_pid, at_least
+from gilmon.messages import notify, printable
+from gilmon.record.extension import native
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_pid(parser)
+    parser.add_argument(
+        "-o", "--output", default="trace.json", metavar="PATH", help="default: trace.json"
+    )
+    parser.add_argument(
+        "--seconds",
+        type=at_least(float, 0.001),
+        default=math.inf,
+        metavar="S",
+        help="default: until Ctrl-C, or until the process ends",
+    )
+
+
+def main(arguments: argparse.Namespace) -> int:
+    native.capabilities()  # Fails where there is no native core.
+    from gilmon.attach.following import SCAN_SECONDS, Follower
+    from gilmon.paths import drafting, prepare_output
+
+    target = prepare_output(arguments.output)
+    with drafting(target) as draft, interruption.noted() as signals:
+        with Follower(arguments.pid, draft.parent, arguments.words) as follower:
+            deadline = time.monotonic() + arguments.seconds
+            until = "Ctrl-C" if math.isinf(deadline) else f"{arguments.seconds:g} s are over"
+            notify(f"recording {follower.describe()} until {until}.")
+            while not signals and not follower.is_over and time.monotonic() < deadline:
+                time.sleep(max(min(SCAN_SECONDS, deadline - time.monotonic()), 0))
+                follower.scan()
+        # Only now, so that the recording need not wait for numpy to load.
+        from gilmon.attach.reading import read_job, write_job
+
+        job = read_job(follower)
+        write_job(job, target)
+    for facts in (process.facts for rank in job for process in rank.processes):
+        for text in facts.hangs:
+            first, *rest = text.splitlines()
+            notify(f"process {facts.pid}: {first}")
+            print(*map(printable, rest), sep="\n", file=sys.stderr)
+    notify(f"wrote {arguments.output}; see `gilmon report {shlex.quote(arguments.output)}`.")
+    return 0

@@ -1,0 +1,133 @@
+"""The three ways in which `gilmon top` shows a job."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from gilmon.attach.following import SCAN_SECONDS, Follower
+from gilmon.attach.reading import read_job
+from gilmon.attach.watching import Watch
+from gilmon.cli import keyboard
+from gilmon.errors import GilmonError
+from gilmon.messages import notify
+from gilmon.paths import prepare_output
+from gilmon.render import as_json, terminal
+from gilmon.render.live import ORDERS, Screen
+
+_REFRESH_SECONDS, _SLOWEST_REFRESH_SECONDS = 1.0, 8.0
+# A large job is analysed less often, so that this takes one part in so many of a core.
+_PARTS_OF_A_CORE = 40
+_MESSAGE_SECONDS = 4
+
+
+def once(follower: Follower, signals: list[int], is_json: bool) -> None:
+    with follower:
+        deadline = time.monotonic() + _REFRESH_SECONDS
+        while not signals and not follower.is_over and time.monotonic() < deadline:
+            time.sleep(SCAN_SECONDS)
+            follower.scan()
+    screen = Screen(follower.root.pid, *Watch(follower).digest(read_job(follower)))
+    if is_json:
+        sys.stdout.buffer.write(as_json.encode(as_json.report_json(screen.job)))
+    else:
+        terminal.show(screen.plain())
+
+
+def _turns(
+    watch: Watch, signals: list[int], is_wanted: Callable[[], bool]
+) -> Iterator[Screen | None]:
+    """A new screen when one is due and at the end, and None in between."""
+    follower, due = watch.follower, time.monotonic() + _REFRESH_SECONDS
+    while not signals and not follower.is_over:
+        watch.keep_up()
+        screen = None
+        if follower.is_over or (time.monotonic() >= due and is_wanted()):
+            began = time.thread_time()
+            with contextlib.suppress(GilmonError):  # For now there is no process to show.
+                screen = Screen(follower.root.pid, *watch.look())
+            pause = _PARTS_OF_A_CORE * (time.thread_time() - began)
+            due = time.monotonic() + min(max(pause, _REFRESH_SECONDS), _SLOWEST_REFRESH_SECONDS)
+        yield screen
+
+
+def _say_if_over(follower: Follower) -> None:
+    if follower.is_over:
+        notify(f"process {follower.root.pid} has ended, or can no longer be recorded.")
+
+
+def on_a_pipe(follower: Follower, signals: list[int]) -> None:
+    with follower:
+        for screen in _turns(Watch(follower), signals, lambda: True):
+            if screen is not None:
+                print(terminal.plain_text(screen.plain()), end="\n\n", flush=True)
+            time.sleep(SCAN_SECONDS)
+        _say_if_over(follower)
+
+
+class _Viewer:
+    """What the keys have set."""
+
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
+        self.is_paused = self.has_quit = False
+        self.saved: list[str] = []
+        self._orders = list(ORDERS)
+        self._message, self._message_until = "", 0.0
+
+    def press(self, key: str) -> None:
+        self._message = ""
+        if key in "p ":
+            self.is_paused = not self.is_paused
+        elif key == "o":
+            self._orders.append(self._orders.pop(0))
+        elif key == "s":
+            self._message = self._save()
+            self._message_until = time.monotonic() + _MESSAGE_SECONDS
+        elif key == "q":
+            self.has_quit = True
+
+    def _save(self) -> str:
+        name = f"top-{self._watch.follower.root.pid}-{time.strftime('%Y%m%d-%H%M%S')}.json"
+        try:
+            self._watch.save(prepare_output(name))
+        except GilmonError as error:
+            return str(error)
+        self.saved.append(name)
+        return f"Saved {name}"
+
+    @property
+    def settings(self) -> tuple[str, bool, str]:
+        message = self._message * (time.monotonic() < self._message_until)
+        return self._orders[0], self.is_paused, message
+
+
+def on_a_terminal(follower: Follower, signals: list[int]) -> None:
+    console, watch = Console(), Watch(follower)
+    viewer, screen, drawn = _Viewer(watch), None, None
+    with follower:
+        opening = Text(f"Looking at {follower.describe()}…")
+        with (
+            keyboard.keys() as read_keys,
+            Live(opening, console=console, screen=True, auto_refresh=False) as live,
+        ):
+            live.refresh()
+            for fresh in _turns(watch, signals, lambda: not viewer.is_paused):
+                screen = fresh or screen
+                if screen and (fresh or drawn != (viewer.settings, console.size)):
+                    drawn = viewer.settings, console.size
+                    screen.order, screen.is_paused, screen.message = drawn[0]
+                    live.update(screen.fitted(console), refresh=True)
+                for key in read_keys(SCAN_SECONDS):
+                    viewer.press(key)
+                if viewer.has_quit:
+                    break
+        if follower.is_over and screen:
+            terminal.show(screen.plain())
+        _say_if_over(follower)
+    for name in viewer.saved:
+        notify(f"wrote {name}; see `gilmon report {name}`.")

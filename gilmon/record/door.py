@@ -1,0 +1,73 @@
+"""The socket by which `gilmon attach` and `gilmon top` get this process's recording."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+from gilmon.errors import GilmonError, pass_on_interruption, reason_of
+from gilmon.record import broadcasts, ranks
+from gilmon.record.extension import native
+from gilmon.record.faults import contained
+from gilmon.record.spooling import preamble, rank_note
+
+
+def address_prefix(pid: int) -> str:
+    """Random digits follow, so that nobody can take the address first."""
+    return f"gilmon/{pid}/"
+
+
+class _Door:
+    """What a visitor is told of the process is written ahead, since the GIL may be stuck then."""
+
+    def __init__(self) -> None:
+        self._users = 0
+        self._open = ExitStack()
+        self._worker_name: str | None = None
+        self._rank: ranks.RankInfo | None = None
+        self._has_stepped = False
+
+    @contextlib.contextmanager
+    def opened(self, worker_name: str | None = None) -> Iterator[None]:
+        """The recorder must be running throughout."""
+        if not self._users:
+            self._worker_name, self._has_stepped = worker_name, False
+            self._rank = None if worker_name else ranks.of_job()
+            self._listen()
+        self._users += 1
+        try:
+            yield
+        finally:
+            self._users -= 1
+            if not self._users:
+                self._open.close()
+
+    def _listen(self) -> None:
+        address = address_prefix(os.getpid()) + os.urandom(8).hex()
+        try:
+            native.open_door(address.encode(), self._preamble())
+        except RuntimeError as error:
+            pass_on_interruption(error)
+            raise GilmonError(f"cannot listen for `gilmon attach`: {reason_of(error)}.") from error
+        self._open.callback(native.close_door)
+        self._open.enter_context(broadcasts.joined_process_group.connected(self._on_group))
+        self._open.enter_context(broadcasts.stepped.connected(self._on_step))
+
+    def _preamble(self) -> bytes:
+        return preamble("", self._worker_name, self._rank)
+
+    def _on_group(self, info: ranks.RankInfo) -> None:
+        if info.world_size != 1:
+            self._rank = info
+            native.set_door_preamble(self._preamble())
+            native.add_notes(rank_note(info))
+
+    def _on_step(self, _: object) -> None:
+        """Which backend does the work shows only once the program has chosen its device."""
+        if not self._has_stepped and self._rank is not None:
+            self._has_stepped = True
+            with contained("its process group's backend"):
+                self._on_group(ranks.from_process_group() or self._rank)
+
+
+door = _Door()
