@@ -9,12 +9,13 @@ import platform
 import tempfile
 from pathlib import Path
 
-from benchmarks import estimates, overhead, peers, reading, scale
+from benchmarks import attaching, estimates, overhead, peers, reading, scale
 from benchmarks.harness import ROOT
 
 SUITES = {
     "overhead": overhead.run,
     "peers": peers.run,
+    "attaching": attaching.run,
     "reading": reading.run,
     "scale": scale.run,
     "estimates": estimates.run,

@@ -13,7 +13,7 @@ from typing import Any
 
 ROOT = Path(__file__).parents[1]
 Rows = Iterator[Sequence[str]]
-_ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
+ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
 
 
 def spread(values: Sequence[float], unit: str = "x", digits: int = 2) -> str:
@@ -50,7 +50,7 @@ def execute(folder: Path, *command: object) -> Outcome:
     with (folder / "stdout").open("w+") as output, (folder / "stderr").open("w+") as errors:
         began = time.perf_counter()
         process = subprocess.Popen(
-            list(map(str, command)), cwd=folder, env=_ENVIRONMENT, stdout=output, stderr=errors
+            list(map(str, command)), cwd=folder, env=ENVIRONMENT, stdout=output, stderr=errors
         )
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - began

@@ -17,19 +17,26 @@ from benchmarks import workloads
 libc = ctypes.PyDLL(None)
 
 
-def _with_victim(guilty: Callable[[], object], rounds: int, pause: float) -> None:
+def _with_victim(guilty: Callable[[], object], rounds: int, pause: float) -> float:
+    """The milliseconds by which the victim was late, by its own clock."""
+
     def work() -> None:
         for _ in range(rounds):
             guilty()
             time.sleep(pause)
 
     worker = threading.Thread(target=work)
+    began, late = time.perf_counter(), 0.0
     worker.start()
     while worker.is_alive():
         time.sleep(0.0005)
+        now = time.perf_counter()
+        late += (now - began - 0.0005) * (now - began > 0.002)
+        began = now
+    return 1e3 * late
 
 
-def decoy() -> None:
+def decoy() -> float:
     """The longest holder harms nobody."""
 
     def harmless() -> None:
@@ -39,17 +46,17 @@ def decoy() -> None:
         libc.usleep(20_000)
 
     harmless()
-    _with_victim(guilty, 25, 0.005)
+    return _with_victim(guilty, 25, 0.005)
 
 
-def short_holds() -> None:
+def short_holds() -> float:
     """The GIL is released on the innocent line that follows."""
     numbers = [random.Random(seed).random() for seed in range(15_000)]
 
     def guilty() -> None:
         sorted(numbers)
 
-    _with_victim(guilty, 300, 0.002)
+    return _with_victim(guilty, 300, 0.002)
 
 
 @contextlib.contextmanager

@@ -20,12 +20,12 @@ _TOOLS = {
     "gilknocker": "gilknocker",
     "with_stack": "torch.profiler `with_stack=True`",
 }
-_PYTHON315 = Path(os.environ.get("GILMON_BENCH_PYTHON315", ROOT / ".envs/3.15/bin/python"))
+PYTHON315 = Path(os.environ.get("GILMON_BENCH_PYTHON315", ROOT / ".envs/3.15/bin/python"))
 _PAIRS = 3
 
 
 def _profile(folder: Path, case: str, tool: str, traced: bool = True) -> Outcome:
-    python = _PYTHON315 if tool == "sampling" else sys.executable
+    python = PYTHON315 if tool == "sampling" else sys.executable
     program = ["-m", "benchmarks.peer_cases", case, tool if traced else "none"]
     if traced and tool == "py-spy":
         spy = [
@@ -47,7 +47,7 @@ def _profile(folder: Path, case: str, tool: str, traced: bool = True) -> Outcome
     return execute(folder, python, *program)
 
 
-def _guilty_share(folder: Path, tool: str) -> str:
+def guilty_share(folder: Path, tool: str) -> str:
     """Of the tool's own measure: wait caused, samples with the GIL, or time in calls."""
     if tool == "gilknocker":
         return "names no code"
@@ -73,7 +73,7 @@ def _guilty_share(folder: Path, tool: str) -> str:
 def run(folder: Path) -> Rows:
     yield "Tool", "Call loop", "`os.write` loop", "Decoy", "Short holds"
     for tool, title in _TOOLS.items():
-        if tool == "sampling" and not _PYTHON315.exists():
+        if tool == "sampling" and not PYTHON315.exists():
             yield title, "no Python 3.15 found", "", "", ""
             continue
         runs = [
@@ -83,5 +83,5 @@ def run(folder: Path) -> Rows:
         shares = []
         for case in ("decoy", "short_holds"):
             _profile(folder, case, tool)
-            shares.append(_guilty_share(folder, tool))
+            shares.append(guilty_share(folder, tool))
         yield title, *costs, *shares

@@ -278,6 +278,7 @@ void bind_attaching(py::module_& module) {
            [](Outside& self, const std::string& path) {
              without_gil([&] { self.close_spool(path); });
            })
+      .def("was_running", &Outside::was_running)
       .def("has_ended", &Outside::has_ended)
       .def("switch_interval_ns", &Outside::switch_interval_ns)
       .def("argument", [](Outside& self, const std::string& function, const std::string& name) {

@@ -26,6 +26,7 @@ OutsideRecorder::OutsideRecorder(const Target& target, bool has_our_libc)
   sampler_thread_.call([this] {
     ask_for_prompt_wakeups();
     roster_.refresh();
+    was_running_ = !roster_.is_empty();
     switch_interval_ns_ = read_gil(reader_.memory).value_or(GilState{}).switch_interval_ns;
   });
 }

@@ -23,6 +23,9 @@ class OutsideRecorder {
   // Of a call on the main thread's stack, if it is a small number.
   std::optional<uint32_t> argument(const std::string& function, const std::string& name);
 
+  // When we came, its interpreter had a thread that is its own. It has none while it starts, nor
+  // between a vfork and its exec, when the memory is still its parent's.
+  bool was_running() const { return was_running_; }
   // It has exited, or gone on to another program.
   bool has_ended() const { return has_ended_; }
   int64_t switch_interval_ns() const { return switch_interval_ns_; }
@@ -66,6 +69,7 @@ class OutsideRecorder {
   int64_t interval_ns_ = kMillisecond, written_ns_ = 0;
   int64_t paced_cpu_ns_ = 0, paced_looks_ = 0, looks_ = 0;
   std::minstd_rand chance_{std::random_device()()};
+  bool was_running_ = false;
   std::atomic<bool> has_ended_{false};
   std::atomic<int64_t> switch_interval_ns_{0};
   Wakeup inspector_wakeup_, sampler_wakeup_;

@@ -15,6 +15,7 @@ class Roster {
 
   // Reads the interpreter's list, and names whoever is new on it.
   void refresh();
+  bool is_empty() const { return members_.empty(); }
   // The thread that has this state, or zero.
   uint32_t identify(uintptr_t thread_state);
   uintptr_t state_of(uint32_t tid) const;

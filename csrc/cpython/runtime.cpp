@@ -168,9 +168,14 @@ std::optional<uint32_t> collected_generation(SafeMemory& memory) {
     return std::nullopt;
   }
   // A collection clears the counts of the generations that it takes in, and raises the next. Their
-  // names differ between releases, but they always lie before the permanent one.
-  const gc_generation* permanent = &collector.permanent_generation;
-  return permanent[-2].count != 0 ? 0 : permanent[-1].count != 0 ? 1 : 2;
+  // names differ between releases, but they always follow the same field.
+  constexpr size_t kAlignment = alignof(gc_generation);
+  constexpr size_t kEnd = offsetof(_gc_runtime_state, debug) + sizeof collector.debug;
+  gc_generation generations[3];
+  memcpy(generations,
+         reinterpret_cast<char*>(&collector) + (kEnd + kAlignment - 1) / kAlignment * kAlignment,
+         sizeof generations);
+  return generations[1].count != 0 ? 0 : generations[2].count != 0 ? 1 : 2;
 }
 
 }  // namespace gilmon

@@ -99,14 +99,20 @@ class Follower:
             if member.source.has_ended:
                 self._end(member)
                 member.has_moved_on = member.process.is_alive and bool(member.process.link("exe"))
+                if (
+                    member.has_moved_on
+                    and member.parent
+                    and member.process.age_seconds < _INFANT_SECONDS
+                ):
+                    self.drop(member)  # It was forked only to exec.
         self._tree.update()
         addresses = listening_addresses()
         for process in self._tree.parents:
-            member = self._latest.get(process)
-            if member is None or (member.ended_at is not None and process != self.root):
+            latest = self._latest.get(process)
+            if latest is None or (latest.ended_at is not None and process != self.root):
                 self._take_on(process, addresses)
-            elif member.ended_at is None and member.source.is_sampled:
-                self._look_again(member, addresses)
+            elif latest.ended_at is None and latest.source.is_sampled:
+                self._look_again(latest, addresses)
         self._forget_the_dead()
 
     def _forget_the_dead(self) -> None:

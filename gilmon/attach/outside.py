@@ -108,7 +108,11 @@ class Outside:
         libcs = (file for file in own if _LIBC.match(file.name))
         has_our_libc = any(_shift(self._memory, files, libc) is not None for libc in libcs)
         is_nested = process.own_pid != process.pid
-        return native.OutsideRecorder(process.pid, self._memory, shift, is_nested, has_our_libc)
+        recorder = native.OutsideRecorder(process.pid, self._memory, shift, is_nested, has_our_libc)
+        if not recorder.was_running():
+            del recorder  # Before its descriptor is closed.
+            raise refusals.not_started(process)
+        return recorder
 
     @property
     def has_ended(self) -> bool:

@@ -32,6 +32,12 @@ def no_such_process(pid: int) -> GilmonError:
     )
 
 
+def not_started(process: Running) -> GilmonError:
+    return UnknownError(
+        f"process {process.pid} has Python loaded but no interpreter running; try again once it has."
+    )
+
+
 def yama_scope() -> int:
     with contextlib.suppress(OSError):
         return int(Path("/proc/sys/kernel/yama/ptrace_scope").read_text())

@@ -35,6 +35,8 @@ class Watch:
         return self.digest(read_job(self.follower, Window(since)))
 
     def digest(self, ranks: list[Rank]) -> tuple[Job, list[Stall]]:
+        for known in self._stalls:
+            known.goes_on = False
         for rank in ranks:
             for stall in latest_stalls(rank, _STALLS_KEPT):
                 same = [known for known in self._stalls if known.overlaps(stall)]

@@ -21,7 +21,7 @@ from gilmon.render.live import ORDERS, Screen
 
 _REFRESH_SECONDS, _SLOWEST_REFRESH_SECONDS = 1.0, 8.0
 # A large job is analysed less often, so that this takes one part in so many of a core.
-_PARTS_OF_A_CORE = 40
+_PARTS_OF_A_CORE = 25
 _MESSAGE_SECONDS = 4
 
 
@@ -43,6 +43,7 @@ def _turns(
 ) -> Iterator[Screen | None]:
     """A new screen when one is due and at the end, and None in between."""
     follower, due = watch.follower, time.monotonic() + _REFRESH_SECONDS
+    costs = [0.0]
     while not signals and not follower.is_over:
         watch.keep_up()
         screen = None
@@ -50,7 +51,9 @@ def _turns(
             began = time.thread_time()
             with contextlib.suppress(GilmonError):  # For now there is no process to show.
                 screen = Screen(follower.root.pid, *watch.look())
-            pause = _PARTS_OF_A_CORE * (time.thread_time() - began)
+            # The first analysis is slow for loading its code.
+            costs = [costs[-1], time.thread_time() - began]
+            pause = _PARTS_OF_A_CORE * min(costs)
             due = time.monotonic() + min(max(pause, _REFRESH_SECONDS), _SLOWEST_REFRESH_SECONDS)
         yield screen
 

@@ -31,6 +31,10 @@ def comparison_headline(comparison: Comparison) -> str:
     if any(job.indirect_ns >= MINOR_SHARE * job.lost_ns > 0 for job in jobs):
         before_ns, after_ns = comparison.indirect_ns
         sentence += f" The indirect part went from {duration(before_ns)} to {duration(after_ns)}."
+    if any(job.is_sampled for job in jobs):
+        sentence += (
+            " Figures that were sampled from outside are estimates, and have no wait chains."
+        )
     return sentence
 
 

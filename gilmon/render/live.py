@@ -46,7 +46,7 @@ class Screen:
 
     def fitted(self, console: Console) -> RenderableType:
         """Exactly as high as the terminal, with the keys on the last line."""
-        head = [self._title(), *self._verdict().wrap(console, console.width)[:4]]
+        head = [self._title(), *self._verdict().wrap(console, console.width)[: console.height // 5]]
         for finding in [f for f in self.job.findings if f.kind in (*_TROUBLE, *_GAPS)][:1]:
             first = _text(finding.message.partition("\n")[0], "red")
             head += first.wrap(console, console.width)[:2]
@@ -119,7 +119,7 @@ class Screen:
                 "now" if s.goes_on else time.strftime("%H:%M:%S", time.localtime(s.end // 10**9)),
                 duration(s.end - s.start),
                 self._of_ranks([s.rank]) + words.thread_in(s.worker, s.thread),
-                f"{words.thread(s.holder)}, {words.where(s.site) or words.doing(s.site)}",
+                f"{words.thread(s.holder)} {_whereabouts(s.site)}",
             ]
             for s in self.stalls[: rows[2]]
         ]
@@ -147,6 +147,12 @@ def _place(site: Site) -> str:
     if site.is_collector or site.frame is None:
         return words.doing(site)
     return f"{words.place(site.frame)}  {site.frame.source or words.brief(site.frame.function)}"
+
+
+def _whereabouts(site: Site) -> str:
+    if site.is_collector or site.frame is None:
+        return words.doing(site)
+    return f"at {words.place(site.frame)}, {words.native_call(site) or words.doing(site)}"
 
 
 def _shared_out(total: int, wanted: list[int]) -> list[int]:

@@ -60,8 +60,8 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_reference_has_every_public_name_and_argument():
-    assert sorted(gilmon.__all__) == ["GilmonError", "listen", "load", "monitor", "trace"]
-    for name in ("listen", "load", "monitor", "trace"):
+    assert sorted(gilmon.__all__) == ["GilmonError", "arm", "listen", "load", "monitor", "trace"]
+    for name in ("arm", "listen", "load", "monitor", "trace"):
         value = getattr(gilmon, name)
         members = [member for member in vars(value) if not member.startswith("_")]
         for word in (f"gilmon.{name}", *inspect.signature(value).parameters, *members):

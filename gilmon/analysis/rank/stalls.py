@@ -17,6 +17,7 @@ _SLACK_NS = 2_000_000
 class Stall:
     rank: int | None
     pid: int
+    tid: int
     worker: str
     thread: str
     start: int
@@ -27,7 +28,7 @@ class Stall:
     site: Site
 
     def overlaps(self, other: "Stall") -> bool:
-        is_same_thread = (self.pid, self.thread) == (other.pid, other.thread)
+        is_same_thread = (self.pid, self.tid) == (other.pid, other.tid)
         return is_same_thread and max(self.start, other.start) + _SLACK_NS < min(
             self.end, other.end
         )
@@ -41,19 +42,20 @@ def _of(process: Process, rank: int | None, count: int) -> list[Stall]:
     waits, facts = process.waits[process.waits.duration >= CONTENDED_AT_ONCE_NS], process.facts
     stalls = []
     for row in np.argsort(waits.end)[-count:].tolist():
-        wait, name = waits[row : row + 1], process.threads[waits.thread[row]].name
+        wait, waiter = waits[row : row + 1], process.threads[waits.thread[row]]
         pieces = intersect(process.blame, wait)[0]
         first, same = group(pieces.thread, pieces.site)
         kept = sum_by(same, pieces.duration, len(first))
-        if is_helper(name) or 2 * kept.sum() < wait.duration[0]:
+        if is_helper(waiter.name) or 2 * kept.sum() < wait.duration[0]:
             continue  # The GIL was mostly free, and the thread had no core.
         worst, end = first[kept.argmax()], int(wait.end[0])
         stalls.append(
             Stall(
                 rank,
                 facts.pid,
+                waiter.tid,
                 facts.name if facts.is_worker else "",
-                name,
+                waiter.name,
                 int(wait.start[0]),
                 end,
                 end >= process.end,
