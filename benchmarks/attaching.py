@@ -32,8 +32,9 @@ _TOOLS: list[tuple[str, str, list[Any]]] = [
 
 class _Watched:
     def __init__(self, folder: Path, command: list[Any], *case: str) -> None:
+        python = PYTHON315 if command[0] == PYTHON315 else sys.executable
         self.target = subprocess.Popen(
-            [PYTHON315 if command[0] == PYTHON315 else sys.executable, "-m", "benchmarks.attached_cases", *case],
+            [python, "-m", "benchmarks.attached_cases", *case],
             cwd=folder, env=ENVIRONMENT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True,
         )  # fmt: skip
         self._hear()

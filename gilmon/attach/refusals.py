@@ -34,7 +34,7 @@ def no_such_process(pid: int) -> GilmonError:
 
 def not_started(process: Running) -> GilmonError:
     return UnknownError(
-        f"process {process.pid} has Python loaded but no interpreter running; try again once it has."
+        f"process {process.pid} has loaded Python but does not run it; try again once it does."
     )
 
 

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from rich.console import Console, Group, RenderableType
 from rich.table import Table
@@ -17,7 +18,8 @@ from gilmon.analysis.rank.stalls import Stall
 from gilmon.messages import printable
 from gilmon.sites import Site
 
-ORDERS: dict[str, Callable[[Member], object]] = {
+ORDERS: dict[str, Callable[[Member], Any]] = {
+    "busiest": lambda member: -_share(member, member.thread.held_ns + member.thread.waited_ns),
     "waited": lambda member: -_share(member, member.thread.waited_ns),
     "held": lambda member: -_share(member, member.thread.held_ns),
     "name": lambda member: (member.rank or 0, member.worker, member.thread.name),
@@ -33,7 +35,7 @@ class Screen:
     pid: int
     job: Job
     stalls: list[Stall]
-    order: str = "waited"
+    order: str = "busiest"
     is_paused: bool = False
     message: str = ""
 
@@ -84,8 +86,8 @@ class Screen:
 
     def _members(self) -> list[Member]:
         members = [member for role in self.job.roles for member in role.members]
-        by_holding = sorted(members, key=ORDERS["held"])  # type: ignore[arg-type]
-        return sorted(by_holding, key=ORDERS[self.order])  # type: ignore[arg-type]
+        by_holding = sorted(members, key=ORDERS["held"])
+        return sorted(by_holding, key=ORDERS[self.order])
 
     def _holders(self) -> list[list[str]]:
         job = self.job

@@ -59,8 +59,9 @@ def test_the_screen_and_its_keys(box, terminal, how):
     assert lines[1].startswith("MainThread lost")
     assert re.search(r"worker +target.py:\d+  holding.usleep\(LONG_US\)", screen)
     assert re.search(r"\d\d:\d\d:\d\d +\d+ ms MainThread +worker at target.py:\d+, usleep", screen)
-    assert first_thread(lines) == "MainThread"
 
+    terminal.tmux("send-keys", "o")
+    assert first_thread(terminal.showing("sort (waited)")) == "MainThread"
     terminal.tmux("send-keys", "o")
     assert first_thread(terminal.showing("sort (held)")) == "worker"
     terminal.tmux("send-keys", "p")

@@ -10,6 +10,7 @@ import os
 import queue
 import random
 import shutil
+import socket
 import sys
 import threading
 import time
@@ -19,6 +20,9 @@ from concurrent.futures import ThreadPoolExecutor
 from staging import beside, busy, holding, say
 
 import gilmon
+from gilmon.attach.armed import addresses_of, listening_addresses
+from gilmon.attach.processes import Running
+from gilmon.record import arming
 
 library, seconds, seed = sys.argv[1], float(sys.argv[2]), int(sys.argv[3])
 native = ctypes.PyDLL(library)
@@ -125,6 +129,28 @@ def resources():
     }
 
 
+@contextlib.contextmanager
+def armed_and_visited(chance):
+    """The visitor is in this process, so its forked children hold both ends of the socket."""
+
+    def visit():
+        (address,) = addresses_of(Running.find(os.getpid()), listening_addresses())
+        with socket.socket(socket.AF_UNIX) as visitor, contextlib.suppress(ConnectionError):
+            visitor.connect(f"\0{address}")
+            visitor.sendall(b"record\n")
+            time.sleep(chance.random() / 10)
+            visitor.sendall(chance.choice([b"stop\n", b"rubbish"]))
+            while visitor.recv(1 << 20):
+                pass
+
+    gilmon.arm()
+    try:
+        with beside(visit, "visitor"):
+            yield
+    finally:
+        arming._disarm()
+
+
 def one_round(chance, number):
     def sometimes(share):
         # The first round uses every tool, so that what one sets up once, such as memray's pipe, is
@@ -140,6 +166,8 @@ def one_round(chance, number):
 
             destination = memray.FileDestination("memray.bin", overwrite=True)
             tools.append(lambda: memray.Tracker(destination=destination))
+        if sometimes(0.3):
+            tools.append(lambda: armed_and_visited(random.Random(f"{seed} {number}")))
         chance.shuffle(tools)
         for tool in tools:
             stack.enter_context(tool())

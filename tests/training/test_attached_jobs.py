@@ -1,11 +1,15 @@
 """Attaching to real training: ranks, workers that come and go, steps and chains."""
 
+import os
+import re
 import socket
+import sys
+from pathlib import Path
 
 import pytest
 from support import reports
 from support.attaching import look, needs_ptrace, target
-from support.sandbox import PROGRAMS
+from support.sandbox import PROGRAMS, ROOT
 
 JOB = PROGRAMS / "attach/job.py"
 
@@ -46,6 +50,36 @@ def test_a_whole_host_exactly(box):
     report = record(box, torchrun(box, "-m", "gilmon", "run", "--armed", JOB))
     assert not report["sampled"]
     assert min(step["step"] for step in report["steps"]) >= 11
+    late = [late["rank"] for late in report["stragglers"] if late["cause"] == "gil"]
+    assert late.count(1) >= max(3, 0.9 * len(late))
+
+
+def test_the_guides_way_to_cover_a_cluster(box):
+    """Two torchruns stand for two hosts, and each has its own pgrep and hostname."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    options = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
+    command = (Path(sys.executable).with_name("torchrun"), *options)
+    hosts = [
+        box.start(f"--node-rank={node}", "-m", "gilmon", "run", "--armed", JOB, command=command)
+        for node in (0, 1)
+    ]
+    guide = (ROOT / "docs/guide.md").read_text().partition("## A running cluster")[2]
+    look = re.search(r"\$ (look=.*)", guide)[1].replace("--seconds 30", "--seconds 4")
+    loop = re.search("`(for host.*?)`", guide)[1].replace("node1 node2", "$HOSTS")
+    ssh = """ssh() (here=$1; hostname() { echo $here; }
+        pgrep() { command pgrep -s $here "$@"; }; eval "$2")"""
+    box.env |= {"HOME": str(box.folder), "USER": str(os.getuid())}
+    box.env["HOSTS"] = " ".join(str(host.pid) for host in hosts)
+    try:
+        box.wait_for("ready")
+        box.shell("\n".join((ssh, look, loop)))
+    finally:
+        for host in hosts:
+            host.terminate()
+    report = box.report("look")
+    assert {p["rank"] for p in report["processes"]} == {0, 1}
+    assert not {"mixed_runs", "rank_stopped", "incomplete"} & {*reports.kinds(report)}
     late = [late["rank"] for late in report["stragglers"] if late["cause"] == "gil"]
     assert late.count(1) >= max(3, 0.9 * len(late))
 

@@ -22,7 +22,9 @@ def main(rank, rendezvous):
     dist.init_process_group("gloo", rendezvous, world_size=2, rank=rank)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    loader = torch.utils.data.DataLoader(Batches(), batch_size=None, num_workers=1)
+    loader = torch.utils.data.DataLoader(
+        Batches(), batch_size=None, num_workers=1, multiprocessing_context="fork"
+    )
     with beside(lambda: rank and holding.usleep(60_000), "hog", 0.03):  # CULPRIT
         while True:
             for batch in loader:
