@@ -23,8 +23,10 @@ std::array<Wakeup, kChannels> g_channels;
 std::shared_ptr<Recorder>* g_recorder = new std::shared_ptr<Recorder>();
 
 Door* g_door = nullptr;
+int g_door_users = 0;
 
 void after_fork_in_child() {
+  g_door_users = 0;
   if (Door* door = std::exchange(g_door, nullptr)) door->abandon_after_fork();
   forget_interruption();
   reset_lock_hooks_after_fork();
@@ -247,12 +249,15 @@ void bind_live_data(py::module_& module) {
 
 void bind_attaching(py::module_& module) {
   module.def("open_door", [](const std::string& address, const std::string& preamble) {
-    if (*g_recorder && g_door == nullptr) g_door = new Door(*g_recorder, address, preamble);
+    if (*g_recorder == nullptr) throw std::runtime_error("not recording");
+    if (g_door == nullptr) g_door = new Door(*g_recorder, address, preamble);
+    ++g_door_users;
   });
   module.def("set_door_preamble", [](const std::string& preamble) {
     if (g_door != nullptr) g_door->set_preamble(preamble);
   });
   module.def("close_door", [] {
+    if (g_door_users == 0 || --g_door_users != 0) return;
     Door* door = std::exchange(g_door, nullptr);
     without_gil([&] { delete door; });
   });

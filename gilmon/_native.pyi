@@ -111,7 +111,8 @@ def take_feed(last: bool) -> tuple[bytes, int]:
     """Records of (Unix ns, tid, kind) as "qII", and the events dropped so far."""
 
 def open_door(address: bytes, preamble: bytes) -> None:
-    """Listens as csrc/attach/door.h describes. Raises RuntimeError if it cannot."""
+    """Listens as csrc/attach/door.h describes, until each call has had its `close_door`. Raises
+    RuntimeError if it cannot."""
 
 def set_door_preamble(preamble: bytes) -> None: ...
 def close_door() -> None: ...

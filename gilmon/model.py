@@ -249,6 +249,16 @@ def is_pin_memory(thread_name: str) -> bool:
     return thread_name.endswith("(_pin_memory_loop)")
 
 
+class Standstill(Struct):
+    """The main or stepping thread was not seen to touch the GIL, up to the end of a visit."""
+
+    thread: str
+    duration_ns: Natural
+    stack: tuple[Frame, ...]
+    # Where all threads stood, as a hang's diagnosis has it.
+    text: str
+
+
 class ProcessFacts(Struct):
     pid: int
     name: str = "python"
@@ -274,8 +284,9 @@ class ProcessFacts(Struct):
     is_attached: bool = False
     # From outside, so that its holds and waits are estimates.
     is_sampled: bool = False
-    # Where its threads stood, if the leading one stood still while someone was attached.
-    standstill: str = ""
+    # The time in which sampling did not look, or did not find who waited.
+    missed_ns: Natural = 0
+    standstill: Standstill | None = None
     # For how long from the start its main thread was mostly seen importing.
     imports_ns: Natural = 0
     descriptor_doublings: int = 0

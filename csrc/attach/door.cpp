@@ -79,6 +79,7 @@ void Door::abandon_after_fork() {
 }
 
 void Door::listen() {
+  lost_ns_ = 0;
   listener_.reset(socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
   sockaddr_un name{AF_UNIX, {}};
   const size_t length = address_.copy(name.sun_path + 1, sizeof name.sun_path - 1);
@@ -111,7 +112,11 @@ void Door::turn() {
   {
     const std::lock_guard lock(mutex_);
     if (is_closing_) return;
-    if (listener_.get() < 0) listen();  // A daemon closes every descriptor.
+    // A daemon closes every descriptor, and counts on the numbers of those that it opens next.
+    if (listener_.get() < 0) {
+      if (lost_ns_ == 0) lost_ns_ = monotonic_ns();
+      if (monotonic_ns() - lost_ns_ >= kRestingPause) listen();
+    }
     watched.push_back({listener_.get(), POLLIN, 0});
   }
   poll(watched.data(), watched.size(), timeout_ms);
@@ -169,7 +174,7 @@ bool Door::send(Visit& visit) {
 }
 
 std::string Door::name_of(const Visit& visit) const {
-  return "visit " + std::to_string(&visit - visits_.data());
+  return address_ + "/" + std::to_string(&visit - visits_.data());
 }
 
 void Door::start(Visit& visit) {

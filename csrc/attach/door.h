@@ -53,6 +53,7 @@ class Door {
   std::mutex mutex_;  // For the next two.
   std::string preamble_;
   Descriptor listener_;
+  int64_t lost_ns_ = 0;
   std::array<Visit, 8> visits_;
   std::atomic<bool> is_closing_{false};
   Wakeup wakeup_;

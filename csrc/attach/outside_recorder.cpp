@@ -13,7 +13,7 @@ constexpr int64_t kCalmInterval = 4 * kMillisecond, kCalmAfter = 3 * kSecond;
 constexpr int64_t kPartsOfACore = 36;
 // Between two looks that are further apart, nothing is made up.
 constexpr int64_t kLongestGap = 100 * kMillisecond;
-constexpr int64_t kWritingPeriod = 100 * kMillisecond;
+constexpr int64_t kWritingPeriod = 100 * kMillisecond, kStopPeriod = 15 * kMillisecond;
 constexpr int64_t kLooksPerCalmSample = 16;
 
 }  // namespace
@@ -35,7 +35,6 @@ void OutsideRecorder::open_spool(const std::string& path, const std::string& pre
   sampler_thread_.call([&] {
     write();
     encoder_.open(path, std::make_unique<Spool>(path, preamble, 0));
-    standstill_.begin(static_cast<uint32_t>(target_.pid));
     last_contended_ns_ = monotonic_ns();
   });
   inspector_thread_.call([this] { inspector_.catch_up(); });
@@ -74,6 +73,10 @@ int64_t OutsideRecorder::contended_ns() const {
 int64_t OutsideRecorder::turn() {
   if (has_ended_ || !encoder_.has_spools()) return kRestingPause;
   table_.renew();
+  if (is_stopped()) {
+    write();
+    return kWritingPeriod;
+  }
   look();
   if (!has_ended_ && standstill_.is_due()) standstill_.check(contenders(), contended_ns());
   if (has_ended_ || looked_ns_ - written_ns_ >= kWritingPeriod) {
@@ -83,6 +86,30 @@ int64_t OutsideRecorder::turn() {
   const bool is_calm = looked_ns_ - last_contended_ns_ > kCalmAfter;
   const int64_t mean = std::max(interval_ns_, is_calm ? kCalmInterval : 0);
   return mean / 2 + static_cast<int64_t>(chance_()) % mean;
+}
+
+// Under Ctrl-Z or a scheduler's suspension, whoever happened to have the GIL keeps it.
+bool OutsideRecorder::is_stopped() {
+  const int64_t period_ns = timeline_.waiters().empty() ? kWritingPeriod : kStopPeriod;
+  if (gil_ && monotonic_ns() - seen_going_ns_ < period_ns) return false;
+  const std::string stat = reader_.files.read(static_cast<uint32_t>(target_.pid), "stat");
+  const size_t name_end = stat.rfind(") ");
+  if (name_end == std::string::npos || stat[name_end + 2] != 'T') {
+    if (!gil_) standstill_.begin(static_cast<uint32_t>(target_.pid));
+    seen_going_ns_ = monotonic_ns();
+    return false;
+  }
+  give_up_on_stranger(looked_at_);
+  timeline_.end_all(looked_at_);
+  contended_since_ns_ = 0;
+  gil_.reset();
+  standstill_.end();
+  records_.add(
+      Note("notice")
+          .text("kind", "incomplete")
+          .text("message", "Process " + std::to_string(target_.pid) +
+                               " was stopped, as by Ctrl-Z, for some or all of the time."));
+  return true;
 }
 
 void OutsideRecorder::adjust_pace() {
@@ -119,8 +146,15 @@ void OutsideRecorder::look() {
     missed_ns_ += now_ns - looked_ns_;
     since = now;
   }
-  if (switches != 0 || last_holder_ == 0) last_holder_ = roster_.identify(gil->last_holder);
+  // A new thread often has the state of one that has ended, and then no switch is counted.
+  const bool may_be_another = switches != 0 || wants_frames || (gil->is_locked && !gil_->is_locked);
+  if (may_be_another || last_holder_ == 0) last_holder_ = roster_.identify(gil->last_holder);
   if (switches != 0) note_switches(switches, last_holder_, since);
+  // One look may catch a waiter between two sleeps. After two, it is no longer there.
+  const auto lacks_some = [&](const GilState& state) {
+    return state.sleepers.value_or(UINT32_MAX) < timeline_.waiters().size();
+  };
+  if (switches == 0 && lacks_some(*gil) && lacks_some(*gil_)) timeline_.end_all(since);
   const uint32_t holder = gil->is_locked ? last_holder_ : 0;
   if (holder != timeline_.holder()) timeline_.begin_hold(holder, since);
   find_waiters(*gil, holder, since);
@@ -152,7 +186,8 @@ void OutsideRecorder::note_switches(uint64_t count, uint32_t taker, uint64_t sin
   }
   give_up_on_stranger(since);
   timeline_.begin_hold(0, since);
-  if (count > 1) timeline_.end_all(since);
+  // A taker that is gone already may have been any of them.
+  if (count > 1 || taker == 0) timeline_.end_all(since);
   // Even if it has let go again, which is the one sign of life of a thread that seldom runs.
   if (taker != 0) timeline_.begin_hold(taker, since);
 }

@@ -32,6 +32,7 @@ class OutsideRecorder {
 
  private:
   int64_t turn();
+  bool is_stopped();
   void look();
   void note_switches(uint64_t count, uint32_t taker, uint64_t since);
   void find_waiters(const GilState& gil, uint32_t holder, uint64_t since);
@@ -51,14 +52,14 @@ class OutsideRecorder {
   Encoder encoder_{records_, threads_};
   Roster roster_{records_, reader_, threads_};
   HolderSampler holders_{records_, reader_, table_};
-  Standstill standstill_{records_, reader_, threads_};
+  Standstill standstill_{records_, reader_, table_, threads_};
   Timeline timeline_;
 
   // The previous look.
   std::optional<GilState> gil_;
   uint32_t last_holder_ = 0;
   uint64_t looked_at_ = 0;
-  int64_t looked_ns_ = 0;
+  int64_t looked_ns_ = 0, seen_going_ns_ = 0;
   // Since when the count has had a waiter that has not been found, or zero.
   uint64_t stranger_since_ = 0;
   // Since when this hold has kept someone waiting, or zero; and when one last did.

@@ -9,7 +9,8 @@ namespace {
 
 constexpr size_t kMostRecent = 32, kMostMembers = 4096;
 // Thorough searches get one part in so many of the time, and may save up for a burst.
-constexpr int64_t kSearchParts = 100, kLongestSearch = 5 * kMillisecond;
+constexpr int64_t kSearchParts = 100;
+constexpr int64_t kShortestSearch = 200 * kMicrosecond, kLongestSearch = 5 * kMillisecond;
 constexpr int64_t kNameLasts = 2 * kSecond, kNoNameLasts = 20 * kMillisecond;
 constexpr size_t kLongestName = 256;
 
@@ -91,7 +92,7 @@ std::vector<uint32_t> Roster::find_waiters(size_t count, const std::vector<uint3
   const int64_t began_ns = monotonic_ns();
   in_credit_from_ns_ = std::max(in_credit_from_ns_, began_ns - kSearchParts * kLongestSearch);
   const int64_t deadline_ns = began_ns + (began_ns - in_credit_from_ns_) / kSearchParts;
-  if (thorough && found.size() < count && began_ns < deadline_ns) {
+  if (thorough && found.size() < count && deadline_ns - began_ns >= kShortestSearch) {
     if (unasked_.empty()) {
       refresh();
       for (const auto& [tid, member] : members_) unasked_.push_back(tid);

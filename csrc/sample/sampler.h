@@ -16,7 +16,7 @@ class Sampler {
       : records_(records),
         table_(records, inspector),
         watchdog_(records, reader_, table_, threads),
-        standstill_(records, reader_, threads) {}
+        standstill_(records, reader_, table_, threads) {}
 
   int64_t turn();
   // In place of a turn, while nothing takes the records.

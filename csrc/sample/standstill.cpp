@@ -54,33 +54,44 @@ void Standstill::search_for_deadlock() {
 }
 
 void Standstill::judge(const Contenders& gil, int64_t contended_ns, int64_t limit_ns) {
-  const int64_t deadlocked_ns = cycle_.empty() ? 0 : cycle_seen_ns_ - cycle_since_ns_;
-  const int64_t still_ns = monotonic_ns() - std::max(began_ns_, threads_.active_ns(leader_));
-  const bool is_in_doubt = !gil.waiters.empty() || !cycle_.empty();
-  const Symptom symptom = contended_ns >= limit_ns               ? Symptom::kHold
-                          : deadlocked_ns >= limit_ns            ? Symptom::kDeadlock
-                          : still_ns >= limit_ns && !is_in_doubt ? Symptom::kStillness
-                                                                 : Symptom::kNone;
   const bool has_new_spool = epoch_ != records_.epoch;
   epoch_ = records_.epoch;
-  if (symptom == Symptom::kNone && still_ns >= limit_ns && reported_ == Symptom::kStillness &&
-      !has_new_spool) {
-    return;  // Another thread's brief wait does not begin a new standstill.
-  }
+  note_stillness(gil, limit_ns, has_new_spool);
+  const int64_t deadlocked_ns = cycle_.empty() ? 0 : cycle_seen_ns_ - cycle_since_ns_;
+  const Symptom symptom = contended_ns >= limit_ns    ? Symptom::kHold
+                          : deadlocked_ns >= limit_ns ? Symptom::kDeadlock
+                                                      : Symptom::kNone;
   const bool is_news = std::exchange(reported_, symptom) != symptom || has_new_spool;
   if (symptom == Symptom::kNone || !is_news) return;
-
   search_for_deadlock();
-  std::string text = "Hang: " + (symptom == Symptom::kHold ? long_hold(contended_ns)
-                                                           : long_deadlock(deadlocked_ns));
-  if (symptom == Symptom::kStillness) {
-    text = label(leader_, threads_) + " was not seen to take or release the GIL for " +
-           seconds(still_ns);
+  const std::string what =
+      symptom == Symptom::kHold ? long_hold(contended_ns) : long_deadlock(deadlocked_ns);
+  records_.add(
+      Note("hang")
+          .number("ticks", static_cast<int64_t>(ticks()))
+          .number("by_visitor", 1)
+          .text("text", "Hang: " + what + ". " + describe({gil, owners_, {}}, reader_, threads_)));
+}
+
+// A note with no text says that it is over.
+void Standstill::note_stillness(const Contenders& gil, int64_t limit_ns, bool has_new_spool) {
+  const int64_t since_ns = std::max(began_ns_, threads_.active_ns(leader_));
+  const int64_t still_ns = monotonic_ns() - since_ns;
+  const bool is_still = still_ns >= limit_ns || since_ns == noted_still_since_ns_;
+  const bool is_news =
+      std::exchange(noted_still_since_ns_, is_still ? since_ns : 0) != (is_still ? since_ns : 0);
+  if (!is_news && !(is_still && has_new_spool)) return;
+  Note note("standstill");
+  note.number("ticks", static_cast<int64_t>(ticks())).number("ns", still_ns);
+  if (is_still) {
+    for (const PythonThread& thread : reader_.frames.threads()) {
+      const auto stack = thread.tid == leader_ ? reader_.python_stack(thread.state) : std::nullopt;
+      if (stack) note.number("stack", table_.id_of(*stack));
+    }
+    note.text("name", threads_.name(leader_));
+    note.text("text", describe({gil, owners_, {}}, reader_, threads_));
   }
-  text += ". " + describe({gil, owners_, {}}, reader_, threads_);
-  records_.add(Note(symptom == Symptom::kStillness ? "standstill" : "hang")
-                   .number("ticks", static_cast<int64_t>(ticks()))
-                   .text("text", text));
+  records_.add(note);
 }
 
 }  // namespace gilmon

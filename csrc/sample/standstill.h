@@ -3,13 +3,15 @@
 #pragma once
 
 #include "sample/diagnosis.h"
+#include "sample/stack_table.h"
 
 namespace gilmon {
 
 class Standstill {
  public:
-  Standstill(RecordQueue& records, StackReader& reader, const ThreadRegistry& threads)
-      : records_(records), reader_(reader), threads_(threads) {}
+  Standstill(RecordQueue& records, StackReader& reader, StackTable& table,
+             const ThreadRegistry& threads)
+      : records_(records), reader_(reader), table_(table), threads_(threads) {}
 
   // `leader` is the thread that is expected to make progress.
   void begin(uint32_t leader);
@@ -22,12 +24,14 @@ class Standstill {
   void conclude(const Contenders& gil, int64_t contended_ns);
 
  private:
-  enum class Symptom { kNone, kHold, kDeadlock, kStillness };
+  enum class Symptom { kNone, kHold, kDeadlock };
   void search_for_deadlock();
+  void note_stillness(const Contenders& gil, int64_t limit_ns, bool has_new_spool);
   void judge(const Contenders& gil, int64_t contended_ns, int64_t limit_ns);
 
   RecordQueue& records_;
   StackReader& reader_;
+  StackTable& table_;
   const ThreadRegistry& threads_;
   uint32_t leader_ = 0;
   int64_t began_ns_ = 0, due_ns_ = 0, next_search_ns_ = 0;
@@ -35,6 +39,7 @@ class Standstill {
   std::vector<uint32_t> cycle_;
   int64_t cycle_since_ns_ = 0, cycle_seen_ns_ = 0;
   Symptom reported_ = Symptom::kNone;
+  int64_t noted_still_since_ns_ = 0;
   uint32_t epoch_ = 0;
 };
 

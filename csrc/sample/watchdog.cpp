@@ -15,7 +15,9 @@ Contenders holder_and_waiters(const std::vector<NativeFrame>& holder_frames) {
 }
 
 void Watchdog::check(int64_t contended_ns, const std::vector<NativeFrame>& holder_frames) {
-  const int64_t last_step_ns = g_marks.last_step_ns;
+  // In an armed process, the last step may be that of a loop that is long over.
+  const int64_t last_step_ns =
+      g_marks.last_step_ns >= on_since_ns_ ? g_marks.last_step_ns.load() : 0;
   const int64_t stepless_ns = last_step_ns == 0 ? 0 : monotonic_ns() - last_step_ns;
   if (last_step_ns != seen_step_ns_) {
     seen_step_ns_ = last_step_ns;

@@ -16,7 +16,10 @@ class Watchdog {
       : records_(records), reader_(reader), table_(table), threads_(threads) {}
 
   // Zero turns the diagnosis off.
-  void set_hang_after(int64_t nanoseconds) { hang_after_ns_ = nanoseconds; }
+  void set_hang_after(int64_t nanoseconds) {
+    if (!is_on()) on_since_ns_ = monotonic_ns();
+    hang_after_ns_ = nanoseconds;
+  }
   bool is_on() const { return hang_after_ns_ != 0; }
 
   // `contended_ns` is how long the current hold has kept someone waiting, and `holder_frames` is
@@ -34,6 +37,7 @@ class Watchdog {
   StackTable& table_;
   const ThreadRegistry& threads_;
   int64_t hang_after_ns_ = 0;
+  int64_t on_since_ns_ = 0;
   bool diagnosed_ = false;
   TickScale scale_;
   int64_t next_search_ns_ = 0;

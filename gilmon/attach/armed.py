@@ -39,7 +39,8 @@ class _Stream:
             self._socket.settimeout(_ANSWER_SECONDS)
             self._socket.connect(f"\0{address}")
             peer = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER.size)
-            if _PEER.unpack(peer)[:2] != (pid, os.geteuid()):
+            # Not its user, which is the one that it had when it began to listen.
+            if _PEER.unpack(peer)[0] != pid:
                 raise ConnectionRefusedError
             self._socket.sendall(b"record\n")
             if not self._socket.recv(1, socket.MSG_PEEK):
@@ -63,10 +64,10 @@ class _Stream:
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
-    def end(self) -> None:
+    def end(self, can_answer: bool) -> None:
         with contextlib.suppress(OSError):
             self._socket.sendall(b"stop\n")
-        self.copier.join(_FAREWELL_SECONDS)
+        self.copier.join(_FAREWELL_SECONDS * can_answer)
         self._hang_up()
         self.copier.join()
         self._socket.close()
@@ -76,7 +77,7 @@ class Armed:
     is_sampled = False
 
     def __init__(self, process: Running, addresses: list[str]) -> None:
-        self._pid, self._addresses = process.pid, addresses
+        self._process, self._addresses = process, addresses
         self._streams: dict[Path, _Stream] = {}
 
     @property
@@ -90,13 +91,13 @@ class Armed:
     def begin(self, spool: Path) -> None:
         for address in self._addresses:
             with contextlib.suppress(OSError):
-                self._streams[spool] = _Stream(self._pid, address, spool)
+                self._streams[spool] = _Stream(self._process.pid, address, spool)
                 return
-        raise GilmonError(f"process {self._pid} did not answer.")
+        raise GilmonError(f"process {self._process.pid} did not answer.")
 
     def end(self, spool: Path) -> None:
         if stream := self._streams.pop(spool, None):
-            stream.end()
+            stream.end(can_answer=not self._process.is_stopped)
 
     def close(self) -> None:
         for spool in list(self._streams):

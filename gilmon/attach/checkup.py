@@ -11,7 +11,7 @@ from pathlib import Path
 
 from gilmon.attach.following import Follower
 from gilmon.attach.reading import read_job
-from gilmon.attach.watching import Watch
+from gilmon.attach.watching import job_of
 from gilmon.errors import GilmonError, reason_of
 from gilmon.record.checkup import Check
 from gilmon.record.extension import PACKAGE
@@ -58,7 +58,7 @@ def _check(subject: str, is_armed: bool) -> Check:
         with _staged_process(is_armed) as pid, tempfile.TemporaryDirectory() as folder:
             with Follower(pid, Path(folder), ["doctor"]) as follower:
                 time.sleep(_SECONDS)
-            job, _ = Watch(follower).digest(read_job(follower))
+            job = job_of(read_job(follower))
     except (GilmonError, OSError) as error:
         return Check(subject, False, reason_of(error))
     if job.is_sampled == is_armed:

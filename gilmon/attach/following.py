@@ -32,13 +32,15 @@ class Member:
     # When the interpreter that it may have been forked from began to load its code.
     started_ns: int
     root: str
+    image: str
     # The oldest first. Each stands alone, and all are written until it ends.
     spools: list[Path] = field(default_factory=list)
     worker_number: int | None = None
     spawn_index: int | None = None
     ended_at: float | None = None
-    # Its recording ended and it did not.
-    has_moved_on: bool = False
+    # Whether the process went on after its recording had ended, and did so as another program.
+    has_outlived_it: bool = False
+    has_execed: bool = False
 
 
 class Follower:
@@ -87,7 +89,9 @@ class Follower:
         return not self.active and (self.root in self._latest or not self.root.is_alive)
 
     def describe(self) -> str:
-        how = {member.source.is_sampled for member in self.members}
+        # A launcher is seldom armed, and is left out in the end.
+        how = {m.source.is_sampled for m in self.members if m.process != self.root}
+        how |= {m.source.is_sampled for m in self.members if not how or not m.source.is_sampled}
         manner = (
             "partly by sampling" if len(how) > 1 else "by sampling" if True in how else "exactly"
         )
@@ -95,25 +99,32 @@ class Follower:
         return f"process {self.root.pid}{f' and {others} under it' * bool(others)} ({manner})"
 
     def scan(self) -> None:
+        addresses = listening_addresses()
         for member in self.active:
             if member.source.has_ended:
                 self._end(member)
-                member.has_moved_on = member.process.is_alive and bool(member.process.link("exe"))
-                if (
-                    member.has_moved_on
-                    and member.parent
-                    and member.process.age_seconds < _INFANT_SECONDS
-                ):
-                    self.drop(member)  # It was forked only to exec.
+                self._note_why_it_ended(member)
         self._tree.update()
-        addresses = listening_addresses()
         for process in self._tree.parents:
             latest = self._latest.get(process)
-            if latest is None or (latest.ended_at is not None and process != self.root):
+            if latest is None:
                 self._take_on(process, addresses)
-            elif latest.ended_at is None and latest.source.is_sampled:
-                self._look_again(latest, addresses)
+            elif latest.ended_at is None:
+                if latest.source.is_sampled:
+                    self._look_again(latest, addresses)
+            # One that has only closed its socket is on its way out.
+            elif process != self.root and (latest.source.is_sampled or latest.has_execed):
+                self._take_on(process, addresses)
         self._forget_the_dead()
+
+    def _note_why_it_ended(self, member: Member) -> None:
+        process = member.process
+        if not process.is_alive or not process.read("cmdline"):
+            return
+        member.has_execed = member.source.is_sampled or process.image != member.image
+        member.has_outlived_it = True
+        if member.parent and process.age_seconds < _INFANT_SECONDS:
+            self.drop(member)  # It was forked only to exec.
 
     def _forget_the_dead(self) -> None:
         living = {*self._tree.parents, self.root}
@@ -138,11 +149,12 @@ class Follower:
     def _knock(self, process: Running, doors: list[str]) -> bool:
         """Each door is tried once, since one that does not answer takes seconds to tell."""
         doors = [door for door in doors if (process, door) not in self._tried_doors]
+        if not doors or process.is_stopped:
+            return False
         self._tried_doors.update((process, door) for door in doors)
         with contextlib.suppress(GilmonError):
-            if doors:
-                self._add(process, Armed(process, doors))
-                return True
+            self._add(process, Armed(process, doors))
+            return True
         return False
 
     def _keeps_books(self, process: Running) -> bool:
@@ -167,7 +179,9 @@ class Follower:
         parent = self._latest.get(ancestor) if ancestor else None
         started_ns = parent.started_ns if parent else process.started_ns
         root = "" if process.shares("mnt") else str(process.path("root"))
-        member = Member(process, source, parent, process.environment, started_ns, root)
+        member = Member(
+            process, source, parent, process.environment, started_ns, root, process.image
+        )
         try:
             self._begin(member)
         except GilmonError:
@@ -201,6 +215,8 @@ class Follower:
         self.refused = {p: error for p, error in self.refused.items() if p in self._tree.parents}
         for member in list(self.members):
             if member.ended_at is None:
+                if member.process.is_stopped and not member.source.is_sampled:
+                    continue
                 with contextlib.suppress(GilmonError):
                     self._begin(member)
                 for spool in member.spools[:-2]:

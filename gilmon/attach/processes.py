@@ -30,6 +30,10 @@ class Running:
         return Running.find(self.pid) == self
 
     @property
+    def is_stopped(self) -> bool:
+        return _stat(self.pid)[:1] in ([b"T"], [b"t"])
+
+    @property
     def age_seconds(self) -> float:
         started = self.started_ticks / os.sysconf("SC_CLK_TCK")
         return time.clock_gettime(time.CLOCK_BOOTTIME) - started
@@ -65,6 +69,11 @@ class Running:
     @property
     def command(self) -> list[str]:
         return self.read("cmdline").split("\0")[:-1] or [self.read("comm").strip()]
+
+    @property
+    def image(self) -> str:
+        """What an exec changes. The second part has addresses, which are chosen at random."""
+        return self.link("exe") + self.read("auxv")
 
     @property
     def environment(self) -> dict[str, str]:

@@ -68,11 +68,11 @@ def _read(member: Member, recording: str, window: Window | None) -> Process:
     process = read_process(spool, window)
     facts = process.facts
     facts.terminated = not facts.complete and not member.process.is_alive
-    if member.has_moved_on and member.parent is None:
-        why = (
-            "ran another program" if facts.is_sampled or not facts.complete else "stopped listening"
-        )
-        facts.notices.append(("incomplete", f"The recording ends early: the process {why}."))
+    if member.has_execed or (member.has_outlived_it and not facts.complete):
+        why = "ran another program" if member.has_execed else "dropped gilmon, which fell behind"
+        if member.parent is None or not member.has_execed:
+            message = f"The recording of process {member.process.pid} ends early: it {why}."
+            facts.notices.append(("incomplete", message))
         facts.complete, facts.terminated = True, False
     return process
 

@@ -3,6 +3,7 @@
 import time
 from pathlib import Path
 
+from gilmon.analysis.findings.headline import unfollowed_worker
 from gilmon.analysis.job.results import Job
 from gilmon.analysis.rank.stalls import Stall, latest_stalls
 from gilmon.analysis.rank.summarize import summarize
@@ -16,6 +17,10 @@ from gilmon.model import Rank
 WINDOW_SECONDS = 10
 KEEP_SECONDS = 30
 _STALLS_KEPT = 20
+
+
+def job_of(ranks: list[Rank], workers: bool = False) -> Job:
+    return build_job([summarize(rank, Selection(workers=workers)) for rank in ranks], [])
 
 
 class Watch:
@@ -44,7 +49,11 @@ class Watch:
                 stall.start = min([stall.start, *(known.start for known in same)])
                 self._stalls = [*(known for known in self._stalls if known not in same), stall]
         self._stalls = sorted(self._stalls, key=lambda stall: -stall.end)[:_STALLS_KEPT]
-        return build_job([summarize(rank, Selection()) for rank in ranks], []), list(self._stalls)
+        job = job_of(ranks)
+        # The screen has no flag with which to ask for the workers.
+        if not job.is_contended and unfollowed_worker(job):
+            job = job_of(ranks, workers=True)
+        return job, list(self._stalls)
 
     def save(self, path: Path) -> None:
         write_job(read_job(self.follower, Window()), path)

@@ -11,7 +11,7 @@ from gilmon.blame.threads import parse_cpu_list
 from gilmon.errors import UnreadableError
 from gilmon.intervals import FOREVER
 from gilmon.messages import progress
-from gilmon.model import GRID_NS, Ints, Process, ProcessFacts
+from gilmon.model import GRID_NS, Ints, Process, ProcessFacts, Standstill
 from gilmon.spool import notes
 from gilmon.spool.folder import SpoolFolder
 from gilmon.spool.reader import Spool
@@ -77,6 +77,7 @@ def read_process(
     process = engine.process()
     _note_last_seen(spool, process)
     _note_missed(spool, process)
+    _note_standstill(spool, process)
     if kinds := spool.unknown_kinds:
         message = (
             f"The recording has records of a kind that this gilmon does not know "
@@ -88,7 +89,7 @@ def read_process(
 
 def process_facts(spool: Spool) -> ProcessFacts:
     identity, stop = spool.identity, spool.notes.last(notes.Stop)
-    still = spool.notes.last(notes.Standstill)
+    hangs = [h for h in spool.notes.of(notes.Hang) if identity.is_attached or not h.by_visitor]
     facts = ProcessFacts(
         pid=identity.pid,
         name=identity.name,
@@ -103,9 +104,8 @@ def process_facts(spool: Spool) -> ProcessFacts:
         is_whole_program=identity.is_whole_program,
         is_attached=identity.is_attached,
         is_sampled=identity.is_sampled,
-        standstill=_tidied(still.text, identity.package) if still else "",
         native_threads=_most_native_threads(spool.notes.of(notes.Team)),
-        hangs=[_tidied(hang.text, identity.package) for hang in spool.notes.of(notes.Hang)],
+        hangs=[_tidied(hang.text, identity.package) for hang in hangs],
         notices=list(dict.fromkeys((n.kind, n.message) for n in spool.notes.of(notes.Notice))),
     )
     if rank := spool.notes.last(notes.Rank):
@@ -137,12 +137,24 @@ def _note_missed(spool: Spool, process: Process) -> None:
     missed = [
         n.ns for n in spool.notes.of(notes.Missed) if spool.clock.time(n.ticks) > process.start
     ]
+    process.facts.missed_ns = sum(missed)
     if (share := sum(missed) / max(process.end - process.start, 1)) >= _NOTABLY_MISSED:
         message = (
             f"For {min(share, 1):.0%} of the time, sampling process {process.facts.pid} could not "
             "keep up or could not tell who waited, so its waits are too low."
         )
         process.facts.notices.append(("incomplete", message))
+
+
+def _note_standstill(spool: Spool, process: Process) -> None:
+    """A visitor's notes also reach the program's own spools, and are not meant for those."""
+    if spool.identity.is_attached and (note := spool.notes.last(notes.Standstill)) and note.text:
+        process.facts.standstill = Standstill(
+            note.name,
+            note.ns + max(process.end - spool.clock.time(note.ticks), 0),
+            Stacks(spool).python(note.stack),
+            _tidied(note.text, spool.identity.package),
+        )
 
 
 def _note_last_seen(spool: Spool, process: Process) -> None:

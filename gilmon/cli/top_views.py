@@ -11,7 +11,7 @@ from rich.text import Text
 
 from gilmon.attach.following import SCAN_SECONDS, Follower
 from gilmon.attach.reading import read_job
-from gilmon.attach.watching import Watch
+from gilmon.attach.watching import Watch, job_of
 from gilmon.cli import keyboard
 from gilmon.errors import GilmonError
 from gilmon.messages import notify
@@ -31,11 +31,11 @@ def once(follower: Follower, signals: list[int], is_json: bool) -> None:
         while not signals and not follower.is_over and time.monotonic() < deadline:
             time.sleep(SCAN_SECONDS)
             follower.scan()
-    screen = Screen(follower.root.pid, *Watch(follower).digest(read_job(follower)))
+    ranks = read_job(follower)
     if is_json:
-        sys.stdout.buffer.write(as_json.encode(as_json.report_json(screen.job)))
+        sys.stdout.buffer.write(as_json.encode(as_json.report_json(job_of(ranks))))
     else:
-        terminal.show(screen.plain())
+        terminal.show(Screen(follower.root.pid, *Watch(follower).digest(ranks)).plain())
 
 
 def _turns(

@@ -4,10 +4,10 @@ from contextlib import ExitStack
 
 from gilmon.record import broadcasts
 from gilmon.record.children import family
-from gilmon.record.door import door
+from gilmon.record.door import Door
 from gilmon.record.recorder import recorder
 
-_armed: list[ExitStack] = []
+_armed: list[tuple[Door, ExitStack]] = []
 
 
 def arm() -> None:
@@ -22,15 +22,17 @@ def _arm_as(worker_name: str | None) -> None:
     """All hooks go in now and lie idle. Later, the GIL may be stuck, and patching torch under a
     loop that is running would not be safe."""
     if _armed:
+        if worker_name is not None:  # A spawned child has run its parent's main module again.
+            _armed[0][0].rename(worker_name)
         return
     with ExitStack() as stack:
         stack.enter_context(recorder.use(_disarm))
         stack.enter_context(broadcasts.forked.connected(_disarm))
-        stack.enter_context(door.opened(worker_name))
+        stack.enter_context((door := Door(worker_name)).opened())
         stack.enter_context(family.bequeathing(_arm_as))
-        _armed.append(stack.pop_all())
+        _armed.append((door, stack.pop_all()))
 
 
 def _disarm() -> None:
     while _armed:
-        _armed.pop().close()
+        _armed.pop()[1].close()

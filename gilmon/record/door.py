@@ -3,7 +3,6 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack
 
 from gilmon.errors import GilmonError, pass_on_interruption, reason_of
 from gilmon.record import broadcasts, ranks
@@ -17,41 +16,34 @@ def address_prefix(pid: int) -> str:
     return f"gilmon/{pid}/"
 
 
-class _Door:
+class Door:
     """What a visitor is told of the process is written ahead, since the GIL may be stuck then."""
 
-    def __init__(self) -> None:
-        self._users = 0
-        self._open = ExitStack()
-        self._worker_name: str | None = None
-        self._rank: ranks.RankInfo | None = None
-        self._has_stepped = False
+    def __init__(self, worker_name: str | None = None) -> None:
+        self._worker_name, self._has_stepped = worker_name, False
+        self._rank = None if worker_name else ranks.of_job()
 
     @contextlib.contextmanager
-    def opened(self, worker_name: str | None = None) -> Iterator[None]:
-        """The recorder must be running throughout."""
-        if not self._users:
-            self._worker_name, self._has_stepped = worker_name, False
-            self._rank = None if worker_name else ranks.of_job()
-            self._listen()
-        self._users += 1
-        try:
-            yield
-        finally:
-            self._users -= 1
-            if not self._users:
-                self._open.close()
-
-    def _listen(self) -> None:
+    def opened(self) -> Iterator[None]:
+        """The recorder must be running throughout. All that are open share one socket."""
         address = address_prefix(os.getpid()) + os.urandom(8).hex()
         try:
             native.open_door(address.encode(), self._preamble())
         except RuntimeError as error:
             pass_on_interruption(error)
             raise GilmonError(f"cannot listen for `gilmon attach`: {reason_of(error)}.") from error
-        self._open.callback(native.close_door)
-        self._open.enter_context(broadcasts.joined_process_group.connected(self._on_group))
-        self._open.enter_context(broadcasts.stepped.connected(self._on_step))
+        try:
+            with (
+                broadcasts.joined_process_group.connected(self._on_group),
+                broadcasts.stepped.connected(self._on_step),
+            ):
+                yield
+        finally:
+            native.close_door()
+
+    def rename(self, worker_name: str) -> None:
+        self._worker_name, self._rank = worker_name, None
+        native.set_door_preamble(self._preamble())
 
     def _preamble(self) -> bytes:
         return preamble("", self._worker_name, self._rank)
@@ -68,6 +60,3 @@ class _Door:
             self._has_stepped = True
             with contained("its process group's backend"):
                 self._on_group(ranks.from_process_group() or self._rank)
-
-
-door = _Door()

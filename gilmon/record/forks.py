@@ -22,6 +22,7 @@ from gilmon.record.faults import contained
 Action = Callable[[], None]
 
 _MAX_FRAMES = 64
+_MOST_HANDLERS = 1000
 # From Python 3.12, os.fork() warns if the process has other threads.
 _FORK_WARNS = sys.version_info >= (3, 12)
 _FILTER = ("ignore", re.compile(r"This process .* is multi-threaded"), DeprecationWarning, None, 0)
@@ -75,9 +76,9 @@ class _Forks:
             line = note("fork", tid=get_native_id(), stack=stack, began=native.ticks())
             fork = self._under_way[native.thread_ident()] = _Fork(line.removesuffix(b"}\n"))
             fork.in_child = self.plan_for_child()
-            if fork.in_child is not None:
+            if fork.in_child is not None and self._last_registered < _MOST_HANDLERS:
                 # Handlers run in the order of registration, so only a new one is sure to be last.
-                # Those of earlier forks just count.
+                # Those of earlier forks just count, and a server must not collect them without end.
                 os.register_at_fork(after_in_child=self._last_handler)
                 self._last_registered += 1
 

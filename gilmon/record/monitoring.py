@@ -15,7 +15,7 @@ from gilmon.errors import GilmonError, ignoring, positive
 from gilmon.messages import notify
 from gilmon.paths import prepare_output, writing
 from gilmon.record import broadcasts, ranks, writer_process
-from gilmon.record.door import door
+from gilmon.record.door import Door
 from gilmon.record.extension import native
 from gilmon.record.faults import contained
 from gilmon.record.helper_thread import HelperThread
@@ -90,7 +90,7 @@ class monitor:  # noqa: N801
             self._read_at = time.monotonic_ns()
             native.start_tally(threading.get_native_id(), threshold_ns)
             with contained("the way in for `gilmon attach`"):
-                stack.enter_context(door.opened())
+                stack.enter_context(Door().opened())
             self._running: ExitStack | None = stack.pop_all()
         monitor._current = self
 

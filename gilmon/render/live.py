@@ -19,9 +19,9 @@ from gilmon.messages import printable
 from gilmon.sites import Site
 
 ORDERS: dict[str, Callable[[Member], Any]] = {
-    "busiest": lambda member: -_share(member, member.thread.held_ns + member.thread.waited_ns),
-    "waited": lambda member: -_share(member, member.thread.waited_ns),
-    "held": lambda member: -_share(member, member.thread.held_ns),
+    "busiest": lambda member: -member.thread.held_ns - member.thread.waited_ns,
+    "waited": lambda member: -member.thread.waited_ns,
+    "held": lambda member: -member.thread.held_ns,
     "name": lambda member: (member.rank or 0, member.worker, member.thread.name),
 }
 _TROUBLE = ("hang", "standstill", "rank_stopped")
@@ -49,9 +49,11 @@ class Screen:
     def fitted(self, console: Console) -> RenderableType:
         """Exactly as high as the terminal, with the keys on the last line."""
         head = [self._title(), *self._verdict().wrap(console, console.width)[: console.height // 5]]
-        for finding in [f for f in self.job.findings if f.kind in (*_TROUBLE, *_GAPS)][:1]:
+        # The verdict tells of a standstill.
+        kinds = {*_TROUBLE, *_GAPS} - {"standstill"}
+        for finding in [f for f in self.job.findings if f.kind in kinds][:1]:
             first = _text(finding.message.partition("\n")[0], "red")
-            head += first.wrap(console, console.width)[:2]
+            head += first.wrap(console, console.width)[: console.height // 8]
         wanted = [len(self._members()), len(self._holders()), len(self.stalls)]
         # Each table has a blank line and its headings.
         rows = _shared_out(console.height - len(head) - 1 - 2 * sum(map(bool, wanted)), wanted)
@@ -99,7 +101,7 @@ class Screen:
                 _place(culprit.site),
             ]
             for culprit in job.culprits
-            if job.is_notable(culprit)
+            if job.is_contended and job.is_notable(culprit)
         ]
 
     def _of_ranks(self, ranks: list[int | None]) -> str:
@@ -110,8 +112,8 @@ class Screen:
         threads = [
             [
                 self._of_ranks([member.rank]) + words.thread_in(member.worker, member.thread.name),
-                _gauge(_share(member, member.thread.held_ns)),
-                _gauge(_share(member, member.thread.waited_ns)),
+                _gauge(self.job.share_of_time(member.thread.held_ns)),
+                _gauge(self.job.share_of_time(member.thread.waited_ns)),
                 duration(member.thread.max_wait_ns),
             ]
             for member in members[: rows[0]]
@@ -130,15 +132,11 @@ class Screen:
         tables = [
             _table({title: -1, " Held": gauge, "Waited": gauge, "Longest wait": 12}, threads),
             _table(
-                {"Caused": 8, "Share": 6, "Top holder": -2, "Where": -5}, self._holders()[: rows[1]]
+                {"Caused": 8, "Share": 6, "Top holder": -3, "Where": -5}, self._holders()[: rows[1]]
             ),
-            _table({"Stall": 8, "Lasted": 6, "Who waited": -2, "Behind": -5}, stalls),
+            _table({"Stall": 8, "Lasted": 6, "Who waited": -3, "Behind": -5}, stalls),
         ]
         return [table for table in tables if table.row_count]
-
-
-def _share(member: Member, spent_ns: int) -> float:
-    return min(spent_ns / max(member.thread.life_ns, 1), 1)
 
 
 def _gauge(share: float) -> str:

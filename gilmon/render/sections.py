@@ -79,7 +79,9 @@ def _ranks(job: Job, top: int) -> Section | None:
         return None
     fixes = {rank.rank: fix for rank, fix in zip(job.ranks, job.clocks, strict=True)}
     text = [*_amplification(job), *describe_clocks(fixes)]
-    if not job.stragglers:
+    if job.is_sampled:
+        text.append("Sampling does not see collectives, so there is no telling which came last.")
+    elif not job.stragglers:
         text.append("No step has collectives on two ranks, so there is no telling which came last.")
     section = Section(
         "Ranks", text, ["Came last", ">Steps", ">Late in all", ">Idle ranks", ">Worst", "Why"]

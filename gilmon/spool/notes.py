@@ -153,11 +153,18 @@ class Muted(Note):
 class Hang(Note):
     ticks: Natural
     text: str
+    # Found for someone who had attached. The program's own spools get such notes too.
+    by_visitor: int = 0
 
 
 class Standstill(Note):
+    """This thread has not touched the GIL for `ns`. With no text: it has again."""
+
     ticks: Natural
-    text: str
+    ns: Natural
+    name: str = ""
+    stack: int = 0
+    text: str = ""
 
 
 class Missed(Note):

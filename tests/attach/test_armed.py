@@ -18,6 +18,7 @@ from support.attaching import (
     eventually,
     look,
     needs_root,
+    record_to_the_end,
     target,
 )
 from support.sandbox import PYTHON
@@ -192,6 +193,61 @@ def test_another_user_gets_nothing(box):
         "except ConnectionError: print(b'')"
     )
     assert box.python("-c", ask).out == "b''\n"
+
+
+@needs_root
+def test_after_giving_up_root_it_answers_its_new_user(box):
+    pid = target(box, "steady", "arm", "as-nobody").pid
+    ask = (
+        "import os, pathlib; from gilmon.attach.following import Follower; os.setuid(65533)\n"
+        f"with Follower({pid}, pathlib.Path(), []) as follower: print(follower.describe())"
+    )
+    assert "(exactly)" in box.python("-c", ask).out
+
+
+def test_a_slow_exit_is_an_ordinary_end(box):
+    report, _ = record_to_the_end(box, "slow_exit", "arm")
+    assert "incomplete" not in reports.kinds(report)
+
+
+def test_steps_from_before_a_trace_are_no_hang(box):
+    result = box.run(
+        "import gilmon, time\n"
+        "gilmon.arm()\n"
+        "with gilmon.trace(profiler=None) as t: t.step()\n"
+        "with gilmon.trace(profiler=None, hang_after=0.2): time.sleep(0.6)"
+    )
+    assert result.err == ""
+
+
+def test_a_visit_adds_nothing_to_a_monitors_dump(box):
+    program = box.start(
+        box.write(
+            "import gilmon, signal\n"
+            "signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])\n"
+            "with gilmon.monitor() as monitor:\n"
+            "    open('ready', 'w').close(); signal.sigwait([signal.SIGUSR1])\n"
+            "    monitor.dump('trace.json')"
+        )
+    )
+    box.wait_for("ready")
+    assert "standstill" in reports.kinds(look(box, program.pid))
+    program.send_signal(signal.SIGUSR1)
+    box.finish(program)
+    assert "standstill" not in reports.kinds(box.report())
+
+
+def test_a_forked_daemon_gets_the_descriptors_that_it_counts_on(box):
+    result = box.run(
+        "import gilmon, os\n"
+        "gilmon.arm()\n"
+        "for _ in range(300):\n"
+        "    if os.fork() == 0:\n"
+        "        os.closerange(0, 64)\n"
+        "        os._exit([os.open(os.devnull, os.O_RDWR) for _ in range(60)] != [*range(60)])\n"
+        "    print(os.wait()[1], flush=True)"
+    )
+    assert set(result.out.split()) == {"0"}
 
 
 def test_someone_who_poses_as_the_process_is_not_believed(box):

@@ -1,6 +1,7 @@
 """What `gilmon attach` sees, from outside and in an armed process."""
 
 import json
+import re
 import signal
 import time
 
@@ -75,6 +76,24 @@ def test_work_without_the_gil_is_not_blamed(box):
 
 @pytest.mark.per_version
 @needs_ptrace
+def test_a_wait_does_not_outlive_its_thread(box):
+    report, _ = record_to_the_end(box, "fleeting_waiter")
+    assert max(thread["max_wait_ms"] for thread in report["threads"]) < 100
+
+
+@needs_ptrace
+@both_ways
+def test_a_stopped_process_is_not_blamed(box, how):
+    program = target(box, "steady", *how)
+    program.send_signal(signal.SIGSTOP)
+    report = look(box, program.pid)
+    assert report["verdict"] == "not_contended"
+    assert "was stopped" in reports.message(report, "incomplete")
+    assert not {"hang", "standstill"} & {*reports.kinds(report)}
+
+
+@pytest.mark.per_version
+@needs_ptrace
 def test_threads_have_their_names_and_those_stay_text(box):
     pid = target(box, "names").pid
     names = {thread["name"] for thread in look(box, pid)["threads"]} - {"MainThread"}
@@ -113,10 +132,21 @@ def test_a_deadlock_that_began_before_we_came(box, how):
 def test_a_process_that_stands_still_is_shown_and_not_called_hung(box, how):
     report = look(box, target(box, "asleep", *how).pid)
     text = reports.message(report, "standstill")
+    assert re.match(r"MainThread has stood still for .* at target.py:\d+\. ", report["headline"])
     assert "blocked in read" in text
     assert "    asleep (" in text
     assert "And 26 more, at the same places." in text
     assert "hang" not in reports.kinds(report)
+
+
+@needs_ptrace
+def test_a_contended_worker_is_not_passed_over(box):
+    program = target(box, "family", "fork")
+    recorder = attach(box, program.pid)
+    (box / "go").touch()
+    box.finish(recorder)
+    assert "victim in target.py (process" in box.report()["headline"]
+    assert reports.share(box.report("trace.json", "--workers")) >= 0.9
 
 
 @both_ways

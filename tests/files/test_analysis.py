@@ -125,6 +125,34 @@ def test_fixing_one_rank_gains_only_until_the_next_is_last(tmp_path):
     assert report["estimates"]["step_without_gil_wait_ms"] == pytest.approx(15, abs=0.01)
 
 
+@pytest.mark.parametrize(
+    ("others_first", "causes"), [(6, {1: "gil"}), (56, {0: "gil", 1: "other"})]
+)
+def test_a_stall_at_the_end_of_backward_makes_the_rank_late_for_the_next_step(
+    tmp_path, others_first, causes
+):
+    """Rank 1 waits 50 ms inside its first backward. Rank 0's ends either before that, or with it,
+    and then the wait has been paid for and rank 1 is late again for a reason of its own."""
+    backwards = [[(2, others_first), (others_first + 3, others_first + 57)]]
+    backwards.append([(2, 56), (others_first + 53, others_first + 57)])
+    for rank, spans in enumerate(backwards):
+        process = made_up.process(
+            TWO,
+            120,
+            [("logger", 6, 56, site(7))] * rank or [("MainThread", 0, 1, None)],
+            [("MainThread", 6, 56)] * rank,
+            steps=[end + 1 for _, end in spans],
+            activities=[("MainThread", *span, Activity.BACKWARD) for span in spans],
+            rank=rank,
+            world_size=2,
+            backend="gloo",
+            recording=str(rank),
+        )
+        made_up.write(tmp_path / f"trace.rank{rank}.json", process)
+    late = [s for s in gilmon.load(tmp_path).to_dict()["stragglers"] if s["late_ms"] > 40]
+    assert {s["step"]: s["cause"] for s in late if s["rank"] == 1} == causes
+
+
 def write_ranks(folder, *ranks):
     """Each rank is the arguments of `made_up.process` that differ."""
     for rank, own in enumerate(ranks):

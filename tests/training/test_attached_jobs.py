@@ -4,6 +4,7 @@ import os
 import re
 import socket
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -25,7 +26,12 @@ def record(box, launcher):
     box.wait_for("ready")
     try:
         box.gilmon("attach", launcher.pid, "--seconds", 5)
-        assert {p["rank"] for p in look(box, launcher.pid)["processes"]} == {0, 1}
+        (box / "stick").touch()
+        box.wait_for("stuck")
+        time.sleep(1)  # For rank 0 to reach the collective.
+        stuck = look(box, launcher.pid)["headline"]
+        places = dict(re.findall(r"of rank (\d)[^,]*? at (job.py:\d+)", stuck))
+        assert len({*places.values()}) == 2, stuck
     finally:
         launcher.terminate()  # torchrun gives each rank a session of its own.
     report = box.report()

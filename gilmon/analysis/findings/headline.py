@@ -2,6 +2,7 @@
 
 from gilmon.analysis.findings import words
 from gilmon.analysis.findings.cores import victim_queued_behind_holders
+from gilmon.analysis.findings.standstills import standstill_sentence
 from gilmon.analysis.job.culprits import Culprit
 from gilmon.analysis.job.results import Job, most_starved, share_of_lives
 from gilmon.analysis.job.thread_roles import Member
@@ -12,9 +13,14 @@ _PLACES_SHOWN = 5
 
 
 def headline(job: Job) -> str:
+    sentences = standstill_sentence(job), _on_the_gil(job)
+    return " ".join(filter(None, sentences[:: -1 if job.is_contended else 1]))
+
+
+def _on_the_gil(job: Job) -> str:
     if job.verdict == "gil_disabled":
         return "This interpreter ran with the GIL disabled, so no thread waited for it."
-    if not job.victims and (worker := _unfollowed_worker(job)):
+    if not job.victims and (worker := unfollowed_worker(job)):
         return _only_in(worker)
     if not job.victims:
         took = "was seen to take" if job.is_sampled else "took"
@@ -60,15 +66,21 @@ def _all_clear(job: Job, name: str) -> str:
             f"waited for a CPU for {words.percent(queued.queued_share)} of its time, perhaps "
             "behind the thread that held the GIL."
         )
-    if worker := _unfollowed_worker(job):
+    if worker := unfollowed_worker(job):
         return _only_in(worker)
+    missed = max(rank.main.facts.missed_ns / rank.main.counted_ns for rank in job.ranks)
+    if missed >= NOTABLE_SHARE:
+        return (
+            f"Sampling saw little waiting for the GIL, but that does not clear it: for "
+            f"{words.percent(min(missed, 1))} of the time it could not keep up or tell who waited."
+        )
     when = " after start-up" * any(finding.kind == "start_up" for finding in job.findings)
     caveat = " That holds only for the part that is in the trace." * job.is_incomplete
     details = f"{caveat}{_blocked(job)}{_paced(job)}{_elsewhere(job)}"
     return f"The GIL is not the problem{when}: {_innocence(job, name)}{details}"
 
 
-def _unfollowed_worker(job: Job) -> Member | None:
+def unfollowed_worker(job: Job) -> Member | None:
     """From outside, no wait can be followed into a worker."""
     members = [
         Member(rank.rank, process.worker, thread)
@@ -144,6 +156,8 @@ def _blocked(job: Job) -> str:
 def _innocence(job: Job, name: str) -> str:
     victim, longest_ns = job.victims[0], job.roles[0].total.max_wait_ns
     if not victim.thread.lost_ns:
+        if len(job.victims) > 1 and job.steps is None and not job.lost_ns:
+            return f"no thread {'was seen to wait' if job.is_sampled else 'waited'} for it."
         return f"{name} {'was never seen to wait' if job.is_sampled else 'never waited'} for it."
     sentence = f"{name} lost {words.percent(victim.share)} of its time to it"
     if victim.share >= CONTENDED_SHARE:
@@ -154,7 +168,7 @@ def _innocence(job: Job, name: str) -> str:
     # A long wait was then largely hand-off, and so was an indirect one that has no length.
     if not 0 < longest_ns < CONTENDED_AT_ONCE_NS:
         return f"{sentence}."
-    return f"{sentence}, and no wait was longer than {words.duration(longest_ns)}."
+    return f"{sentence}, and none of its waits was longer than {words.duration(longest_ns)}."
 
 
 def step_shares(job: Job) -> list[tuple[str, float]]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from gilmon.analysis.findings import advice, words
 from gilmon.analysis.findings.cores import core_findings
 from gilmon.analysis.findings.ranks import late_at_the_end, stopped_ranks, stragglers
+from gilmon.analysis.findings.standstills import standstills
 from gilmon.analysis.job.results import Finding, Job, most_starved
 
 _DATA_SHARE = 0.25
@@ -23,7 +24,7 @@ def trouble(job: Job) -> list[Finding]:
         for process in rank.processes
         for text in process.facts.hangs
     ]
-    return [*_mixed_runs(job), *stopped_ranks(job), *hangs, *_standstills(job)]
+    return [*_mixed_runs(job), *stopped_ranks(job), *hangs, *standstills(job)]
 
 
 def other_causes(job: Job) -> list[Finding]:
@@ -66,13 +67,6 @@ def caveats(job: Job) -> list[Finding]:
     # Each rank's budget ends at another time, and one of them is enough to say.
     distinct = {kind if kind == "profiler_budget" else text: (kind, text) for kind, text in notices}
     return findings + [Finding(*notice) for notice in distinct.values()]
-
-
-def _standstills(job: Job) -> Iterator[Finding]:
-    """A main thread may just be waiting for others. If those are contended, that is the news."""
-    for rank in () if job.is_contended else job.ranks:
-        if rank.main.facts.standstill and not rank.main.facts.hangs:
-            yield Finding("standstill", words.of_rank(job, rank.rank, rank.main.facts.standstill))
 
 
 def _sampled(job: Job) -> Iterator[Finding]:

@@ -11,7 +11,8 @@ import numpy as np
 from gilmon.analysis.summary import RankSummary, Syncs
 from gilmon.model import Floats, Ints
 
-_CAUSES = ("gil", "gc", "data", "cpu")
+_STALLS = ("gil", "gc")
+_CAUSES = (*_STALLS, "data", "cpu")
 # A cause is named if what the rank lost to it, beyond what the others did, is this much of the
 # delay.
 _EXPLAINS = 0.4
@@ -59,15 +60,20 @@ def find_stragglers(ranks: list[RankSummary]) -> list[Straggler]:
     ranks = [rank for rank in ranks if rank.rank is not None]
     numbers = [rank.rank or 0 for rank in ranks]
     found: dict[int, tuple[int, Straggler]] = {}
-    for ways in ([rank.torch_syncs for rank in ranks], [rank.own_syncs for rank in ranks]):
-        for witnesses, straggler in _compare(numbers, ways):
+    by_torch, by_marks = [rank.torch_syncs for rank in ranks], [rank.own_syncs for rank in ranks]
+    for ways in (by_torch, by_marks):
+        for witnesses, straggler in _compare(numbers, ways, ends_late=ways is by_marks):
             # torch's events are the better evidence, unless some ranks' profilers had stopped.
             if witnesses > found.get(straggler.step, (0, None))[0]:
                 found[straggler.step] = witnesses, straggler
     return [found[step][1] for step in sorted(found)]
 
 
-def _compare(numbers: list[int], syncs: list[Syncs]) -> list[tuple[int, Straggler]]:
+def _compare(
+    numbers: list[int], syncs: list[Syncs], ends_late: bool
+) -> list[tuple[int, Straggler]]:
+    """A mark `ends_late`: only once the thread has the GIL again. A stall just before that comes
+    after the collective, delays nobody in its own step, and makes the rank late for the next."""
     if len(set(numbers)) < 2:
         return []
     steps = np.unique(np.concatenate([np.array(one.step, np.int64) for one in syncs]))
@@ -85,14 +91,17 @@ def _compare(numbers: list[int], syncs: list[Syncs]) -> list[tuple[int, Straggle
         return own - np.nanmedian(matrix, axis=0)  # type: ignore[no-any-return]
 
     late = -beyond_the_others(inside)
-    excess = np.stack(
-        [
-            beyond_the_others(
-                step_matrix(steps, [(one.step, getattr(one, cause)) for one in syncs])
-            )
-            for cause in _CAUSES
-        ]
-    )
+
+    def excess_of(cause: str) -> Floats:
+        matrix = step_matrix(steps, [(one.step, getattr(one, cause)) for one in syncs])
+        if not ends_late or cause not in _STALLS:
+            return beyond_the_others(matrix)
+        before = np.nan_to_num(np.roll(matrix, 1, axis=1))
+        unspent = np.maximum(beyond_the_others(before) - np.roll(late, 1), 0)
+        follows = np.diff(steps, prepend=-2) == 1
+        return beyond_the_others(matrix) + unspent * follows  # type: ignore[no-any-return]
+
+    excess = np.stack(list(map(excess_of, _CAUSES)))
     explained = (excess.max(axis=0) >= _EXPLAINS * late) & (late > 0)
     causes = np.where(explained, np.array(_CAUSES)[excess.argmax(axis=0)], "other")
     rows = zip(*(a.tolist() for a in (witnesses, steps, last, late, causes)), strict=True)

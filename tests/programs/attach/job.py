@@ -18,6 +18,11 @@ class Batches(torch.utils.data.Dataset):
         return torch.randn(4, 8)
 
 
+def hog():
+    if not os.path.exists("stick"):
+        holding.usleep(60_000)  # CULPRIT
+
+
 def main(rank, rendezvous):
     dist.init_process_group("gloo", rendezvous, world_size=2, rank=rank)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
@@ -25,9 +30,12 @@ def main(rank, rendezvous):
     loader = torch.utils.data.DataLoader(
         Batches(), batch_size=None, num_workers=1, multiprocessing_context="fork"
     )
-    with beside(lambda: rank and holding.usleep(60_000), "hog", 0.03):  # CULPRIT
+    with beside(lambda: rank and hog(), "hog", 0.03):
         while True:
             for batch in loader:
+                if rank and os.path.exists("stick"):
+                    open("stuck", "w").close()
+                    time.sleep(1000)
                 model(batch).sum().backward()
                 optimizer.step()
             if rank:

@@ -3,6 +3,7 @@
 Each makes the file "ready". Those that end by themselves then wait for the file "go".
 """
 
+import atexit
 import ctypes
 import gc
 import hashlib
@@ -229,6 +230,23 @@ def corrupt():
             time.sleep(0.001)
 
 
+def fleeting_waiter():
+    """A thread waits, has the GIL for an instant and is gone. Then nobody waits."""
+    import _thread
+
+    on_cue()
+    for _ in range(10):
+        _thread.start_new_thread(int, ())
+        holding.usleep(4000)
+        time.sleep(0.05)
+        busy(0.15)
+
+
+def slow_exit():
+    on_cue()
+    stall(culprit, 2)
+
+
 def child():
     stall(culprit, 2)
     time.sleep(0.1)
@@ -254,7 +272,6 @@ def daemon():
     """Closes every descriptor, and opens others in their places."""
     os.closerange(3, 1024)
     files = [open(f"own{index}", "w") for index in range(8)]  # noqa: SIM115
-    time.sleep(2.5)
     steady()
     for file in files:
         file.write("mine")
@@ -279,6 +296,8 @@ def counting():
 
 
 if __name__ == "__main__":
+    if SCENARIO == "slow_exit":
+        atexit.register(time.sleep, 1)  # It runs after gilmon's handler.
     if {"arm", "monitor"} & {*OPTIONS}:
         import gilmon
 
@@ -286,7 +305,7 @@ if __name__ == "__main__":
         prepare()
     if "as-nobody" in OPTIONS:
         os.chmod(".", 0o777)
-        os.setuid(65534)
+        os.setuid(65533)
     if "undumpable" in OPTIONS:
         holding.prctl(4, 0)
     globals()[SCENARIO]()
