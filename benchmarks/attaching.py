@@ -16,7 +16,7 @@ from benchmarks.harness import ENVIRONMENT, Rows, apart, median_within, ratios
 from benchmarks.peers import PYTHON315, guilty_share
 from gilmon.record import arming
 
-_PAIRS = 300
+_PAIRS = 200
 _SAMPLER = [PYTHON315, "-m", "profiling.sampling", "attach", "--all-threads", "-o", "profile.txt"]
 _SPY = [Path(sys.executable).with_name("py-spy"), "record", "-f", "raw", "-o", "profile.txt"]
 _GILMON = [sys.executable, "-m", "gilmon", "attach", "-o", "profile.json"]
@@ -61,9 +61,9 @@ class _Watched:
         return sum(int((thread / "schedstat").read_text().split()[0]) for thread in threads) / 1e9
 
     def close(self) -> None:
-        self.tool.send_signal(signal.SIGINT)
-        self.tool.wait()
+        """Each tool ends with its target."""
         self.target.communicate()
+        self.tool.wait(120)
 
 
 def _core_share(watched: _Watched) -> str:
@@ -159,5 +159,6 @@ def run(folder: Path) -> Rows:
         ("Training step", "brief_training"),
         ("`os.write` to `/dev/null`", "writes"),
         ("Bare releases and acquires", "bare_release"),
+        ("A fork, its exit and the wait for it", "forks"),
     ):
-        yield title, median_within(ratios(apart(folder, armed_pairs, workload, 150).json), "x", 3)
+        yield title, median_within(ratios(apart(folder, armed_pairs, workload, 100).json), "x", 3)

@@ -99,6 +99,15 @@ def writes_on_four_threads() -> float:
     return writes(4)
 
 
+def forks() -> float:
+    def fork() -> None:
+        if (pid := os.fork()) == 0:
+            os._exit(0)
+        os.waitpid(pid, 0)
+
+    return _timed(fork, 1)
+
+
 @contextlib.contextmanager
 def holder(microseconds: int, pause: float) -> Iterator[None]:
     """Another thread keeps the GIL for a fixed time, again and again."""

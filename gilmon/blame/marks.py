@@ -113,10 +113,8 @@ class Marked:
     def as_the_program_counts(self, steps: Steps) -> Steps:
         """For a recording that joined the program late, as each rank's does at another moment. Its
         first step began unseen, and is left out."""
-        numbers, steps = (
-            Marks.join(self._step_marks).of_kind(Mark.STEP_NUMBER),
-            steps[steps.number > 0],
-        )
+        numbers = Marks.join(self._step_marks).of_kind(Mark.STEP_NUMBER)
+        steps = steps[(steps.number > 0) & (steps.start > self._start)]
         if not len(numbers) or not len(steps):
             return steps
         last = numbers.value[np.searchsorted(numbers.time, steps.end[-1] + GRID_NS, "right") - 1]

@@ -120,7 +120,7 @@ class Timeline:
     def _labels(self) -> Iterator[Metadata]:
         torch_pids = {(file.rank, pid) for file in self._files for pid in file.pids}
         for number, pid, process in self._processes:
-            name = process.facts.name
+            name = process.facts.name + " (sampled)" * process.facts.is_sampled
             if self._has_several and number is not None:
                 name = f"rank {number}: {name}"
             if self._has_several or (number, pid) not in torch_pids:

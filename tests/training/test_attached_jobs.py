@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from support import reports
-from support.attaching import look, needs_ptrace, target
+from support.attaching import eventually, look, needs_ptrace, target
 from support.sandbox import PROGRAMS, ROOT
 
 JOB = PROGRAMS / "attach/job.py"
@@ -27,7 +27,7 @@ def record(box, launcher):
     try:
         box.gilmon("attach", launcher.pid, "--seconds", 5)
         (box / "stick").touch()
-        box.wait_for("stuck")
+        eventually((box / "stuck").exists)
         time.sleep(1)  # For rank 0 to reach the collective.
         stuck = look(box, launcher.pid)["headline"]
         places = dict(re.findall(r"of rank (\d)[^,]*? at (job.py:\d+)", stuck))
