@@ -257,7 +257,8 @@ void bind_attaching(py::module_& module) {
     if (g_door != nullptr) g_door->set_preamble(preamble);
   });
   module.def("close_door", [] {
-    if (g_door_users == 0 || --g_door_users != 0) return;
+    if (g_door_users > 0) --g_door_users;  // A forked child closes what it inherited.
+    if (g_door_users > 0) return;
     Door* door = std::exchange(g_door, nullptr);
     without_gil([&] { delete door; });
   });

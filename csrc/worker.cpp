@@ -12,6 +12,8 @@ Worker::Worker(const char* name, Wakeup& wakeup, std::function<int64_t()> turn)
     : wakeup_(wakeup), turn_(std::move(turn)) {
   const AllSignalsBlocked blocked;
   thread_ = std::thread([this, name] { run(name); });
+  // Until it has its name, a fork would take it for one of the program's and warn.
+  named_.wait(kSecond);
 }
 
 Worker::~Worker() {
@@ -33,6 +35,7 @@ void Worker::call(std::function<void()> job) {
 
 void Worker::run(const char* name) {
   pthread_setname_np(pthread_self(), name);
+  named_.send();
   while (!stopping_) {
     std::vector<std::packaged_task<void()>> jobs;
     {

@@ -47,6 +47,7 @@ class Worker {
   void run(const char* name);
 
   Wakeup& wakeup_;
+  Wakeup named_;
   std::function<int64_t()> turn_;
   std::mutex mutex_;
   std::vector<std::packaged_task<void()>> jobs_;

@@ -147,14 +147,15 @@ void OutsideRecorder::look() {
     since = now;
   }
   // A new thread often has the state of one that has ended, and then no switch is counted.
-  const bool may_be_another = switches != 0 || wants_frames || (gil->is_locked && !gil_->is_locked);
+  const bool may_be_another =
+      switches != 0 || wants_frames || (gil->is_locked && gil_ && !gil_->is_locked);
   if (may_be_another || last_holder_ == 0) last_holder_ = roster_.identify(gil->last_holder);
   if (switches != 0) note_switches(switches, last_holder_, since);
   // One look may catch a waiter between two sleeps. After two, it is no longer there.
   const auto lacks_some = [&](const GilState& state) {
     return state.sleepers.value_or(UINT32_MAX) < timeline_.waiters().size();
   };
-  if (switches == 0 && lacks_some(*gil) && lacks_some(*gil_)) timeline_.end_all(since);
+  if (switches == 0 && lacks_some(*gil) && gil_ && lacks_some(*gil_)) timeline_.end_all(since);
   const uint32_t holder = gil->is_locked ? last_holder_ : 0;
   if (holder != timeline_.holder()) timeline_.begin_hold(holder, since);
   find_waiters(*gil, holder, since);

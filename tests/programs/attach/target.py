@@ -86,7 +86,9 @@ def native():
 
 def python():
     def work():
-        busy(0.3)  # CULPRIT
+        total = 1
+        for number in range(4_000_000):  # CULPRIT
+            total = (total * 3 + number) % 1001 ^ number >> 3  # CULPRIT
 
     on_cue()
     stall(work, 3)
