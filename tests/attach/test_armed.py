@@ -4,10 +4,12 @@ import contextlib
 import json
 import os
 import random
+import re
 import signal
 import socket
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
 from support import reports
@@ -102,7 +104,15 @@ def test_children_are_armed_too(box, method):
 
 def test_a_program_that_closes_every_descriptor_keeps_its_files_and_stays_armed(box):
     program = target(box, "daemon", "arm")
-    eventually(lambda: f"gilmon/{program.pid}/" in open("/proc/net/unix").read())  # noqa: SIM115
+
+    def listens_anew():
+        """The closed socket stays listed for as long as gilmon's thread is polling it."""
+        sockets = Path("/proc/net/unix").read_text()
+        owned = {link.resolve().name for link in Path(f"/proc/{program.pid}/fd").iterdir()}
+        inodes = re.findall(rf"(\d+) @gilmon/{program.pid}/", sockets)
+        return any(f"socket:[{inode}]" in owned for inode in inodes)
+
+    eventually(listens_anew)
     assert not look(box, program.pid)["sampled"]
     (box / "stop").touch()
     box.finish(program)
