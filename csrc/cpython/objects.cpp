@@ -20,8 +20,6 @@ constexpr size_t kMaxBytes = 1 << 20;
 constexpr size_t kMaxNames = 256;
 constexpr size_t kWord = sizeof(uintptr_t);
 
-uintptr_t address_of(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
-
 template <typename Object>
 bool is_a(const Object& copy, PyTypeObject& type, const SafeMemory& memory) {
   return address_of(reinterpret_cast<const PyObject*>(&copy)->ob_type) ==

@@ -35,8 +35,6 @@ constexpr size_t kCodeHeader = sizeof(PyCodeObject);
 constexpr size_t kMaxDepth = 2048;
 constexpr uintptr_t kTagBits = 3;
 
-uintptr_t address_of(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
-
 // `Read` is bool(address, out, size), so that one walk serves the sampler and a signal handler.
 template <typename Read>
 bool read_current_frame(Read read, uintptr_t thread_state, uintptr_t& frame) {
@@ -235,6 +233,31 @@ uint32_t fingerprint(const void* own_thread_state) {
   return static_cast<uint32_t>(hash >> 32);
 }
 
+struct FoundFrame {
+  size_t depth;
+  uintptr_t address;
+  const RawFrame& raw;
+  const PyCodeObject& code;  // Its header, as read and unchecked.
+};
+
+// From the innermost outwards, for as long as `visit` returns true.
+template <typename Visit>
+void visit_frames(SafeMemory& memory, uintptr_t thread_state, Visit visit) {
+  memory.forget();
+  const auto read = [&](uintptr_t from, void* out, size_t size) {
+    return memory.read(from, out, size);
+  };
+  uintptr_t next = 0;
+  read_current_frame(read, thread_state, next);
+  for (size_t depth = 0; next != 0 && depth < kMaxDepth; ++depth) {
+    const uintptr_t address = next;
+    RawFrame raw;
+    PyCodeObject code;
+    if (!read_frame(read, next, raw)) return;
+    if (read(raw.code, &code, kCodeHeader) && !visit(FoundFrame{depth, address, raw, code})) return;
+  }
+}
+
 uint32_t holder_of_gil() {
   SafeMemory memory;
   const std::optional<GilState> gil = read_gil(memory);
@@ -417,72 +440,54 @@ std::optional<PythonStack> FrameReader::resolve(const std::vector<RawFrame>& raw
 }
 
 HeldValues FrameReader::values(uintptr_t thread_state) {
-  memory_.forget();
-  const auto read = [&](uintptr_t from, void* out, size_t size) {
-    return memory_.read(from, out, size);
-  };
   HeldValues values;
-  uintptr_t next = 0;
-  read_current_frame(read, thread_state, next);
-  for (size_t depth = 0; next != 0 && depth < kMaxDepth; ++depth) {
-    const uintptr_t address = next;
-    RawFrame raw;
-    PyCodeObject code;
-    if (!read_frame(read, next, raw)) break;
-    if (!read(raw.code, &code, kCodeHeader) ||
-        type_of(code) != memory_.target.address_of(&PyCode_Type))
-      continue;
+  visit_frames(memory_, thread_state, [&](const FoundFrame& found) {
+    const PyCodeObject& code = found.code;
+    if (type_of(code) != memory_.target.address_of(&PyCode_Type)) return true;
 #if PY_VERSION_HEX >= 0x030B0000
-    const uintptr_t stack = address + kFrameHeader + sizeof(void*) * code.co_nlocalsplus;
+    const uintptr_t stack = found.address + kFrameHeader + sizeof(void*) * code.co_nlocalsplus;
     std::string table;
     objects.read_bytes(address_of(code.co_exceptiontable), table);
     const size_t entered =
-        depth_of_handler(table, instruction_index(memory_, raw, code).value_or(-1));
+        depth_of_handler(table, instruction_index(memory_, found.raw, code).value_or(-1));
 #else
     Frame frame;
-    if (!memory_.read(address, frame) || static_cast<size_t>(frame.f_iblock) > CO_MAXBLOCKS) break;
+    if (!memory_.read(found.address, frame) || static_cast<size_t>(frame.f_iblock) > CO_MAXBLOCKS) {
+      return false;
+    }
     const uintptr_t stack = address_of(frame.f_valuestack);
     const size_t entered = frame.f_iblock == 0 ? 0 : frame.f_blockstack[frame.f_iblock - 1].b_level;
 #endif
     constexpr size_t kMaxValues = 256;
-    const size_t count = depth == 0 ? static_cast<size_t>(code.co_stacksize) : entered;
+    const size_t count = found.depth == 0 ? static_cast<size_t>(code.co_stacksize) : entered;
     for (size_t slot = 0; slot < std::min(count, kMaxValues); ++slot) {
       uintptr_t value = 0;
       memory_.read(stack + slot * sizeof value, value);
       (slot < entered ? values.entered : values.innermost).push_back(value & ~kTagBits);
     }
-  }
+    return true;
+  });
   return values;
 }
 
 uintptr_t FrameReader::argument(uintptr_t thread_state, const std::string& function,
                                 const std::string& name) {
-  memory_.forget();
-  const auto read = [&](uintptr_t from, void* out, size_t size) {
-    return memory_.read(from, out, size);
-  };
-  uintptr_t next = 0;
-  read_current_frame(read, thread_state, next);
-  for (size_t depth = 0; next != 0 && depth < kMaxDepth; ++depth) {
-    const uintptr_t address = next;
-    RawFrame raw;
-    PyCodeObject code;
-    if (!read_frame(read, next, raw)) break;
-    if (!read(raw.code, &code, kCodeHeader) ||
-        !objects.is_text(address_of(code.co_name), function)) {
-      continue;
-    }
+  uintptr_t argument = 0;
+  visit_frames(memory_, thread_state, [&](const FoundFrame& found) {
+    if (!objects.is_text(address_of(found.code.co_name), function)) return true;
 #if PY_VERSION_HEX >= 0x030B0000
-    const auto index = objects.index_of(address_of(code.co_localsplusnames), name);
-    const uintptr_t locals = address + kFrameHeader;
+    const auto index = objects.index_of(address_of(found.code.co_localsplusnames), name);
+    const uintptr_t locals = found.address + kFrameHeader;
 #else
-    const auto index = objects.index_of(address_of(code.co_varnames), name);
-    const uintptr_t locals = address + offsetof(Frame, f_localsplus);
+    const auto index = objects.index_of(address_of(found.code.co_varnames), name);
+    const uintptr_t locals = found.address + offsetof(Frame, f_localsplus);
 #endif
     uintptr_t value = 0;
-    if (index && memory_.read(locals + *index * sizeof value, value)) return value & ~kTagBits;
-  }
-  return 0;
+    if (!index || !memory_.read(locals + *index * sizeof value, value)) return true;
+    argument = value & ~kTagBits;
+    return false;
+  });
+  return argument;
 }
 
 std::optional<PythonLock> FrameReader::as_lock(uintptr_t object) {

@@ -22,8 +22,6 @@
 namespace gilmon {
 namespace {
 
-uintptr_t address_of(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
-
 uintptr_t g_gil = 0;
 uintptr_t g_interpreter_state = 0;
 [[maybe_unused]] uintptr_t g_main_interpreter_slot = 0;

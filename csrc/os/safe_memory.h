@@ -10,6 +10,8 @@
 
 namespace gilmon {
 
+inline uintptr_t address_of(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
+
 // Safe in a signal handler. Returns how many bytes could be read.
 size_t kernel_read(uintptr_t address, void* out, size_t size);
 bool kernel_reads_work();
