@@ -111,7 +111,7 @@ class _Family:
         if not self._has_plans or _is_about_to_exec():
             return None
         name = self._starting.get(native.thread_ident(), layout.PLAIN_FORK)
-        return functools.partial(self.accept, *vars(self._ticket(name)).values())
+        return functools.partial(self.accept, tuple(self.invitations), tuple(self._bequests), name)
 
     def _abandon(self) -> None:
         """In the child of a child, where these spools belong to its parent."""
@@ -186,7 +186,8 @@ class _Ticket:
     name: str
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return exec, (_ACCEPT_IF_ABLE, {"ticket": pickle.dumps(tuple(vars(self).values()))})
+        ticket = pickle.dumps((self.invitations, self.bequests, self.name))
+        return exec, (_ACCEPT_IF_ABLE, {"ticket": ticket})
 
 
 def accept_ticket(ticket: bytes) -> None:

@@ -143,7 +143,7 @@ class monitor:  # noqa: N801
         if not native.take_long_wait() or time.monotonic() < self._next_dump:
             return
         self._next_dump = time.monotonic() + self._min_interval
-        rank = self._spooling.rank
+        rank = self._spooling.rank.info
         stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{time.time_ns() // 10**6 % 1000:03}"
         name = f"stall-{stamp}.{f'rank{rank.rank}' if rank else f'pid{self._pid}'}.json.gz"
         try:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from gilmon.errors import GilmonError, ignoring, pass_on_interruption, reason_of
@@ -34,7 +34,7 @@ def _switch_interval_ns() -> int:
     return round(sys.getswitchinterval() * 1e9)
 
 
-def rank_note(info: RankInfo) -> bytes:
+def _rank_note(info: RankInfo) -> bytes:
     return note("rank", rank=info.rank, world_size=info.world_size, backend=info.backend)
 
 
@@ -70,7 +70,40 @@ def preamble(
         calls=calls,
         is_whole_program=is_whole_program or worker_name is not None,
     )
-    return process + (rank_note(rank) if rank else b"") + _limitation_notes()
+    return process + (_rank_note(rank) if rank else b"") + _limitation_notes()
+
+
+class NotedRank:
+    """This process's rank, which is noted in the open spools as more becomes known of it."""
+
+    def __init__(self, info: RankInfo | None, on_change: Callable[[], None] = lambda: None) -> None:
+        self.info, self._on_change = info, on_change
+        self._has_stepped = False
+
+    @contextlib.contextmanager
+    def followed(self) -> Iterator[None]:
+        with (
+            broadcasts.joined_process_group.connected(self._note),
+            broadcasts.stepped.connected(self._on_step),
+        ):
+            yield
+
+    def note_backend(self) -> None:
+        """Which backend does the work shows only once the program has chosen its device."""
+        if self.info is not None:
+            with faults.contained("its process group's backend"):
+                self._note(ranks.from_process_group() or self.info)
+
+    def _note(self, info: RankInfo) -> None:
+        if info.world_size != 1:
+            self.info = info
+            self._on_change()
+            native.add_notes(_rank_note(info))
+
+    def _on_step(self, _: object) -> None:
+        if not self._has_stepped and self.info is not None:
+            self._has_stepped = True
+            self.note_backend()
 
 
 class Spooling:
@@ -87,7 +120,7 @@ class Spooling:
         is_whole_program: bool = False,
         size_limit: int = 0,
     ) -> None:
-        self.path, self.rank, self._pid = path, rank, os.getpid()
+        self.path, self.rank, self._pid = path, NotedRank(rank), os.getpid()
         first_notes = preamble(recording, worker_name, rank, calls, is_whole_program)
         try:
             native.open_spool(os.fsencode(path), first_notes, size_limit)
@@ -95,32 +128,14 @@ class Spooling:
             pass_on_interruption(error)
             raise GilmonError(f"cannot write {reason_of(error)}.") from error
         self._cleanup = contextlib.ExitStack()
-        self._cleanup.enter_context(broadcasts.joined_process_group.connected(self._note_rank))
-        self._cleanup.enter_context(broadcasts.stepped.connected(self._on_step))
-        self._has_stepped = False
-
-    def _note_rank(self, info: RankInfo) -> None:
-        if info.world_size != 1:
-            self.rank = info
-            native.add_notes(rank_note(info))
-
-    def _note_backend(self) -> None:
-        """Which backend does the work shows only once the program has chosen its device."""
-        if self.rank is not None:
-            with faults.contained("its process group's backend"):
-                self._note_rank(ranks.from_process_group() or self.rank)
-
-    def _on_step(self, _: object) -> None:
-        if not self._has_stepped:
-            self._has_stepped = True
-            self._note_backend()
+        self._cleanup.enter_context(self.rank.followed())
 
     def close(self, **ending: object) -> bool:
         """False if the disk had cut the recording short."""
         self._cleanup.close()
         if self._pid != os.getpid():
             return True
-        self._note_backend()
+        self.rank.note_backend()
         last = note(
             "stop", ticks=native.ticks(), switch_interval_ns=_switch_interval_ns(), **ending
         )
