@@ -98,6 +98,13 @@ class Follower:
         others = sum(member.process != self.root for member in self.members)
         return f"process {self.root.pid}{f' and {others} under it' * bool(others)} ({manner})"
 
+    def follow(self, seconds: float, signals: list[int]) -> None:
+        """For so long, or until the job is over or a signal has come."""
+        deadline = time.monotonic() + seconds
+        while not signals and not self.is_over and (left := deadline - time.monotonic()) > 0:
+            time.sleep(min(SCAN_SECONDS, left))
+            self.scan()
+
     def scan(self) -> None:
         addresses = listening_addresses()
         for member in self.active:

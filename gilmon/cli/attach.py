@@ -4,7 +4,6 @@ import argparse
 import math
 import shlex
 import sys
-import time
 
 from gilmon.cli import interruption
 from gilmon.cli.options import add_pid, at_least
@@ -28,18 +27,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace) -> int:
     native.capabilities()  # Fails where there is no native core.
-    from gilmon.attach.following import SCAN_SECONDS, Follower
+    from gilmon.attach.following import Follower
     from gilmon.paths import drafting, prepare_output
 
     target = prepare_output(arguments.output)
     with drafting(target) as draft, interruption.noted() as signals:
         with Follower(arguments.pid, draft.parent, arguments.words) as follower:
-            deadline = time.monotonic() + arguments.seconds
-            until = "Ctrl-C" if math.isinf(deadline) else f"{arguments.seconds:g} s are over"
+            seconds = arguments.seconds
+            until = "Ctrl-C" if math.isinf(seconds) else f"{seconds:g} s are over"
             notify(f"recording {follower.describe()} until {until}.")
-            while not signals and not follower.is_over and time.monotonic() < deadline:
-                time.sleep(max(min(SCAN_SECONDS, deadline - time.monotonic()), 0))
-                follower.scan()
+            follower.follow(seconds, signals)
         # Only now, so that the recording need not wait for numpy to load.
         from gilmon.attach.reading import read_job, write_job
 

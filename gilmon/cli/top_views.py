@@ -27,10 +27,7 @@ _MESSAGE_SECONDS = 4
 
 def once(follower: Follower, signals: list[int], is_json: bool) -> None:
     with follower:
-        deadline = time.monotonic() + _REFRESH_SECONDS
-        while not signals and not follower.is_over and time.monotonic() < deadline:
-            time.sleep(SCAN_SECONDS)
-            follower.scan()
+        follower.follow(_REFRESH_SECONDS, signals)
     ranks = read_job(follower)
     if is_json:
         sys.stdout.buffer.write(as_json.encode(as_json.report_json(job_of(ranks))))

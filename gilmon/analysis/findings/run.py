@@ -72,12 +72,13 @@ def caveats(job: Job) -> list[Finding]:
 def _sampled(job: Job) -> Iterator[Finding]:
     facts = [process.facts for rank in job.ranks for process in rank.processes]
     if count := sum(fact.is_sampled for fact in facts):
-        which = "This was" if count == len(facts) else f"{count} of the {len(facts)} processes were"
+        some = f"{count} of the {len(facts)} processes {'was' if count == 1 else 'were'}"
+        which = "This was" if count == len(facts) else some
         message = (
             f"{which} sampled from outside, so times are estimates, counts are too low, and there "
             "are no steps or wait chains. For exact figures, call `gilmon.arm()` in the program."
         )
-        yield Finding("sampled", message.replace("processes were", "processes was", count == 1))
+        yield Finding("sampled", message)
 
 
 def _cut_short(job: Job) -> Iterator[Finding]:
