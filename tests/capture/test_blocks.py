@@ -1,6 +1,7 @@
 """Who woke whom, on this interpreter."""
 
 import re
+from collections import Counter
 
 import pytest
 from support import reports
@@ -61,3 +62,19 @@ def test_the_path_is_followed_through_very_many_threads_and_blocks(box, case, co
     assert holder["via"] == [f"hop-{index}" for index in range(hops)]
     assert holder["indirect_wait_ms"] > holder["caused_wait_ms"]
     assert (box / "trace.json").stat().st_size < 60 << 20
+
+
+@pytest.mark.lengthy
+def test_blocks_keep_to_their_budget_among_very_many_waits_for_the_gil(box):
+    box.python(PATHS / "crowd.py", "ping_pong", 50_000, "preempting")
+    (holder,) = filter(reports.is_culprit, box.report()["holders"])
+    assert holder["via"] == ["hop-0"]
+    assert holder["indirect_wait_ms"] > holder["caused_wait_ms"]
+    events = box.events()
+    blocks = [event["args"] for event in events if event.get("cat") == "gil_blocked"]
+    whole = [block for block in blocks if "blocks" not in block]
+    # One of the two threads blocks in each round, whatever the scheduler does.
+    assert len(whole) <= 40_000 < sum(block.get("blocks", 1) for block in blocks)
+    arrows = Counter(event["cat"] for event in events if event["ph"] == "s")
+    assert 0 < arrows["gil_wake"] <= 10_000
+    assert 0 < arrows["gil_handoff"] <= 50_000

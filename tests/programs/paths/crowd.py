@@ -1,5 +1,10 @@
-"""Very many threads or blocks: `crowd.py relay THREADS`, `crowd.py ping_pong ROUNDS`."""
+"""Very many threads or blocks: `crowd.py relay THREADS`, `crowd.py ping_pong ROUNDS`.
 
+With `preempting` after these, a woken thread may take the core from its waker, which still has the
+GIL. That adds a wait for the GIL to each such wake.
+"""
+
+import os
 import queue
 import sys
 import threading
@@ -10,6 +15,9 @@ from staging import holding
 import gilmon
 
 case, count = sys.argv[1], int(sys.argv[2])
+os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+if "preempting" not in sys.argv:
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 threading.stack_size(256 << 10)
 queues = [queue.SimpleQueue() for _ in range(count + 1 if case == "relay" else 2)]
 asked = threading.Event()
