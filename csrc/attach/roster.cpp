@@ -8,8 +8,9 @@ namespace gilmon {
 namespace {
 
 constexpr size_t kMostRecent = 32, kMostMembers = 4096;
-// Thorough searches get one part in so many of the time, and may save up for a burst.
-constexpr int64_t kSearchParts = 100;
+// Thorough searches get one part in so many of a core, and may save up for a few thousand threads.
+constexpr int64_t kSearchParts = 100, kMostSaved = 50 * kMillisecond;
+// At one look. The search goes on at the next.
 constexpr int64_t kShortestSearch = 200 * kMicrosecond, kLongestSearch = 5 * kMillisecond;
 constexpr int64_t kNameLasts = 2 * kSecond, kNoNameLasts = 20 * kMillisecond;
 constexpr size_t kLongestName = 256;
@@ -75,8 +76,7 @@ uintptr_t Roster::state_of(uint32_t tid) const {
   return found == members_.end() ? 0 : found->second.state;
 }
 
-bool Roster::waits(uint32_t tid) {
-  const std::optional<BlockedState> state = reader_.states.blocked_state(tid);
+bool Roster::is_waiting(const std::optional<BlockedState>& state) const {
   return state && state->syscall == SYS_futex &&
          is_wait_for_gil(state->first_argument, reader_.memory.target);
 }
@@ -84,28 +84,42 @@ bool Roster::waits(uint32_t tid) {
 std::vector<uint32_t> Roster::find_waiters(size_t count, const std::vector<uint32_t>& known,
                                            bool thorough) {
   std::vector<uint32_t> found;
-  const auto ask = [&](uint32_t tid) {
-    if (!has(known, tid) && !has(found, tid) && waits(tid)) found.push_back(tid);
-  };
-  for (auto tid = recent_.begin(); tid != recent_.end() && found.size() < count; ++tid) ask(*tid);
-
-  const int64_t began_ns = monotonic_ns();
-  in_credit_from_ns_ = std::max(in_credit_from_ns_, began_ns - kSearchParts * kLongestSearch);
-  const int64_t deadline_ns = began_ns + (began_ns - in_credit_from_ns_) / kSearchParts;
-  if (thorough && found.size() < count && deadline_ns - began_ns >= kShortestSearch) {
-    if (unasked_.empty()) {
-      refresh();
-      for (const auto& [tid, member] : members_) unasked_.push_back(tid);
-    }
-    while (!unasked_.empty() && found.size() < count && monotonic_ns() < deadline_ns) {
-      ask(unasked_.back());
-      unasked_.pop_back();
-    }
-    if (found.size() == count) unasked_.clear();
-    in_credit_from_ns_ += kSearchParts * (monotonic_ns() - began_ns);
+  for (auto tid = recent_.begin(); tid != recent_.end() && found.size() < count; ++tid) {
+    if (!has(known, *tid) && is_waiting(reader_.states.blocked_state(*tid))) found.push_back(*tid);
   }
+  if (thorough && found.size() < count) search(count, known, found);
   for (const uint32_t tid : found) note_activity(tid);
   return found;
+}
+
+void Roster::search(size_t count, const std::vector<uint32_t>& known,
+                    std::vector<uint32_t>& found) {
+  const int64_t began_ns = monotonic_ns();
+  in_credit_from_ns_ = std::max(in_credit_from_ns_, began_ns - kSearchParts * kMostSaved);
+  const int64_t credit_ns = (began_ns - in_credit_from_ns_) / kSearchParts;
+  if (credit_ns < kShortestSearch) return;
+
+  // Not the wall clock: on a busy host, losing the core once would use up all that was saved.
+  const int64_t cpu_ns = read_clock(CLOCK_THREAD_CPUTIME_ID);
+  if (unasked_.empty()) {
+    refresh();
+    for (const auto& [tid, member] : members_) unasked_.push_back(tid);
+  }
+  const int64_t deadline_ns = began_ns + std::min(credit_ns, kLongestSearch);
+  while (!unasked_.empty() && found.size() < count && monotonic_ns() < deadline_ns) {
+    const uint32_t tid = unasked_.back();
+    unasked_.pop_back();
+    if (has(known, tid) || has(found, tid)) continue;
+    const std::optional<BlockedState> state = reader_.states.blocked_state(tid);
+    if (is_waiting(state)) found.push_back(tid);
+    // A waiter wakes every few milliseconds, and looks as if it ran until it has had a core.
+    if (!state && std::count(recent_.begin(), recent_.end(), tid) == 0) {
+      if (recent_.size() == kMostRecent) recent_.pop_back();
+      recent_.push_back(tid);
+    }
+  }
+  if (found.size() == count) unasked_.clear();
+  in_credit_from_ns_ += kSearchParts * (read_clock(CLOCK_THREAD_CPUTIME_ID) - cpu_ns);
 }
 
 }  // namespace gilmon

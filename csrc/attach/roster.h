@@ -21,8 +21,8 @@ class Roster {
   uintptr_t state_of(uint32_t tid) const;
 
   // Up to `count` waiters other than those `known`. Asking the kernel about a thread takes
-  // microseconds, so those that lately had the GIL are asked first. The rest are asked only if the
-  // search is to be `thorough`, and as far as a budget goes.
+  // microseconds, so those that lately had the GIL or were seen running are asked first. The rest
+  // are asked only if the search is to be `thorough`, and as far as a budget goes.
   std::vector<uint32_t> find_waiters(size_t count, const std::vector<uint32_t>& known,
                                      bool thorough);
 
@@ -35,7 +35,8 @@ class Roster {
   bool enrol(const PythonThread& thread);
   void read_name(uint32_t tid, Member& member);
   void note_activity(uint32_t tid);
-  bool waits(uint32_t tid);
+  bool is_waiting(const std::optional<BlockedState>& state) const;
+  void search(size_t count, const std::vector<uint32_t>& known, std::vector<uint32_t>& found);
 
   RecordQueue& records_;
   StackReader& reader_;

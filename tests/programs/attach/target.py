@@ -65,7 +65,7 @@ def cold_waiter():
     """It has not had the GIL since we attached, and hides among idle threads."""
     reader, writer = os.pipe()
     sleeper = start(os.read, "sleeper", reader, 1)
-    for _ in range(200):
+    for _ in range(800):
         start(threading.Event().wait, "idle")
     on_cue()
     os.dup2(writer, 9)
