@@ -7,6 +7,7 @@
 #include "attach/outside_recorder.h"
 #include "cpython/callbacks.h"
 #include "cpython/calls.h"
+#include "cpython/free_threading.h"
 #include "hooks/lock_hooks.h"
 #include "hooks/op_gate.h"
 #include "recorder.h"
@@ -19,20 +20,36 @@ namespace {
 enum Channel { kLongWait, kEventsReady, kChannels };
 std::array<Wakeup, kChannels> g_channels;
 
-// Never destroyed at exit, when joining threads is no longer safe. Calls in flight hold a copy.
-std::shared_ptr<Recorder>* g_recorder = new std::shared_ptr<Recorder>();
+// What any thread may reach, with no GIL between them. Nobody waits for the interpreter while
+// holding the mutex.
+struct Running {
+  std::mutex mutex;
+  std::shared_ptr<Recorder> recorder;  // Calls in flight hold a copy.
+  std::atomic<Door*> door{nullptr};
+  int door_users = 0;
+};
+// Never destroyed at exit, when joining threads is no longer safe.
+Running* g_running = new Running;
 
-Door* g_door = nullptr;
-int g_door_users = 0;
+std::shared_ptr<Recorder> running_recorder() {
+  const std::lock_guard lock(g_running->mutex);
+  return g_running->recorder;
+}
+
+// For brief work, which is dropped if nothing records.
+template <typename Work>
+void if_recording(Work work) {
+  const std::lock_guard lock(g_running->mutex);
+  if (g_running->recorder != nullptr) work(*g_running->recorder);
+}
 
 void after_fork_in_child() {
-  g_door_users = 0;
-  if (Door* door = std::exchange(g_door, nullptr)) door->abandon_after_fork();
+  const Running* parents = std::exchange(g_running, new Running);
+  if (Door* door = parents->door) door->abandon_after_fork();
   forget_interruption();
   reset_lock_hooks_after_fork();
-  if (*g_recorder == nullptr) return;
-  Recorder::abandon_after_fork();
-  g_recorder = new std::shared_ptr<Recorder>();
+  g_marks.clear_after_fork();
+  if (parents->recorder != nullptr) Recorder::abandon_after_fork();
 }
 
 // Not py::gil_scoped_release: taking the GIL back can end a daemon thread by forced unwinding,
@@ -52,7 +69,7 @@ void without_gil(Work work) {
 
 template <typename Work>
 void with_recorder(Work work) {
-  const std::shared_ptr<Recorder> recorder = *g_recorder;
+  const std::shared_ptr<Recorder> recorder = running_recorder();
   if (recorder == nullptr) throw std::runtime_error("not recording");
   without_gil([&] { work(*recorder); });
 }
@@ -74,12 +91,16 @@ void bind_lifecycle(py::module_& module) {
     if (PyInterpreterState_Get() != PyInterpreterState_Main()) {
       throw std::runtime_error("subinterpreters are not supported; record from the main one");
     }
-    if (*g_recorder == nullptr) *g_recorder = std::make_shared<Recorder>();
+    if (running_recorder() != nullptr) return;
+    auto recorder = std::make_shared<Recorder>();
+    const std::lock_guard lock(g_running->mutex);
+    g_running->recorder = std::move(recorder);
   });
   module.def("stop", [] {
     stop_calls();
-    if (*g_recorder == nullptr) remove_hooks();  // Inherited through a fork.
-    g_recorder->reset();
+    std::shared_ptr<Recorder> recorder;
+    if_recording([&](Recorder&) { recorder = std::move(g_running->recorder); });
+    if (recorder == nullptr) remove_hooks();  // Inherited through a fork.
   });
   module.def("open_spool",
              [](const std::string& path, const std::string& preamble, uint64_t limit) {
@@ -105,7 +126,11 @@ void bind_lifecycle(py::module_& module) {
     using namespace pybind11::literals;
     const char* obstacle = CpuTimer::obstacle();
     PyInterpreterState* first = PyInterpreterState_Head();
-    return py::dict("gil_disabled"_a = gil_is_disabled(), "cycle_counter"_a = g_use_cycle_counter,
+    const char* pause_obstacle = nullptr;
+    if_recording([&](Recorder& recorder) { pause_obstacle = recorder.pause_obstacle; });
+    return py::dict("gil_disabled"_a = can_do_without_gil(),
+                    "pause_obstacle"_a = pause_obstacle != nullptr ? pause_obstacle : "",
+                    "cycle_counter"_a = g_use_cycle_counter,
                     "cpu_stack_obstacle"_a = obstacle != nullptr ? obstacle : "",
                     "syscalls"_a = ThreadStateReader::can_see_syscalls(),
                     "scheduler"_a = scheduler_times(current_tid()).has_value(),
@@ -116,10 +141,16 @@ void bind_lifecycle(py::module_& module) {
 void bind_records(py::module_& module) {
   module.def("ticks", &ticks);
   module.def("add_notes", [](const std::string& lines) {
-    if (*g_recorder) (*g_recorder)->records.add_lines(lines);
+    if_recording([&](Recorder& recorder) { recorder.records.add_lines(lines); });
   });
+  module.def("add_lasting_notes", [](const std::string& lines) {
+    if_recording([&](Recorder& recorder) { recorder.records.add_lasting(lines); });
+  });
+  module.def("needs_gil", [](const py::object& imported) { return needs_gil(imported.ptr()); });
   module.def("name_thread", [](uint32_t tid, const std::string& name, bool is_new) {
-    if (*g_recorder) (*g_recorder)->records.add((*g_recorder)->threads.set_name(tid, name, is_new));
+    if_recording([&](Recorder& recorder) {
+      recorder.records.add(recorder.threads.set_name(tid, name, is_new));
+    });
   });
   module.def("mark", [](uint32_t kind, uint32_t value) {
     g_marks.record(static_cast<MarkKind>(kind), value);
@@ -129,7 +160,7 @@ void bind_records(py::module_& module) {
     if (g_marks.is_heard) {
       g_marks.record(kCpuTime, static_cast<uint32_t>(read_clock(CLOCK_THREAD_CPUTIME_ID) / 1000));
     }
-    if (g_door != nullptr) g_marks.record(kStepNumber, static_cast<uint32_t>(number));
+    if (g_running->door != nullptr) g_marks.record(kStepNumber, static_cast<uint32_t>(number));
     g_marks.record(static_cast<MarkKind>(kind), value);
   });
   module.def("mark_run_queue", [] {
@@ -150,9 +181,8 @@ void bind_records(py::module_& module) {
     }
     return instances;
   });
-  module.def("start_calls", [] {
-    if (*g_recorder) start_calls((*g_recorder)->records);
-  });
+  module.def("start_calls",
+             [] { if_recording([](Recorder& recorder) { start_calls(recorder.records); }); });
   module.def("stop_calls", &stop_calls);
   module.def("chain_profile_functions", &chain_profile_functions);
   module.def("unchain_profile_functions", &unchain_profile_functions);
@@ -249,17 +279,22 @@ void bind_live_data(py::module_& module) {
 
 void bind_attaching(py::module_& module) {
   module.def("open_door", [](const std::string& address, const std::string& preamble) {
-    if (*g_recorder == nullptr) throw std::runtime_error("not recording");
-    if (g_door == nullptr) g_door = new Door(*g_recorder, address, preamble);
-    ++g_door_users;
+    Running& running = *g_running;
+    const std::lock_guard lock(running.mutex);
+    if (running.recorder == nullptr) throw std::runtime_error("not recording");
+    if (running.door == nullptr) running.door = new Door(running.recorder, address, preamble);
+    ++running.door_users;
   });
   module.def("set_door_preamble", [](const std::string& preamble) {
-    if (g_door != nullptr) g_door->set_preamble(preamble);
+    const std::lock_guard lock(g_running->mutex);
+    if (Door* door = g_running->door) door->set_preamble(preamble);
   });
   module.def("close_door", [] {
-    if (g_door_users > 0) --g_door_users;  // A forked child closes what it inherited.
-    if (g_door_users > 0) return;
-    Door* door = std::exchange(g_door, nullptr);
+    std::unique_lock lock(g_running->mutex);
+    // A forked child closes what it inherited.
+    if (g_running->door_users > 0 && --g_running->door_users > 0) return;
+    Door* door = g_running->door.exchange(nullptr);
+    lock.unlock();
     without_gil([&] { delete door; });
   });
   module.def("interpreter_address",
@@ -269,7 +304,7 @@ void bind_attaching(py::module_& module) {
   py::class_<Outside>(module, "OutsideRecorder", py::module_local())
       .def(py::init([](pid_t pid, int memory, int64_t shift, bool is_nested, bool has_our_libc) {
         if (!knows_the_gil()) {
-          install_hooks(kCPython);  // Its self-test finds the GIL.
+          install_hooks(this_interpreter());  // Its self-test finds the GIL.
           remove_hooks();
         }
         learn_runtime();

@@ -1,11 +1,17 @@
 #include "recorder.h"
 
+#include "cpython/pause_self_test.h"
+#include "hooks/lock_hooks.h"
+
 namespace gilmon {
 
 Recorder::Recorder() {
+  const Interpreter& interpreter = this_interpreter();
+  const bool has_gil = interpreter.awaited == nullptr;
   g_events.reset();
-  g_marks.reset();
+  g_marks.reset(has_gil);
   g_blocks.reset();
+  if (!has_gil) g_pauses.reset();
   g_marks.last_step_ns = 0;
   g_marks.is_heard = false;
   g_marks.set_trainer(kCPython.own_thread_state());
@@ -13,11 +19,12 @@ Recorder::Recorder() {
                                             [this] { return writer_turn(); });
   inspector_thread_ = std::make_unique<Worker>("gilmon-inspect", inspector_wakeup_,
                                                [this] { return inspector_turn(); });
-  if (gil_is_disabled()) return;
   sampler_thread_ = std::make_unique<Worker>("gilmon-sampler", g_events.wait_wakeup, [this] {
     return has_consumers_ ? sampler_.turn() : sampler_.rest();
   });
-  install_hooks(kCPython);
+  install_hooks(interpreter);
+  if (!has_gil) pause_obstacle = test_pauses();
+  if (pause_obstacle != nullptr) stop_following_pauses();
   CpuTimer::install_handler();
   g_marks.enabled = true;
 }
@@ -33,11 +40,11 @@ Recorder::~Recorder() {
   g_events.release_memory();
   g_marks.release_memory();
   g_blocks.release_memory();
+  g_pauses.release_memory();
 }
 
 void Recorder::abandon_after_fork() {
   mute_hooks();
-  g_marks.enabled = false;
   CpuTimer::remove_handler();
 }
 
@@ -63,9 +70,7 @@ int64_t Recorder::inspector_turn() {
   return kRestingPause;
 }
 
-void Recorder::with_sampler(const std::function<void()>& job) {
-  if (sampler_thread_) sampler_thread_->call(job);
-}
+void Recorder::with_sampler(const std::function<void()>& job) { sampler_thread_->call(job); }
 
 void Recorder::with_writer(const std::function<void(Writer&)>& job) {
   writer_thread_->call([&] {

@@ -32,6 +32,8 @@ class Recorder {
 
   RecordQueue records;
   ThreadRegistry threads;
+  // Why the pauses of a free-threaded interpreter are not recorded, if they are not.
+  const char* pause_obstacle = nullptr;
 
  private:
   int64_t writer_turn();

@@ -5,6 +5,7 @@ from typing import Any, TypedDict
 
 class Capabilities(TypedDict):
     gil_disabled: bool
+    pause_obstacle: str
     cycle_counter: bool
     cpu_stack_obstacle: str
     syscalls: bool
@@ -29,6 +30,9 @@ def flush() -> None:
 def set_hang_after(nanoseconds: int) -> None: ...
 def ticks() -> int: ...
 def add_notes(lines: bytes) -> None: ...
+def add_lasting_notes(lines: bytes) -> None:
+    """They also begin every later spool file of this recording."""
+
 def name_thread(tid: int, name: bytes, is_new: bool) -> None: ...
 def mark(kind: int, value: int) -> None: ...
 def mark_step(kind: int, value: int, number: int) -> None:
@@ -43,6 +47,14 @@ def call_awaiting(
     find_pid: Callable[[Any], int], method: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     """Marks the call as a wait for the worker that `find_pid` gives for the first argument."""
+
+def call_then(
+    then: Callable[[Any], object], function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Shows `then` the result of the call."""
+
+def needs_gil(module: object) -> bool:
+    """Whether a free-threaded interpreter turns its GIL on for this module, if it is an extension."""
 
 def as_method(function: Callable[..., Any]) -> Callable[..., Any]: ...
 def call_before_fork(handler: Callable[[], None], /) -> None:

@@ -97,7 +97,8 @@ class EndToEnd:
         self._end = max_by(spans.thread, spans.end, threads)
         self._start = np.minimum(min_by(spans.thread, spans.start, threads), self._end)
         lengths = self._end - self._start + 1
-        self._shift = np.cumsum(lengths) - lengths - self._start
+        # From 1, since `gaps` takes every span to begin after time 0.
+        self._shift = np.cumsum(lengths) - lengths - self._start + 1
 
     def moved(self, spans: S) -> S:
         low, high, shift = (c[spans.thread] for c in (self._start, self._end, self._shift))

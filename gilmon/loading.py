@@ -9,6 +9,7 @@ import msgspec
 
 from gilmon.analysis.findings import run, words
 from gilmon.analysis.findings.gil import gil_findings
+from gilmon.analysis.findings.pauses import pause_findings
 from gilmon.analysis.job.copies import without_copies
 from gilmon.analysis.job.results import Finding, Job, analyze
 from gilmon.analysis.rank.summarize import summarize
@@ -63,7 +64,7 @@ def load_sources(sources: list[Source], victim: str | None, workers: bool, cores
     if all(source.incidental for source in sources):
         summaries = _of_latest_job(summaries, findings)
     job = build_job(summaries, findings)
-    if victim is not None and not job.victims and job.verdict != "gil_disabled":
+    if victim is not None and not job.victims and (job.roles or not job.has_no_gil):
         names = dict.fromkeys(t.name for r in summaries for p in r.processes for t in p.threads)
         raise GilmonError(
             f"no victim's name contains {victim!r}; the threads are {', '.join([*names][:20])}."
@@ -92,7 +93,10 @@ def build_job(summaries: list[RankSummary], findings: list[Finding]) -> Job:
     job = analyze(summaries)
     job.findings = [
         *run.trouble(job),
-        *sorted([*gil_findings(job), *run.other_causes(job)], key=lambda found: -found.cost_ns),
+        *sorted(
+            [*gil_findings(job), *pause_findings(job), *run.other_causes(job)],
+            key=lambda found: -found.cost_ns,
+        ),
         *findings,
         *run.caveats(job),
     ]

@@ -120,7 +120,8 @@ class Waits(Spans):
 @dataclass(frozen=True)
 class FoldedWaits(Waits):
     """Totals of a thread's brief waits in a stretch of time. The stretch has a row for each site
-    at which the thread waited."""
+    at which the thread waited. A pause of a free-threaded interpreter is a stretch too, or one for
+    each thread that was in its way."""
 
     count: Ints
     waited: Ints
@@ -259,6 +260,15 @@ class Standstill(Struct):
     text: str
 
 
+class GilImport(Struct):
+    """What turned a free-threaded interpreter's GIL on for good."""
+
+    module: str  # Empty if it is not known.
+    stack: tuple[Frame, ...]
+    # Since the start of the recording. Zero if it was before.
+    after_ns: Natural
+
+
 class ProcessFacts(Struct):
     pid: int
     name: str = "python"
@@ -272,7 +282,10 @@ class ProcessFacts(Struct):
     backend: str = ""
     cpus: list[int] = []
     switch_interval_ns: int = 5_000_000
+    # At the start of the recording.
     gil_disabled: bool = False
+    records_pauses: bool = False
+    gil_import: GilImport | None = None
     dropped_events: int = 0
     complete: bool = True
     # Known to have died before it ended its recording.
@@ -297,6 +310,10 @@ class ProcessFacts(Struct):
     hangs: list[str] = []
     # (kind, message) for what the recording could not see.
     notices: list[tuple[str, str]] = []
+
+    @property
+    def never_had_a_gil(self) -> bool:
+        return self.gil_disabled and self.gil_import is None
 
 
 @dataclass

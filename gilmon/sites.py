@@ -10,6 +10,9 @@ from typing import Literal
 from msgspec import Struct
 
 Cause = Literal["python", "native", "blocked", "dealloc", "gc", "unknown"]
+# In a pause of a free-threaded interpreter: how a thread is in the way, and how one waits.
+Role = Literal["requester", "laggard", "owner"]
+Manner = Literal["stopped", "stopping", "parked", "spinning"]
 
 # What a JIT compiler has made has no file and no name.
 GENERATED_CODE = "(generated code)"
@@ -168,6 +171,8 @@ class Site(Struct, frozen=True, omit_defaults=True):
     hides_entry: bool = False
     # What the innermost frame's instruction calls, as its source has it. Empty if it is no call.
     call: str | None = None
+    # Only in a pause.
+    pause: Role | Manner | None = None
 
     @property
     def own_frame(self) -> Frame | None:

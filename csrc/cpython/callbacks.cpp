@@ -6,6 +6,7 @@
 #include <memory>
 #include <utility>
 
+#include "cpython/free_threading.h"
 #include "cpython/python_frames.h"
 #include "hooks/marks.h"
 #include "worker.h"
@@ -20,7 +21,10 @@ PyObject* on_collection(PyObject*, PyObject* arguments) {
   PyObject* generation = PyDict_GetItemString(info, "generation");
   if (generation != nullptr && PyLong_Check(generation)) {
     const bool begins = PyUnicode_CompareWithASCIIString(phase, "start") == 0;
-    const auto value = static_cast<uint32_t>(PyLong_AsUnsignedLongMask(generation));
+    // A free-threaded build has no generations, whatever it says: it walks the whole heap.
+    const auto value = is_free_threaded_build()
+                           ? kGenerations
+                           : static_cast<uint32_t>(PyLong_AsUnsignedLongMask(generation));
     const RawFrame trigger = own_innermost_frame();
     g_marks.trigger_code.store(trigger.code, std::memory_order_relaxed);
     g_marks.trigger_instruction.store(trigger.instruction, std::memory_order_relaxed);
@@ -53,11 +57,22 @@ PyObject* call_awaiting(PyObject*, PyObject* const* arguments, Py_ssize_t count,
   return result;
 }
 
+PyObject* call_then(PyObject*, PyObject* const* arguments, Py_ssize_t count, PyObject* keywords) {
+  if (count < 2) return PyErr_Format(PyExc_TypeError, "needs two functions");
+  PyObject* result =
+      PyObject_Vectorcall(arguments[1], arguments + 2, static_cast<size_t>(count - 2), keywords);
+  if (result == nullptr) return nullptr;
+  PyObject* ignored = PyObject_CallOneArg(arguments[0], result);
+  if (ignored == nullptr) Py_CLEAR(result);
+  Py_XDECREF(ignored);
+  return result;
+}
+
 // What a signal handler raised while one of our fork handlers ran.
-PyObject* g_interruption = nullptr;
+std::atomic<PyObject*> g_interruption{nullptr};
 // Where that fork was called.
-PyThreadState* g_forking_thread = nullptr;
-int g_forking_depth = 0;
+std::atomic<PyThreadState*> g_forking_thread{nullptr};
+std::atomic<int> g_forking_depth{0};
 
 int stack_depth() {
   int depth = 0;
@@ -75,7 +90,8 @@ void keep_interruption() {
   if (traceback != nullptr) PyException_SetTraceback(error, traceback);
   Py_XDECREF(type);
   Py_XDECREF(traceback);
-  Py_XSETREF(g_interruption, error);
+  PyObject* earlier = g_interruption.exchange(error);
+  Py_XDECREF(earlier);
   g_forking_thread = PyThreadState_Get();
   g_forking_depth = stack_depth();
 }
@@ -86,7 +102,7 @@ int raise_interruption(void*) {
                               PyThreadState_Get() == g_forking_thread &&
                               stack_depth() > g_forking_depth;
   if (is_inside_fork && Py_AddPendingCall(raise_interruption, nullptr) == 0) return 0;
-  PyObject* error = std::exchange(g_interruption, nullptr);
+  PyObject* error = g_interruption.exchange(nullptr);
   if (error == nullptr) return 0;
   PyErr_SetObject(PyExceptionInstance_Class(error), error);
   Py_DECREF(error);
@@ -138,6 +154,8 @@ PyMethodDef g_callbacks[] = {
     {"call_timed", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call_timed)),
      METH_FASTCALL | METH_KEYWORDS, nullptr},
     {"call_awaiting", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call_awaiting)),
+     METH_FASTCALL | METH_KEYWORDS, nullptr},
+    {"call_then", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call_then)),
      METH_FASTCALL | METH_KEYWORDS, nullptr},
     {"call_before_fork", call_before_fork, METH_O, nullptr},
     {"call_after_fork", call_after_fork, METH_O, nullptr},

@@ -2,7 +2,9 @@
 #define Py_BUILD_CORE_MODULE 1
 #include <Python.h>
 #undef HAVE_STD_ATOMIC  // As in python_frames.cpp.
-#if PY_VERSION_HEX >= 0x030B0000
+// Attributes are read only from outside, which a free-threaded build never is. And 3.13t's header
+// is not valid C++.
+#if PY_VERSION_HEX >= 0x030B0000 && !defined(Py_GIL_DISABLED)
 #include <internal/pycore_dict.h>
 #endif
 // clang-format on
@@ -31,31 +33,6 @@ void append_utf8(std::string& out, uint32_t point) {
   const int extra = (point >= 0x80) + (point >= 0x800) + (point >= 0x10000);
   out += static_cast<char>(extra == 0 ? point : 0xFF80U >> extra | point >> (6 * extra));
   for (int i = extra - 1; i >= 0; --i) out += static_cast<char>(0x80 | (point >> (6 * i) & 63));
-}
-
-// The entries of a dict's keys. Each ends in its key and its value.
-struct Entries {
-  uintptr_t first;
-  size_t count;
-  size_t size;
-};
-
-std::optional<Entries> entries_of(SafeMemory& memory, uintptr_t address) {
-#if PY_VERSION_HEX >= 0x030B0000
-  PyDictKeysObject keys;
-  constexpr size_t kHeader = offsetof(PyDictKeysObject, dk_indices);
-  if (!memory.read(address, &keys, kHeader) || keys.dk_log2_index_bytes > 16) return std::nullopt;
-  return Entries{address + kHeader + (size_t{1} << keys.dk_log2_index_bytes),
-                 static_cast<size_t>(keys.dk_nentries),
-                 (keys.dk_kind == DICT_KEYS_GENERAL ? 3 : 2) * kWord};
-#else
-  struct {  // No header has it.
-    size_t references, slots, look_up, usable, count;
-  } keys;
-  if (!memory.read(address, keys)) return std::nullopt;
-  return Entries{address + sizeof keys + keys.slots * (keys.slots > UINT8_MAX ? 2 : 1), keys.count,
-                 3 * kWord};
-#endif
 }
 
 }  // namespace
@@ -128,6 +105,41 @@ std::optional<size_t> ObjectReader::index_of(uintptr_t tuple, const std::string&
   return std::nullopt;
 }
 
+#ifdef Py_GIL_DISABLED
+
+uintptr_t ObjectReader::attribute(uintptr_t, const std::string&) { return 0; }
+
+#else
+
+namespace {
+
+// The entries of a dict's keys. Each ends in its key and its value.
+struct Entries {
+  uintptr_t first;
+  size_t count;
+  size_t size;
+};
+
+std::optional<Entries> entries_of(SafeMemory& memory, uintptr_t address) {
+#if PY_VERSION_HEX >= 0x030B0000
+  PyDictKeysObject keys;
+  constexpr size_t kHeader = offsetof(PyDictKeysObject, dk_indices);
+  if (!memory.read(address, &keys, kHeader) || keys.dk_log2_index_bytes > 16) return std::nullopt;
+  return Entries{address + kHeader + (size_t{1} << keys.dk_log2_index_bytes),
+                 static_cast<size_t>(keys.dk_nentries),
+                 (keys.dk_kind == DICT_KEYS_GENERAL ? 3 : 2) * kWord};
+#else
+  struct {  // No header has it.
+    size_t references, slots, look_up, usable, count;
+  } keys;
+  if (!memory.read(address, keys)) return std::nullopt;
+  return Entries{address + sizeof keys + keys.slots * (keys.slots > UINT8_MAX ? 2 : 1), keys.count,
+                 3 * kWord};
+#endif
+}
+
+}  // namespace
+
 // The instances of a class share their keys, and then each has its `values` apart.
 uintptr_t ObjectReader::look_up(uintptr_t keys, uintptr_t values, const std::string& name) {
 #if PY_VERSION_HEX >= 0x030B0000
@@ -163,5 +175,7 @@ uintptr_t ObjectReader::attribute(uintptr_t object, const std::string& name) {
   if (!memory_.read(dict, copy) || !is_a(copy, PyDict_Type, memory_)) return 0;
   return look_up(address_of(copy.ma_keys), address_of(copy.ma_values), name);
 }
+
+#endif
 
 }  // namespace gilmon

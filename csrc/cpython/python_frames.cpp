@@ -374,14 +374,22 @@ RawFrame own_innermost_frame() {
   return frame;
 }
 
-RawFrame innermost_frame_of_holder() {
+uintptr_t innermost_code(const void* own_thread_state) {
+  uintptr_t address = 0;
+  RawFrame frame;
+  read_current_frame(read_directly, address_of(own_thread_state), address);
+  if (address != 0) read_frame(read_directly, address, frame);
+  return frame.code;
+}
+
+RawFrame innermost_frame(uintptr_t thread_state) {
   const auto read = [](uintptr_t from, void* out, size_t size) {
     return kernel_read(from, out, size) == size;
   };
-  uintptr_t state = 0, address = 0;
+  uintptr_t address = 0;
   RawFrame frame;
-  if (read(address_of_last_holder(), &state, sizeof state) &&
-      read_current_frame(read, state, address)) {
+  if ((thread_state != 0 || read(address_of_last_holder(), &thread_state, sizeof thread_state)) &&
+      read_current_frame(read, thread_state, address)) {
     read_frame(read, address, frame);
   }
   return frame;
@@ -527,17 +535,6 @@ const char* builtin_function_name(uintptr_t function) {
     if (function == reinterpret_cast<uintptr_t>(type->tp_dealloc)) return name;
   }
   return nullptr;
-}
-
-bool gil_is_disabled() {
-#ifdef Py_GIL_DISABLED
-  PyObject* enabled = PyObject_CallNoArgs(PySys_GetObject("_is_gil_enabled"));
-  const bool disabled = enabled == Py_False;
-  Py_XDECREF(enabled);
-  return disabled;
-#else
-  return false;
-#endif
 }
 
 std::vector<void*> instances_beside([[maybe_unused]] void* type) {

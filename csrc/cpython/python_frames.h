@@ -121,8 +121,10 @@ class FrameReader {
   std::unordered_map<uintptr_t, Code> codes_;
 };
 
-// Safe in a signal handler: the innermost frame of the thread that holds the GIL.
-RawFrame innermost_frame_of_holder();
+// Safe in a signal handler. Zero stands for the thread that holds the GIL.
+RawFrame innermost_frame(uintptr_t thread_state);
+// For a hook, of the calling thread's state. Zero if it runs no code.
+uintptr_t innermost_code(const void* own_thread_state);
 
 // Where a native stack meets the innermost Python frame.
 bool is_interpreter_loop(uintptr_t function);
@@ -131,7 +133,6 @@ const char* builtin_function_name(uintptr_t function);
 
 // The rest need the GIL.
 RawFrame own_innermost_frame();
-bool gil_is_disabled();
 // The instances of `type` in the same list of the collector as the type itself. After gc.freeze()
 // that is the permanent generation, which the gc module does not show.
 std::vector<void*> instances_beside(void* type);

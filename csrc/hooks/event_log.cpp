@@ -17,12 +17,18 @@ void EventLog::reset() {
   wake_on_wait = false;
 }
 
-bool EventLog::record_wait(uint32_t tid, const void* thread_state) {
-  // A waiter comes through here again at every switch interval.
+bool EventLog::is_waiting(uint32_t tid) const {
   const uint32_t count = waiter_count_.load(std::memory_order_relaxed);
   for (uint32_t i = 0; i < count; ++i) {
-    if (waiters_[i].tid.load(std::memory_order_relaxed) == tid) return false;
+    if (waiters_[i].tid.load(std::memory_order_relaxed) == tid) return true;
   }
+  return false;
+}
+
+bool EventLog::record_wait(uint32_t tid, const void* thread_state) {
+  // A waiter comes through here again at every switch interval.
+  if (is_waiting(tid)) return false;
+  const uint32_t count = waiter_count_.load(std::memory_order_relaxed);
   const uint64_t since = append(ring_for(tid), kWait);
   // With the table full, its repeats are recorded too, and the reader merges them.
   if (count == kMaxWaiters) return false;

@@ -55,7 +55,12 @@ class EventLog {
   }
 
   void record_release() {
-    if (hold_since_.load(std::memory_order_relaxed) == 0) return;  // Held since before we began.
+    if (hold_since_.load(std::memory_order_relaxed) == 0) {
+      // Held since before we began. Or an import has turned the GIL off again, and a thread that
+      // waited for it passes the signal on without taking it.
+      if (!is_waiting(current_tid())) return;
+      record_acquire(current_tid());
+    }
     hold_since_.store(0, std::memory_order_relaxed);
     append(*holder_ring_, kRelease);
   }
@@ -124,6 +129,7 @@ class EventLog {
   }
   bool make_room(ThreadRing& ring);
   ThreadRing& ring_for(uint32_t tid);
+  bool is_waiting(uint32_t tid) const;
   void forget_waiter(uint32_t tid);
 
   ThreadRing* holder_ring_ = nullptr;

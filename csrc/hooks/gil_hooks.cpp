@@ -62,13 +62,21 @@ ImportPatch g_timedwait_patch("pthread_cond_timedwait", reinterpret_cast<void*>(
                               reinterpret_cast<void*>(&pthread_cond_timedwait), &g_next_timedwait);
 
 // The self-test: one release and one acquire must show up as one signal on each variable.
-pthread_mutex_t* find_gil(const Interpreter& interpreter) {
+void probe_gil(const Interpreter& interpreter) {
   g_probed_count = 0;
   g_probing_tid = current_tid();
   interpreter.release_and_reacquire();
   g_probing_tid = 0;
   if (g_probed_count != 2) {
     throw std::runtime_error("the self-test released the GIL and the hooks did not see it");
+  }
+}
+
+pthread_mutex_t* find_gil(const Interpreter& interpreter) {
+  if (interpreter.idle_gil != nullptr) {
+    g_probed = interpreter.idle_gil();
+  } else {
+    probe_gil(interpreter);
   }
   pthread_mutex_t* mutex = interpreter.adopt_gil(g_probed[0], g_probed[1]);
   if (mutex == nullptr) {
@@ -105,6 +113,7 @@ void set_hooks_recording(bool recording) {
   g_released = recording ? g_probed[0] : nullptr;
   g_acquired = recording ? g_probed[1] : nullptr;
   g_blocks.recording = recording;
+  g_pauses.recording = recording && follows_pauses();
   pthread_mutex_unlock(mutex);
 }
 

@@ -5,6 +5,8 @@
 
 #include <cstdint>
 
+#include "hooks/pause_log.h"
+
 namespace gilmon {
 
 // What the hooks need of an interpreter. The sanitizer tests supply a GIL of their own.
@@ -18,6 +20,12 @@ struct Interpreter {
   pthread_mutex_t* (*adopt_gil)(pthread_cond_t* released, pthread_cond_t* acquired);
   // With that mutex held: the id of the thread that has the GIL, or zero.
   uint32_t (*holder)();
+
+  // The rest are only for an interpreter whose GIL is off.
+  // The two condition variables, since no self-test can release that GIL. Null if it is not found.
+  std::array<pthread_cond_t*, 2> (*idle_gil)() = nullptr;
+  // What the calling thread is about to wait for. The semaphore is null for a spin.
+  Awaited (*awaited)(const void* own_thread_state, const void* semaphore, bool is_timed) = nullptr;
 };
 
 // With the GIL held. Throws, leaving nothing patched, if the hooks do not see this GIL.

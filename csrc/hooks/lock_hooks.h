@@ -1,5 +1,5 @@
 // Turns the interpreter's calls on the semaphores under its locks into blocks: who was blocked, and
-// who woke it.
+// who woke it. With the GIL off, some of those calls and its spins become pauses instead.
 #pragma once
 
 #include "hooks/gil_hooks.h"
@@ -12,6 +12,10 @@ void install_lock_hooks(const Interpreter& interpreter);
 // When it returns, no hook is reading frames. Threads that are blocked return through the hooks
 // later, which touch only memory that is never freed.
 void remove_lock_hooks();
+
+// Whether the hooks are in, and tell pauses from blocks.
+bool follows_pauses();
+void stop_following_pauses();
 
 void reset_lock_hooks_after_fork();
 

@@ -1,5 +1,7 @@
-// Instants that the holder of the GIL reports: steps, collections, calls and timed spans.
+// Instants that the program's threads report: steps, collections, calls and timed spans.
 #pragma once
+
+#include <mutex>
 
 #include "hooks/event_log.h"
 
@@ -31,20 +33,32 @@ struct Mark {
   uint32_t value;
 };
 
-// One ring serves all threads, since only the holder of the GIL produces.
+// One ring serves all threads. The GIL keeps them apart, or else a mutex.
 class MarkLog {
  public:
-  void reset() {
+  void reset(bool has_gil) {
+    const std::lock_guard lock(producing_);
     ring_.reset();
+    has_gil_ = has_gil;
     dropped_ = 0;
     own_work_depth_ = 0;
     collector_tid = 0;
   }
 
-  void release_memory() { ring_.clear(); }
+  void release_memory() {
+    const std::lock_guard lock(producing_);
+    ring_.clear();
+  }
+
+  void clear_after_fork() {
+    enabled = false;
+    new (&producing_) std::mutex;
+  }
 
   bool record(MarkKind kind, uint32_t value) {
-    if (!enabled.load(std::memory_order_relaxed)) return false;
+    std::unique_lock lock(producing_, std::defer_lock);
+    if (!has_gil_.load(std::memory_order_relaxed)) lock.lock();
+    if (!enabled) return false;
     if (kind == kSpanBegin && value == kOwnWork) ++own_work_depth_;
     if (kind == kSpanEnd && value == kOwnWork && own_work_depth_ > 0) --own_work_depth_;
     if (kind == kStep || kind == kOptimizerStep) last_step_ns = monotonic_ns();
@@ -82,6 +96,8 @@ class MarkLog {
   std::atomic<uintptr_t> trigger_instruction{0};
 
  private:
+  std::atomic<bool> has_gil_{false};
+  std::mutex producing_;
   Ring<Mark, 1 << 20> ring_;
   std::atomic<uint64_t> dropped_{0};
   int own_work_depth_ = 0;

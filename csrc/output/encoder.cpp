@@ -61,7 +61,7 @@ void Encoder::write_out() {
   for (auto& [name, spool] : spools_) {
     if (spool->rotate_for(chunks_.size())) {
       ++records_.epoch;
-      const std::string names = threads_.name_notes();
+      const std::string names = threads_.name_notes() + records_.lasting();
       std::string start = heartbeat();
       append_chunk(start, kNotes, names.data(), names.size());
       spool->append(start);
@@ -92,7 +92,7 @@ void Encoder::end_turn() {
 void Encoder::open(const std::string& name, std::unique_ptr<Outlet> spool) {
   spool->append(heartbeat() + open_events());
   spools_[name] = std::move(spool);
-  records_.add_lines(threads_.name_notes());
+  records_.add_lines(threads_.name_notes() + records_.lasting());
   ++records_.epoch;
 }
 

@@ -25,6 +25,12 @@ int64_t Tally::count_wait(uint32_t tid, OpenWait& wait, uint64_t until) {
   return whole;
 }
 
+void Tally::end_wait(uint32_t tid, OpenWait& wait, uint64_t when) {
+  if (count_wait(tid, wait, when) < threshold_ns_) return;
+  saw_long_wait = true;
+  wakeup_.send();
+}
+
 void Tally::event(uint32_t tid, EventKind kind, uint64_t when) {
   if (kind == kWait) {
     if (waits_.try_emplace(tid, OpenWait{when, when}).second) {
@@ -32,10 +38,7 @@ void Tally::event(uint32_t tid, EventKind kind, uint64_t when) {
     }
   } else if (kind == kAcquire) {
     if (const auto wait = waits_.find(tid); wait != waits_.end()) {
-      if (count_wait(tid, wait->second, when) >= threshold_ns_) {
-        saw_long_wait = true;
-        wakeup_.send();
-      }
+      end_wait(tid, wait->second, when);
       waits_.erase(wait);
     }
     update(tid, [](Totals& totals) { ++totals.acquisitions; });
@@ -44,6 +47,12 @@ void Tally::event(uint32_t tid, EventKind kind, uint64_t when) {
     count_hold(when);
     hold_ = {};
   }
+}
+
+void Tally::pause(uint32_t tid, uint64_t spent_ticks) {
+  update(tid, [](Totals& totals) { ++totals.waits; });
+  OpenWait wait{0, 0};
+  end_wait(tid, wait, spent_ticks);
 }
 
 void Tally::gap() {

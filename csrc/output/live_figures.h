@@ -22,6 +22,7 @@ class Tally {
       : scale_(scale), watched_tid_(watched_tid), threshold_ns_(threshold_ns), wakeup_(long_wait) {}
 
   void event(uint32_t tid, EventKind kind, uint64_t when);
+  void pause(uint32_t tid, uint64_t spent_ticks);
   void gap();
 
   // The watched thread's and all threads' totals since the last call, open intervals included.
@@ -42,6 +43,7 @@ class Tally {
   int64_t advance(uint64_t& from, uint64_t to) const;
   void count_hold(uint64_t until);
   int64_t count_wait(uint32_t tid, OpenWait& wait, uint64_t until);
+  void end_wait(uint32_t tid, OpenWait& wait, uint64_t when);
 
   const TickScale& scale_;
   uint32_t watched_tid_;

@@ -51,6 +51,17 @@ void RecordQueue::add_lines(std::string_view lines) {
   if (notes_.size() < kMaxBytes) notes_ += lines;
 }
 
+void RecordQueue::add_lasting(std::string_view lines) {
+  const std::lock_guard lock(mutex_);
+  notes_ += lines;
+  lasting_ += lines;
+}
+
+std::string RecordQueue::lasting() {
+  const std::lock_guard lock(mutex_);
+  return lasting_;
+}
+
 void RecordQueue::add(const Sample& sample) {
   const std::lock_guard lock(mutex_);
   if (samples_.size() * sizeof(Sample) < kMaxBytes) samples_.push_back(sample);

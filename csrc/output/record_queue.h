@@ -59,6 +59,9 @@ class RecordQueue {
  public:
   void add(const Note& note) { add_lines(note.line()); }
   void add_lines(std::string_view lines);
+  // These lines also begin every later spool file.
+  void add_lasting(std::string_view lines);
+  std::string lasting();
   void add(const Sample& sample);
   void take(std::string& notes, std::vector<Sample>& samples);
 
@@ -71,6 +74,7 @@ class RecordQueue {
  private:
   std::mutex mutex_;
   std::string notes_;
+  std::string lasting_;
   std::vector<Sample> samples_;
   std::atomic<uint32_t> last_id_{0};
 };

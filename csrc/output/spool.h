@@ -17,7 +17,8 @@ enum ChunkKind : uint32_t {
   kSamples = 3,
   kMarks = 4,
   kHeartbeat = 5,
-  kBlocks = 6
+  kBlocks = 6,
+  kPauses = 7
 };
 
 void append_chunk(std::string& out, ChunkKind kind, const void* data, size_t size);

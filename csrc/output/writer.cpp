@@ -12,11 +12,28 @@ int64_t Writer::turn() {
   blocks_.clear();
   g_blocks.drain(blocks_);
   encoder.add(kBlocks, blocks_);
-  encoder.dropped = g_events.dropped() + g_marks.dropped() + g_blocks.dropped();
+  add_pauses();
+  encoder.dropped =
+      g_events.dropped() + g_marks.dropped() + g_blocks.dropped() + g_pauses.dropped();
   encoder.end_turn();
   if (feed) feed->end_of_turn();
   // What a kill can lose.
   return (feed ? 20 : 50) * kMillisecond;
+}
+
+void Writer::add_pauses() {
+  pauses_.clear();
+  g_pauses.drain(pauses_);
+  encoder.add(kPauses, pauses_);
+  std::set<uint32_t> tids;
+  for (const Pause& pause : pauses_) {
+    tids.insert({pause.tid, pause.culprit});
+    if (tally && pause.is_sighting == 0 && pause.kind != kNoPause) {
+      tally->pause(pause.tid, pause.spent_ticks);
+    }
+  }
+  tids.erase(0);
+  for (const uint32_t tid : tids) threads_.know(tid);
 }
 
 }  // namespace gilmon

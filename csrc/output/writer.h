@@ -5,6 +5,7 @@
 
 #include "hooks/block_log.h"
 #include "hooks/marks.h"
+#include "hooks/pause_log.h"
 #include "output/encoder.h"
 #include "output/live_figures.h"
 
@@ -12,7 +13,8 @@ namespace gilmon {
 
 class Writer {
  public:
-  Writer(RecordQueue& records, ThreadRegistry& threads) : encoder(records, threads) {}
+  Writer(RecordQueue& records, ThreadRegistry& threads)
+      : encoder(records, threads), threads_(threads) {}
 
   int64_t turn();
   bool has_consumers() const { return encoder.has_spools() || tally || feed; }
@@ -34,6 +36,10 @@ class Writer {
   std::optional<Feed> feed;
 
  private:
+  void add_pauses();
+
+  ThreadRegistry& threads_;
+  std::vector<Pause> pauses_;
   std::vector<Mark> marks_;
   std::vector<Block> blocks_;
   uint32_t tid_ = 0;

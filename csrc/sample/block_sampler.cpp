@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "cpython/free_threading.h"
 #include "sample/collections.h"
 
 namespace gilmon {
@@ -28,7 +29,7 @@ int64_t BlockSampler::turn() {
   }
   if (now >= next_look_ns_) {
     look_at_trainer();
-    look_at_holder();
+    gil_is_disabled() ? look_at_imports() : look_at_holder();
     look_at_collection();
     look_at_wakers();
     const int64_t interval =
@@ -69,8 +70,12 @@ void BlockSampler::name_stacks() {
 
 void BlockSampler::note_open_blocks(uint64_t began_by) {
   if (g_blocks.wants_stacks) name_stacks();
-  for (const BlockedThread& thread : g_blocks.blocked()) {
+  const std::vector<BlockedThread> blocked = g_blocks.blocked();
+  std::set<uint32_t> paused;
+  for (const PausedThread& thread : g_pauses.paused()) paused.insert(thread.tid);
+  for (const BlockedThread& thread : blocked) {
     if (thread.since <= noted_until_ || thread.since > began_by) continue;
+    if (paused.count(thread.tid) != 0 || !g_blocks.still_blocked(thread)) continue;
     g_blocks.record({thread.since, thread.since, thread.tid, kStillBlocked, thread.stack, 0});
   }
   noted_until_ = std::max(noted_until_, began_by);
@@ -106,6 +111,14 @@ void BlockSampler::look_at_holder() {
   if (place && g_events.hold().since == hold.since) {
     records_.add({when, hold.tid, place->stack, 0, 0, kUncontended});
   }
+}
+
+void BlockSampler::look_at_imports() {
+  const uint32_t tid = g_marks.trainer_tid;
+  if (g_marks.last_step_ns != 0 || g_blocks.is_blocked(tid)) return;
+  const auto seen = reader_.frames.steady_frames(address_of(g_marks.trainer_state));
+  const auto place = seen ? table_.place_of(seen->frames, reader_.frames) : std::nullopt;
+  if (place) records_.add({ticks(), tid, place->stack, 0, 0, kUncontended});
 }
 
 // The trainer's own keep nobody waiting, and a finalizer may even release the GIL.

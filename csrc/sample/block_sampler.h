@@ -25,6 +25,7 @@ class BlockSampler {
   void name_stacks();
   void look_at_trainer();
   void look_at_holder();
+  void look_at_imports();
   void look_at_collection();
   void look_at_wakers();
   uint32_t stack_of(const void* thread_state);

@@ -13,6 +13,8 @@ namespace {
 enum Slot { kIdle, kWanted, kFilling, kReady };
 std::atomic<Slot> g_slot{kIdle};
 CpuSnapshot g_snapshot;
+std::atomic<uint32_t> g_wanted_tid{0};
+std::atomic<uintptr_t> g_wanted_state{0};
 
 void read_registers(const mcontext_t& machine, StackSnapshot& stack) {
 #if defined(__x86_64__)
@@ -32,14 +34,16 @@ void on_timer(int, siginfo_t* info, void* context) {
   Slot wanted = kWanted;
   if (info->si_code != SI_TIMER || !g_slot.compare_exchange_strong(wanted, kFilling)) return;
   const Hold hold = g_events.hold();
-  if (hold.since == 0 || hold.tid != current_tid()) {
+  const uintptr_t state = g_wanted_state;
+  const uint32_t tid = state != 0 ? g_wanted_tid.load() : hold.since != 0 ? hold.tid : 0;
+  if (tid != current_tid()) {
     g_slot = kIdle;
     return;
   }
   const int saved_errno = errno;
   g_snapshot.ticks = ticks();
-  g_snapshot.tid = hold.tid;
-  g_snapshot.frame = innermost_frame_of_holder();
+  g_snapshot.tid = tid;
+  g_snapshot.frame = innermost_frame(state);
   StackSnapshot& stack = g_snapshot.stack;
   read_registers(static_cast<ucontext_t*>(context)->uc_mcontext, stack);
   stack.size = kernel_read(stack.stack_pointer, stack.bytes, sizeof stack.bytes);
@@ -114,7 +118,9 @@ bool CpuTimer::thread_accepts_signal(uint32_t tid, int64_t now) {
   return entry->second;
 }
 
-void CpuTimer::request(uint32_t tid) {
+uint32_t CpuTimer::pending_tid() const { return g_slot == kIdle ? 0 : timer_tid_; }
+
+void CpuTimer::request(uint32_t tid, uintptr_t thread_state) {
   if (tid != timer_tid_) cancel();
   const int64_t now = monotonic_ns();
   if (g_slot != kIdle || !handler_is_ours() || !thread_accepts_signal(tid, now)) return;
@@ -130,6 +136,8 @@ void CpuTimer::request(uint32_t tid) {
     if (timer_create(cpu_clock_of(tid), &event, &timer_) != 0) return;
     timer_tid_ = tid;
   }
+  g_wanted_tid = tid;
+  g_wanted_state = thread_state;
   g_slot = kWanted;
   const itimerspec soon{{0, 0}, {0, 20 * kMicrosecond}};
   if (timer_settime(timer_, 0, &soon, nullptr) != 0) cancel();

@@ -29,7 +29,9 @@ class CpuTimer {
   static void remove_handler();
 
   // Asks for one snapshot of the thread. Does nothing while such a request is pending.
-  void request(uint32_t tid);
+  // Without its state, the snapshot is taken only if the thread then holds the GIL.
+  void request(uint32_t tid, uintptr_t thread_state = 0);
+  uint32_t pending_tid() const;
   // Null if none has come. The snapshot stays valid until the next request.
   const CpuSnapshot* take();
   void cancel();

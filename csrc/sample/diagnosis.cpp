@@ -32,13 +32,22 @@ std::string describe_deadlock(const LockOwners& owners, const ThreadRegistry& th
   return text.empty() ? text : text + ".";
 }
 
+const char* what_the_holder_does(const Contenders& contenders) {
+  if (contenders.hindrance == Hindrance::kGil) return " holds the GIL";
+  return contenders.hindrance == Hindrance::kLaggard ? " keeps the world from stopping"
+                                                     : " has stopped the world";
+}
+
 std::string describe_gil(const Contenders& gil, const ThreadRegistry& threads) {
   std::string waiting;
   for (const uint32_t tid : gil.waiters) {
     waiting += (waiting.empty() ? "" : ", ") + label(tid, threads);
   }
-  return (gil.holder != 0 ? label(gil.holder, threads) + " holds the GIL. " : "") +
-         (waiting.empty() ? "Nobody is waiting for the GIL." : "Waiting for it: " + waiting + ".");
+  const std::string holder =
+      gil.holder != 0 ? label(gil.holder, threads) + what_the_holder_does(gil) + ". " : "";
+  if (!waiting.empty()) return holder + "Waiting for it: " + waiting + ".";
+  return holder + (gil.hindrance == Hindrance::kGil ? "Nobody is waiting for the GIL."
+                                                    : "The GIL is off, and no thread is stopped.");
 }
 
 struct Place {
@@ -51,13 +60,14 @@ Place place_of(const PythonThread& thread, const Standing& standing, StackReader
                const ThreadRegistry& threads) {
   const Contenders& gil = standing.gil;
   Place place;
-  if (thread.tid == gil.holder) place.state += " holds the GIL";
-  if (std::count(gil.waiters.begin(), gil.waiters.end(), thread.tid) != 0) {
-    place.state += " waits for the GIL";
+  if (thread.tid == gil.holder) place.state += what_the_holder_does(gil);
+  const bool waits = std::count(gil.waiters.begin(), gil.waiters.end(), thread.tid) != 0;
+  if (waits) {
+    place.state += gil.hindrance == Hindrance::kGil ? " waits for the GIL" : " is in that stop";
   }
   if (const auto owner = standing.owners.find(thread.tid); owner != standing.owners.end()) {
     place.state += " waits for a lock that " + label(owner->second, threads) + " holds";
-  } else if (standing.on_locks.count(thread.tid) != 0) {
+  } else if (!waits && standing.on_locks.count(thread.tid) != 0) {
     place.state += " waits for a lock, a queue or an event";
   }
   if (const std::optional<BlockedState> blocked = reader.states.blocked_state(thread.tid)) {
@@ -101,8 +111,10 @@ std::string seconds(int64_t nanoseconds) {
   return text;
 }
 
-std::string long_hold(int64_t nanoseconds) {
-  return "one hold of the GIL has kept a thread waiting for " + seconds(nanoseconds);
+std::string long_hold(const Contenders& contenders, int64_t nanoseconds) {
+  const std::string what =
+      contenders.hindrance == Hindrance::kGil ? "one hold of the GIL" : "one stop of the world";
+  return what + " has kept a thread waiting for " + seconds(nanoseconds);
 }
 
 std::string long_deadlock(int64_t nanoseconds) {

@@ -9,11 +9,15 @@
 
 namespace gilmon {
 
+// With the GIL off, what the holder holds up is a stop of the world.
+enum class Hindrance { kGil, kLaggard, kRequester };
+
 struct Contenders {
   uint32_t holder;  // Zero if the GIL is free.
   std::vector<uint32_t> waiters;
   // The last native stack that was sampled on the CPU in this hold.
   std::vector<NativeFrame> holder_frames;
+  Hindrance hindrance = Hindrance::kGil;
 };
 
 struct Standing {
@@ -28,7 +32,7 @@ std::string label(uint32_t tid, const ThreadRegistry& threads);
 
 std::string seconds(int64_t nanoseconds);
 // The symptoms of a hang.
-std::string long_hold(int64_t nanoseconds);
+std::string long_hold(const Contenders& contenders, int64_t nanoseconds);
 std::string long_deadlock(int64_t nanoseconds);
 
 }  // namespace gilmon

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "cpython/free_threading.h"
 #include "os/procfs.h"
 
 namespace gilmon {
@@ -66,6 +67,7 @@ void Inspector::note_threads() {
     const SchedulerTimes times = scheduler_times(tid, target_).value_or(SchedulerTimes{0, 0});
     const auto [noted, is_new] = noted_.try_emplace(tid, times);
     if (!is_new && noted->second.cpu_ns == times.cpu_ns) continue;
+    if (!is_new && !target_.is_other() && gil_is_disabled()) threads_.add(tid);
     lacks_cores |= times.run_queue_ns - noted->second.run_queue_ns >= kPeriod / 5;
     noted->second = times;
     const std::string status = read_thread_file(tid, "status", target_);

@@ -4,10 +4,7 @@
 
 namespace gilmon {
 
-LockOwners find_lock_owners(SafeMemory& memory, FrameReader& frames,
-                            const std::vector<BlockedThread>& blocked,
-                            const std::function<bool(const BlockedThread&)>& is_still_blocked) {
-  if (blocked.empty()) return {};
+HeldLocks find_held_locks(FrameReader& frames) {
   std::map<uintptr_t, uint32_t> by_ident, by_key;
   const std::vector<PythonThread> threads = frames.threads();
   for (const PythonThread& thread : threads) by_ident[thread.ident] = thread.tid;
@@ -23,6 +20,14 @@ LockOwners find_lock_owners(SafeMemory& memory, FrameReader& frames,
       }
     }
   }
+  return by_key;
+}
+
+LockOwners find_lock_owners(SafeMemory& memory, FrameReader& frames,
+                            const std::vector<BlockedThread>& blocked,
+                            const std::function<bool(const BlockedThread&)>& is_still_blocked) {
+  if (blocked.empty()) return {};
+  const HeldLocks by_key = find_held_locks(frames);
   LockOwners owners;
   for (const BlockedThread& thread : blocked) {
     const auto semaphore = reinterpret_cast<uintptr_t>(thread.semaphore);

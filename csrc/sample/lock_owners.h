@@ -10,8 +10,12 @@
 
 namespace gilmon {
 
-// By blocked thread, the thread that holds its lock. That is known for an RLock, and for a Lock
-// that was taken in a `with` statement.
+// By a lock's address, the thread that holds it. That is known for an RLock, and for a Lock that
+// was taken in a `with` statement.
+using HeldLocks = std::map<uintptr_t, uint32_t>;
+HeldLocks find_held_locks(FrameReader& frames);
+
+// By blocked thread, the thread that holds its lock.
 using LockOwners = std::map<uint32_t, uint32_t>;
 LockOwners find_lock_owners(SafeMemory& memory, FrameReader& frames,
                             const std::vector<BlockedThread>& blocked,

@@ -1,10 +1,9 @@
-// Samples the holder of the GIL, only while someone waits for it. Runs on one thread.
+// Samples whoever is in another thread's way, only while someone waits. Runs on one thread.
 #pragma once
 
 #include "hooks/event_log.h"
 #include "sample/block_sampler.h"
-#include "sample/cpu_timer.h"
-#include "sample/page_faults.h"
+#include "sample/pause_sampler.h"
 #include "sample/standstill.h"
 #include "sample/watchdog.h"
 
@@ -31,15 +30,10 @@ class Sampler {
   Standstill& standstill() { return standstill_; }
 
  private:
-  // What was last seen of the holder, which a CPU snapshot has to agree with.
-  struct Sighting {
-    std::vector<RawFrame> frames;
-    Sample sample{};
-  };
   void sample_holder();
-  bool has_lost_its_core(uint32_t tid);
   void sample_waiters();
-  void collect_cpu_snapshot(const Sighting& earlier);
+  Contenders contenders() const;
+  int64_t contended_ns() const;
 
   RecordQueue& records_;
   StackReader reader_;
@@ -49,12 +43,8 @@ class Sampler {
   BlockSampler blocks_{records_, reader_, table_};
   CpuTimer timer_{reader_.files};
   PageFaults faults_{reader_.states};
-  Sighting last_;
-  struct {
-    uint32_t tid = 0;
-    int64_t time_ns = 0, cpu_ns = 0;
-  } last_reading_;
-  std::vector<NativeFrame> holder_frames_;
+  CulpritSampler holder_{records_, reader_, table_, faults_};
+  PauseSampler pauses_{records_, reader_, table_, faults_, timer_};
   uint64_t contended_hold_ = 0;
   int64_t contended_since_ns_ = 0;
   uint64_t newest_waiter_ = 0;

@@ -65,7 +65,7 @@ void Standstill::judge(const Contenders& gil, int64_t contended_ns, int64_t limi
   if (symptom == Symptom::kNone || !is_news) return;
   search_for_deadlock();
   const std::string what =
-      symptom == Symptom::kHold ? long_hold(contended_ns) : long_deadlock(deadlocked_ns);
+      symptom == Symptom::kHold ? long_hold(gil, contended_ns) : long_deadlock(deadlocked_ns);
   records_.add(
       Note("hang")
           .number("ticks", static_cast<int64_t>(ticks()))

@@ -10,7 +10,12 @@ namespace gilmon {
 
 class ThreadRegistry {
  public:
-  // It has just taken, released or asked for the GIL.
+  void know(uint32_t tid) {
+    const std::lock_guard lock(mutex_);
+    names_.try_emplace(tid);
+  }
+
+  // It has just taken, released or asked for the GIL. If that is off, it has run.
   void add(uint32_t tid) {
     const std::lock_guard lock(mutex_);
     names_.try_emplace(tid);

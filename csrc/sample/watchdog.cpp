@@ -7,14 +7,7 @@
 
 namespace gilmon {
 
-Contenders holder_and_waiters(const std::vector<NativeFrame>& holder_frames) {
-  const Hold hold = g_events.hold();
-  Contenders contenders{hold.since != 0 ? hold.tid : 0, {}, holder_frames};
-  for (const Waiter& waiter : g_events.waiters()) contenders.waiters.push_back(waiter.tid);
-  return contenders;
-}
-
-void Watchdog::check(int64_t contended_ns, const std::vector<NativeFrame>& holder_frames) {
+void Watchdog::check(int64_t contended_ns, const std::function<Contenders()>& contenders) {
   // In an armed process, the last step may be that of a loop that is long over.
   const int64_t last_step_ns =
       g_marks.last_step_ns >= on_since_ns_ ? g_marks.last_step_ns.load() : 0;
@@ -31,15 +24,16 @@ void Watchdog::check(int64_t contended_ns, const std::vector<NativeFrame>& holde
 
   const bool hanging = hang_after_ns_ != 0 && std::max(contended_ns, stepless_ns) >= hang_after_ns_;
   if (hanging && !diagnosed_) {
-    diagnose(contended_ns >= hang_after_ns_ ? long_hold(contended_ns)
+    const Contenders now = contenders();
+    diagnose(contended_ns >= hang_after_ns_ ? long_hold(now, contended_ns)
                                             : "no step for " + seconds(stepless_ns),
-             holder_frames);
+             now);
   }
   diagnosed_ = hanging;
   // If the steps have stopped too, that is about to be diagnosed.
   const bool steps_go_on = stepless_ns < hang_after_ns_ / 2;
   if (!hanging && steps_go_on && has_new_deadlock()) {
-    diagnose(long_deadlock(hang_after_ns_), holder_frames);
+    diagnose(long_deadlock(hang_after_ns_), contenders());
   }
 }
 
@@ -77,9 +71,9 @@ void Watchdog::note_whereabouts() {
   }
 }
 
-void Watchdog::diagnose(const std::string& symptom, const std::vector<NativeFrame>& holder_frames) {
+void Watchdog::diagnose(const std::string& symptom, const Contenders& contenders) {
   const std::vector<BlockedThread> blocked = g_blocks.blocked();
-  Standing standing{holder_and_waiters(holder_frames), owners_of_locks(blocked), {}};
+  Standing standing{contenders, owners_of_locks(blocked), {}};
   for (const BlockedThread& thread : blocked) standing.on_locks.insert(thread.tid);
   diagnosed_cycle_ = find_cycle(standing.owners);
   const std::string text = "Hang: " + symptom + ". " + describe(standing, reader_, threads_);

@@ -6,9 +6,6 @@
 
 namespace gilmon {
 
-// As the hooks know them.
-Contenders holder_and_waiters(const std::vector<NativeFrame>& holder_frames);
-
 class Watchdog {
  public:
   Watchdog(RecordQueue& records, StackReader& reader, StackTable& table,
@@ -22,15 +19,14 @@ class Watchdog {
   }
   bool is_on() const { return hang_after_ns_ != 0; }
 
-  // `contended_ns` is how long the current hold has kept someone waiting, and `holder_frames` is
-  // the last native stack sampled in that hold.
-  void check(int64_t contended_ns, const std::vector<NativeFrame>& holder_frames);
+  // `contended_ns` is how long the current hold, or stop of the world, has kept someone waiting.
+  void check(int64_t contended_ns, const std::function<Contenders()>& contenders);
 
  private:
   void note_whereabouts();
   bool has_new_deadlock();
   LockOwners owners_of_locks(const std::vector<BlockedThread>& blocked);
-  void diagnose(const std::string& symptom, const std::vector<NativeFrame>& holder_frames);
+  void diagnose(const std::string& symptom, const Contenders& contenders);
 
   RecordQueue& records_;
   StackReader& reader_;

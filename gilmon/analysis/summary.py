@@ -74,6 +74,7 @@ class ProcessSummary(Struct):
     victims: list[ThreadSummary]
     # Less gilmon's own work in it.
     start_up_ns: int = 0
+    full_collections: int = 0
 
     @property
     def counted_ns(self) -> int:
@@ -191,6 +192,8 @@ class Helper(Struct, gc=False):
     is_needed: bool
     # How much of the time it works, if the trainer regularly wakes it and so may come to await it.
     driven_share: float
+    # The cores that it would use if it never waited for the GIL.
+    unhindered_cores: float = 0
 
 
 class Pace(Struct, gc=False):
@@ -227,6 +230,16 @@ class WaitSite(Struct, gc=False):
     stack: tuple[Frame, ...]
     after_op: str
     waits: int
+    waited_ns: int
+    spinning_ns: int = 0
+
+
+class StopRequest(Struct):
+    """Stops of the world, and how long they waited for laggards."""
+
+    thread: str
+    stack: tuple[Frame, ...]
+    is_collection: bool
     waited_ns: int
 
 
@@ -335,6 +348,7 @@ class RankSummary(Struct):
     helpers: list[Helper]
     start_up: StartUp | None = None
     sync_ends: list[SyncEnds] = []
+    stop_request: StopRequest | None = None
 
     @property
     def main(self) -> ProcessSummary:

@@ -33,7 +33,7 @@ def staged():
 threading.Thread(target=staged, daemon=True).start()
 print(os.getpid(), flush=True)
 while not select.select([sys.stdin], [], [], 0.001)[0]:
-    pass
+    sys._current_frames()  # With no GIL, this stops the world, and so waits for the staged call.
 os._exit(0)
 """
 
@@ -63,8 +63,6 @@ def _check(subject: str, is_armed: bool) -> Check:
         return Check(subject, False, reason_of(error))
     if job.is_sampled == is_armed:
         return Check(subject, False, "the process did not answer on its socket")
-    if job.verdict == "gil_disabled":
-        return Check(subject, True, "it answered, and has no GIL")
     caused_ns = sum(
         culprit.cost_ns
         for culprit in job.culprits

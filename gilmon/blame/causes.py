@@ -18,7 +18,7 @@ from gilmon.blame.calls import CallTree
 from gilmon.blame.stacks import NativeStack, Stacks
 from gilmon.intervals import FOREVER, Numbering, group, sum_by
 from gilmon.model import Ints
-from gilmon.sites import Cause, NativeFrame, Site
+from gilmon.sites import Cause, NativeFrame, Role, Site
 from gilmon.spool import layout, notes
 from gilmon.spool.reader import Samples
 
@@ -44,6 +44,7 @@ class _Clue(NamedTuple):
     call: int | None = None
     fork: int | None = None
     generation: int | None = None
+    role: Role | None = None
 
 
 @dataclass
@@ -84,6 +85,14 @@ class Clues:
     def adding(self, name: str) -> Callable[[int, int], int]:
         """Makes of a clue and a fact the clue that has the fact in this field."""
         return lambda clue, fact: self._number(self._clues[clue]._replace(**{name: fact}))  # type: ignore[arg-type]
+
+    def in_role(self, clue: int, role: Role) -> int:
+        return self._number(self._clues[clue]._replace(role=role))
+
+    def stack_of(self, clue: int) -> int:
+        """For the collector's own work, any line is as good as another."""
+        found = self._clues[clue]
+        return -1 if found.generation is not None else found.place[1] if found.place else 0
 
     def of_samples(self, samples: Samples, hold: Ints) -> Ints:
         """The clue of each sample. They are in order of time, and `hold` numbers their holds."""
@@ -138,7 +147,7 @@ class Clues:
             site = replace(
                 site, cause="gc", generation=clue.generation, is_finalizing=is_finalizing
             )
-        return site
+        return replace(site, pause=clue.role) if clue.role else site
 
     def _sampled_site(self, clue: _Clue, stacks: Stacks) -> Site:
         if clue.place is None:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
+from msgspec import structs
 
 from gilmon.activities import COLLECTIONS, Activity
 from gilmon.blame import folding
@@ -26,14 +27,27 @@ from gilmon.blame.causes import Clues
 from gilmon.blame.folding import Coarseness, Landmarks, Tables
 from gilmon.blame.marks import Marked
 from gilmon.blame.pairing import Pairing
+from gilmon.blame.pauses import MANNERS, PauseLog
 from gilmon.blame.sleeps import Sleeps
 from gilmon.blame.stacks import Stacks
-from gilmon.blame.threads import Threads, imports_end, scheduler_readings
-from gilmon.intervals import Numbering, contended_parts, distinct, edges, group, hold_of, union
+from gilmon.blame.threads import Threads, announcements, imports_end, scheduler_readings
+from gilmon.intervals import (
+    FOREVER,
+    Numbering,
+    contended_parts,
+    distinct,
+    edges,
+    group,
+    hold_of,
+    union,
+)
 from gilmon.model import (
     GRID_NS,
     Activities,
     Calls,
+    FoldedBlame,
+    FoldedWaits,
+    GilImport,
     Holds,
     Ints,
     Process,
@@ -76,6 +90,7 @@ class Engine:
         self._first_looks = Samples.empty()
         self._clues = Clues()
         self._attribution = Attribution(self._clues, facts.is_sampled)
+        self._pauses = PauseLog(start, self._clues)
         # Evidence about holds and waits that have not ended.
         self._samples, self._activities = Samples.empty(), Activities.empty()
         self._innermost = Calls.empty()
@@ -113,7 +128,8 @@ class Engine:
         self._activities = Activities.join([self._activities, activities])
         self._innermost = Calls.join([self._innermost, self._call_log.add(batch.marks)])
         holds, waits = self._pairing.add(batch.events)
-        self._add_blocks(batch, activities, holds, waits)
+        paused = self._add_pauses(batch, evidence, activities)
+        self._add_blocks(batch, activities, holds, waits, paused)
         open_hold, open_waits = self._pairing.still_open(batch.until + GRID_NS)
         complete_from, self._until = self._until, batch.until
         self._hold_count += len(holds)
@@ -138,14 +154,42 @@ class Engine:
         needed_from = np.where(self._activities.kind == Activity.OWN_WORK, oldest, since)
         self._activities = self._activities[self._activities.end > needed_from]
 
-    def _add_blocks(self, batch: Batch, activities: Activities, holds: Spans, waits: Spans) -> None:
+    def _add_pauses(self, batch: Batch, samples: Samples, activities: Activities) -> Spans:
+        if not self._spool.identity.gil_disabled:
+            return Spans.empty()
+        self._pauses.note(samples[samples.kind != layout.WAITER], _collections(activities))
+
+        def moments() -> Ints:
+            own_work = self._marked.activities(batch.until).of_kind(Activity.OWN_WORK)
+            return edges(self._marked.training_moments(0), own_work)
+
+        return self._pauses.add(batch.pauses, batch.until, self._in_pauses(batch.until), moments)
+
+    def _in_pauses(self, until: int) -> dict[str, Evidence]:
+        return {"fork": self._forks(), "generation": _collections(self._marked.still_open(until))}
+
+    def _gil_returned(self) -> int:
+        """The time from which the process had a GIL."""
+        times = self._spool.clock.times([note.ticks for note in self._notes(notes.GilImport)])
+        return int(times.min(initial=FOREVER)) if self._spool.identity.gil_disabled else 0
+
+    def _add_blocks(
+        self, batch: Batch, activities: Activities, holds: Spans, waits: Spans, paused: Spans
+    ) -> None:
+        # With no holds to go by, these are the times at which a thread is known to have run.
+        awaits = batch.marks.of_kind(layout.Mark.AWAITS_WORKER)
+        ran = Spans.join(
+            [Spans(awaits.tid, awaits.time, awaits.time), activities.of_kind(Activity.PINNING)]
+        )
+        ran = Spans.join([holds, ran[ran.end < self._gil_returned()]])
         named, sleeps = self._spool.notes.threads_named, self._sleeps
+        waiting = Spans.join([waits, paused])
         activities = Activities.join([activities, self._marked.still_open(batch.until)])
-        sleeps.note(batch.marks, activities, *self._blocks.add(batch.blocks, waits))
+        sleeps.note(batch.marks, activities, *self._blocks.add(batch.blocks, waiting))
         others = [*self._spool.notes.python_threads, *named(is_autograd), *named(is_helper)]
         sleeps.note_callbacks(*(spans[~np.isin(spans.thread, others)] for spans in (holds, waits)))
         trainers = self._marked.trainers or {self._facts.pid}
-        self._blocks.keep(sleeps.explained(holds, waits, trainers, named(is_pin_memory)))
+        self._blocks.keep(sleeps.explained(ran, waiting, trainers, named(is_pin_memory)))
 
     def _settle(self, holds: Holds, waits: Waits, open_waits: Spans, complete_from: int) -> None:
         """Blames these holds, which follow those before, and adds them and the waits."""
@@ -167,7 +211,7 @@ class Engine:
         exact = {
             "call": Evidence(*vars(innermost).values()),
             "fork": self._forks(),
-            "generation": Evidence(*vars(activities.of_kind(*COLLECTIONS)).values()),
+            "generation": _collections(activities),
         }
         if self._coarseness is not None:
             self._coarseness = self._widened(self._coarseness)
@@ -249,8 +293,10 @@ class Engine:
         ending._attribution = self._attribution.copy(ending._clues)
         ending._settle(*self._pairing.still_open(end), Spans.empty(), end)
         tables = Tables.join(ending._tables)
+        paused, pause_blame = self._pauses.tables(end, self._in_pauses(end), ending._clues)
 
         stacks = Stacks(spool)
+        self._note_gil_import(stacks)
         tree = CallTree(spool.notes, stacks, self._call_log)
         sites = Numbering(Site())
 
@@ -261,13 +307,23 @@ class Engine:
         def waiting_at(stack: int) -> Site:
             return Site(stacks.python(stack))
 
+        def paused_at(number: int) -> Site:
+            stack, manner = divmod(number, len(MANNERS))
+            return Site(stacks.python(stack), pause=MANNERS[manner])
+
         def blamed_by(clue: int) -> Site:
-            return ending._clues.site(clue, stacks, tree, self._notes(notes.Fork))
+            site = ending._clues.site(clue, stacks, tree, self._notes(notes.Fork))
+            # Each extension is loaded under a GIL, which is then one more way to stop the world.
+            is_transient = self._facts.never_had_a_gil and not site.pause
+            return structs.replace(site, pause="requester") if is_transient else site
 
         holds, waits, blame, folded_waits, folded_blame = vars(tables).values()
         waits = replace(waits, site=resolved(waits.site, waiting_at))
         folded_waits = replace(folded_waits, site=resolved(folded_waits.site, waiting_at))
         blame = replace(blame, site=resolved(blame.site, blamed_by))
+        paused = replace(paused, site=resolved(paused.site, paused_at))
+        folded_waits = FoldedWaits.join([folded_waits, paused])
+        folded_blame = FoldedBlame.join([folded_blame, pause_blame])
         folded_blame = replace(folded_blame, site=resolved(folded_blame.site, blamed_by))
         blame = condensed(blame, hold_of(holds, blame), edges(waits, *ending._barriers))
         folded_waits, folded_blame = folding.totals([folded_waits]), folding.totals([folded_blame])
@@ -280,6 +336,11 @@ class Engine:
         blocks, folded_blocks = self._blocks.tables(end, activity)
         blocks = replace(blocks, site=resolved(blocks.site, waiting_at))
         folded_blocks = replace(folded_blocks, site=resolved(folded_blocks.site, waiting_at))
+        if self._facts.gil_disabled:
+            causing = Spans(pause_blame.holder, pause_blame.start, pause_blame.end)
+            activity = Spans.join(
+                [activity, causing, blocks, announcements(spool, self._start, end)]
+            )
         tids = np.concatenate((activity.thread, steps.thread, blocks.thread))
         threads = Threads(spool, tids, self._start, end)
         threads.fit_lives(threads.indexed(activity))
@@ -313,6 +374,14 @@ class Engine:
             threads.with_wakers(folded_blocks[self._sleeps.are_credible(folded_blocks)]),
         )
 
+    def _note_gil_import(self, stacks: Stacks) -> None:
+        returned = self._gil_returned()
+        self._facts.gil_disabled = returned > self._start
+        if (found := self._notes(notes.GilImport)) and returned <= self._until:
+            after_ns = max(returned - self._start, 0)
+            stack = stacks.frames(found[0].stack)
+            self._facts.gil_import = GilImport(found[0].module, stack, after_ns)
+
     def _muted(self) -> Activities:
         muted, clock = self._notes(notes.Muted), self._spool.clock
         began, ended = (
@@ -321,6 +390,10 @@ class Engine:
         )
         spans = Activities.of([note.tid for note in muted], began, ended, Activity.MUTED)
         return spans[spans.duration > 0]
+
+
+def _collections(activities: Activities) -> Evidence:
+    return Evidence(*vars(activities.of_kind(*COLLECTIONS)).values())
 
 
 def _shortest_of_the_longest(lengths: Ints, count: int) -> int:

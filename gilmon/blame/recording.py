@@ -98,6 +98,7 @@ def process_facts(spool: Spool) -> ProcessFacts:
         recording=identity.recording,
         is_worker=identity.is_worker,
         gil_disabled=identity.gil_disabled,
+        records_pauses=identity.records_pauses,
         switch_interval_ns=(stop or identity).switch_interval_ns,
         dropped_events=spool.dropped,
         error=stop.error if stop else "",

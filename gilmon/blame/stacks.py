@@ -134,7 +134,9 @@ class Stacks:
                 return NativeStack()
             if is_cut_short := symbol.function == UNKNOWN_CALLERS:
                 break
-            symbols.append(symbol)
+            # A thread that waits for a lock does so through our hook.
+            if not symbol.path.startswith(f"{self._process.package}/"):
+                symbols.append(symbol)
         frees = any(_frame(symbol).is_destructor for symbol in symbols)
         frees |= bool(symbols) and symbols[0].function in _FREEING
         leaves_interpreter = any(map(_is_extension, symbols))

@@ -142,6 +142,19 @@ def _by_tid(items: Iterable[_N]) -> dict[int, list[_N]]:
     return result
 
 
+def announcements(spool: Spool, start: int, end: int) -> Spans:
+    """When threads were named, and found to have ended. With no GIL, a thread may leave no other
+    sign of its life."""
+    named, exits = spool.notes.of(notes.Thread), spool.notes.of(notes.Exit)
+    both: list[notes.Thread | notes.Exit] = [*named, *exits]
+    tids, times = np.array([n.tid for n in both]), spool.clock.times([n.ticks for n in both])
+    is_exit = np.arange(len(both)) >= len(named)
+    has_lived = np.isin(tids, tids[~is_exit & (times <= end)])
+    has_lived &= ~np.isin(tids, tids[is_exit & (times < start)])
+    times = np.clip(times, start, end)
+    return Spans.of(tids, times, times)[has_lived]
+
+
 def imports_end(looks: Samples, stacks: Stacks) -> int:
     """The time up to which these looks found a thread importing more than doing anything else."""
     votes = [1 if Site(stacks.python(stack)).is_import else -1 for stack in looks.stack.tolist()]

@@ -22,11 +22,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--fail-over",
         type=at_least(float, 0, 100),
         metavar="PERCENT",
-        help="exit with status 1 if the victims lost more of their time to the GIL than this",
+        help="exit with status 1 if the victims lost more of their time to the GIL, or to pauses, than this",
     )
 
 
 def main(arguments: argparse.Namespace) -> int:
+    from gilmon.analysis.findings.words import obstacle
     from gilmon.loading import load_job
     from gilmon.paths import prepare_output, replacing
 
@@ -47,7 +48,7 @@ def main(arguments: argparse.Namespace) -> int:
         terminal.show(terminal.report(job, arguments.top))
     if arguments.fail_over is not None and job.lost_percent > arguments.fail_over:
         notify(
-            f"the victims lost {job.lost_percent:.2f}% of their time to the GIL, "
+            f"the victims lost {job.lost_percent:.2f}% of their time to {obstacle(job)}, "
             f"over the limit of {arguments.fail_over:g}%."
         )
         return 1

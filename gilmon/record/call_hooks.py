@@ -59,6 +59,9 @@ def _make_way_for_torch(until: contextlib.ExitStack) -> None:
 def can_run_beside(profiler: object) -> bool:
     """A thread that is in a C call under our hook returns from it under torch's, and older releases
     of torch then fail as they stop."""
+    if native.capabilities()["gil_disabled"]:
+        degrade("The trace has no exact calls: they need the GIL, and it is off.")
+        return False
     shares_hook = sys.version_info < (3, 12) and getattr(profiler, "with_stack", False)
     if shares_hook and sys.modules["torch"].__version__ < "2.8":
         degrade("The trace has no exact calls: this torch's `with_stack` cannot run beside them.")

@@ -3,6 +3,7 @@
 import ctypes
 import importlib.metadata
 import os
+import sys
 import tempfile
 import threading
 import time
@@ -36,12 +37,7 @@ def check_everything() -> list[Check]:
     """The first check says whether recording works at all."""
     try:
         able = native.capabilities()
-        if able["gil_disabled"]:
-            return [
-                Check(_CAPTURE, True, "the GIL is disabled, and reports say gil_disabled"),
-                _torch(),
-            ]
-        holders = _stage_stalls()
+        holders = _stage_stalls(able["gil_disabled"])
     except GilmonError as error:
         return [Check(_CAPTURE, False, str(error))]
     caused = sum(holder["caused_wait_ms"] for holder in holders)
@@ -52,11 +48,12 @@ def check_everything() -> list[Check]:
         functions = [frame["function"] for frame in holder.get("native", [])][::-1]
         return Check(subject, bool(functions), " > ".join(functions[:3]) or "none was seen")
 
+    saw = "the GIL is disabled; in pauses, saw" if able["gil_disabled"] else "saw"
     clock = (
         "the CPU's cycle counter" if able["cycle_counter"] else "clock_gettime, which costs more"
     )
     return [
-        Check(_CAPTURE, caused > 30, f"saw {caused:.0f} ms of staged waiting, timed by {clock}"),
+        Check(_CAPTURE, caused > 30, f"{saw} {caused:.0f} ms of staged waiting, timed by {clock}"),
         Check(
             "Python stacks",
             bool(blocked and running),
@@ -69,7 +66,7 @@ def check_everything() -> list[Check]:
     ]
 
 
-def _stage_stalls() -> list[dict[str, Any]]:
+def _stage_stalls(has_no_gil: bool) -> list[dict[str, Any]]:
     numbers = [(index * 7919 % 100_003) / 7 for index in range(150_000)]
     stalls: dict[str, Any] = {"libc": ctypes.PyDLL(None), "numbers": numbers}
     exec(compile(_STALLS, "<doctor>", "exec"), stalls)
@@ -85,8 +82,13 @@ def _stage_stalls() -> list[dict[str, Any]]:
             holder.start()
             while holder.is_alive():
                 time.sleep(0.001)
+                if has_no_gil:
+                    sys._current_frames()  # It stops the world, and so waits for the staged call.
         report = tracing.report(victim=threading.current_thread().name).to_dict()
-    return list(report["holders"])
+    for finding in report["findings"]:
+        if has_no_gil and "pauses" in finding["message"] and finding["kind"] == "degraded":
+            raise GilmonError(finding["message"])
+    return [*report["holders"], *report["pauses"]]
 
 
 def _torch() -> Check:

@@ -148,7 +148,12 @@ class monitor:  # noqa: N801
         name = f"stall-{stamp}.{f'rank{rank.rank}' if rank else f'pid{self._pid}'}.json.gz"
         try:
             self._dumps.append(self._dump(self._folder.path.with_name(name)))
-            notify(f"a thread waited long for the GIL; see `gilmon report {self._dumps[-1]}`.")
+            what = (
+                "was paused for long"
+                if native.capabilities()["gil_disabled"]
+                else "waited long for the GIL"
+            )
+            notify(f"a thread {what}; see `gilmon report {self._dumps[-1]}`.")
             while len(self._dumps) > self._max_dumps:
                 self._dumps.popleft().unlink(missing_ok=True)
         except (GilmonError, OSError) as error:

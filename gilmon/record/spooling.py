@@ -15,8 +15,11 @@ from gilmon.record.ranks import RankInfo
 def limitations() -> Iterator[str]:
     """What cannot be seen on this machine, in sentences."""
     able = native.capabilities()
-    if able["gil_disabled"]:
-        return
+    if able["pause_obstacle"]:
+        yield (
+            f"The pauses of this free-threaded Python are not recorded: {able['pause_obstacle']}. "
+            "A newer gilmon may know its layout."
+        )
     if able["cpu_stack_obstacle"]:
         yield f"A holder on the CPU has no native stack: {able['cpu_stack_obstacle']}."
     if not able["syscalls"]:
@@ -55,6 +58,7 @@ def preamble(
     with ignoring(OSError):
         cwd = os.getcwd()
     script = os.path.basename(str(next(iter(getattr(sys, "argv", [])), "")))
+    able = native.capabilities()
     process = note(
         "process",
         pid=os.getpid(),
@@ -63,7 +67,8 @@ def preamble(
         host=os.uname().nodename,
         recording=recording,
         is_worker=worker_name is not None,
-        gil_disabled=native.capabilities()["gil_disabled"],
+        gil_disabled=able["gil_disabled"],
+        records_pauses=able["gil_disabled"] and not able["pause_obstacle"],
         switch_interval_ns=_switch_interval_ns(),
         cwd=cwd,
         package=PACKAGE,

@@ -23,7 +23,11 @@ _POLL_SECONDS = 0.01
 _PROGRAM = """
 import sys
 sys.path = [*filter(None, sys.path), *sys.argv[2:]]
-from gilmon.writing import main
+try:
+    from gilmon.writing import main
+except ImportError as error:  # On Python 3.13t, for which msgspec cannot be installed.
+    import json
+    sys.exit(print(json.dumps({"error": str(error)})))
 main(sys.argv[1])
 """
 _PATH_AT_IMPORT = list(sys.path)

@@ -3,15 +3,15 @@
 import re
 from importlib import resources
 
+from gilmon.analysis.findings import words
 from gilmon.analysis.findings.headline import headline
 from gilmon.analysis.job.results import Job
 from gilmon.render import charts
 from gilmon.render.cells import Cell, Section
 from gilmon.render.charts import text
 from gilmon.render.sections import report_sections
+from gilmon.render.thread_sections import holders_title
 
-# These hold the answer, and come before the charts.
-_LEADING_TITLES = ("Who held the GIL", "Findings")
 _CHARTS = (
     (
         "Where a step's time goes",
@@ -24,8 +24,8 @@ _CHARTS = (
         charts.flame_graph,
     ),
     (
-        "Step time against GIL wait",
-        "Each bar is a step; the orange part is GIL wait, its own and indirect.",
+        "Step time against {wait}",
+        "Each bar is a step; the orange part is {wait}, its own and indirect.",
         charts.step_chart,
     ),
     (
@@ -33,7 +33,7 @@ _CHARTS = (
         "Among all threads of the training process, victims or not.",
         charts.blocking_chart,
     ),
-    ("GIL wait by rank and step", "A stall on any rank holds up the step on all.", charts.heat_map),
+    ("{wait} by rank and step", "A stall on any rank holds up the step on all.", charts.heat_map),
 )
 
 
@@ -61,12 +61,19 @@ def _style() -> str:
 
 def _body(job: Job, top: int | None) -> str:
     sections = report_sections(job, top)
-    parts = [f'<h1 class="{job.verdict}">{text(headline(job))}</h1>']
-    parts += [_section(section) for section in sections if section.title in _LEADING_TITLES]
+    # These hold the answer, and come before the charts.
+    leading, wait = (holders_title(job), "Findings"), words.waiting(job)
+    parts = [
+        f'<h1 class="{"contended" if job.is_contended else job.verdict}">{text(headline(job))}</h1>'
+    ]
+    parts += [_section(section) for section in sections if section.title in leading]
     for title, caption, draw in _CHARTS:
         if picture := draw(job):
-            parts.append(f'<h2>{title}</h2><p class="faint">{caption}</p>{picture}')
-    parts += [_section(section) for section in sections if section.title not in _LEADING_TITLES]
+            parts.append(
+                f"<h2>{words.heading(title.format(wait=wait))}</h2>"
+                f'<p class="faint">{caption.format(wait=wait)}</p>{picture}'
+            )
+    parts += [_section(section) for section in sections if section.title not in leading]
     return "\n".join(parts)
 
 

@@ -30,7 +30,9 @@ def encode(data: Json) -> bytes:
 
 
 def report_json(job: Job, top: int | None = None) -> Json:
-    holders = ranked_holders(job)[:top]
+    ranked = ranked_holders(job)
+    holders = [pair for pair in ranked if pair[1].site.pause is None][:top]
+    pauses = [pair for pair in ranked if pair[1].site.pause][:top]
     numbers = {id(holder): number for number, (_, holder) in enumerate(holders)}
     processes = [(rank, process) for rank in job.ranks for process in rank.processes]
     stacks: dict[tuple[Frame, ...], list[Json]] = {}
@@ -76,6 +78,7 @@ def report_json(job: Job, top: int | None = None) -> Json:
             for thread in process.threads
         ],
         "holders": [_holder(rank, holder, stacks) for rank, holder in holders],
+        "pauses": [_pause(rank, holder) for rank, holder in pauses],
         "wait_sites": [
             {
                 "thread": site.thread,
@@ -83,6 +86,7 @@ def report_json(job: Job, top: int | None = None) -> Json:
                 "after_op": site.after_op or None,
                 "waits": site.waits,
                 "waited_ms": _ms(site.waited_ns),
+                "spinning_ms": _ms(site.spinning_ns),
                 "stack": _frames(site.stack),
             }
             for site in job.wait_sites
@@ -192,6 +196,22 @@ def _holder(rank: RankSummary, holder: Holder, stacks: dict[tuple[Frame, ...], l
     }
 
 
+def _pause(rank: RankSummary, holder: Holder) -> Json:
+    return {
+        "pid": holder.pid,
+        "rank": rank.rank,
+        "thread": holder.thread,
+        "worker": holder.worker or None,
+        "role": holder.site.pause,
+        "caused_wait_ms": _ms(holder.caused_ns),
+        "indirect_wait_ms": _ms(holder.indirect_ns),
+        "via": holder.detour.via if holder.detour else [],
+        "package": holder.site.package,
+        "max_ms": _ms(holder.max_hold_ns),
+        **_place(holder, _frames(holder.site.stack)),
+    }
+
+
 def _steps(rank: RankSummary, numbers: dict[int, int]) -> list[Json]:
     steps, holders = rank.steps, top_holders(rank)
     columns = steps.number, steps.duration, steps.gil_wait, steps.indirect
@@ -227,10 +247,13 @@ def _step_summary(job: Job) -> Json | None:
 def _estimates(job: Job) -> Json | None:
     if job.estimates is None:
         return None
+    free = job.estimates.free_threaded
     return {
         "step_without_top_holder_ms": _ms(job.estimates.without_top_holder.cautious),
         "step_without_top_holder_at_best_ms": _ms(job.estimates.without_top_holder.best),
         "step_without_gil_wait_ms": _ms(job.estimates.without_gil_wait.cautious),
+        "step_free_threaded_ms": free and _ms(free.cautious),
+        "step_free_threaded_at_best_ms": free and _ms(free.best),
         "projection": [
             {"ranks": n, "gil_wait_ms": _ms(wait)} for n, wait in job.estimates.projection
         ],
@@ -269,6 +292,7 @@ def comparison_json(comparison: Comparison) -> Json:
             "caused_wait_ms": _ms(cost_ns - indirect_ns),
             "indirect_wait_ms": _ms(indirect_ns),
             "max_hold_ms": _ms(culprit.max_hold_ns),
+            "role": culprit.site.pause,
             **place,
         }
 

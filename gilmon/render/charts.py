@@ -20,8 +20,8 @@ _MAX_COLUMNS, _MAX_RANK_ROWS, _MAX_THREADS = 200, 64, 8
 # The colour's class and the name of each part of a `TimeSpent`.
 _TIME_PARTS = (
     ("native", "running"),
-    ("wait", "GIL wait"),
-    ("user", "indirect GIL wait"),
+    ("wait", "{wait}"),
+    ("user", "indirect {wait}"),
     ("thread", "run queue"),
     ("step", "blocked"),
 )
@@ -91,8 +91,9 @@ def time_bar(job: Job) -> str:
     if job.steps is None or not (time := job.steps.mean).total:
         return ""
     parts, x = [], 0.0
-    for row, ((kind, name), spent_ns) in enumerate(zip(_TIME_PARTS, astuple(time), strict=True)):
+    for row, ((kind, part), spent_ns) in enumerate(zip(_TIME_PARTS, astuple(time), strict=True)):
         width, key_x = _WIDTH * spent_ns / time.total, row * _WIDTH / len(_TIME_PARTS)
+        name = part.format(wait=words.waiting(job))
         label = f"{name} {words.duration(spent_ns)}"
         parts.append(_rect(kind, x, 0, width, 1.5 * _ROW, label))
         parts += [
@@ -127,13 +128,17 @@ def step_chart(job: Job) -> str:
     for index, some in enumerate(bins):
         row = some.start + int(duration[some].argmax())
         tip = (
-            f"step {steps[row]}: {words.duration(duration[row])}, GIL wait "
+            f"step {steps[row]}: {words.duration(duration[row])}, {words.waiting(job)} "
             f"{words.duration(wait[row])}"
         )
         for kind, value in (("step", duration[row]), ("wait", min(wait[row], duration[row]))):
             bar = height * value / tallest
             parts.append(_rect(kind, _MARGIN + index * width, height - bar, width * 0.85, bar, tip))
-    return _svg("Step time against GIL wait", height + _ROW, parts + _step_axis(steps, height + 15))
+    return _svg(
+        f"Step time against {words.waiting(job)}",
+        height + _ROW,
+        parts + _step_axis(steps, height + 15),
+    )
 
 
 def heat_map(job: Job) -> str:
@@ -168,7 +173,11 @@ def heat_map(job: Job) -> str:
                 )
     bottom = len(rows) * height
     parts.append(_label(_WIDTH / 2, bottom + 15, f"full colour: {words.duration(worst)}", "middle"))
-    return _svg("GIL wait by rank and step", bottom + _ROW, parts + _step_axis(steps, bottom + 15))
+    return _svg(
+        f"{words.heading(words.waiting(job))} by rank and step",
+        bottom + _ROW,
+        parts + _step_axis(steps, bottom + 15),
+    )
 
 
 def blocking_chart(job: Job) -> str:

@@ -2,11 +2,12 @@
 
 from msgspec.structs import astuple
 
+from gilmon.analysis.findings import words
 from gilmon.analysis.findings.words import duration
-from gilmon.analysis.job.diff import Comparison
+from gilmon.analysis.job.diff import Comparison, HolderChange
 from gilmon.analysis.job.results import MINOR_SHARE
 from gilmon.render.cells import DEFAULT_TOP, Cell, Section, thread_cell, where_cell
-from gilmon.render.time_sections import TIME_COLUMNS
+from gilmon.render.time_sections import time_columns, wait_heading
 
 
 def _change(before_ns: float, after_ns: float) -> list[Cell | str]:
@@ -18,16 +19,27 @@ def _change(before_ns: float, after_ns: float) -> list[Cell | str]:
     ]
 
 
+def _roles(change: HolderChange) -> Cell:
+    """A line that held the GIL may now cause pauses."""
+    culprits = filter(None, (change.before, change.after))
+    roles = list(dict.fromkeys(culprit.site.pause or "GIL holder" for culprit in culprits))
+    return [] if roles == ["GIL holder"] else [("faint", ", then ".join(roles))]
+
+
 def comparison_headline(comparison: Comparison) -> str:
-    sentence = (
-        f"GIL wait went from {duration(comparison.before_wait_ns)} to "
-        f"{duration(comparison.after_wait_ns)} a {comparison.unit}"
-    )
+    jobs = comparison.before, comparison.after
+    was, now = map(words.waiting, jobs)
+    old, new = duration(comparison.before_wait_ns), duration(comparison.after_wait_ns)
+    if was == now:
+        sentence = f"{words.heading(was)} went from {old} to {new} a {comparison.unit}"
+    else:
+        sentence = f"A {comparison.unit} went from {old} of {was} to {new} of {now}"
     before, after = comparison.before.estimates, comparison.after.estimates
     if before and after:
         sentence += f", and the mean step from {duration(before.step)} to {duration(after.step)}"
     sentence += "."
-    jobs = comparison.before, comparison.after
+    if before and after and before.free_threaded and comparison.after.has_no_gil:
+        sentence += f" The first trace foretold {duration(before.free_threaded.cautious)}."
     if any(job.indirect_ns >= MINOR_SHARE * job.lost_ns > 0 for job in jobs):
         before_ns, after_ns = comparison.indirect_ns
         sentence += f" The indirect part went from {duration(before_ns)} to {duration(after_ns)}."
@@ -39,6 +51,8 @@ def comparison_headline(comparison: Comparison) -> str:
 
 
 def comparison_sections(comparison: Comparison) -> list[Section]:
+    jobs = comparison.before, comparison.after
+    wait_name = "GIL wait" if wait_heading(*jobs) == "GIL wait" else wait_heading(*jobs).lower()
     figures = [">Before", ">After", ">Change"]
     holders = Section(f"Wait caused in a {comparison.unit}", [], [*figures, "Thread", "Where"])
     largest = max(comparison.before_wait_ns, comparison.after_wait_ns)
@@ -46,7 +60,7 @@ def comparison_sections(comparison: Comparison) -> list[Section]:
         if max(change.before_ns, change.after_ns) >= MINOR_SHARE * largest:
             place = (
                 thread_cell(comparison.after, change.culprit),
-                where_cell(change.culprit.site),
+                where_cell(change.culprit.site) + _roles(change),
             )
             holders.rows.append([*_change(change.before_ns, change.after_ns), *place])
     steps = Section("Steps", [], ["", *figures])
@@ -58,12 +72,12 @@ def comparison_sections(comparison: Comparison) -> list[Section]:
                 [f"duration, {name}", *_change(before.duration_ns[index], after.duration_ns[index])]
             )
             steps.rows.append(
-                [f"GIL wait, {name}", *_change(before.lost_ns[index], after.lost_ns[index])]
+                [f"{wait_name}, {name}", *_change(before.lost_ns[index], after.lost_ns[index])]
             )
         start_ups = [
             max(r.main.start_up_ns for r in j.ranks) for j in (comparison.before, comparison.after)
         ]
-        parts = zip(TIME_COLUMNS, astuple(before.mean), astuple(after.mean), strict=True)
+        parts = zip(time_columns(*jobs), astuple(before.mean), astuple(after.mean), strict=True)
         for heading, old, new in parts:
             steps.rows.append([f"mean: {heading[1:]}", *_change(old, new)])
         if any(start_ups):

@@ -19,7 +19,10 @@ from gilmon.messages import printable
 from gilmon.sites import Site
 
 ORDERS: dict[str, Callable[[Member], Any]] = {
-    "busiest": lambda member: -member.thread.held_ns - member.thread.waited_ns,
+    "busiest": lambda member: (
+        -member.thread.held_ns - member.thread.waited_ns,
+        -member.thread.cpu_ns,
+    ),
     "waited": lambda member: -member.thread.waited_ns,
     "held": lambda member: -member.thread.held_ns,
     "name": lambda member: (member.rank or 0, member.worker, member.thread.name),
@@ -108,11 +111,15 @@ class Screen:
         return f"{words.ranks(ranks, 2)}: " * self.job.is_distributed
 
     def _tables(self, rows: list[int]) -> list[Table]:
-        members = self._members()
+        members, has_no_gil = self._members(), self.job.has_no_gil
         threads = [
             [
                 self._of_ranks([member.rank]) + words.thread_in(member.worker, member.thread.name),
-                _gauge(self.job.share_of_time(member.thread.held_ns)),
+                _gauge(
+                    self.job.share_of_time(
+                        member.thread.cpu_ns if has_no_gil else member.thread.held_ns
+                    )
+                ),
                 _gauge(self.job.share_of_time(member.thread.waited_ns)),
                 duration(member.thread.max_wait_ns),
             ]
@@ -130,7 +137,15 @@ class Screen:
         title = "Thread" + f" ({len(threads)} of {len(members)})" * (len(threads) < len(members))
         gauge = 6 + _BAR_CELLS
         tables = [
-            _table({title: -1, " Held": gauge, "Waited": gauge, "Longest wait": 12}, threads),
+            _table(
+                {
+                    title: -1,
+                    "  CPU" if has_no_gil else " Held": gauge,
+                    "Waited": gauge,
+                    "Longest wait": 12,
+                },
+                threads,
+            ),
             _table(
                 {"Caused": 8, "Share": 6, "Top holder": -3, "Where": -5}, self._holders()[: rows[1]]
             ),

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import compress
 
 from gilmon.analysis.findings import words
+from gilmon.analysis.findings.pauses import on_brief_locks
 from gilmon.analysis.findings.ranks import describe_clocks
 from gilmon.analysis.findings.words import duration, percent
 from gilmon.analysis.job.breakdowns import lateness
@@ -16,7 +17,13 @@ from gilmon.render.cells import (
     waiting_place,
 )
 from gilmon.render.thread_sections import holders_section, threads_section
-from gilmon.render.time_sections import blocked_section, left_out, pools_section, steps_section
+from gilmon.render.time_sections import (
+    blocked_section,
+    left_out,
+    pools_section,
+    steps_section,
+    wait_heading,
+)
 
 # Findings of these kinds say what the recording could not see, and come last.
 _CALM_STEPS = 2
@@ -44,7 +51,7 @@ def report_sections(job: Job, rows: int | None) -> list[Section]:
         pools_section(job, top),
         _ranks(job, top),
         _gpu(job, top),
-        _wait_sites(job, top) if job.is_contended else None,
+        _wait_sites(job, top) if job.is_contended or on_brief_locks(job) else None,
         _ops(job, top) if job.is_contended else None,
         threads_section(job, rows),
         Section("Notes", [] if job.steps else left_out(job), findings=notes),
@@ -64,8 +71,9 @@ def _amplification(job: Job) -> Iterator[str]:
     if estimates is None or not job.is_contended:
         return
     if job.stragglers:
+        cause = "in pauses" if job.has_no_gil else "for the GIL"
         yield (
-            f"The average rank waits {duration(estimates.own_wait)} a step for the GIL, and the "
+            f"The average rank waits {duration(estimates.own_wait)} a step {cause}, and the "
             f"job loses {duration(estimates.step - estimates.without_gil_wait.cautious)}, since "
             "all wait for the last."
         )
@@ -113,7 +121,8 @@ def _gpu(job: Job, top: int) -> Section | None:
         f"({percent(gpu.idle_ns / max(gpu.span_ns, 1))}). "
         f"For {duration(gpu.during_wait_ns)} of that "
         f"({percent(gpu.during_wait_ns / max(gpu.idle_ns, 1))}), "
-        "the thread that launched its next kernel was waiting for the GIL."
+        "the thread that launched its next kernel was "
+        f"{'paused' if job.has_no_gil else 'waiting for the GIL'}."
     )
     section = Section("GPU", [sentence], [">Idle", "Held by", "Where"])
     for culprit, idle_ns in gpu.by_culprit[:top]:
@@ -125,7 +134,16 @@ def _gpu(job: Job, top: int) -> Section | None:
 
 def _wait_sites(job: Job, top: int) -> Section:
     section = Section(
-        "Where the victims waited", [], [">Waited", ">Reacquires", "Thread", "Where", "After"]
+        "Where the victims waited",
+        [],
+        [
+            ">Waited",
+            ">Spinning",
+            ">Pauses" if job.has_no_gil else ">Reacquires",
+            "Thread",
+            "Where",
+            "After",
+        ],
     )
     steps = job.steps_of_all_ranks
     for site in job.wait_sites[:top]:
@@ -138,13 +156,22 @@ def _wait_sites(job: Job, top: int) -> Section:
         where = waiting_place(site.stack, site.waited_ns < _SAMPLED_WAIT_NS * site.waits)
         name = words.thread_in(site.worker, site.thread).removeprefix("the ")
         section.rows.append(
-            [duration(site.waited_ns), count, name, where, words.brief(site.after_op)]
+            [
+                duration(site.waited_ns),
+                duration(site.spinning_ns) * bool(site.spinning_ns),
+                count,
+                name,
+                where,
+                words.brief(site.after_op),
+            ]
         )
     return section
 
 
 def _ops(job: Job, top: int) -> Section:
-    section = Section("Ops and regions", [], ["Name", ">Calls", ">Work", ">GIL wait", ">Share"])
+    section = Section(
+        "Ops and regions", [], ["Name", ">Calls", ">Work", f">{wait_heading(job)}", ">Share"]
+    )
     for op in job.ops[:top]:
         if job.share_of_wait(op.wait_ns) >= MINOR_SHARE:
             name = words.brief(op.name) + " (region)" * op.is_region

@@ -11,26 +11,33 @@ from gilmon.analysis.summary import CONTENDED_SHARE, Part
 from gilmon.render.cells import Cell, Section, chosen, thread_cell, where_cell
 
 _ROLES_SHOWN = 8
+_HAND_OFF = "hand-off: free, but the waiter was not yet awake"
+_UNSEEN = "nobody seen: over too soon, or the waiter was not yet awake"
+
+
+def holders_title(job: Job) -> str:
+    return "Who held the GIL" if words.obstacle(job) == "the GIL" else "Who was in the way"
 
 
 def holders_section(job: Job, top: int | None) -> Section:
     columns = [">Wait caused", "Thread", "Where", "Cause", ">Longest"]
-    section = Section("Who held the GIL", [], columns)
+    section = Section(holders_title(job), [], columns)
 
     def figure(caused_ns: float) -> str:
         return f"{duration(caused_ns)} {percent(job.share_of_wait(caused_ns)):>4}"
 
     shown = chosen(job, job.culprits, top, job.is_notable)
     for culprit in shown:
+        role: Cell = [("strong", culprit.site.pause)] if culprit.site.pause else []
         section.rows.append(
             [
                 [("strong", figure(culprit.cost_ns))],
                 thread_cell(job, culprit),
                 where_cell(culprit.site) + _parts(culprit) + _chain(job, culprit),
-                [("", "mixed")] if culprit.is_mixed else _cause(culprit.parts[0]),
+                role + ([("", "mixed")] if culprit.is_mixed else _cause(culprit.parts[0])),
                 [
                     ("", duration(culprit.max_hold_ns)),
-                    ("faint", words.counted(culprit.holds, "hold")),
+                    ("faint", words.counted(culprit.holds, "pause" if role else "hold")),
                 ],
             ]
         )
@@ -40,7 +47,7 @@ def holders_section(job: Job, top: int | None) -> Section:
             words.counted(len(job.culprits) - len(shown), "other place"),
             blamed_ns - sum(c.cost_ns for c in shown),
         ),
-        ("hand-off: free, but the waiter was not yet awake", job.lost_ns - blamed_ns),
+        (_UNSEEN if job.has_no_gil else _HAND_OFF, job.lost_ns - blamed_ns),
     ):
         if caused_ns >= 1000:
             section.rows.append([[("faint", figure(caused_ns))], "", [("faint", label)], "", ""])
@@ -57,7 +64,7 @@ def _cause(part: Part) -> Cell:
             if site.is_finalizing
             else "freeing"
             if site.native
-            else f"generation {site.generation}"
+            else f"generation {site.generation}" * (site.pause is None)
         )
     elif site.is_faulting:
         detail = "page faults"
@@ -92,11 +99,16 @@ def _chain(job: Job, culprit: Culprit) -> Cell:
 
 def threads_section(job: Job, top: int | None) -> Section:
     columns = [">Held", ">Acquisitions", ">Waited", ">Lost", ">Longest", ">Caused", ">Run queue"]
+    if job.has_no_gil:
+        columns[:3] = ">CPU", ">Pauses", ">Paused"
     section = Section("Threads", [], ["Thread", *columns])
+
+    def busy_ns(role: Role) -> int:
+        return role.total.cpu_ns if job.has_no_gil else role.total.held_ns
 
     def is_notable(role: Role) -> bool:
         total = role.total
-        spent_ns = max(total.held_ns, total.waited_ns) / len(
+        spent_ns = max(busy_ns(role), total.waited_ns) / len(
             {member.rank for member in role.members}
         )
         caused = job.share_of_wait(total.caused_ns) * job.is_contended
@@ -113,8 +125,8 @@ def threads_section(job: Job, top: int | None) -> Section:
         section.rows.append(
             [
                 _name(job, role),
-                duration(total.held_ns),
-                f"{total.acquisitions:,}",
+                duration(busy_ns(role)),
+                f"{total.waits if job.has_no_gil else total.acquisitions:,}",
                 duration(total.waited_ns),
                 _lost(job, role),
                 duration(total.max_wait_ns),
@@ -123,7 +135,7 @@ def threads_section(job: Job, top: int | None) -> Section:
             ]
         )
     if rest := [role for role in job.roles if role not in shown]:
-        held, count = sum(r.total.held_ns for r in rest), sum(len(r.members) for r in rest)
+        held, count = sum(map(busy_ns, rest)), sum(len(r.members) for r in rest)
         more = [("faint", f"{count:,} more")]
         section.rows.append([more, [("faint", duration(held))], *[""] * (len(columns) - 1)])
     return section
@@ -147,5 +159,10 @@ def _lost(job: Job, role: Role) -> Cell:
     if len(role.members) > 1:
         lines.append(("faint", words.ranks([worst.rank]) if job.is_distributed else "for one"))
     if not job.is_contended and worst.share >= CONTENDED_SHARE:
-        lines.append(("faint", f"{percent(worst.hand_off_share)} hand-off"))
+        lines.append(
+            (
+                "faint",
+                f"{percent(worst.hand_off_share)} {'unseen' if job.has_no_gil else 'hand-off'}",
+            )
+        )
     return lines

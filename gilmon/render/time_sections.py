@@ -5,7 +5,7 @@ from msgspec.structs import astuple
 from gilmon.analysis.findings import words
 from gilmon.analysis.findings.headline import step_shares
 from gilmon.analysis.findings.words import duration, percent
-from gilmon.analysis.job.estimates import Range
+from gilmon.analysis.job.estimates import Estimates, Range
 from gilmon.analysis.job.results import MINOR_SHARE, Job
 from gilmon.analysis.job.step_statistics import SlowStep
 from gilmon.analysis.summary import TimeSpent
@@ -14,7 +14,6 @@ from gilmon.render.cells import Cell, Section, waiting_place
 _NOTABLE_SHARE = 0.1
 _BLOCKED_SHARE = 0.05
 _OWN_WORK_SAID_NS = 1_000_000
-TIME_COLUMNS = (">Running", ">GIL wait", ">Indirect", ">Run queue", ">Blocked")
 _STALLED_SHARE = 0.5
 _COLD = " It may take less, since work that is interrupted this much also runs more slowly."
 _LIMITS = {
@@ -24,30 +23,46 @@ _LIMITS = {
 }
 
 
+def wait_heading(*jobs: Job) -> str:
+    kinds = set(map(words.waiting, jobs))
+    return "GIL wait" if kinds == {"GIL wait"} else "Paused" if kinds == {"pauses"} else "Waiting"
+
+
+def time_columns(*jobs: Job) -> list[str]:
+    """For the parts of a `TimeSpent`."""
+    return [">Running", f">{wait_heading(*jobs)}", ">Indirect", ">Run queue", ">Blocked"]
+
+
 def steps_section(job: Job, top: int) -> Section | None:
     steps, estimates = job.steps, job.estimates
     if steps is None or estimates is None:
         return None
     text = [
         f"{words.counted(steps.count, 'step')}: p50 {duration(steps.duration_ns[0])}, p99 "
-        f"{duration(steps.duration_ns[1])}. GIL wait: p50 {duration(steps.lost_ns[0])}, p99 "
+        f"{duration(steps.duration_ns[1])}. {wait_heading(job)}: p50 {duration(steps.lost_ns[0])}, p99 "
         f"{duration(steps.lost_ns[1])}."
     ]
     if job.is_contended:
         is_stalled = steps.lost_ns[0] >= _STALLED_SHARE * steps.duration_ns[0]
-        fixed = "the top holder" + "'s function" * estimates.top_is_a_loop
+        fixed = (
+            f"the top {'cause' if job.has_no_gil else 'holder'}"
+            + "'s function" * estimates.top_is_a_loop
+        )
         text.append(
             f"The mean step of {duration(estimates.step)} would take "
             f"{_range(estimates.without_top_holder)} with {fixed} fixed, and "
-            f"{_range(estimates.without_gil_wait)} with no GIL wait."
+            f"{_range(estimates.without_gil_wait)} with no {words.waiting(job)}."
             f"{_LIMITS[estimates.without_top_holder.limit] or _COLD * is_stalled}"
         )
+    text += _free_threaded(job, estimates)
     if profiled := max(rank.steps.profiled for rank in job.ranks):
         text.append(
             f"torch.profiler recorded {words.counted(profiled, 'step')}, which makes "
             f"{'it' if profiled == 1 else 'them'} longer than in a plain run."
         )
-    section = Section("Steps", text + left_out(job), ["", ">Duration", *TIME_COLUMNS, "Held up by"])
+    section = Section(
+        "Steps", text + left_out(job), ["", ">Duration", *time_columns(job), "Held up by"]
+    )
     shares = [("", f"{percent(share)} {what}") for what, share in step_shares(job)]
     section.rows.append([[("strong", "mean")], *_time(steps.mean), shares])
     for step in steps.worst[:top]:
@@ -60,6 +75,22 @@ def steps_section(job: Job, top: int) -> Section | None:
             ]
         )
     return section
+
+
+def _free_threaded(job: Job, estimates: Estimates) -> list[str]:
+    """Only where the GIL costs something is there anything to gain."""
+    if estimates.free_threaded is None or job.has_no_gil or not job.is_contended:
+        return []
+    where = "With the GIL left off" if job.is_free_threaded_build else "On free-threaded Python"
+    sentence = f"{where} it would take {_range(estimates.free_threaded)}."
+    if estimates.lasting_share >= _NOTABLE_SHARE:
+        sentence += (
+            f" {percent(estimates.lasting_share)} of the wait would stay, since collections and "
+            "forks stop every thread there, and first wait for any long native call."
+        )
+    if estimates.free_threaded.limit == "cores":
+        sentence += " The threads would then compete for the cores."
+    return [sentence]
 
 
 def _range(estimate: Range) -> str:
@@ -101,7 +132,10 @@ def left_out(job: Job) -> list[str]:
         count = max(len(start_up.steps) for _, start_up in start_ups)
         with_first = f", with the first {f'{count} steps' if count > 1 else 'step'}" * bool(count)
         is_notable = lost_ns >= MINOR_SHARE * spent_ns or any(s.is_contended for _, s in start_ups)
-        waited = f" ({duration(lost_ns)} of GIL wait)" * is_notable
+        waited = (
+            f" ({duration(lost_ns)} of {'waiting' if job.is_free_threaded_build else 'GIL wait'})"
+            * is_notable
+        )
         sentences.append(
             f"Start-up took {duration(spent_ns)}{waited}{with_first}, and is left out."
         )

@@ -13,6 +13,7 @@ class Chunk(enum.IntEnum):
     MARKS = 4
     HEARTBEAT = 5
     BLOCKS = 6
+    PAUSES = 7
 
 
 # Kinds of chunk up to here are for later releases. A higher number is damage.
@@ -30,6 +31,13 @@ MOVING, FAULTING, FINALIZING, COLLECTING, PREEMPTED = 1, 2, 4, 8, 16
 
 # In a block, in place of the waker's id.
 STILL_BLOCKED, SEEN_ASLEEP = 2**32 - 1, 2**32 - 2
+
+
+class PauseKind(enum.IntEnum):
+    NONE = 0  # What was taken for a pause has turned out to be a block.
+    STOPPED = 1
+    AWAITS_LAGGARDS = 2
+    AWAITS_LOCK = 3
 
 
 class Mark(enum.IntEnum):

@@ -27,6 +27,7 @@ class Process(Note):
     package: str
     calls: bool
     is_whole_program: bool = False
+    records_pauses: bool = False
     # The rest are set by whoever attached to it.
     is_attached: bool = False
     is_sampled: bool = False
@@ -144,6 +145,14 @@ class Fork(Note):
     stack: list[tuple[str, Natural, str]]
 
 
+class GilImport(Note):
+    """A free-threaded interpreter has had its GIL on since then, or since before it recorded."""
+
+    ticks: Natural
+    module: str
+    stack: list[tuple[str, Natural, str]]
+
+
 class Muted(Note):
     tid: Natural
     began: Natural  # Both in ticks.
@@ -177,7 +186,7 @@ class Missed(Note):
 _AnyNote = (
     Process | Rank | Stop | Notice | Thread | Exit | Scheduler | Team | Descriptors
     | Code | Stack | Columns | Symbol | Native | Call | Whereabouts | Fork | Muted | Hang
-    | Standstill | Missed
+    | Standstill | Missed | GilImport
 )  # fmt: skip
 _DECODER = msgspec.json.Decoder(_AnyNote)
 _KINDS = {kind.__name__.lower() for kind in Note.__subclasses__()}

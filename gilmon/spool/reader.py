@@ -39,11 +39,15 @@ _RECORDS = {
         [("ticks", "<i8"), ("began", "<i8")]
         + [(name, "<u4") for name in ("tid", "waker", "stack", "lag")]
     ),
+    Chunk.PAUSES: np.dtype(
+        [(name, "<i8") for name in ("ticks", "began", "spent", "spun", "lag")]
+        + [(name, "<u4") for name in ("tid", "culprit", "kind", "is_sighting", "stack", "spare")]
+    ),
     Chunk.HEARTBEAT: np.dtype(
         [("ticks", "<i8"), ("monotonic", "<i8"), ("unix", "<i8"), ("dropped", "<i8")]
     ),
 }
-_TIMED = (Chunk.EVENTS, Chunk.MARKS, Chunk.SAMPLES, Chunk.BLOCKS)
+_TIMED = (Chunk.EVENTS, Chunk.MARKS, Chunk.SAMPLES, Chunk.BLOCKS, Chunk.PAUSES)
 _CENTURY_NS = 100 * 365 * 86400 * 10**9
 # A wait that is still open at some time may have begun this much earlier.
 _LEAD_IN_NS = 10**9
@@ -90,6 +94,22 @@ class BlockRecords(Table):
     stack: Ints
 
 
+@dataclass(frozen=True)
+class PauseRecords(Table):
+    time: Ints  # Of its end, or of the sighting.
+    began: Ints
+    # With `tid`, what a pause and its sightings have in common. It grows from one to the next.
+    identity: Ints
+    spent: Ints  # Less than its length where brief pauses were joined.
+    spun: Ints
+    lag: Ints
+    tid: Ints
+    culprit: Ints
+    kind: Ints
+    is_sighting: Ints
+    stack: Ints
+
+
 @dataclass
 class Batch:
     """All that happened since the previous batch and up to `until`, each table in order of time."""
@@ -99,6 +119,7 @@ class Batch:
     marks: Marks
     samples: Samples
     blocks: BlockRecords
+    pauses: PauseRecords
 
 
 class _Unread(NamedTuple):
@@ -145,7 +166,14 @@ class Spool:
         self._unread: list[_Unread] = []  # A heap.
         self._latest_ticks = dict.fromkeys((Chunk.EVENTS, Chunk.MARKS), 0)
         self._latest_time = 0
-        self._early = Batch(0, Events.empty(), Marks.empty(), Samples.empty(), BlockRecords.empty())
+        self._early = Batch(
+            0,
+            Events.empty(),
+            Marks.empty(),
+            Samples.empty(),
+            BlockRecords.empty(),
+            PauseRecords.empty(),
+        )
         self._unknown: set[str] = set()
         self.catch_up()
 
@@ -240,10 +268,12 @@ class Spool:
         samples = samples[np.argsort(samples.time, kind="stable")]
         blocks = BlockRecords.join([self._early.blocks, self._blocks(data[Chunk.BLOCKS])])
         blocks = blocks[np.argsort(blocks.time, kind="stable")]
-        tables = events, marks, samples, blocks
-        e, m, s, b = (int(np.searchsorted(table.time, until, "right")) for table in tables)
-        self._early = Batch(0, events[e:], marks[m:], samples[s:], blocks[b:])
-        return Batch(until, events[:e], marks[:m], samples[:s], blocks[:b])
+        pauses = PauseRecords.join([self._early.pauses, self._pauses(data[Chunk.PAUSES])])
+        pauses = pauses[np.argsort(pauses.time, kind="stable")]
+        tables = events, marks, samples, blocks, pauses
+        e, m, s, b, p = (int(np.searchsorted(table.time, until, "right")) for table in tables)
+        self._early = Batch(0, events[e:], marks[m:], samples[s:], blocks[b:], pauses[p:])
+        return Batch(until, events[:e], marks[:m], samples[:s], blocks[:b], pauses[:p])
 
     def _events(self, chunks: list[bytes]) -> Events:
         if not chunks:
@@ -283,6 +313,15 @@ class Spool:
         ticks = records["ticks"], records["began"], records["ticks"] - records["lag"]
         ids = (records[name] for name in ("tid", "waker", "stack"))
         return BlockRecords.of(*map(self.clock.times, ticks), *ids)
+
+    def _pauses(self, chunks: list[bytes]) -> PauseRecords:
+        records = np.frombuffer(b"".join(chunks), _RECORDS[Chunk.PAUSES])
+        time, began = self.clock.times(records["ticks"]), self.clock.times(records["began"])
+        names = "spent", "spun", "lag"
+        lengths = (time - self.clock.times(records["ticks"] - records[name]) for name in names)
+        ids = (records[name] for name in ("tid", "culprit", "kind", "is_sighting", "stack"))
+        pauses = PauseRecords.of(time, began, records["began"], *lengths, *ids)
+        return pauses[self._are_known("pause", pauses.kind, max(layout.PauseKind))]
 
     def _are_known(self, what: str, kinds: Ints, highest: int) -> npt.NDArray[np.bool_]:
         self._unknown.update(f"{what} {kind}" for kind in set(kinds[kinds > highest].tolist()))

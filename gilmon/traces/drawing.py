@@ -11,8 +11,30 @@ import msgspec
 import numpy as np
 
 from gilmon.activities import Activity, Blocked
-from gilmon.intervals import Coverage, following, group, hold_of, longest, run_starts, sum_by
-from gilmon.model import GRID_NS, NOBODY, Blocks, FoldedBlocks, Ints, Process, Spans
+from gilmon.intervals import (
+    Coverage,
+    EndToEnd,
+    containing,
+    following,
+    group,
+    hold_of,
+    longest,
+    max_by,
+    run_starts,
+    sum_by,
+    union,
+)
+from gilmon.model import (
+    GRID_NS,
+    NOBODY,
+    Blocks,
+    FoldedBlame,
+    FoldedBlocks,
+    FoldedWaits,
+    Ints,
+    Process,
+    Spans,
+)
 from gilmon.sites import Site
 from gilmon.traces import events
 from gilmon.traces.schema import FOLDED_BLAME_COLUMNS, FOLDED_WAIT_COLUMNS, StoredProcess
@@ -29,7 +51,9 @@ _GIL_ROW, _REUSED_TID_STEP = events.FIRST_ROW, 10_000_000
 _CALL_ROW, _GC_ROW, _STEP_ROW, _ACTIVITY_ROW, _MUTED_ROW, _FOLDED_ROW = (
     n * 100_000_000 for n in range(15, 21)
 )
-_BLOCKED_ROW, _FOLDED_BLOCKS_ROW, _ASLEEP_ROW = (n * 10_000_000 for n in range(210, 213))
+_BLOCKED_ROW, _FOLDED_BLOCKS_ROW, _ASLEEP_ROW, _PAUSE_ROW, _PAUSING_ROW = (
+    n * 10_000_000 for n in range(210, 215)
+)
 _ACTIVITY_NAMES = {
     Activity.OWN_WORK: "profiler's own work",
     Activity.DATA: "next batch",
@@ -84,7 +108,8 @@ _Describe = Callable[[slice], tuple[list[str], list[Args]]]
 
 
 def culprit(site: Site) -> str:
-    doing = f"gc, generation {site.generation}" if site.cause == "gc" else site.native_call
+    collecting = "gc" if site.pause else f"gc, generation {site.generation}"
+    doing = collecting if site.cause == "gc" else site.native_call
     place = site.frame.place if site.frame else ""
     return f"{place} ({doing})" if place and doing else place or doing or "unknown"
 
@@ -95,6 +120,7 @@ def _details(site: Site) -> Args:
         frames.append(site.frame)
     details = {
         "culprit": culprit(site),
+        "role": site.pause,
         "cause": site.cause,
         "syscall": site.syscall,
         "stack": " < ".join(f"{frame.function} ({frame.place})" for frame in frames),
@@ -138,7 +164,7 @@ class Drawing:
         stored = msgspec.to_builtins(StoredProcess.of(process, self._rows.tolist(), version))
         yield Metadata(self._pid, 0, events.PROCESS_EVENT, stored, process.start)
         yield from self._row_names(np.arange(len(self._rows)), self._rows, "GIL")
-        yield from self._folded_waits()
+        yield from self._stretches()
         yield from self._holds()
         yield from self._waits()
         waits = process.waits[longest(process.waits, ARROW_BUDGET)]
@@ -222,19 +248,62 @@ class Drawing:
 
         return self._slices(events.GIL, waits, self._rows, describe)
 
-    def _folded_waits(self) -> Iterator[Drawn]:
+    def _stretches(self) -> Iterator[Drawn]:
+        process = self._process
+        waits, blame = process.folded_waits, process.folded_blame
+        is_pause = np.array([site.pause is not None for site in process.sites])[waits.site]
+        first, stretch = group(
+            *(np.append(vars(waits)[c], vars(blame)[c]) for c in ("start", "thread"))
+        )
+        of_pause = (first < len(waits)) & np.append(is_pause, False)[np.minimum(first, len(waits))]
+        in_pause = of_pause[stretch[len(waits) :]]
+        yield from self._folded_waits(waits[~is_pause], blame[~in_pause], are_pauses=False)
+        yield from self._folded_waits(waits[is_pause], blame[in_pause], are_pauses=True)
+        yield from self._pausing(blame[in_pause])
+
+    def _pausing(self, blame: FoldedBlame) -> Iterator[Drawn]:
+        """On each thread's own row, the times in which it kept any other paused."""
+        layout = EndToEnd(causes := Spans(blame.holder, blame.start, blame.end), len(self._tids))
+        moved = layout.moved(causes)
+        joined = union(moved)
+        owner = containing(joined, moved.start)
+        thread = max_by(owner, blame.holder, len(joined))
+        spans = layout.moved_back(Spans(thread, joined.start, joined.end))
+        sites = _main_sites(owner, blame.site, blame.caused, len(joined))
+        order = np.argsort(spans.start, kind="stable")
+        spans, sites = spans[order], sites[order]
+        details = {site: _details(self._process.sites[site]) for site in set(sites.tolist())}
+
+        def describe(some: slice) -> tuple[list[str], list[Args]]:
+            known = [details[site] for site in sites[some].tolist()]
+            args = [own | more for own, more in zip(self._args(spans, some), known, strict=True)]
+            return [
+                f"{one.get('role', 'requester').title()}: {one['culprit']}" for one in known
+            ], args
+
+        return self._on_own_rows(events.PAUSING, spans, _PAUSING_ROW, "pausing", describe)
+
+    def _folded_waits(
+        self, waits: FoldedWaits, blame: FoldedBlame, are_pauses: bool
+    ) -> Iterator[Drawn]:
         """A slice for each stretch, named after the site that caused the most of its waiting."""
-        waits, blame = self._process.folded_waits, self._process.folded_blame
         both = Spans.join([waits, blame])
         first, stretch = group(both.start, both.thread)
         stretches, of_waits, of_blame = both[first], stretch[: len(waits)], stretch[len(waits) :]
         count = len(stretches)
         main_sites = _main_sites(of_blame, blame.site, blame.caused, count)
         culprits = {site: culprit(self._process.sites[site]) for site in set(main_sites.tolist())}
-        totals = {
-            key: sum_by(of_waits, column, count).astype(np.int64)
-            for key, column in (("waits", waits.count), ("waited_ns", waits.waited))
-        }
+        figures = {"waits": waits.count, "waited_ns": waits.waited}
+        names = [f"Folded waits: {culprits[site]}" for site in main_sites.tolist()]
+        if are_pauses:
+            spins = np.array([site.pause == "spinning" for site in self._process.sites])
+            figures["spinning_ns"] = waits.waited * spins[waits.site]
+            holders = _main_sites(of_blame, blame.holder + 1, blame.caused, count) - 1
+            names = [
+                self._pause_name(holder, site, culprits[site])
+                for holder, site in _tuples(holders, main_sites)
+            ]
+        totals = {key: sum_by(of_waits, c, count).astype(np.int64) for key, c in figures.items()}
 
         def describe(some: slice) -> tuple[list[str], list[Args]]:
             args = self._args(stretches, some, **totals)
@@ -249,9 +318,17 @@ class Drawing:
                     args, _listed(owner[rows] - some.start, len(args), *numbers), strict=True
                 ):
                     one[key] = text
-            return [f"Folded waits: {culprits[site]}" for site in main_sites[some].tolist()], args
+            return names[some], args
 
+        if are_pauses:
+            return self._on_own_rows(events.PAUSE, stretches, _PAUSE_ROW, "paused", describe)
         return self._on_own_rows(events.FOLDED, stretches, _FOLDED_ROW, "folded", describe)
+
+    def _pause_name(self, holder: int, site: int, place: str) -> str:
+        if holder == NOBODY:
+            return "Paused"
+        role = self._process.sites[site].pause
+        return f"Paused by {self._process.threads[holder].name} ({role}): {place}"
 
     def _arrows(self, waits: Spans) -> Arrows:
         """From the hold that kept a waiter longest to the waiter's next hold.

@@ -15,7 +15,7 @@ from gilmon.model import Floats, Ints
 FORMAT_VERSION = 2
 
 # The categories and metadata events that gilmon adds. docs/formats.md describes them.
-GIL, FOLDED, HANDOFF, GC, ACTIVITY, STEP, CALL, WAITERS, BLOCKED, WAKE = OWN_CATEGORIES = (
+GIL, FOLDED, HANDOFF, GC, ACTIVITY, STEP, CALL, WAITERS, BLOCKED, WAKE = _GIL_CATEGORIES = (
     "gil",
     "gil_folded",
     "gil_handoff",
@@ -27,6 +27,8 @@ GIL, FOLDED, HANDOFF, GC, ACTIVITY, STEP, CALL, WAITERS, BLOCKED, WAKE = OWN_CAT
     "gil_blocked",
     "gil_wake",
 )
+PAUSE, PAUSING = "gil_pause", "gil_pausing"
+OWN_CATEGORIES = (*_GIL_CATEGORIES, PAUSE, PAUSING)
 HELD, WAIT = "GIL held", "GIL wait"
 PROCESS_EVENT, RANK_EVENT = "gilmon_process", "gilmon_rank"
 BASE_KEY, RANK_KEY = "baseTimeNanoseconds", "distributedInfo"

@@ -109,7 +109,7 @@ class GilReader:
                 return
             spans, args = self._spans([e for e in slices if e.name.startswith(events.WAIT)])
             self._tables["waits"].append(Waits.of(**spans, site=[a.label for a in args]))
-        elif category == events.FOLDED:
+        elif category in (events.FOLDED, events.PAUSE):
             spans, args = self._spans(slices)
             sites = self._listed(spans, [a.sites for a in args], FOLDED_WAIT_COLUMNS)
             self._tables["folded_waits"].append(FoldedWaits(**sites[0] | sites[1]))

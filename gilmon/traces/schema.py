@@ -5,7 +5,7 @@ from msgspec.structs import astuple, replace
 
 from gilmon.blame.names import readable
 from gilmon.model import Natural, Process, ProcessFacts, Thread
-from gilmon.sites import Cause, Frame, NativeFrame, Site
+from gilmon.sites import Cause, Frame, Manner, NativeFrame, Role, Site
 
 # The numbers that a slice of folded waits lists for each row of the model's two tables.
 FOLDED_WAIT_COLUMNS = ("site", "count", "waited", "longest", "longest_kept", "of_one_interval")
@@ -49,6 +49,7 @@ class StoredSite(Struct, omit_defaults=True):
     is_finalizing: bool = False
     hides_entry: bool = False
     call: str | None = None
+    pause: Role | Manner | None = None
 
 
 class StoredProcess(Struct):

@@ -74,6 +74,34 @@ ON_FREEING = (
     "The last reference to something large goes away there, and the time grows with its size. Keep "
     "the buffer and reuse it, or make it smaller."
 )
+ON_A_HEAP_WITHOUT_GENERATIONS = (
+    "On a free-threaded build each collection walks all live objects. If most date from set-up, "
+    "call `gc.freeze()` after it. Otherwise `gc.set_threshold(1_000_000)` makes collections rare."
+)
+ON_A_LAGGARD = (
+    "A thread cannot be stopped inside a native call, unless that is one that would release the "
+    "GIL. Split the call into short ones, make it from another process, or have fewer stops."
+)
+ON_A_LAGGARD_WITHOUT_A_CORE = (
+    "Python code stops as soon as it runs, so that thread had no core. Run fewer threads at once."
+)
+ON_STOPPING_THE_WORLD = (
+    "A fork stops the world, and so do `sys._current_frames()`, a change of tracing or profiling, "
+    "and some changes to classes. Do that less often, or before the loop starts."
+)
+ON_A_LOCK = "Do less under that lock."
+ON_AN_OBJECTS_LOCK = (
+    "If the program takes none there, it is an object's own, which a call such as `list.sort` "
+    "keeps until it returns: let that thread work on a copy."
+)
+ON_SHARED_OBJECTS = (
+    "Each list, dict and set has a lock, so threads that change the same one take turns. Give each "
+    "thread its own, and join them afterwards."
+)
+ON_THE_GILS_RETURN = (
+    "That module has not declared that it is safe without the GIL. Use a release of it that has, or "
+    "do without it. If no two threads use it at once, `PYTHON_GIL=0` keeps the GIL off."
+)
 
 
 def on_an_import(site: Site) -> str:
@@ -84,12 +112,14 @@ def on_an_import(site: Site) -> str:
     )
 
 
-def on_collections(at: Frame | None, walks_the_heap: bool) -> str:
+def on_collections(at: Frame | None, walks_the_heap: bool, is_free_threaded: bool) -> str:
     if at and "gc.collect(" in at.source:
         return (
             f"The program calls `gc.collect()` at {words.place(at)}. Call it less often. If most "
             "live objects date from set-up, `gc.freeze()` after it makes each call shorter."
         )
+    if is_free_threaded and walks_the_heap:
+        return ON_A_HEAP_WITHOUT_GENERATIONS
     return ON_A_LARGE_HEAP if walks_the_heap else ON_BRIEF_COLLECTIONS
 
 

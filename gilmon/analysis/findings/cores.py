@@ -125,7 +125,7 @@ def _queued(job: Job, member: Member) -> str:
         ". It may have queued behind the thread that held the GIL, and then a free core would only "
         "turn that time into GIL wait."
         if _may_be_the_gil(job, member)
-        else ", which is not the GIL."
+        else ", which is not the GIL" * (not job.has_no_gil) + "."
     )
     return words.capitalized(
         f"{words.member(member)} spent {words.percent(member.queued_share)} of its time ready to "

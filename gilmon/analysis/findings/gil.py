@@ -52,7 +52,7 @@ def gil_findings(job: Job) -> list[Finding]:
     return findings
 
 
-def _is_notable(job: Job, cost_ns: float, longest_ns: float) -> bool:
+def is_notable(job: Job, cost_ns: float, longest_ns: float) -> bool:
     share, longest_ns = job.share_of_wait(cost_ns), min(longest_ns, cost_ns)
     if cost_ns < _TRIVIAL_SHARE * job.victims[0].thread.life_ns and longest_ns < _TRIVIAL_STALL_NS:
         return False
@@ -64,7 +64,7 @@ def _is_notable(job: Job, cost_ns: float, longest_ns: float) -> bool:
 def is_convoy(part: Part) -> bool:
     """Python code gives the GIL up when asked. So does a loop of short native calls."""
     site = part.site
-    if site.syscall in advice.FORKS or site.is_import:
+    if site.syscall in advice.FORKS or site.is_import or site.pause:
         return False
     forced_out = part.waits_of_one_interval >= max(0.6 * part.waits, 5)
     brief = part.held_ns < _BRIEF_HOLD_NS * part.holds and (
@@ -77,10 +77,14 @@ def runs_to_the_interval(part: Part) -> bool:
     return 2 * part.whole_intervals_ns > part.cost_ns
 
 
+def _holders(job: Job) -> list[Culprit]:
+    return [culprit for culprit in job.culprits if culprit.site.pause is None]
+
+
 def _stalls(job: Job) -> Iterator[_Draft]:
-    for culprit in job.culprits:
+    for culprit in _holders(job):
         parts = (p for p in culprit.parts if p.site.cause != "unknown" and not is_convoy(p))
-        if part := next((p for p in parts if _is_notable(job, p.cost_ns, p.max_hold_ns)), None):
+        if part := next((p for p in parts if is_notable(job, p.cost_ns, p.max_hold_ns)), None):
             kind, sentences = _explained(job, culprit, part)
             site, longest = part.site, words.duration(part.max_hold_ns)
             fact = f"{words.holder(culprit)} holds the GIL for up to {longest} {words.doing(site)}"
@@ -96,7 +100,7 @@ def _explained(job: Job, culprit: Culprit, part: Part) -> tuple[str, list[str]]:
     if site.is_import:
         return "import", [advice.on_an_import(site)]
     if site.cause == "gc":
-        return "gc", [_collections(part)]
+        return "gc", [on_collections(job, part)]
     if site.is_faulting:
         return "page_faults", [advice.ON_PAGE_FAULTS]
     if _grows_descriptor_table(job, culprit, part):
@@ -109,14 +113,14 @@ def _explained(job: Job, culprit: Culprit, part: Part) -> tuple[str, list[str]]:
     return "long_hold", advice.on_a_long_call(site)
 
 
-def _collections(part: Part) -> str:
+def on_collections(job: Job, part: Part) -> str:
     site = part.site
     if site.is_finalizing and site.frame:
         return advice.on_a_finalizer(site.frame)
     if site.native:
         return advice.ON_FREEING_GARBAGE
     is_long = bool(site.generation) and part.max_hold_ns >= LONG_COLLECTION_NS
-    return advice.on_collections(next(iter(site.stack), None), is_long)
+    return advice.on_collections(next(iter(site.stack), None), is_long, job.is_free_threaded_build)
 
 
 def _delays_its_workers_batches(culprit: Culprit) -> bool:
@@ -145,14 +149,14 @@ def _grows_descriptor_table(job: Job, culprit: Culprit, part: Part) -> bool:
 
 def _convoys(job: Job) -> Iterator[_Draft]:
     by_role: dict[Hashable, list[tuple[Culprit, Part]]] = defaultdict(list)
-    for culprit in job.culprits:
+    for culprit in _holders(job):
         # The rest of a first call goes away with its imports.
         is_first_call = any(part.site.is_import for part in culprit.parts)
         for part in () if is_first_call else filter(is_convoy, culprit.parts):
             by_role[role_key(culprit.holder.worker, culprit.holder.thread)].append((culprit, part))
     for pairs in by_role.values():
         parts = [part for _, part in pairs]
-        if not _is_notable(job, cost_ns := sum(part.cost_ns for part in parts), 0):
+        if not is_notable(job, cost_ns := sum(part.cost_ns for part in parts), 0):
             continue
         top, part = max(pairs, key=lambda pair: pair[1].cost_ns)
         others = len({id(culprit) for culprit, _ in pairs if job.is_notable(culprit)} - {id(top)})

@@ -2,6 +2,7 @@
 
 from gilmon.analysis.findings import words
 from gilmon.analysis.findings.cores import victim_queued_behind_holders
+from gilmon.analysis.findings.pauses import on_brief_locks
 from gilmon.analysis.findings.standstills import standstill_sentence
 from gilmon.analysis.job.culprits import Culprit
 from gilmon.analysis.job.results import Job, most_starved, share_of_lives
@@ -18,8 +19,8 @@ def headline(job: Job) -> str:
 
 
 def _on_the_gil(job: Job) -> str:
-    if job.verdict == "gil_disabled":
-        return "This interpreter ran with the GIL disabled, so no thread waited for it."
+    if job.has_no_gil and not (job.victims and job.ranks[0].main.facts.records_pauses):
+        return "This interpreter ran with the GIL disabled, and its pauses were not recorded."
     if not job.victims and (worker := unfollowed_worker(job)):
         return _only_in(worker)
     if not job.victims:
@@ -30,12 +31,13 @@ def _on_the_gil(job: Job) -> str:
     if job.is_distributed:
         name += f" of {words.ranks([victim.rank])}"
     if not job.is_contended:
-        return _all_clear(job, name)
+        return _hardly_paused(job, name) if job.has_no_gil else _all_clear(job, name)
 
     when = " after start-up" * any(rank.start_up for rank in job.ranks)
     sentence = words.capitalized(
-        f"{name} lost {'about ' * job.is_sampled}{words.percent(victim.share)} of its time{when} "
-        "to the GIL."
+        f"{'The GIL is disabled, but ' * (words.obstacle(job) == 'pauses')}{name} lost "
+        f"{'about ' * job.is_sampled}{words.percent(victim.share)} of its time{when} "
+        f"to {words.obstacle(job)}."
     )
     if not job.culprits:
         return sentence
@@ -50,6 +52,24 @@ def _on_the_gil(job: Job) -> str:
         f"up to {words.duration(top.max_hold_ns)} at a time."
         f"{_detour(job, top)}{_paced(job)}{_doubt(job)}"
     )
+
+
+def _hardly_paused(job: Job, name: str) -> str:
+    if brief_locks := on_brief_locks(job):
+        return f"The GIL is disabled, but that is no cure for sharing. {brief_locks}"
+    when = " after start-up" * any(finding.kind == "start_up" for finding in job.findings)
+    victim = job.victims[0]
+    loss = f"{name} lost {words.percent(victim.share)} of its time to them"
+    if not job.lost_ns:
+        loss = "no thread was paused" if len(job.victims) > 1 else f"{name} was never paused"
+    elif victim.share >= CONTENDED_SHARE:
+        loss += f", but for {words.percent(victim.hand_off_share)} no thread was seen in its way"
+    return f"The GIL is disabled, and pauses are not the problem{when}: {loss}.{_what_is(job)}"
+
+
+def _what_is(job: Job) -> str:
+    caveat = " That holds only for the part that is in the trace." * job.is_incomplete
+    return f"{caveat}{_blocked(job)}{_paced(job)}{_elsewhere(job)}"
 
 
 def _all_clear(job: Job, name: str) -> str:
@@ -75,9 +95,7 @@ def _all_clear(job: Job, name: str) -> str:
             f"{words.percent(min(missed, 1))} of the time it could not keep up or tell who waited."
         )
     when = " after start-up" * any(finding.kind == "start_up" for finding in job.findings)
-    caveat = " That holds only for the part that is in the trace." * job.is_incomplete
-    details = f"{caveat}{_blocked(job)}{_paced(job)}{_elsewhere(job)}"
-    return f"The GIL is not the problem{when}: {_innocence(job, name)}{details}"
+    return f"The GIL is not the problem{when}: {_innocence(job, name)}{_what_is(job)}"
 
 
 def unfollowed_worker(job: Job) -> Member | None:
@@ -110,10 +128,11 @@ def _detour(job: Job, top: Culprit) -> str:
     detour, place = found
     awaited = ", which waited for ".join(words.chain(detour.chain)[::-1])
     inferred = " That is inferred from the timing of its callbacks." * detour.is_inferred
+    fate = "was paused" if top.site.pause else "waited for the GIL"
     whose = " in that worker" * bool(top.workers)
     return (
         f" {words.percent(share)} of its cost was indirect: {words.thread(place.thread)} waited at "
-        f"{words.line(place.stack)} for {awaited}, which waited for the GIL{whose}.{inferred}"
+        f"{words.line(place.stack)} for {awaited}, which {fate}{whose}.{inferred}"
     )
 
 
@@ -124,8 +143,9 @@ def _paced(job: Job) -> str:
     pacer = max((rank.pace for rank in job.ranks), key=lambda pace: pace.excused_ns).thread
     if share < NOTABLE_SHARE or excused_ns < job.lost_ns or not pacer:
         return ""
+    fate = "were paused for" if job.has_no_gil else "waited for the GIL"
     return (
-        " The threads that it needs waited for the GIL longer, but that cost nothing: the work of "
+        f" The threads that it needs {fate} longer, but that cost nothing: the work of "
         f"{words.thread(pacer)} sets the pace."
     )
 

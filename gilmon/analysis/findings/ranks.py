@@ -17,6 +17,7 @@ _LATE_AT_THE_END_NS = 100_000_000
 _STUCK_NS = 500_000_000
 _CAUSE_WORDS = {
     "gil": "it was waiting for the GIL",
+    "pause": "it was paused by another of its threads",
     "gc": "it was collecting garbage",
     "data": "it was waiting for data",
     "cpu": "it was waiting for a CPU",
@@ -87,7 +88,7 @@ def stragglers(job: Job) -> Iterator[Finding]:
                 f"The worst was step {late.worst.step}, by {words.duration(late.worst.late_ns)}."
             )
             # Its cause, if that has a finding, is to come first.
-            has_finding = late.worst.cause == "gil" and job.culprits
+            has_finding = late.worst.cause in ("gil", "pause") and job.culprits
             cost_ns = (
                 min(late.late_ns, job.culprits[0].parts[0].cost_ns) if has_finding else late.late_ns
             )

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from gilmon.analysis.findings import advice, words
 from gilmon.analysis.findings.cores import core_findings
+from gilmon.analysis.findings.pauses import gil_imports
 from gilmon.analysis.findings.ranks import late_at_the_end, stopped_ranks, stragglers
 from gilmon.analysis.findings.standstills import standstills
 from gilmon.analysis.job.results import Finding, Job, most_starved
@@ -24,7 +25,7 @@ def trouble(job: Job) -> list[Finding]:
         for process in rank.processes
         for text in process.facts.hangs
     ]
-    return [*_mixed_runs(job), *stopped_ranks(job), *hangs, *standstills(job)]
+    return [*_mixed_runs(job), *stopped_ranks(job), *hangs, *standstills(job), *gil_imports(job)]
 
 
 def other_causes(job: Job) -> list[Finding]:
@@ -123,7 +124,7 @@ def _data(job: Job) -> Iterator[Finding]:
     if job.steps and job.steps.data_share >= _DATA_SHARE:
         message = (
             f"{words.percent(min(job.steps.data_share, 1))} of the step time went to getting the "
-            f"next batch, not counting GIL waits.{_on_the_pool(job) or _on_workers(job)}"
+            f"next batch, not counting {'pauses' if job.has_no_gil else 'GIL waits'}.{_on_the_pool(job) or _on_workers(job)}"
         )
         yield Finding("data_wait", message, job.steps.data_share * job.steps.total_ns)
 
@@ -163,7 +164,9 @@ def _own_collections(job: Job) -> Iterator[Finding]:
     if steps.finalizer:
         remedy = advice.on_a_finalizer(steps.finalizer)
     else:
-        remedy = advice.on_collections(steps.collects_at, steps.walks_the_heap)
+        remedy = advice.on_collections(
+            steps.collects_at, steps.walks_the_heap, job.is_free_threaded_build
+        )
     message = (
         f"{words.percent(min(job.steps.gc_share, 1))} of the step time went to the training "
         f"thread's own garbage collections. {remedy}"
@@ -179,8 +182,9 @@ def _start_up(job: Job) -> Iterator[Finding]:
     is_much = start_up.lost_ns >= max(_START_UP_SHARE * rank.main.start_up_ns, _START_UP_NS)
     if is_much or (start_up.is_contended and not job.is_contended):
         where = words.where(worst.site)
+        what = "pauses. Their worst cause" if worst.site.pause else "GIL wait. Its worst holder"
         message = (
-            f"{words.duration(start_up.lost_ns)} of start-up was GIL wait. Its worst holder was "
+            f"{words.duration(start_up.lost_ns)} of start-up was {what} was "
             f"{words.thread_in(worst.worker, worst.thread)} {words.doing(worst.site)}"
             f"{f' ({where})' * bool(where)}. For a report on that part, wrap it alone in "
             "`gilmon.trace()`."

@@ -45,9 +45,10 @@ def standstill_sentence(job: Job) -> str:
 
 
 def standstills(job: Job) -> Iterator[Finding]:
+    act = "run" if job.has_no_gil else "take or release the GIL"
     for ranks, still in _by_place(job):
         message = (
-            f"{_who(job, ranks, still)} was not seen to take or release the GIL for "
+            f"{_who(job, ranks, still)} was not seen to {act} for "
             f"{words.duration(still.duration_ns)}. {still.text}"
         )
         yield Finding("standstill", words.capitalized(message))

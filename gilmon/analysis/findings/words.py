@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 from gilmon.analysis.job.culprits import Culprit
-from gilmon.analysis.job.results import Job
+from gilmon.analysis.job.results import MINOR_SHARE, Job
 from gilmon.analysis.job.thread_roles import Member
 from gilmon.analysis.roles import common_name
 from gilmon.analysis.summary import BlockedPlace
@@ -17,6 +17,11 @@ _STANDARD_PACKAGE = re.compile(r"/python3[^/]*/(\w+)/")
 _MODULES = re.compile(r"^([a-z_0-9]+::)+")
 _NATIVE_FRAMES_SHOWN = 5
 _HOPS_SHOWN = 5
+_ROLES: dict[str | None, str] = {
+    "requester": " with the world stopped",
+    "laggard": " while a stop of the world waited for it",
+    "owner": " with a lock held",
+}
 
 
 def duration(nanoseconds: float) -> str:
@@ -32,6 +37,25 @@ def percent(share: float) -> str:
     if 0 < share < 0.0005:
         return "<0.1%"
     return f"{100 * share:.{0 if abs(share) >= 0.0995 or share == 0 else 1}f}%"
+
+
+def obstacle(job: Job) -> str:
+    """What the victims' time was lost to."""
+    return _by_kind(job, "the GIL", "pauses", "the GIL and pauses")
+
+
+def waiting(job: Job) -> str:
+    return _by_kind(job, "GIL wait", "pauses", "GIL wait and pauses")
+
+
+def _by_kind(job: Job, gil: str, pauses: str, both: str) -> str:
+    if MINOR_SHARE < job.paused_share < 1 - MINOR_SHARE:
+        return both
+    return pauses if job.has_no_gil else gil
+
+
+def heading(text: str) -> str:
+    return text[0].upper() + text[1:]
 
 
 def counted(count: int, noun: str) -> str:
@@ -175,7 +199,7 @@ def library_loop(site: Site) -> str:
 def where(site: Site) -> str:
     """The native function and the line, as far as they are known."""
     if site.is_collector and not site.is_import:
-        return f"generation {site.generation}"
+        return "" if site.pause else f"generation {site.generation}"
     is_spread = site.cause == "python" or site.is_import
     line = (is_spread and library_loop(site)) or (place(site.frame) if site.frame else "")
     return ", ".join(filter(None, (native_call(site), line)))
@@ -204,7 +228,8 @@ def activity(holder: str, culprit: Culprit) -> str:
     if site.cause == "python" and detail == library_loop(site) != "" and not site.is_import:
         busiest, entry = site.stack[0].function, entry_point(site.stack)
         detail += f", most often in {brief(busiest)}" * bool(entry and entry.function != busiest)
-    return f"{holder} {how_much}{doing(site)}" + f" ({detail})" * bool(detail)
+    role = _ROLES.get(site.pause, "")
+    return f"{holder} {how_much}{doing(site)}" + f" ({detail})" * bool(detail) + role
 
 
 def at(site: Site) -> str:

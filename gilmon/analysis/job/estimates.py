@@ -1,12 +1,14 @@
 """What the steps would take without the waits, and what they would cost on more ranks."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
 from gilmon.analysis.job.culprits import Culprit
+from gilmon.analysis.job.free_threading import lasting_share, on_the_cores
 from gilmon.analysis.job.stragglers import step_matrix
 from gilmon.analysis.job.thread_roles import role_key
 from gilmon.analysis.roles import thread_role
@@ -40,6 +42,10 @@ class Estimates:
     # Whether the other lines of its function go with it.
     top_is_a_loop: bool
     without_gil_wait: Range
+    # On a free-threaded build, if this was none.
+    free_threaded: Range | None
+    # How much of the wait would remain there.
+    lasting_share: float
     # What an average rank loses itself, which the job's loss can far exceed.
     own_wait: float
     # (ranks, what the job would lose in each step)
@@ -93,14 +99,42 @@ def estimate(ranks: list[RankSummary], culprits: list[Culprit]) -> Estimates | N
             path.limit = "helper"
         return _limited(path, float(typical.mean()), [*stepping.values()], cores, top)
 
+    def free_threaded(saved: Floats) -> Range:
+        step, paces = float(typical.mean()), [rank.pace for rank in stepping.values()]
+        # The waits for a core are counted afresh, from what the threads would then need.
+        queued = np.nan_to_num(matrix("run_queue")).mean()
+        best, cautious = (
+            max(
+                path,
+                on_the_cores(max(path - queued, 0), step, [*stepping.values()], cores.tolist()),
+            )
+            for path in (
+                shortened(saved, [pace.absorbed_ns for pace in paces]),
+                shortened(saved, [pace.perhaps_absorbed_ns for pace in paces]),
+            )
+        )
+        path = shortened(saved, [pace.absorbed_ns for pace in paces])
+        cautious = max(cautious, step * _driven_share([*stepping.values()], lambda _: False))
+        return Range(best, cautious, "cores" if best > _NOTICEABLY_LONGER * path else "")
+
+    lasting = np.array([_lasting_share(rank) for rank in stepping.values()])
+    had_no_gil = any(rank.main.facts.never_had_a_gil for rank in ranks)
     return Estimates(
         step=float(typical.mean()),
         without_top_holder=without(np.minimum(by_top, wait)),
         top_is_a_loop=len(mended) > 1,
         without_gil_wait=without(wait),
+        free_threaded=None if had_no_gil else free_threaded(wait * (1 - lasting[:, None])),
+        lasting_share=float(lasting @ np.nansum(wait, axis=1) / max(np.nansum(wait), 1)),
         own_wait=float(np.nanmean(wait)),
         projection=_project(wait[np.isfinite(wait)], len(stepping)),
     )
+
+
+def _lasting_share(rank: RankSummary) -> float:
+    """What pauses there were before an import turned the GIL on would stay too."""
+    lasting = (h.cost_ns * (1 if h.site.pause else lasting_share(rank, h)) for h in rank.holders)
+    return sum(lasting) / max(sum(holder.cost_ns for holder in rank.holders), 1)
 
 
 def _mended_together(culprits: list[Culprit]) -> list[Culprit]:
@@ -150,17 +184,22 @@ def _limited(
     for rank, own in zip(ranks, running.tolist(), strict=True):
         cores = own + sum(helper.cores for helper in rank.helpers if not goes_away(helper))
         used[rank.main.facts.host, tuple(rank.main.facts.cpus)] += cores
-    helpers = [helper for rank in ranks for helper in rank.helpers if not goes_away(helper)]
     on_cores = max((cores / len(cpus) for (_, cpus), cores in used.items() if cpus), default=0)
+    floor = step * min(on_cores, 1)
+    best = max(path.best, floor)
+    limit = "cores" if floor > path.best else path.limit
+    return Range(best, max(best, path.cautious, step * _driven_share(ranks, goes_away)), limit)
+
+
+def _driven_share(ranks: list[RankSummary], goes_away: Callable[[Helper], bool]) -> float:
+    """How much of a step the busiest thread or GPU works that the trainer may come to wait for."""
+    helpers = [helper for rank in ranks for helper in rank.helpers if not goes_away(helper)]
     driven = max((helper.driven_share for helper in helpers), default=0)
     # The profiler may have seen only some of the steps, and on several ranks a GPU also counts as
     # busy while it waits for the others.
     if len(ranks) == 1 and (gpu := ranks[0].gpu):
         driven = max(driven, 1 - gpu.idle_ns / max(gpu.span_ns, 1))
-    floor = step * min(on_cores, 1)
-    best = max(path.best, floor)
-    limit = "cores" if floor > path.best else path.limit
-    return Range(best, max(best, path.cautious, step * min(driven, 1)), limit)
+    return min(driven, 1)
 
 
 def _slack(ranks: list[RankSummary], steps: Ints) -> Floats | None:

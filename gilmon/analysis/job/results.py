@@ -1,6 +1,6 @@
 """The whole job's results, from its ranks' summaries."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -77,7 +77,21 @@ class Job:
 
     @property
     def is_contended(self) -> bool:
-        return self.verdict == "contended"
+        """Whether threads are in a victim's way, by the GIL or by pauses."""
+        return bool(self.victims) and self.victims[0].thread.is_contended
+
+    @property
+    def has_no_gil(self) -> bool:
+        return self.verdict == "gil_disabled"
+
+    @property
+    def is_free_threaded_build(self) -> bool:
+        return any(r.main.facts.gil_disabled or r.main.facts.gil_import for r in self.ranks)
+
+    @cached_property
+    def paused_share(self) -> float:
+        """How much of the waiting is pauses. An import can turn the GIL on half way."""
+        return _paused_share(self.culprits) if self.is_contended else float(self.has_no_gil)
 
     @property
     def is_sampled(self) -> bool:
@@ -157,16 +171,32 @@ def most_starved(job: Job) -> StarvedThread | None:
     return max(filter(None, (r.starved for r in job.ranks)), key=lambda s: s.share, default=None)
 
 
+def _paused_share(culprits: list[Culprit]) -> float:
+    paused_ns = sum(culprit.cost_ns for culprit in culprits if culprit.site.pause)
+    return paused_ns / max(sum(culprit.cost_ns for culprit in culprits), 1)
+
+
+def _verdict(ranks: list[RankSummary], victims: list[Member], culprits: list[Culprit]) -> str:
+    """Where an import turned the GIL on, it is not blamed for the pauses before."""
+    is_contended = bool(victims) and victims[0].thread.is_contended
+    if all(rank.main.facts.gil_disabled for rank in ranks):
+        if is_contended:
+            return "gil_disabled" if _paused_share(culprits) > 0.5 else "contended"
+        if all(rank.main.facts.never_had_a_gil for rank in ranks):
+            return "gil_disabled"
+    return "contended" if is_contended else "not_contended"
+
+
 def analyze(ranks: list[RankSummary]) -> Job:
     ranks = sorted(ranks, key=lambda rank: (rank.rank is None, rank.rank or 0, rank.main.start))
     ranks = without_others_pauses(ranks)
     processes = [(rank, process) for rank in ranks for process in rank.processes]
     victims, culprits = find_victims(ranks), find_culprits(ranks)
     waited_ns = sum(t.waited_ns for _, p in processes for t in p.threads if t.is_victim)
-    if all(process.facts.gil_disabled for _, process in processes):
-        verdict = "gil_disabled"
-    else:
-        verdict = "contended" if victims and victims[0].thread.is_contended else "not_contended"
+    verdict = _verdict(ranks, victims, culprits)
+    stragglers = find_stragglers(ranks)
+    if verdict == "gil_disabled":
+        stragglers = [replace(s, cause="pause") if s.cause == "gil" else s for s in stragglers]
     return Job(
         ranks=ranks,
         verdict=verdict,
@@ -183,7 +213,7 @@ def analyze(ranks: list[RankSummary]) -> Job:
         dropped_events=sum(process.facts.dropped_events for _, process in processes),
         steps=step_statistics(ranks),
         estimates=estimate(ranks, culprits),
-        stragglers=find_stragglers(ranks),
+        stragglers=stragglers,
         late_ending=late_ending(ranks),
         clocks=align_clocks([(r.main.facts.host, r.sync_ends) for r in ranks]),
         gpu=gpu_totals(ranks, culprits),

@@ -9,7 +9,16 @@ from msgspec.structs import replace
 from gilmon.analysis.roles import common_name, thread_role
 from gilmon.analysis.summary import RankSummary, ThreadSummary
 
-_SUMMED = ("life_ns", "held_ns", "waited_ns", "acquisitions", "run_queue_ns", "caused_ns")
+_SUMMED = (
+    "life_ns",
+    "held_ns",
+    "waited_ns",
+    "acquisitions",
+    "waits",
+    "cpu_ns",
+    "run_queue_ns",
+    "caused_ns",
+)
 
 
 @dataclass

@@ -53,9 +53,10 @@ def wait_site_totals(ranks: list[RankSummary]) -> list[WaitSite]:
     totals: dict[object, WaitSite] = {}
     for site in (site for rank in ranks for site in rank.wait_sites):
         key = role_key(site.worker, site.thread), Site(site.stack).frame, site.after_op
-        total = totals.setdefault(key, replace(site, waits=0, waited_ns=0))
+        total = totals.setdefault(key, replace(site, waits=0, waited_ns=0, spinning_ns=0))
         total.waits += site.waits
         total.waited_ns += site.waited_ns
+        total.spinning_ns += site.spinning_ns
         total.thread = common_name((total.thread, site.thread))
         total.worker = common_name((total.worker, site.worker))
     return sorted(totals.values(), key=lambda site: -site.waited_ns)

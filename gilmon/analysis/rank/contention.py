@@ -79,6 +79,10 @@ class Contention:
             "max_wait_ns": max_by(waiter, np.append(lengths, folded.longest), count),
             **known,
         }
+        # A thread that spins gives its core away, which is no lack of cores.
+        spins = np.array([site.pause == "spinning" for site in process.sites])[folded.site]
+        queued = [t.run_queue_ns for t in process.threads] - sum_by(folded.thread, folded.waited * spins, count)
+        figures["run_queue_ns"] = np.maximum(queued, 0)
         lives = Spans.of(0, [t.start for t in process.threads], [t.end for t in process.threads])
         life = lives.duration - own_work.within(lives)
         threads = [
@@ -87,7 +91,6 @@ class Contention:
                 name=thread.name,
                 is_victim=bool(self.victims[index]),
                 life_ns=int(life[index]),
-                run_queue_ns=thread.run_queue_ns,
                 cpu_ns=thread.cpu_ns,
                 **{name: round(column[index]) for name, column in figures.items()},
             )
@@ -101,7 +104,13 @@ class Contention:
             victims.append(team)
         threads = list(compress(threads, ~self.hidden))
         own_ns = int(self.own_work.duration.sum())
-        return ProcessSummary(process.facts, process.start, process.end, threads, own_ns, victims)
+        summary = ProcessSummary(
+            process.facts, process.start, process.end, threads, own_ns, victims
+        )
+        summary.full_collections = len(
+            self._outside_own_work(process.activities.of_kind(Activity.GC_2))
+        )
+        return summary
 
     def _as_one(self, members: list[ThreadSummary], lives: Spans) -> ThreadSummary:
         """A step is held up while any of them waits. Adding up their lives instead would let

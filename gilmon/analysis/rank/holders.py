@@ -105,6 +105,9 @@ def find_holders(indirect: Indirect, process_index: int) -> Holders:
         # Collections have threads of several roles, and go by the name of the costliest.
         role = roles[sum_by(thread_of_row[own], cost[own], 0).argmax()]
         names = [process.threads[t].name for t in threads.tolist() if roles[t] == role]
+        if process.sites[site_of_row[own[0]]].pause is None:
+            held = min(held, float(most_held[threads].sum()))
+            holds = min(holds, most_holds[threads].sum())
         holders.append(
             Holder(
                 pid=process.facts.pid,
@@ -115,9 +118,9 @@ def find_holders(indirect: Indirect, process_index: int) -> Holders:
                 caused_ns=float(direct[own].sum()),
                 indirect_ns=float(charges.caused[own].sum()),
                 detour=indirect.detour(charges.route[through], charges.caused[through]),
-                held_ns=min(held, float(most_held[threads].sum())),
+                held_ns=held,
                 max_hold_ns=longest,
-                holds=min(max(round(holds), 1), round(most_holds[threads].sum())),
+                holds=max(round(holds), 1),
             )
         )
     by_role = _names_by_role(process)

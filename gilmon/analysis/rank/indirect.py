@@ -150,6 +150,10 @@ class Indirect:
         self._kept_ns += sum_by(self.victim_of(whole), kept, count)
         self._kept_ns += sum_by(self._victim[folded_route], folded_caused, count)
         self._longest_ns = np.maximum(self._longest_ns, max_by(self.victim_of(whole), kept, count))
+        longest = max_by(
+            self._victim[folded_route], np.minimum(folded_caused, folded.longest), count
+        )
+        self._longest_ns = np.maximum(self._longest_ns, longest)
         caused: Floats = np.append(
             np.maximum(waiting.within(blame), 0) * blame.density, folded_caused
         )

@@ -110,4 +110,5 @@ def wait_sites(contention: Contention, followed: list[str]) -> list[WaitSite]:
             entry.thread = common_name((entry.thread, thread))
         entry.waits += int(counts[index])
         entry.waited_ns += int(totals[index])
+        entry.spinning_ns += int(totals[index]) * (site.pause == "spinning")
     return sorted(sites.values(), key=lambda site: -site.waited_ns)[:_KEPT]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gilmon.analysis.summary import CONTENDED_AT_ONCE_NS
-from gilmon.intervals import group, intersect, sum_by
+from gilmon.intervals import group, intersect, run_starts, sum_by
 from gilmon.model import Process, Rank, is_helper
 from gilmon.sites import Site
 
@@ -35,7 +35,12 @@ class Stall:
 
 
 def latest_stalls(rank: Rank, count: int) -> list[Stall]:
-    return [stall for process in rank.processes for stall in _of(process, rank.number, count)]
+    return [
+        stall
+        for process in rank.processes
+        for find in (_of, _pauses_of)
+        for stall in find(process, rank.number, count)
+    ]
 
 
 def _of(process: Process, rank: int | None, count: int) -> list[Stall]:
@@ -64,3 +69,28 @@ def _of(process: Process, rank: int | None, count: int) -> list[Stall]:
             )
         )
     return stalls
+
+
+def _pauses_of(process: Process, rank: int | None, count: int) -> list[Stall]:
+    blame, facts = process.folded_blame, process.facts
+    is_pause = np.array([site.pause is not None for site in process.sites])[blame.site]
+    blame = blame[is_pause & (blame.longest >= CONTENDED_AT_ONCE_NS)]
+    blame = blame[np.lexsort((-blame.caused, blame.thread, blame.end))]
+    blame = blame[run_starts(blame.end, blame.thread)][-count:]
+    columns = blame.thread, blame.start, blame.end, blame.holder, blame.site
+    return [
+        Stall(
+            rank,
+            facts.pid,
+            process.threads[waiter].tid,
+            facts.name if facts.is_worker else "",
+            process.threads[waiter].name,
+            start,
+            end,
+            end >= process.end,
+            process.threads[holder].name,
+            process.sites[site],
+        )
+        for waiter, start, end, holder, site in zip(*(c.tolist() for c in columns), strict=True)
+        if not is_helper(process.threads[waiter].name)
+    ]

@@ -10,6 +10,7 @@ from gilmon.analysis.rank.holders import Holders
 from gilmon.analysis.rank.indirect import Indirect
 from gilmon.analysis.rank.paths import Legs
 from gilmon.analysis.rank.places import awaits_data
+from gilmon.analysis.rank.stop_requests import waits_for_laggards
 from gilmon.analysis.summary import (
     LONG_COLLECTION_NS,
     BlockedPlace,
@@ -31,6 +32,13 @@ def _waits_of(training: Mask, contention: Contention) -> tuple[Spans, FoldedWait
     """Several of the training threads can wait at once, and a step loses that time only once."""
     waits, folded = contention.waits, contention.folded_waits
     return union(waits[training[waits.thread]]), folded[training[folded.thread]]
+
+
+def _held_up(contention: Contention, training: Mask) -> tuple[Spans, Floats]:
+    """What to take off their own collections: the time in which those waited for a laggard."""
+    waits, is_collection = waits_for_laggards(contention)
+    waits = waits[is_collection & training[waits.thread]]
+    return waits, -waits.density
 
 
 def _among(training: Mask, threads: Ints) -> Mask:
@@ -73,7 +81,7 @@ def find_losses(
         Coverage.weighted(
             (gil, 1), (folded, folded.density), (by_gc, -gc_density), (through, through.weight)
         ),
-        Coverage.weighted((gc, 1), (by_gc, gc_density)),
+        Coverage.weighted((gc, 1), (by_gc, gc_density), _held_up(contention, training)),
         Coverage.weighted(
             (data, 1),
             (while_fetching, -folded.density[rows]),
@@ -119,7 +127,10 @@ def step_figures(
         running=running.tolist(),
         run_queue=_fitted(queued, duration - waited - lost - running, waited + lost).tolist(),
         data=np.maximum(losses.data.within(steps), 0).tolist(),
-        gc=Coverage(collections).within(steps).tolist(),
+        gc=Coverage.weighted((collections, 1), _held_up(contention, training))
+        .within(steps)
+        .clip(0)
+        .tolist(),
         pauses=dict(zip(steps.number[paused].tolist(), pauses[paused].tolist(), strict=True)),
         walks_the_heap=bool(2 * of_old.duration.sum() > collections.duration.sum()),
         finalizer=process.threads[steps.thread[-1]].finalizer,

@@ -20,6 +20,7 @@ from gilmon.analysis.rank.steps import (
     profiled_steps,
     training_threads,
 )
+from gilmon.analysis.rank.stop_requests import longest_request
 from gilmon.analysis.summary import BlockedPlace, RankSummary, Selection, StartUp, StepFigures
 from gilmon.intervals import FOREVER
 from gilmon.model import Mask, Process, Rank, Steps
@@ -117,6 +118,7 @@ def _summarize(
         starved=most_starved(indirect.wakes, steps),
         pace=indirect.pace,
         helpers=indirect.workloads.helpers(steps, indirect.roots, indirect.suppliers),
+        stop_request=longest_request(contentions),
     )
 
 

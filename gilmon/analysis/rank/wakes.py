@@ -57,6 +57,10 @@ class Wakes:
         end = np.array([thread.end for thread in self.threads], np.int64)
         active = Spans.join([holds, self.waits])
         start = np.minimum(min_by(active.thread, active.start, len(self.threads)), end)
+        has_no_holds = np.array([p.facts.gil_disabled for p in processes], bool)[self.process_of]
+        start = np.where(has_no_holds, [thread.start for thread in self.threads], start).astype(
+            np.int64
+        )
         self.lives = Spans(np.arange(len(end)), start, end)
 
     def numbered(self, spans: S, process: int) -> S:

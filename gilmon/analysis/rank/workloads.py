@@ -22,6 +22,7 @@ from gilmon.model import NOBODY, Blocks, Floats, Ints, Spans, Steps
 _REGULAR_SHARE = 0.5
 # Three samples can fall into the briefest of rests.
 _CHANCE_SIGHTINGS_NS = 60_000_000
+_LEAST_UNHINDERED = 0.01
 _FEWEST_WAKES, _WAKES_PER_STEP = 3, 0.1
 
 
@@ -125,6 +126,15 @@ class Workloads:
         start, end = int(steady.start[0]), int(steady.end[-1])
         lives, span = self.lives(start, end), max(end - start, 1)
         busy, cpu = lives.duration - self.idle_ns(lives), self.cpu_ns(lives)
+        waits, brief = wakes.waits, wakes.folded_waits
+        waiting = Coverage.weighted(
+            (self._layout.moved(waits), 1), (self._layout.moved(brief), brief.density)
+        )
+        queued = np.array([t.run_queue_ns / max(t.end - t.start, 1) for t in wakes.threads])
+        hindered = (
+            waiting.within(self._layout.moved(lives)) / np.maximum(lives.duration, 1) + queued
+        )
+        unhindered = np.minimum(cpu / np.maximum(1 - hindered, _LEAST_UNHINDERED), lives.duration)
         often = max(_FEWEST_WAKES, _WAKES_PER_STEP * len(steps))
         waited_at = np.flatnonzero(np.bincount(roots.place) >= often).tolist()
         needed = {wakes.role[s.threads[0]] for s in suppliers if s.place in waited_at}
@@ -144,6 +154,7 @@ class Workloads:
                     cores=float(cpu[group].sum() / span),
                     is_needed=role in needed,
                     driven_share=float(share) if woken[role] >= often else 0.0,
+                    unhindered_cores=float(unhindered[group].sum() / span),
                 )
             )
         return helpers

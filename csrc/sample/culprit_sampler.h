@@ -1,0 +1,48 @@
+// Samples a thread that is in another's way: its Python stack, its native stack, and whether it
+// moves. It remembers the last sample, so each series has one of these. Runs on the sampler thread.
+#pragma once
+
+#include <functional>
+
+#include "sample/cpu_timer.h"
+#include "sample/page_faults.h"
+#include "sample/stack_reader.h"
+#include "sample/stack_table.h"
+
+namespace gilmon {
+
+class CulpritSampler {
+ public:
+  CulpritSampler(RecordQueue& records, StackReader& reader, StackTable& table, PageFaults& faults)
+      : records_(records), reader_(reader), table_(table), faults_(faults) {}
+
+  // What is read after `goes_on` has become false is no evidence.
+  void sample(const Hold& hold, uintptr_t thread_state, const std::function<bool()>& goes_on);
+  // Once a turn, after any sample. The snapshot may be null or another thread's.
+  void offer(const CpuSnapshot* snapshot);
+  // After the table of stacks has started afresh.
+  void forget() { earlier_ = last_ = {}; }
+
+  // The last native stack that was sampled on the CPU.
+  std::vector<NativeFrame> native_frames;
+
+ private:
+  // What was seen of the thread, which a CPU snapshot has to agree with.
+  struct Sighting {
+    std::vector<RawFrame> frames;
+    Sample sample{};
+  };
+  bool has_lost_its_core(uint32_t tid);
+
+  RecordQueue& records_;
+  StackReader& reader_;
+  StackTable& table_;
+  PageFaults& faults_;
+  Sighting earlier_, last_;  // The first only until the end of the turn.
+  struct {
+    uint32_t tid = 0;
+    int64_t time_ns = 0, cpu_ns = 0;
+  } last_reading_;
+};
+
+}  // namespace gilmon

@@ -1,0 +1,54 @@
+"""What of a step's waiting would remain on a free-threaded build, and what the cores would allow."""
+
+import math
+from collections import defaultdict
+
+from gilmon.analysis.summary import LONG_COLLECTION_NS, Holder, Part, RankSummary
+
+
+def lasting_share(rank: RankSummary, holder: Holder) -> float:
+    """Of the wait that this holder causes."""
+    process = next(process for process in rank.processes if process.facts.pid == holder.pid)
+    long_calls = (p for h in rank.holders if h.pid == holder.pid for p in h.parts if _can_lag(p))
+    # A collection could begin only while no long call had the GIL.
+    free_ns = max(process.counted_ns - sum(part.held_ns for part in long_calls), 1)
+    rate = process.full_collections / free_ns
+    lasting_ns = sum(part.cost_ns * _lasting(part, rate) for part in holder.parts)
+    return lasting_ns / max(sum(part.cost_ns for part in holder.parts), 1)
+
+
+def _can_lag(part: Part) -> bool:
+    return part.site.cause in ("native", "blocked", "dealloc")
+
+
+def _lasting(part: Part, collections_per_ns: float) -> float:
+    """Collections of the whole heap stay, and the others go. From the first collection that falls
+    into a long call, everyone waits for the rest of that call."""
+    site = part.site
+    if site.is_collector:
+        return float(site.generation == 2 or part.max_hold_ns >= LONG_COLLECTION_NS)
+    if site.syscall in ("clone", "fork"):  # A fork stops the world too.
+        return 1
+    expected = collections_per_ns * part.held_ns / part.holds
+    return 1 + math.expm1(-expected) / expected if expected and _can_lag(part) else 0
+
+
+def on_the_cores(path: float, step: float, ranks: list[RankSummary], running: list[float]) -> float:
+    """A step whose path takes this long, among threads that no longer take turns.
+
+    `step` is the recorded one, and `running` the cores that each rank's trainer used in it.
+    """
+    needed: dict[tuple[str, tuple[int, ...]], float] = defaultdict(float)
+    others: dict[tuple[str, tuple[int, ...]], float] = defaultdict(float)
+    for rank, own in zip(ranks, running, strict=True):
+        cpus = rank.main.facts.host, tuple(rank.main.facts.cpus)
+        needed[cpus] += step * (own + sum(h.cores for h in rank.helpers if h.is_needed))
+        others[cpus] += sum(h.unhindered_cores for h in rank.helpers if not h.is_needed)
+
+    def slowed(work: float, other_cores: float, cores: int) -> float:
+        # The scheduler shares the cores evenly among the threads that are ready to run.
+        busy = min(work, path)
+        at_once = work / max(busy, 1)
+        return path + busy * max((at_once + other_cores) / cores - 1, 0)
+
+    return max((slowed(needed[k], others[k], len(k[1])) for k in needed if k[1]), default=path)

@@ -1,0 +1,94 @@
+"""Cuts a free-threaded interpreter's pauses into pieces, each with the thread that was in the way.
+
+Here `thread` and `culprit` columns are the kernel's ids, and a culprit of 0 is unknown.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from gilmon.intervals import following, gaps, intersect, run_starts
+from gilmon.model import Ints, Spans
+from gilmon.spool.layout import PauseKind
+from gilmon.spool.reader import PauseRecords
+
+# Of a queue at one lock, so many threads are followed back.
+_MOST_HOPS = 16
+
+
+@dataclass(frozen=True)
+class Pieces(Spans):
+    pause: Ints  # Its row among the pauses.
+    culprit: Ints
+    kind: Ints
+
+
+def pieces_of(pauses: PauseRecords, sightings: PauseRecords, of_sighting: Ints) -> Pieces:
+    """They cover the pauses. `of_sighting` has the row of each sighting's pause."""
+    order = np.lexsort((sightings.time, of_sighting))
+    sightings, pause = sightings[order], of_sighting[order]
+    is_named = sightings.culprit != 0
+    named_so_far = np.cumsum(is_named)
+    before = (named_so_far - is_named)[run_starts(pause)][np.cumsum(run_starts(pause)) - 1]
+    is_at_lock = pauses.kind[pause] == PauseKind.AWAITS_LOCK
+
+    # A stop has one requester, and of its laggards only the last decides how long it takes.
+    culprit = np.zeros(len(pauses), np.int64)
+    culprit[pause[is_named & ~is_at_lock]] = sightings.culprit[is_named & ~is_at_lock]
+    culprit = np.where(
+        pauses.kind == PauseKind.AWAITS_LOCK, 0, np.where(pauses.culprit, pauses.culprit, culprit)
+    )
+    whole = Pieces(
+        pauses.tid, pauses.began, pauses.time, np.arange(len(pauses)), culprit, pauses.kind
+    )
+
+    # A lock can change hands while a thread waits for it.
+    counts = is_at_lock & (named_so_far > before)
+    sightings, pause = sightings[counts], pause[counts]
+    opens = run_starts(pause, sightings.culprit, sightings.kind)
+    sightings, pause = sightings[opens], pause[opens]
+    is_first = run_starts(pause)
+    start = np.where(is_first, whole.start[pause], np.minimum(sightings.time, whole.end[pause]))
+    end = np.where(np.roll(is_first, -1), whole.end[pause], np.roll(start, -1))
+    seen = Pieces(sightings.tid, start, end, pause, sightings.culprit, sightings.kind)
+
+    pieces = Pieces.join([whole[~np.isin(whole.pause, pause)], seen])
+    is_unseen = (pieces.culprit == 0) & (pieces.kind == PauseKind.AWAITS_LOCK)
+    return Pieces.join([pieces[~is_unseen], _by_wakers(pieces[is_unseen], pauses)])
+
+
+def _by_wakers(pieces: Pieces, pauses: PauseRecords) -> Pieces:
+    """Whoever released a lock had held it, unless it was waiting for a lock itself."""
+    at_locks = pauses[pauses.kind == PauseKind.AWAITS_LOCK]
+    at_locks = at_locks[np.argsort(at_locks.time, kind="stable")]
+    # In reverse, so that `following` finds the latest that had ended.
+    latest = int(pauses.time.max(initial=0))
+    ends = Spans.of(at_locks.tid, latest - at_locks.time)
+    pieces, done = replace(pieces, culprit=pauses.culprit[pieces.pause]), []
+    for _ in range(_MOST_HOPS):
+        rows = following(ends, pieces.culprit, latest - pieces.end + 1)
+        resumed = np.append(at_locks.time, 0)[rows]
+        has_waited = resumed > pieces.start
+        done.append(replace(pieces, start=np.where(has_waited, resumed, pieces.start)))
+        earlier = np.append(at_locks.culprit, 0)[rows]
+        pieces = replace(pieces, end=resumed, culprit=earlier)[has_waited]
+        if not len(pieces):
+            break
+    return Pieces.join([*done, replace(pieces, culprit=np.zeros(len(pieces), np.int64))])
+
+
+def with_laggards(pieces: Pieces, lags: Pieces) -> Pieces:
+    """Until the world has stopped, a stop is the fault of whoever keeps it from stopping. `lags`
+    are the requesters' waits for that."""
+    lags = lags[lags.culprit != 0].by_start()
+    reach = np.append(0, np.maximum.accumulate(lags.end))[:-1]
+    lags = replace(lags, start=np.maximum(lags.start, reach))
+    lags = lags[lags.duration > 0]
+    is_stopped = pieces.kind == PauseKind.STOPPED
+    early, _, lag = intersect(pieces[is_stopped], lags)
+    early = replace(early, culprit=lags.culprit[lag], kind=lags.kind[lag])
+    late = intersect(pieces[is_stopped], gaps(lags))[0]
+    pieces = Pieces.join([pieces[~is_stopped], early, late])
+    pieces = replace(pieces, culprit=pieces.culprit * (pieces.culprit != pieces.thread))
+    pieces = pieces[pieces.duration > 0]
+    return pieces[np.lexsort((pieces.start, pieces.pause))]
