@@ -9,7 +9,7 @@ import platform
 import tempfile
 from pathlib import Path
 
-from benchmarks import attaching, estimates, overhead, peers, reading, scale
+from benchmarks import attaching, estimates, free_threaded, overhead, peers, reading, scale
 from benchmarks.harness import ROOT
 
 SUITES = {
@@ -19,6 +19,7 @@ SUITES = {
     "reading": reading.run,
     "scale": scale.run,
     "estimates": estimates.run,
+    "free_threaded": free_threaded.run,
 }
 
 

@@ -9,6 +9,7 @@ import queue
 import subprocess
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -170,3 +171,28 @@ def victims_wait() -> float:
             if (overslept := _timed(lambda: time.sleep(0.001), 1) - 0.001) > 0.005:
                 late.append(overslept)
     return sum(late) / len(late)
+
+
+def parallel_loop() -> float:
+    """Two threads that share nothing."""
+    threads = [threading.Thread(target=call_loop) for _ in range(2)]
+    return _timed(lambda: _run_all(threads), 1)
+
+
+def shared_deque() -> float:
+    """Two threads that append to one deque."""
+    items: deque[int] = deque(maxlen=100)
+
+    def append() -> None:
+        for number in range(100_000):
+            items.append(number)
+
+    threads = [threading.Thread(target=append) for _ in range(2)]
+    return _timed(lambda: _run_all(threads), 200_000)
+
+
+def _run_all(threads: list[threading.Thread]) -> None:
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()

@@ -107,15 +107,20 @@ class _Forks:
 
     def _add_warning_filter(self) -> None:
         if _FORK_WARNS and self._leave_recording is not None:
-            filters: Any = warnings.filters
+            filters = _warning_filters()
             filters[:] = [_FILTER, *(other for other in filters if other != _FILTER)]
 
     def _update_warning_filter(self) -> None:
         # First, so that an exception while the threads are counted cannot leave the filter out.
         self._add_warning_filter()
         if _FORK_WARNS and (self._leave_recording is None or _program_has_threads()):
-            filters: Any = warnings.filters
+            filters = _warning_filters()
             filters[:] = [other for other in filters if other != _FILTER]
+
+
+def _warning_filters() -> Any:
+    """From Python 3.14t, `catch_warnings` keeps a list of its own for the current context."""
+    return vars(warnings).get("_get_filters", lambda: warnings.filters)()
 
 
 def _program_has_threads() -> bool:

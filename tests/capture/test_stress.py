@@ -3,6 +3,7 @@
 import os
 
 import pytest
+from support.free_threading import config_of_python
 from support.sandbox import PROGRAMS, TIMEOUT
 
 
@@ -23,4 +24,5 @@ def test_no_crash_hang_or_growth(box, misbehaving):
     assert late["objects"] < 1.1 * early["objects"]
     # Looser, since each of glibc's per-thread arenas keeps a few MiB that are free.
     assert late["mib"] - early["mib"] < 40
-    assert box.report("last.json")["verdict"] == "contended"
+    has_gil = config_of_python("Py_GIL_DISABLED") != "1"
+    assert box.report("last.json")["verdict"] == ("contended" if has_gil else "gil_disabled")

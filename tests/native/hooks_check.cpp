@@ -5,11 +5,14 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
+#include <map>
 #include <set>
 #include <thread>
+#include <utility>
 
 #include "hooks/block_log.h"
 #include "hooks/gil_hooks.h"
+#include "hooks/marks.h"
 
 extern "C" {
 pthread_mutex_t* toy_mutex();
@@ -18,12 +21,15 @@ void toy_drop();
 int toy_wait(sem_t* lock);
 int toy_timedwait(sem_t* lock, const timespec* deadline);
 int toy_post(sem_t* lock);
+int toy_yield();
 }
 
 namespace {
 
 using gilmon::g_blocks;
 using gilmon::g_events;
+using gilmon::g_marks;
+using gilmon::g_pauses;
 
 void require(bool condition, const char* what) {
   if (condition) return;
@@ -68,7 +74,11 @@ void cycle(int rounds) {
   }
 }
 
-void start() {
+gilmon::Awaited always_a_lock(const void*, const void* semaphore, bool) {
+  return {gilmon::kAwaitsLock, reinterpret_cast<uintptr_t>(semaphore)};
+}
+
+void start(bool has_gil = true) {
   static const gilmon::Interpreter toy{
       reinterpret_cast<const void*>(&toy_take),
       [] {
@@ -80,10 +90,18 @@ void start() {
       [](pthread_cond_t*, pthread_cond_t*) { return toy_mutex(); },
       []() -> uint32_t { return 0; },
   };
+  static const gilmon::Interpreter free_threaded = [] {
+    gilmon::Interpreter copy = toy;
+    copy.awaited = always_a_lock;
+    return copy;
+  }();
   g_events.reset();
   g_blocks.reset();
+  g_pauses.reset();
+  g_marks.reset(has_gil);
+  g_marks.enabled = g_marks.is_heard = true;
   toy_take();
-  gilmon::install_hooks(toy);
+  gilmon::install_hooks(has_gil ? toy : free_threaded);
   gilmon::set_hooks_recording(true);
   toy_drop();
 }
@@ -258,6 +276,96 @@ void check_block_across_recordings() {
   require(stop_and_take_blocks().size() == 1, "a block ends in the next recording");
 }
 
+// Pairs of threads spin, park and mark with nothing to keep them apart, while one thread drains as
+// the writer does and another looks on as the sampler does.
+void check_parallel_writers() {
+  constexpr uint32_t kThreads = 16, kRounds = 2000;
+  start(false);
+  std::array<sem_t, kThreads> locks{};
+  for (uint32_t i = 0; i < kThreads; ++i) sem_init(&locks[i], 0, i % 2);
+  std::atomic<bool> done{false};
+  std::vector<gilmon::Mark> marks;
+  std::vector<gilmon::Pause> pauses;
+  const auto drain = [&] {
+    g_marks.drain(marks);
+    g_pauses.drain(pauses);
+  };
+  std::thread writer([&] {
+    for (; !done; usleep(100)) drain();
+  });
+  std::thread sampler([&] {
+    for (; !done; g_events.wait_wakeup.wait(100000)) {
+      for (const gilmon::PausedThread& thread : g_pauses.paused()) g_pauses.goes_on(thread);
+      g_events.wake_on_wait = true;
+    }
+  });
+  std::vector<std::thread> threads;
+  for (uint32_t i = 0; i < kThreads; ++i) {
+    threads.emplace_back([&, i] {
+      for (uint32_t round = 0; round < kRounds; ++round) {
+        g_marks.record(gilmon::kStep, round);
+        toy_yield();
+        toy_post(&locks[i ^ 1]);
+        toy_wait(&locks[i]);
+      }
+    });
+  }
+  for (std::thread& thread : threads) thread.join();
+  done = true;
+  writer.join();
+  sampler.join();
+  drain();
+  require(stop_and_take_blocks().empty(), "a pause is no block");
+
+  std::map<uint32_t, uint32_t> marked, parked;
+  uint64_t previous = 0;
+  for (const gilmon::Mark& mark : marks) {
+    require(mark.value == marked[mark.tid_and_kind]++, "no mark is lost or torn");
+    require(mark.ticks + 4096 >= std::exchange(previous, mark.ticks), "marks come in order");
+  }
+  require(marks.size() == kThreads * kRounds, "every mark is seen");
+  std::map<uint32_t, uint64_t> ended;
+  for (const gilmon::Pause& pause : pauses) {
+    require(pause.began >= std::exchange(ended[pause.tid], pause.ticks), "pauses do not overlap");
+    require(pause.spun_ticks <= pause.spent_ticks && pause.spent_ticks <= pause.ticks - pause.began,
+            "a pause has no more time than it lasted");
+    parked[pause.tid] += pause.spent_ticks > pause.spun_ticks;
+  }
+  require(parked.size() == kThreads, "every thread's pauses are seen");
+  for (const auto& [tid, count] : parked) require(count == kRounds, "every park is seen once");
+  require(!g_pauses.anyone_waits(), "nobody is left waiting");
+}
+
+void check_start_and_stop_without_a_gil() {
+  std::atomic<bool> done{false};
+  start(false);
+  std::vector<std::thread> threads;
+  for (int i = 0; i < 4; ++i) {
+    threads.emplace_back([&] {
+      while (!done) {
+        g_marks.record(gilmon::kStep, 0);
+        toy_yield();
+      }
+    });
+  }
+  for (int i = 0; i < 50; ++i) {
+    std::vector<gilmon::Mark> marks;
+    std::vector<gilmon::Pause> pauses;
+    while (marks.empty()) g_marks.drain(marks);
+    g_pauses.drain(pauses);
+    g_marks.enabled = false;
+    g_pauses.recording = false;
+    g_marks.release_memory();
+    g_pauses.release_memory();
+    g_marks.reset(false);
+    g_pauses.reset();
+    g_marks.enabled = g_pauses.recording = true;
+  }
+  done = true;
+  for (std::thread& thread : threads) thread.join();
+  gilmon::remove_hooks();
+}
+
 }  // namespace
 
 int main() {
@@ -268,5 +376,7 @@ int main() {
   check_wakers();
   check_errors_signals_and_cancellation();
   check_block_across_recordings();
+  check_parallel_writers();
+  check_start_and_stop_without_a_gil();
   std::puts("all hold");
 }

@@ -16,6 +16,7 @@ SOURCES = [
         "hooks/gil_hooks",
         "hooks/got",
         "hooks/lock_hooks",
+        "hooks/pause_log",
     )
 ]
 

@@ -1,5 +1,6 @@
 // A GIL and locks that work as CPython's do, in a library of their own whose GOT can be patched.
 #include <pthread.h>
+#include <sched.h>
 #include <semaphore.h>
 #include <time.h>
 
@@ -32,6 +33,7 @@ void toy_take() {
 
 int toy_wait(sem_t* lock) { return sem_wait(lock); }
 int toy_timedwait(sem_t* lock, const timespec* deadline) { return sem_timedwait(lock, deadline); }
+int toy_yield() { return sched_yield(); }
 int toy_post(sem_t* lock) { return sem_post(lock); }
 
 void toy_drop() {

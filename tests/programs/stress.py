@@ -23,8 +23,11 @@ import gilmon
 from gilmon.attach.armed import addresses_of, listening_addresses
 from gilmon.attach.processes import Running
 from gilmon.record import arming
+from gilmon.record.recorder import recorder
+from gilmon.spool.layout import Mark
 
 library, seconds, seed = sys.argv[1], float(sys.argv[2]), int(sys.argv[3])
+shared = []
 native = ctypes.PyDLL(library)
 unloadable = os.fsencode(shutil.copy(library, os.path.abspath("libunloadable.so")))
 
@@ -78,6 +81,20 @@ def free_code():
         names.clear()
 
 
+def share_objects():
+    for number in range(300):
+        shared.append(number)
+        shared.sort()
+        del shared[50:]
+
+
+def mark_steps():
+    """With no GIL, threads do this at the very same time."""
+    for _ in range(20):
+        recorder.mark_step(Mark.OPTIMIZER_STEP, 1)
+        threading.current_thread().name += ""
+
+
 def fork():
     if (child := os.fork()) == 0:
         churn_threads()
@@ -91,6 +108,9 @@ ACTIONS = [
     recurse,
     run_tasks,
     free_code,
+    share_objects,
+    mark_steps,
+    sys._current_frames,
     lambda: list(generate()),
     lambda: gc.collect(1),
     lambda: holding.usleep(1000),
@@ -185,7 +205,8 @@ def one_round(chance, number):
                 fork()
     report = gilmon.load("trace.json").to_dict()
     waited = sum(thread["waited_ms"] for thread in report["threads"] if thread["victim"])
-    blamed = sum(holder["caused_wait_ms"] for holder in report["holders"]) + report["handoff_ms"]
+    culprits = [*report["holders"], *report["pauses"]]
+    blamed = sum(culprit["caused_wait_ms"] for culprit in culprits) + report["handoff_ms"]
     assert abs(waited - blamed) < 0.01, (waited, blamed)
 
 

@@ -81,7 +81,9 @@ class Contention:
         }
         # A thread that spins gives its core away, which is no lack of cores.
         spins = np.array([site.pause == "spinning" for site in process.sites])[folded.site]
-        queued = [t.run_queue_ns for t in process.threads] - sum_by(folded.thread, folded.waited * spins, count)
+        queued = [t.run_queue_ns for t in process.threads] - sum_by(
+            folded.thread, folded.waited * spins, count
+        )
         figures["run_queue_ns"] = np.maximum(queued, 0)
         lives = Spans.of(0, [t.start for t in process.threads], [t.end for t in process.threads])
         life = lives.duration - own_work.within(lives)
