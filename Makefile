@@ -6,8 +6,8 @@ CPP := $(CSRC) $(wildcard tests/native/*.cpp)
 
 PACKAGE := $(shell find gilmon -name '*.py' -o -name '*.css') pyproject.toml
 # With QUICK=1, 3.10 runs once, with the oldest torch.
-INTERPRETERS := 3.10-oldest 3.12-torch 3.11-debian 3.13-shared 3.14 3.15 3.14-free-threaded \
-    $(if $(QUICK),,3.10-shared)
+INTERPRETERS := 3.10-oldest 3.12-torch 3.11-debian 3.13-shared 3.14 3.15 \
+    3.13-free-threaded 3.14-free-threaded $(if $(QUICK),,3.10-shared)
 
 .PHONY: demo test lint tidy format bench stress environments interpreters aarch64
 
@@ -51,6 +51,8 @@ interpreters: $(INTERPRETERS:%=test-on-%)
 
 test-on-%: .envs/%/installed
 	bash .ci/interpreters test $*
+
+test-on-3.13-free-threaded: .venv/tools
 
 aarch64: .venv/tools
 	bash .ci/aarch64

@@ -21,7 +21,7 @@ def _overhead(folder: Path) -> Rows:
         ("Two threads in a Python call loop", "parallel_loop"),
         ("Two threads that append to one deque", "shared_deque"),
     ):
-        program = f"from benchmarks.overhead import *; print(close_pairs({workload!r}, 151))"
+        program = f"from benchmarks.overhead import *; print(close_pairs({workload!r}, 101))"
         rows = json.loads(execute(folder, _FREE, "-c", program).output)
         yield title, median_within(ratios([row[:2] for row in rows]), "x", 3)
 

@@ -175,7 +175,7 @@ def victims_wait() -> float:
 
 def parallel_loop() -> float:
     """Two threads that share nothing."""
-    threads = [threading.Thread(target=call_loop) for _ in range(2)]
+    threads = [threading.Thread(target=lambda: [call_loop() for _ in range(10)]) for _ in range(2)]
     return _timed(lambda: _run_all(threads), 1)
 
 

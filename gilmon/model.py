@@ -16,6 +16,7 @@ Ints = npt.NDArray[np.int64]
 Floats = npt.NDArray[np.float64]
 Mask = npt.NDArray[np.bool_]
 Natural = Annotated[int, Meta(ge=0, lt=2**62)]
+Time = Annotated[int, Meta(gt=-(2**62), lt=2**62)]
 
 # GIL times are multiples of this. Chrome JSON keeps time as a double of microseconds, good to
 # about a nanosecond; on the grid it reads back exactly and neighbouring slices never overlap.
@@ -207,10 +208,10 @@ def lasts_one_interval(waits: Spans, switch_interval_ns: int) -> Mask:
 
 
 class Thread(Struct):
-    tid: int
+    tid: Natural
     name: str
-    start: int
-    end: int
+    start: Time
+    end: Time
     kernel_name: str = ""
     cpu_ns: int = 0
     run_queue_ns: int = 0

@@ -76,9 +76,10 @@ class PauseLog:
         """Returns the pauses that these records end. `exact` has the forks and the collection that
         is under way. No folded row may reach across one of the `moments`."""
         records = replace(records, began=np.maximum(records.began, self._start))
-        over = records[(records.is_sighting == 0) | (records.kind == PauseKind.NONE)]
+        is_over = (records.is_sighting == 0) | (records.kind == PauseKind.NONE)
+        over = records[is_over]
         ended = over[(over.kind != PauseKind.NONE) & (over.time > over.began)]
-        sightings = PauseRecords.join([self._sightings, records[records.is_sighting != 0]])
+        sightings = PauseRecords.join([self._sightings, records[~is_over]])
         if len(ended):
             tables, self._lags = self._explained(ended, sightings, exact, self._attribution)
             self._tables.append(tables)

@@ -51,9 +51,8 @@ _GIL_ROW, _REUSED_TID_STEP = events.FIRST_ROW, 10_000_000
 _CALL_ROW, _GC_ROW, _STEP_ROW, _ACTIVITY_ROW, _MUTED_ROW, _FOLDED_ROW = (
     n * 100_000_000 for n in range(15, 21)
 )
-_BLOCKED_ROW, _FOLDED_BLOCKS_ROW, _ASLEEP_ROW, _PAUSE_ROW, _PAUSING_ROW = (
-    n * 10_000_000 for n in range(210, 215)
-)
+_BLOCKED_ROW, _FOLDED_BLOCKS_ROW, _ASLEEP_ROW = (n * 10_000_000 for n in range(210, 213))
+_PAUSE_ROW, _PAUSING_ROW = (n * 10_000_000 for n in range(151, 153))
 _ACTIVITY_NAMES = {
     Activity.OWN_WORK: "profiler's own work",
     Activity.DATA: "next batch",

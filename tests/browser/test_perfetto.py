@@ -79,6 +79,18 @@ def test_a_block_is_a_slice_and_its_wake_an_arrow(box, ui, name):
         from flow join slice a on a.id = slice_out join slice b on b.id = slice_in""") == [(11, 8)]
 
 
+@pytest.mark.parametrize("name", ["v2-pauses.json", "v2-pauses.pftrace"])
+def test_a_pause_is_a_slice_of_the_thread_that_waits_and_of_the_one_in_its_way(ui, name):
+    assert ui.open(ROOT / "tests/data" / name).import_errors() == {}
+    query = "select name, dur / 1000000 from slice where category = '{}' order by ts, dur"
+    assert ui.rows(query.format("gil_pause"))[1:] == [
+        ("Paused by logger (laggard): train.py:2", 30),
+        ("Paused by collector (requester): train.py:3", 10),
+        ("Paused by sorter (owner): train.py:4", 20),
+    ]
+    assert ui.rows(query.format("gil_pausing"))[0] == ("Laggard: train.py:2", 35)
+
+
 def test_in_perfettos_format_each_gil_track_is_under_its_thread(traced, ui):
     rows = ui.open(traced / "trace.pftrace").rows("""
         select distinct thread.name, track.name, thread.tid = extract_arg(arg_set_id, 'debug.tid')

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
+from support import made_up_spool
 from support.fuzzing import fuzzing
 
 import gilmon
@@ -74,6 +75,8 @@ def use(path, scratch):
         "v1-killed.json.spool-1/main.gil",
         "v2-folded.json",
         "v2-blocks.json.spool-1/main.gil",
+        "v2-pauses.json",
+        "v2-pauses.json.spool-1/main.gil",
     ],
 )
 def test_damaged_bytes(tmp_path, name):
@@ -126,6 +129,32 @@ def test_blocks_with_any_times_and_wakers_still_read(tmp_path, data):
         (event if key == "dur" else event["args"])[key] = data.draw(numbers)
     (tmp_path / "t.json").write_text(json.dumps(trace))
     assert use(tmp_path / "t.json", tmp_path)
+
+
+@fuzzing
+@given(st.data())
+def test_pauses_with_any_times_and_culprits_still_read(tmp_path, data):
+    times, tids = st.integers(0, 10**8), st.integers(99, 104) | st.just(0)
+    record = st.builds(
+        made_up_spool.pause,
+        *(times, times, tids, st.integers(0, 3), tids),
+        **dict.fromkeys(("spun", "spent", "lag"), times),
+        seen_at=st.none() | st.integers(1, 12),
+    )
+    beginning = made_up_spool.beginning({100: "MainThread", 101: "a", 102: "b"}, has_gil=False)
+    records = b"".join(data.draw(st.lists(record, min_size=1, max_size=8)))
+    folder = made_up_spool.folder(tmp_path, beginning + records + made_up_spool.stop(10**8))
+    assert use(folder, tmp_path)
+
+
+@pytest.mark.parametrize("key", ["tid", "start", "end"])
+def test_a_thread_with_a_number_too_large_is_refused(tmp_path, key):
+    trace = json.loads((DATA / "v2-pauses.json").read_bytes())
+    process = next(event for event in trace["traceEvents"] if event["name"] == "gilmon_process")
+    process["args"]["threads"][0][key] = 10**25
+    (tmp_path / "t.json").write_text(json.dumps(trace))
+    with pytest.raises(gilmon.GilmonError, match="damaged"):
+        gilmon.load(tmp_path / "t.json")
 
 
 def places(value):

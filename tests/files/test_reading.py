@@ -373,6 +373,18 @@ def test_the_blocks_of_format_2_open_whole(name):
     assert places == [(1, "prefetch", 46.8), (2, None, 1.2)]
 
 
+@pytest.mark.parametrize("name", ["v2-pauses.json", "v2-pauses.pftrace", "v2-pauses.json.spool-1"])
+def test_the_pauses_of_format_2_open_whole(name):
+    report = gilmon.load(DATA / name, victim="Main").to_dict()
+    pauses = [(p["thread"], p["role"], p["caused_wait_ms"]) for p in report["pauses"]]
+    assert pauses == [
+        ("logger", "laggard", 30),
+        ("sorter", "owner", 20),
+        ("collector", "requester", 9),
+    ]
+    assert [site["spinning_ms"] for site in report["wait_sites"]] == [0, 5]
+
+
 def test_only_a_trace_with_folded_waits_is_beyond_the_first_release(clean):
     assert b'"format":1' in clean.read_bytes()
     assert b'"format":2' in (DATA / "v2-folded.json").read_bytes()

@@ -7,6 +7,7 @@ import signal
 import pytest
 from support import attaching, reports
 from support.free_threading import FOLDER, MARKS, caused_ms, writes_traces
+from support.sandbox import ROOT
 
 pytestmark = MARKS
 STOPPING = FOLDER / "stopping.py"
@@ -97,6 +98,18 @@ def test_fail_over_html_perfetto_and_diff(box):
 
     changes = box.gilmon("diff", "calm.json", "trace.json", "--victim", "victim", "--json")
     assert json.loads(changes.out)["holders"][0]["after"]["role"] == "laggard"
+
+
+@writes_traces
+def test_the_example_and_its_fix(box):
+    reports_of = []
+    for options in ([], ["--fixed"]):
+        box.python(ROOT / "examples/free_threaded.py", *options)
+        reports_of.append(box.report())
+    before, after = (caused_ms(report, lambda p: p["role"] == "laggard") for report in reports_of)
+    lines = map(reports.source, reports_of[0]["pauses"][0]["stack"])
+    assert "json.dumps(history)" in "".join(lines)
+    assert after < before / 4
 
 
 @writes_traces

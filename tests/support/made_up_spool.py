@@ -24,11 +24,13 @@ def heartbeat(time):
     return chunk(Chunk.HEARTBEAT, struct.pack("<4q", FIRST_TICKS + time, time, START + time, 0))
 
 
-def beginning(threads, file="/project/train.py", lines=range(1, 10)):
+def beginning(threads, file="/project/train.py", lines=range(1, 10), has_gil=True):
     """`threads` maps ids to names. Stack N stands at line N of the file."""
     identity = {"pid": min(threads), "name": "train.py", "parent_pid": 0, "host": "", "cwd": "/"}
     identity |= {"recording": "made up", "package": "/gilmon", "switch_interval_ns": 5_000_000}
     flags = dict.fromkeys(("is_worker", "gil_disabled", "calls"), False)
+    if not has_gil:
+        flags |= {"gil_disabled": True, "records_pauses": True}
     parts = [layout.MAGIC, struct.pack("<H", layout.VERSION), note("process", **identity, **flags)]
     parts += [note("thread", tid=tid, ticks=0, name=name, new=0) for tid, name in threads.items()]
     parts.append(note("code", id=99, file=str(file), function="work"))
@@ -70,6 +72,15 @@ def blocks(rows):
         for began, ended, tid, waker, stack in rows
     )
     return chunk(Chunk.BLOCKS, b"".join(packed))
+
+
+def pause(began, time, tid, kind, culprit=0, *, spun=0, spent=None, lag=0, seen_at=None):
+    """One that ended at that time or, with the stack that it was `seen_at`, a sighting."""
+    spent = time - began if spent is None else spent
+    figures = (0, 0, 0) if seen_at else (spent, spun, lag)
+    ids = tid, culprit, kind, bool(seen_at), seen_at or 0, 0
+    data = struct.pack("<5q6I", FIRST_TICKS + time, FIRST_TICKS + began, *figures, *ids)
+    return chunk(Chunk.PAUSES, data)
 
 
 def stop(time):
