@@ -9,8 +9,8 @@ from pathlib import Path
 import gilmon
 from benchmarks.harness import ROOT, Rows, execute, median_within, ratios, spread
 
-_ORDINARY = os.environ.get("GILMON_BENCH_PYTHON", ROOT / ".envs/3.14/bin/python")
-_FREE = os.environ.get("GILMON_BENCH_FREE_PYTHON", ROOT / ".envs/3.14-free-threaded/bin/python")
+_ORDINARY = os.environ.get("GILMON_BENCH_PYTHON")
+_FREE = os.environ.get("GILMON_BENCH_FREE_PYTHON")
 _REPEATS = 3
 _CASES = "busy_thread", "long_call", "long_call_and_collections", "collections", "slow_producer"
 
@@ -27,6 +27,9 @@ def _overhead(folder: Path) -> Rows:
 
 
 def run(folder: Path) -> Rows:
+    if not (_ORDINARY and _FREE):
+        yield ("Skipped: GILMON_BENCH_PYTHON and GILMON_BENCH_FREE_PYTHON are not both set.",)
+        return
     yield from _overhead(folder)
     yield "Program", "Step with the GIL", "Foretold", "Free-threaded", "Foretold / real"
     cases = ROOT / "benchmarks/free_threaded_cases.py"

@@ -84,7 +84,10 @@ bool PauseLog::leave(size_t slot, const PostTable::Post& post) {
   if (awaited.kind != kNoPause) --in_calls_;
   episode.left = std::max(ticks(), episode.entered + 1);
   episode.spent += episode.left - episode.entered;
-  if (awaited.is_spin) episode.spun += episode.left - episode.entered;
+  if (awaited.is_spin) {
+    episode.spun += episode.left - episode.entered;
+    ++episode.yields;
+  }
   if (!awaited.is_spin && (awaited.kind != kAwaitsLaggards || post.tid != 0)) {
     close(slot, post);
     owners_[slot] = 0;
@@ -95,7 +98,7 @@ bool PauseLog::leave(size_t slot, const PostTable::Post& post) {
 void PauseLog::close(size_t slot, const PostTable::Post& post) {
   Episode& episode = slots_[slot].episode;
   record({episode.left, episode.began, episode.spent, episode.spun, post.ticks_ago, owners_[slot],
-          post.tid, episode.awaited.kind, 0, 0, 0});
+          post.tid, episode.awaited.kind, 0, 0, episode.yields});
   episode = {};
 }
 

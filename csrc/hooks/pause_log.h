@@ -27,7 +27,7 @@ struct Pause {
   uint32_t kind;
   uint32_t is_sighting;  // The sampler saw it under way.
   uint32_t stack;        // Of the thread that waits, in a sighting.
-  uint32_t spare;
+  uint32_t yields;
 };
 
 // What one call waits for.
@@ -85,6 +85,7 @@ class PauseLog {
     uint64_t left = 0;  // Zero inside a call.
     uint64_t spent = 0;
     uint64_t spun = 0;
+    uint32_t yields = 0;
     bool is_joined_by(const Awaited& next, uint64_t now) const;
   };
   struct alignas(64) Slot {

@@ -47,6 +47,8 @@ _ROLES: dict[int, Role] = {
 _OUTLASTS_SIGHTING_NS = 500_000_000
 # A pause that the sampler has not seen began no longer ago than this.
 _UNSEEN_NS = 1_000_000_000
+# If no other thread wants the core.
+_LONGEST_YIELD_NS = 10_000
 _MOST_SAMPLES_KEPT = 200_000
 _FIRST_BUCKET_NS = 1 << 22
 
@@ -134,6 +136,9 @@ class PauseLog:
         stack = np.zeros(len(pauses), np.int64)
         stack[pause[sightings.stack != 0]] = sightings.stack[sightings.stack != 0]
         kept = rounded(sum_by(pieces.pause[piece], length, len(pauses)) * density)
+        # A thread that yields on busy cores waits for one of those, long after the lock is free.
+        for_a_core = np.maximum(pauses.spun - pauses.yields * _LONGEST_YIELD_NS, 0) * (kept == 0)
+        pauses = replace(pauses, spent=pauses.spent - for_a_core, spun=pauses.spun - for_a_core)
         return (_waits(pauses, pieces, stack, kept), blame), lags
 
     def _clues_of(

@@ -41,7 +41,7 @@ _RECORDS = {
     ),
     Chunk.PAUSES: np.dtype(
         [(name, "<i8") for name in ("ticks", "began", "spent", "spun", "lag")]
-        + [(name, "<u4") for name in ("tid", "culprit", "kind", "is_sighting", "stack", "spare")]
+        + [(name, "<u4") for name in ("tid", "culprit", "kind", "is_sighting", "stack", "yields")]
     ),
     Chunk.HEARTBEAT: np.dtype(
         [("ticks", "<i8"), ("monotonic", "<i8"), ("unix", "<i8"), ("dropped", "<i8")]
@@ -108,6 +108,7 @@ class PauseRecords(Table):
     kind: Ints
     is_sighting: Ints
     stack: Ints
+    yields: Ints
 
 
 @dataclass
@@ -319,7 +320,9 @@ class Spool:
         time, began = self.clock.times(records["ticks"]), self.clock.times(records["began"])
         names = "spent", "spun", "lag"
         lengths = (time - self.clock.times(records["ticks"] - records[name]) for name in names)
-        ids = (records[name] for name in ("tid", "culprit", "kind", "is_sighting", "stack"))
+        ids = (
+            records[name] for name in ("tid", "culprit", "kind", "is_sighting", "stack", "yields")
+        )
         pauses = PauseRecords.of(time, began, records["began"], *lengths, *ids)
         return pauses[self._are_known("pause", pauses.kind, max(layout.PauseKind))]
 

@@ -20,7 +20,7 @@ STOPPED, LAGGARDS, LOCK = PauseKind.STOPPED, PauseKind.AWAITS_LAGGARDS, PauseKin
 
 def pause(began, time, *arguments, **lengths):
     """In milliseconds."""
-    scaled = {k: v if k == "seen_at" else round(v * MS) for k, v in lengths.items()}
+    scaled = {k: v if k in ("seen_at", "yields") else round(v * MS) for k, v in lengths.items()}
     return spool.pause(round(began * MS), round(time * MS), *arguments, **scaled)
 
 
@@ -138,11 +138,21 @@ def test_a_pause_with_no_end_lasts_while_it_is_seen(tmp_path):
 
 
 def test_brief_pauses_that_were_joined_count_only_their_own_time(tmp_path):
-    joined = [pause(t, t + 2, MAIN, LOCK, spent=0.5, spun=0.5) for t in range(0, 200, 2)]
+    joined = [
+        pause(t, t + 2, MAIN, LOCK, spent=0.5, spun=0.5, yields=400) for t in range(0, 200, 2)
+    ]
     report = report_of(tmp_path, *joined)
     assert (report["lost_percent"], report["pauses"]) == (25, [])
     assert "let go too soon to be seen" in report["headline"]
     assert "Give each thread its own" in reports.message(report, "pause")
+
+
+def test_a_yield_that_cost_a_thread_its_core_is_not_put_down_to_the_lock(tmp_path):
+    report = report_of(
+        tmp_path, *(pause(t, t + 4, MAIN, LOCK, spun=4, yields=1) for t in range(0, 200, 8))
+    )
+    assert report["lost_percent"] < 1
+    assert reports.kinds(report) == []
 
 
 def test_folding_changes_no_total(tmp_path, monkeypatch):

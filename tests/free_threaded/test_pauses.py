@@ -1,6 +1,7 @@
 """Who is blamed for a pause. The truth is the victim's own clock."""
 
 import os
+import re
 
 import pytest
 from support import reports
@@ -61,6 +62,15 @@ def test_the_finding_on_a_laggard_names_who_asked_for_the_stop(box):
     message = reports.message(box.report("trace.json", "--victim", "victim"), "pause")
     assert "worker keeps the world from stopping" in message
     assert "a garbage collection by collector" in message
+
+
+def test_the_advice_on_collections_helps(box):
+    box.python(FOLDER / "garbage.py")
+    before = box.report()
+    (line,) = re.findall("`(.*?)`", reports.message(before, "pause"))
+    box.python(FOLDER / "garbage.py", line)
+    costs = [caused_ms(report, lambda p: p["cause"] == "gc") for report in (before, box.report())]
+    assert costs[1] < costs[0] / 2
 
 
 def test_a_long_call_that_no_stop_waits_for_gets_no_blame(box):

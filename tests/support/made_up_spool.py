@@ -74,11 +74,11 @@ def blocks(rows):
     return chunk(Chunk.BLOCKS, b"".join(packed))
 
 
-def pause(began, time, tid, kind, culprit=0, *, spun=0, spent=None, lag=0, seen_at=None):
+def pause(began, time, tid, kind, culprit=0, *, spun=0, spent=None, lag=0, yields=0, seen_at=None):
     """One that ended at that time or, with the stack that it was `seen_at`, a sighting."""
     spent = time - began if spent is None else spent
     figures = (0, 0, 0) if seen_at else (spent, spun, lag)
-    ids = tid, culprit, kind, bool(seen_at), seen_at or 0, 0
+    ids = tid, culprit, kind, bool(seen_at), seen_at or 0, yields
     data = struct.pack("<5q6I", FIRST_TICKS + time, FIRST_TICKS + began, *figures, *ids)
     return chunk(Chunk.PAUSES, data)
 

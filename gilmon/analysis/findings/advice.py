@@ -75,8 +75,8 @@ ON_FREEING = (
     "the buffer and reuse it, or make it smaller."
 )
 ON_A_HEAP_WITHOUT_GENERATIONS = (
-    "On a free-threaded build each collection walks all live objects. If most date from set-up, "
-    "call `gc.freeze()` after it. Otherwise `gc.set_threshold(1_000_000)` makes collections rare."
+    "On a free-threaded build each collection walks the whole heap, even what is frozen. "
+    "`gc.set_threshold(10_000_000)` makes them rare, and keeps garbage for longer."
 )
 ON_A_LAGGARD = (
     "A thread cannot be stopped inside a native call, unless that is one that would release the "
@@ -114,10 +114,9 @@ def on_an_import(site: Site) -> str:
 
 def on_collections(at: Frame | None, walks_the_heap: bool, is_free_threaded: bool) -> str:
     if at and "gc.collect(" in at.source:
-        return (
-            f"The program calls `gc.collect()` at {words.place(at)}. Call it less often. If most "
-            "live objects date from set-up, `gc.freeze()` after it makes each call shorter."
-        )
+        freezing = " If most live objects date from set-up, `gc.freeze()` after it makes each call shorter."
+        fact = f"The program calls `gc.collect()` at {words.place(at)}."
+        return f"{fact} Call it less often.{freezing * (not is_free_threaded)}"
     if is_free_threaded and walks_the_heap:
         return ON_A_HEAP_WITHOUT_GENERATIONS
     return ON_A_LARGE_HEAP if walks_the_heap else ON_BRIEF_COLLECTIONS

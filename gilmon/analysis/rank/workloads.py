@@ -141,7 +141,9 @@ class Workloads:
 
         blocks = Blocks.join([wakes.blocks, wakes.folded])
         counts = np.append(np.ones(len(wakes.blocks)), wakes.folded.count)
-        by_victim = (blocks.waker != NOBODY) & wakes.victims[blocks.waker]
+        by_victim = (
+            (blocks.waker != NOBODY) & wakes.victims[blocks.waker] & wakes.await_signals(blocks)
+        )
         woken = sum_by(wakes.role[blocks.thread], counts * by_victim, len(wakes.threads))
         helpers = []
         for role in np.unique(wakes.role[~wakes.victims & ~wakes.hidden]).tolist():
