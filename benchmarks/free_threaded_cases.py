@@ -22,7 +22,11 @@ def _python_work(count: int = 20_000) -> int:
 
 
 def _every(seconds: float, work: Callable[[], object]) -> Callable[[], object]:
-    return lambda: (time.sleep(seconds), work())
+    def rest_and_work() -> None:
+        time.sleep(seconds)
+        work()
+
+    return rest_and_work
 
 
 def _dumping() -> Callable[[], object]:

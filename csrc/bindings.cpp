@@ -291,8 +291,9 @@ void bind_attaching(py::module_& module) {
   });
   module.def("close_door", [] {
     std::unique_lock lock(g_running->mutex);
-    // A forked child closes what it inherited.
-    if (g_running->door_users > 0 && --g_running->door_users > 0) return;
+    int& users = g_running->door_users;
+    if (users > 0) --users;  // A forked child closes what it inherited.
+    if (users > 0) return;
     Door* door = g_running->door.exchange(nullptr);
     lock.unlock();
     without_gil([&] { delete door; });

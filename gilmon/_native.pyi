@@ -54,7 +54,7 @@ def call_then(
     """Shows `then` the result of the call."""
 
 def needs_gil(module: object) -> bool:
-    """Whether a free-threaded interpreter turns its GIL on for this module, if it is an extension."""
+    """Whether a free-threaded build turns its GIL on for this module, if it is an extension."""
 
 def as_method(function: Callable[..., Any]) -> Callable[..., Any]: ...
 def call_before_fork(handler: Callable[[], None], /) -> None:

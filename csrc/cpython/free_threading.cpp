@@ -125,6 +125,8 @@ struct Parking {
 Awaited awaited(const void* own_thread_state, const void* semaphore, bool is_timed) {
   if (!gil_is_disabled()) return {};
   const auto* state = static_cast<const PyThreadState*>(own_thread_state);
+  // A thread that spins on a lock stays attached, and one in os.sched_yield() does not.
+  if (semaphore == nullptr && PyThreadState_GetUnchecked() == nullptr) return {};
   Awaited lock{kAwaitsLock, address_of(semaphore), false, true};
   if (is_on_own_stack(address_of(semaphore))) {
     const Parking& parking = static_cast<const Parking*>(semaphore)[-1];

@@ -36,15 +36,23 @@ bool someone_waits(Condition is_wanted) {
   return std::any_of(paused.begin(), paused.end(), is_wanted);
 }
 
+// At exit the interpreter may end the calling thread by forced unwinding.
+struct Helper {
+  std::thread thread;
+  ~Helper() {
+    if (thread.joinable()) thread.detach();
+  }
+};
+
 // Runs `own` while another thread, which is attached, runs `theirs`.
 template <typename Theirs, typename Own>
 void beside(Theirs theirs, Own own) {
   std::promise<void> attached;
   PyThreadState* state = PyEval_SaveThread();
-  std::thread helper;
+  Helper helper;
   try {
     const AllSignalsBlocked blocked;
-    helper = std::thread([&] {
+    helper.thread = std::thread([&] {
       const PyGILState_STATE ensured = PyGILState_Ensure();
       attached.set_value();
       theirs();
@@ -58,7 +66,7 @@ void beside(Theirs theirs, Own own) {
   PyEval_RestoreThread(state);
   own();
   state = PyEval_SaveThread();
-  helper.join();
+  helper.thread.join();
   PyEval_RestoreThread(state);
 }
 

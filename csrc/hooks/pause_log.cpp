@@ -1,5 +1,7 @@
 #include "hooks/pause_log.h"
 
+#include <algorithm>
+
 namespace gilmon {
 namespace {
 
@@ -32,11 +34,18 @@ void PauseLog::clear_after_fork() {
   in_calls_ = 0;
 }
 
+// A requester that loses its core between two waits must not make one hang look like many stalls.
+bool PauseLog::Episode::has_gone_quiet(uint64_t now) const {
+  constexpr uint64_t kParts = 64, kMostPatience = 1 << 27;
+  const uint64_t patience = awaited.kind == kAwaitsLaggards ? (left - began) / kParts : 0;
+  return now >= left + std::clamp(patience, kLongestGap, kMostPatience);
+}
+
 // A long episode goes on only if it is nearly all waiting, as its time is taken to be even.
 bool PauseLog::Episode::is_joined_by(const Awaited& next, uint64_t now) const {
   constexpr uint64_t kParts = 16;
   const uint64_t age = now - began;
-  return awaited.kind == next.kind && now - left < kLongestGap &&
+  return awaited.kind == next.kind && !has_gone_quiet(now) &&
          (age < kLongestLoose || age - spent < age / kParts);
 }
 
@@ -126,7 +135,7 @@ void PauseLog::for_each_episode(Visit visit) {
 
 void PauseLog::drain(std::vector<Pause>& out) {
   for_each_episode([&](size_t slot, const Episode& episode) {
-    if (episode.left == 0 || ticks() < episode.left + kLongestGap) return;
+    if (episode.left == 0 || !episode.has_gone_quiet(ticks())) return;
     close(slot, {});
     owners_[slot] = 0;
   });

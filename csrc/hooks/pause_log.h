@@ -86,6 +86,7 @@ class PauseLog {
     uint64_t spent = 0;
     uint64_t spun = 0;
     uint32_t yields = 0;
+    bool has_gone_quiet(uint64_t now) const;
     bool is_joined_by(const Awaited& next, uint64_t now) const;
   };
   struct alignas(64) Slot {

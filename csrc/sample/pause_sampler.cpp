@@ -34,7 +34,7 @@ std::optional<int64_t> PauseSampler::turn() {
   int64_t newest_ns = 0;
   for (const PausedThread& thread : paused) {
     Watched& watched = watched_[thread.tid] = earlier[thread.tid];
-    if (watched.since != thread.since) watched = {thread.since, thread.awaited.kind, now, 0, {}};
+    if (watched.since != thread.since) watched = {thread.since, now, 0, {}};
     newest_ns = std::max(newest_ns, watched.first_seen_ns);
     const PauseCulprits::Verdict verdict = culprits_.verdict(thread);
     if (watched.stack == 0) read_stack(thread, watched);
@@ -53,6 +53,7 @@ std::optional<int64_t> PauseSampler::turn() {
   }
   if (unexplained) add_suspects(wanted, *unexplained);
   sample(wanted);
+  note_stop(paused);
   return now - newest_ns;
 }
 
@@ -103,15 +104,18 @@ void PauseSampler::add_suspects(std::map<uint32_t, PausedThread>& wanted,
 }
 
 void PauseSampler::sample(const std::map<uint32_t, PausedThread>& wanted) {
+  // A thread may have ended since it was found to own a lock.
+  const auto& threads = culprits_.threads();
   for (auto entry = samplers_.begin(); entry != samplers_.end();) {
-    entry = wanted.count(entry->first) != 0 ? std::next(entry) : samplers_.erase(entry);
+    const bool stays = wanted.count(entry->first) != 0 && threads.count(entry->first) != 0;
+    entry = stays ? std::next(entry) : samplers_.erase(entry);
   }
   for (const auto& pair : wanted) {
     const uint32_t tid = pair.first;
     const PausedThread& waiter = pair.second;
-    const auto status = culprits_.threads().find(tid);
+    const auto status = threads.find(tid);
     const bool has_room = samplers_.size() < kMostSampled || samplers_.count(tid) != 0;
-    if (status == culprits_.threads().end() || !has_room) continue;
+    if (status == threads.end() || !has_room) continue;
     samplers_.try_emplace(tid, records_, reader_, table_, faults_)
         .first->second.sample({tid, waiter.since}, status->second.thread.state,
                               [&] { return g_pauses.goes_on(waiter); });
@@ -131,7 +135,8 @@ void PauseSampler::request_snapshot() {
   const auto next = samplers_.upper_bound(last_timed_);
   last_timed_ = (next != samplers_.end() ? next : samplers_.begin())->first;
   timed_ns_ = monotonic_ns();
-  timer_.request(last_timed_, culprits_.threads().at(last_timed_).thread.state);
+  const auto status = culprits_.threads().find(last_timed_);
+  if (status != culprits_.threads().end()) timer_.request(last_timed_, status->second.thread.state);
 }
 
 void PauseSampler::renew() {
@@ -139,13 +144,16 @@ void PauseSampler::renew() {
   for (auto& [tid, watched] : watched_) watched.stack = watched.noted_ns = 0;
 }
 
-Contenders PauseSampler::stop() const {
-  Contenders stop{0, {}, {}, Hindrance::kRequester};
-  for (const auto& [tid, watched] : watched_) {
-    if (watched.kind != kAwaitsLock) stop.waiters.push_back(tid);
+void PauseSampler::note_stop(const std::vector<PausedThread>& paused) {
+  Contenders stop{culprits_.requester(), {}, {}, Hindrance::kRequester};
+  const uint64_t now = scale_.update().ticks;
+  uint64_t since = now;
+  for (const PausedThread& thread : paused) {
+    if (thread.awaited.kind == kAwaitsLock) continue;
+    stop.waiters.push_back(thread.tid);
+    since = std::min(since, thread.since);
   }
-  if (stop.waiters.empty()) return stop;
-  stop.holder = culprits_.requester();
+  if (stop.waiters.empty()) return;
   if (!culprits_.laggards().empty()) {
     stop.holder = culprits_.laggards().front();
     stop.hindrance = Hindrance::kLaggard;
@@ -153,16 +161,20 @@ Contenders PauseSampler::stop() const {
   if (const auto sampler = samplers_.find(stop.holder); sampler != samplers_.end()) {
     stop.holder_frames = sampler->second.native_frames;
   }
-  return stop;
+  stop_ = std::move(stop);
+  stopped_ns_ = scale_.duration_ns(static_cast<int64_t>(now - since));
+  stop_seen_ns_ = monotonic_ns();
 }
 
-int64_t PauseSampler::stopped_ns() const {
-  int64_t longest_ns = 0;
-  for (const auto& [tid, watched] : watched_) {
-    if (watched.kind == kAwaitsLock) continue;
-    longest_ns = std::max(longest_ns, monotonic_ns() - watched.first_seen_ns);
-  }
-  return longest_ns;
+// A look can fall between two of the requester's waits, so the last one that saw it counts a while.
+bool PauseSampler::has_seen_stop_lately() const {
+  return monotonic_ns() - stop_seen_ns_ < std::min(stopped_ns_ / 2, 3 * kNotingInterval);
 }
+
+Contenders PauseSampler::stop() const {
+  return has_seen_stop_lately() ? stop_ : Contenders{0, {}, {}, Hindrance::kRequester};
+}
+
+int64_t PauseSampler::stopped_ns() const { return has_seen_stop_lately() ? stopped_ns_ : 0; }
 
 }  // namespace gilmon

@@ -23,14 +23,13 @@ class PauseSampler {
   // A look reads every thread, so with many of them the looks must be rarer.
   int64_t least_interval() const { return 2 * look_ns_; }
 
-  // The stop of the world that is under way, and for how long it has been watched.
+  // The stop of the world that is under way, and how long it has lasted.
   Contenders stop() const;
   int64_t stopped_ns() const;
 
  private:
   struct Watched {
     uint64_t since = 0;
-    PauseKind kind = kNoPause;
     int64_t first_seen_ns = 0;
     int64_t noted_ns = 0;
     PauseCulprits::Verdict noted;
@@ -45,6 +44,8 @@ class PauseSampler {
   void read_stack(const PausedThread& thread, Watched& watched);
   void add_suspects(std::map<uint32_t, PausedThread>& wanted, const PausedThread& waiter);
   void sample(const std::map<uint32_t, PausedThread>& wanted);
+  void note_stop(const std::vector<PausedThread>& paused);
+  bool has_seen_stop_lately() const;
 
   RecordQueue& records_;
   StackReader& reader_;
@@ -57,6 +58,9 @@ class PauseSampler {
   uint32_t last_timed_ = 0;
   int64_t timed_ns_ = 0;
   int64_t look_ns_ = 0;
+  TickScale scale_;
+  Contenders stop_{};
+  int64_t stopped_ns_ = 0, stop_seen_ns_ = 0;
 };
 
 }  // namespace gilmon

@@ -28,7 +28,8 @@ int64_t Sampler::turn() {
     blocks_.renew();
     pauses_.renew();
   }
-  g_events.wake_on_wait = false;
+  const bool was_woken = !g_events.wake_on_wait.exchange(false) && listens_;
+  listens_ = false;
 
   const bool contended = g_events.anyone_waits();
   if (contended) sample_holder();
@@ -54,13 +55,16 @@ int64_t Sampler::turn() {
   was_contended_ = contended;
   if (contended) return interval_after(contended_ns());
   if (paused_ns) {
-    const int64_t interval = std::max(interval_after(*paused_ns), pauses_.least_interval());
     // Another pause may begin beside one that is long.
-    g_events.wake_on_wait = interval_after(*paused_ns) > kInterval;
-    return std::min(interval, longest_pause);
+    listens_ = !was_woken && interval_after(*paused_ns) > kInterval;
+    g_events.wake_on_wait = listens_;
+    const int64_t interval = listens_ ? interval_after(*paused_ns) : kInterval;
+    return std::min(std::max(interval, pauses_.least_interval()), longest_pause);
   }
   timer_.cancel();
-  g_events.wake_on_wait = true;
+  // Spins that are over before they can be seen would otherwise wake the sampler without end.
+  if (was_woken && gil_is_disabled()) return kInterval;
+  g_events.wake_on_wait = listens_ = true;
   return g_events.anyone_waits() || g_pauses.anyone_waits() ? 0 : longest_pause;
 }
 

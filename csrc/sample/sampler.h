@@ -50,6 +50,7 @@ class Sampler {
   uint64_t newest_waiter_ = 0;
   uint32_t wakeups_ = 0;
   bool was_contended_ = false;
+  bool listens_ = false;  // For the beginning of a wait.
   bool tuned_ = false;
 };
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gilmon.intervals import following, gaps, intersect, run_starts
+from gilmon.intervals import following, gaps, intersect, min_by, run_starts
 from gilmon.model import Ints, Spans
 from gilmon.spool.layout import PauseKind
 from gilmon.spool.reader import PauseRecords
@@ -28,8 +28,6 @@ def pieces_of(pauses: PauseRecords, sightings: PauseRecords, of_sighting: Ints) 
     order = np.lexsort((sightings.time, of_sighting))
     sightings, pause = sightings[order], of_sighting[order]
     is_named = sightings.culprit != 0
-    named_so_far = np.cumsum(is_named)
-    before = (named_so_far - is_named)[run_starts(pause)][np.cumsum(run_starts(pause)) - 1]
     is_at_lock = pauses.kind[pause] == PauseKind.AWAITS_LOCK
 
     # A stop has one requester, and of its laggards only the last decides how long it takes.
@@ -42,8 +40,13 @@ def pieces_of(pauses: PauseRecords, sightings: PauseRecords, of_sighting: Ints) 
         pauses.tid, pauses.began, pauses.time, np.arange(len(pauses)), culprit, pauses.kind
     )
 
-    # A lock can change hands while a thread waits for it.
-    counts = is_at_lock & (named_so_far > before)
+    # A lock can change hands while a thread waits for it. An owner is not always found at once, but
+    # a stop of the world says nothing of the time before it.
+    first_named = min_by(pause[is_named], np.flatnonzero(is_named), len(pauses))[pause]
+    is_owner = (
+        np.append(sightings.kind, 0)[np.minimum(first_named, len(pause))] == PauseKind.AWAITS_LOCK
+    )
+    counts = is_at_lock & ~(is_owner & (np.arange(len(pause)) < first_named))
     sightings, pause = sightings[counts], pause[counts]
     opens = run_starts(pause, sightings.culprit, sightings.kind)
     sightings, pause = sightings[opens], pause[opens]

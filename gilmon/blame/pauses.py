@@ -98,7 +98,7 @@ class PauseLog:
         return Spans(ended.tid, ended.began, ended.time)
 
     def tables(self, until: int, exact: Exact, clues: Clues) -> Tables:
-        """As if whatever is open ended then. `clues` is a copy, which takes the evidence of that."""
+        """As if whatever is open ended then. `clues` is a copy, which takes that evidence."""
         sightings = self._sightings[np.lexsort((self._sightings.time, self._sightings.tid))]
         still = sightings[np.roll(run_starts(sightings.tid), -1)]
         end = np.minimum(still.time + _OUTLASTS_SIGHTING_NS, until)

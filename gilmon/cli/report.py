@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--fail-over",
         type=at_least(float, 0, 100),
         metavar="PERCENT",
-        help="exit with status 1 if the victims lost more of their time to the GIL, or to pauses, than this",
+        help="exit with status 1 if the victims lost more of their time to the GIL or pauses",
     )
 
 

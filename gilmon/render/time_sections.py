@@ -39,8 +39,8 @@ def steps_section(job: Job, top: int) -> Section | None:
         return None
     text = [
         f"{words.counted(steps.count, 'step')}: p50 {duration(steps.duration_ns[0])}, p99 "
-        f"{duration(steps.duration_ns[1])}. {wait_heading(job)}: p50 {duration(steps.lost_ns[0])}, p99 "
-        f"{duration(steps.lost_ns[1])}."
+        f"{duration(steps.duration_ns[1])}. {wait_heading(job)}: "
+        f"p50 {duration(steps.lost_ns[0])}, p99 {duration(steps.lost_ns[1])}."
     ]
     if job.is_contended:
         is_stalled = steps.lost_ns[0] >= _STALLED_SHARE * steps.duration_ns[0]

@@ -10,9 +10,10 @@ from typing import Any
 from gilmon.intervals import integers
 from gilmon.model import GRID_NS, Process, Rank, TorchEvents, tables_of
 from gilmon.traces import events
+from gilmon.traces.canvas import Drawn, Metadata
 from gilmon.traces.chrome.reader import JsonTrace
 from gilmon.traces.contents import TraceFile, ranks_in_file, reading
-from gilmon.traces.drawing import Drawing, Drawn, Metadata
+from gilmon.traces.drawing import Drawing
 from gilmon.traces.events import Pid, Whole, lane_id
 from gilmon.traces.torch_reader import joined
 

@@ -118,6 +118,17 @@ def test_a_waker_that_was_waiting_itself_is_blamed_only_from_its_own_wake(tmp_pa
     assert rows(report) == [("logger", "owner", [], 35), ("sorter", "owner", [], 5)]
 
 
+def test_a_stop_during_the_wait_for_an_unseen_owner_is_blamed_only_for_its_own_time(tmp_path):
+    report = report_of(
+        tmp_path,
+        pause(10, 11, MAIN, LOCK, seen_at=1),
+        pause(10, 100, MAIN, STOPPED, COLLECTOR, seen_at=1),
+        pause(10, 110, MAIN, LOCK, seen_at=1),
+        pause(10, 150, MAIN, LOCK, LOGGER),
+    )
+    assert rows(report) == [("logger", "owner", [], 130), ("collector", "requester", [], 10)]
+
+
 def test_what_turns_out_to_be_a_signal_is_no_pause(tmp_path):
     sightings = pause(10, 11, MAIN, LOCK, seen_at=1), pause(10, 12, MAIN, PauseKind.NONE, seen_at=1)
     assert report_of(tmp_path, *sightings)["lost_percent"] == 0

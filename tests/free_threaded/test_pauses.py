@@ -80,6 +80,16 @@ def test_a_long_call_that_no_stop_waits_for_gets_no_blame(box):
     assert "pauses are not the problem" in report["headline"]
 
 
+def test_the_programs_own_yields_are_no_spinning(box):
+    run(box, "yielding")
+    assert reports.thread(box.report(), "victim")["waits"] < 10
+
+
+def test_owners_that_end_while_others_still_wait(box):
+    box.python(FOLDER / "brief_owners.py")
+    assert box.report()["pauses"][0]["role"] == "owner"
+
+
 def test_idle_threads_are_not_paused(box):
     run(box, "idle")
     idlers = [thread for thread in box.report()["threads"] if thread["name"] == "idler"]

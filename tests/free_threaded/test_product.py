@@ -36,6 +36,7 @@ def test_a_self_test_that_fails_is_a_finding_and_acquits_nothing(box):
 
 def test_hang_after_names_the_laggard(box):
     result = box.python(STOPPING, "hanging")
+    assert result.err.count("Hang") == 1
     for text in (result.err, reports.message(box.report(), "hang")):
         assert "one stop of the world has kept a thread waiting" in text
         assert text.index("worker") < text.index("keeps the world from stopping")

@@ -74,6 +74,9 @@ ON_FREEING = (
     "The last reference to something large goes away there, and the time grows with its size. Keep "
     "the buffer and reuse it, or make it smaller."
 )
+_ON_FREEZING = (
+    " If most live objects date from set-up, `gc.freeze()` after it makes each call shorter."
+)
 ON_A_HEAP_WITHOUT_GENERATIONS = (
     "On a free-threaded build each collection walks the whole heap, even what is frozen. "
     "`gc.set_threshold(10_000_000)` makes them rare, and keeps garbage for longer."
@@ -99,8 +102,8 @@ ON_SHARED_OBJECTS = (
     "thread its own, and join them afterwards."
 )
 ON_THE_GILS_RETURN = (
-    "That module has not declared that it is safe without the GIL. Use a release of it that has, or "
-    "do without it. If no two threads use it at once, `PYTHON_GIL=0` keeps the GIL off."
+    "That module has not declared that it is safe without the GIL. Use a release of it that has, "
+    "or do without it. If no two threads use it at once, `PYTHON_GIL=0` keeps the GIL off."
 )
 
 
@@ -114,9 +117,8 @@ def on_an_import(site: Site) -> str:
 
 def on_collections(at: Frame | None, walks_the_heap: bool, is_free_threaded: bool) -> str:
     if at and "gc.collect(" in at.source:
-        freezing = " If most live objects date from set-up, `gc.freeze()` after it makes each call shorter."
         fact = f"The program calls `gc.collect()` at {words.place(at)}."
-        return f"{fact} Call it less often.{freezing * (not is_free_threaded)}"
+        return f"{fact} Call it less often.{_ON_FREEZING * (not is_free_threaded)}"
     if is_free_threaded and walks_the_heap:
         return ON_A_HEAP_WITHOUT_GENERATIONS
     return ON_A_LARGE_HEAP if walks_the_heap else ON_BRIEF_COLLECTIONS

@@ -76,8 +76,8 @@ def on_brief_locks(job: Job) -> str:
         return ""
     seen = max(sites, key=lambda site: (bool(site.stack), site.spinning_ns))
     return words.capitalized(
-        f"{words.member(victim)} spends {words.percent(victim.hand_off_share)} of its time at locks "
-        f"whose owners let go too soon to be seen{words.mostly_at(Site(seen.stack))}."
+        f"{words.member(victim)} spends {words.percent(victim.hand_off_share)} of its time at "
+        f"locks whose owners let go too soon to be seen{words.mostly_at(Site(seen.stack))}."
     )
 
 

@@ -124,7 +124,8 @@ def _data(job: Job) -> Iterator[Finding]:
     if job.steps and job.steps.data_share >= _DATA_SHARE:
         message = (
             f"{words.percent(min(job.steps.data_share, 1))} of the step time went to getting the "
-            f"next batch, not counting {'pauses' if job.has_no_gil else 'GIL waits'}.{_on_the_pool(job) or _on_workers(job)}"
+            f"next batch, not counting {'pauses' if job.has_no_gil else 'GIL waits'}."
+            f"{_on_the_pool(job) or _on_workers(job)}"
         )
         yield Finding("data_wait", message, job.steps.data_share * job.steps.total_ns)
 

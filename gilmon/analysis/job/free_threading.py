@@ -1,4 +1,4 @@
-"""What of a step's waiting would remain on a free-threaded build, and what the cores would allow."""
+"""What of a step's waiting would remain on a free-threaded build, and what the cores allow."""
 
 import math
 from collections import defaultdict

@@ -105,9 +105,8 @@ def find_holders(indirect: Indirect, process_index: int) -> Holders:
         # Collections have threads of several roles, and go by the name of the costliest.
         role = roles[sum_by(thread_of_row[own], cost[own], 0).argmax()]
         names = [process.threads[t].name for t in threads.tolist() if roles[t] == role]
-        if process.sites[site_of_row[own[0]]].pause is None:
-            held = min(held, float(most_held[threads].sum()))
-            holds = min(holds, most_holds[threads].sum())
+        # A pause has no hold of the GIL to set a limit.
+        no_limit = np.inf if process.sites[site_of_row[own[0]]].pause else 0
         holders.append(
             Holder(
                 pid=process.facts.pid,
@@ -118,9 +117,9 @@ def find_holders(indirect: Indirect, process_index: int) -> Holders:
                 caused_ns=float(direct[own].sum()),
                 indirect_ns=float(charges.caused[own].sum()),
                 detour=indirect.detour(charges.route[through], charges.caused[through]),
-                held_ns=held,
+                held_ns=min(held, float(most_held[threads].sum()) + no_limit),
                 max_hold_ns=longest,
-                holds=max(round(holds), 1),
+                holds=round(min(max(holds, 1), most_holds[threads].sum() + no_limit)),
             )
         )
     by_role = _names_by_role(process)

@@ -14,9 +14,9 @@ import numpy as np
 
 from gilmon.model import Ints
 from gilmon.traces import events, stored_summary
+from gilmon.traces.canvas import Arrows, Metadata, Slices, WaiterCounts
 from gilmon.traces.chrome.reader import JsonTrace
 from gilmon.traces.combine import Part
-from gilmon.traces.drawing import Arrows, Metadata, Slices, WaiterCounts
 
 # This far from the base, a double resolves only whole microseconds reliably.
 _COARSE_NS = 2**43 * 1000

@@ -17,9 +17,9 @@ from perfetto.trace_builder.proto_builder import TraceProtoBuilder
 from gilmon.intervals import Numbering
 from gilmon.messages import progress
 from gilmon.traces import events
+from gilmon.traces.canvas import Args, Arrows, Metadata, Slices, WaiterCounts
 from gilmon.traces.chrome.reader import JsonTrace
 from gilmon.traces.combine import Part
-from gilmon.traces.drawing import Args, Arrows, Metadata, Slices, WaiterCounts
 from gilmon.traces.perfetto.tracks import MAX_LAYERS, Tracks, process_of
 from gilmon.traces.torch_reader import DEVICE_CATEGORIES
 

@@ -1,4 +1,4 @@
-"""`importing.py MODULE [early]`: imports an extension while threads run, and then stalls a victim."""
+"""`importing.py MODULE [early]`: imports an extension beside threads, then stalls a victim."""
 
 import importlib
 import sys

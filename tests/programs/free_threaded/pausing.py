@@ -8,6 +8,7 @@ import contextlib
 import gc
 import json
 import logging
+import os
 import queue
 import random
 import sys
@@ -132,6 +133,10 @@ def owner_is_stopped(stack):
 
     stack.enter_context(beside(own, "bystander"))
     return call, take_the_lock
+
+
+def yielding(stack):
+    return lambda: busy(LONG_US / 1e6), lambda: [os.sched_yield() for _ in range(1000)]
 
 
 def idle(stack):

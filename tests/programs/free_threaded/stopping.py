@@ -39,8 +39,8 @@ def monitored():
 
 
 def hanging():
-    with gilmon.trace(profiler=None, hang_after=0.3):
-        lag(1_500_000)
+    with gilmon.trace(profiler=None, hang_after=2):
+        lag(4_000_000)
 
 
 def stuck():

@@ -1,0 +1,156 @@
+"""What a process is drawn with: the shapes, their rows, and the words for a site."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from gilmon.intervals import (
+    group,
+    run_starts,
+    sum_by,
+)
+from gilmon.model import (
+    Ints,
+    Process,
+    Spans,
+)
+from gilmon.sites import Site
+from gilmon.traces import events
+
+_FRAMES_SHOWN = 12
+_BATCH = 10_000
+
+# Partly overlapping slices on one tid are dropped, so each kind has a row of its own.
+GIL_ROW, REUSED_TID_STEP = events.FIRST_ROW, 10_000_000
+CALL_ROW, GC_ROW, STEP_ROW, ACTIVITY_ROW, MUTED_ROW, FOLDED_ROW = (
+    n * 100_000_000 for n in range(15, 21)
+)
+BLOCKED_ROW, FOLDED_BLOCKS_ROW, ASLEEP_ROW = (n * 10_000_000 for n in range(210, 213))
+PAUSE_ROW, PAUSING_ROW = (n * 10_000_000 for n in range(151, 153))
+Args = dict[str, Any]
+
+
+@dataclass
+class Slices:
+    pid: int
+    category: str
+    spans: Spans  # With rows for threads.
+    names: list[str]
+    args: list[Args]
+
+
+@dataclass
+class Arrows:
+    pid: int
+    category: str
+    name: str
+    ids: list[int]
+    from_row: Ints
+    leaves: Ints
+    to_row: Ints
+    arrives: Ints
+
+
+@dataclass
+class WaiterCounts:
+    pid: int
+    times: Ints
+    counts: Ints
+
+
+@dataclass
+class Metadata:
+    pid: events.Pid
+    row: int | str
+    name: str
+    args: Args
+    time: int | None = None
+
+
+Drawn = Slices | Arrows | WaiterCounts | Metadata
+# The names and arguments of some rows of a table.
+_Describe = Callable[[slice], tuple[list[str], list[Args]]]
+
+
+def culprit(site: Site) -> str:
+    collecting = "gc" if site.pause else f"gc, generation {site.generation}"
+    doing = collecting if site.cause == "gc" else site.native_call
+    place = site.frame.place if site.frame else ""
+    return f"{place} ({doing})" if place and doing else place or doing or "unknown"
+
+
+def details_of(site: Site) -> Args:
+    frames = list(site.stack[:_FRAMES_SHOWN])
+    if site.frame is not None and site.frame not in frames:
+        frames.append(site.frame)
+    details = {
+        "culprit": culprit(site),
+        "role": site.pause,
+        "cause": site.cause,
+        "syscall": site.syscall,
+        "stack": " < ".join(f"{frame.function} ({frame.place})" for frame in frames),
+        "native": " < ".join(frame.function for frame in site.native[-_FRAMES_SHOWN:]),
+    }
+    return {key: value for key, value in details.items() if value}
+
+
+def listed(owner: Ints, count: int, *columns: Ints) -> list[str]:
+    """For each of `count` owners the numbers of its rows, as one text. `owner` is in order."""
+    numbers = np.stack(columns, axis=1).ravel().tolist()
+    bounds = (np.searchsorted(owner, np.arange(count + 1)) * len(columns)).tolist()
+    lists = [numbers[first:last] for first, last in itertools.pairwise(bounds)]
+    # msgspec writes numbers far faster than Python does.
+    text = msgspec.json.encode(lists).decode()[2:-2].replace(",", " ")
+    return text.split("] [") if count else []
+
+
+def main_sites_of(owner: Ints, site: Ints, weight: Ints, count: int) -> Ints:
+    """The site with the most weight for each of `count` owners."""
+    first, same = group(owner, site)
+    ranked = first[np.lexsort((-sum_by(same, weight, len(first)), owner[first]))]
+    ranked, result = ranked[run_starts(owner[ranked])], np.zeros(count, np.int64)
+    result[owner[ranked]] = site[ranked]
+    return result
+
+
+class Canvas:
+    def __init__(self, process: Process, pid: int) -> None:
+        self._process, self._pid = process, pid
+        self._tids = np.array([thread.tid for thread in process.threads], np.int64)
+
+    def _row_names(self, threads: Ints, rows: Ints, title: str) -> Iterator[Metadata]:
+        for index in threads.tolist():
+            thread, row, time = self._process.threads[index], int(rows[index]), self._process.start
+            # Perfetto before v53 ignores the sort index, so the name has to say whose row it is.
+            yield Metadata(self._pid, row, "thread_name", {"name": f"{thread.name} {title}"}, time)
+            yield Metadata(self._pid, row, "thread_sort_index", {"sort_index": thread.tid}, time)
+
+    def _slices(
+        self, category: str, spans: Spans, rows: Ints, describe: _Describe
+    ) -> Iterator[Slices]:
+        for first in range(0, len(spans), _BATCH):
+            some = slice(first, first + _BATCH)
+            placed = Spans(rows[spans.thread[some]], spans.start[some], spans.end[some])
+            yield Slices(self._pid, category, placed, *describe(some))
+
+    def _on_own_rows(
+        self, category: str, spans: Spans, first_row: int, title: str, describe: _Describe
+    ) -> Iterator[Drawn]:
+        rows = first_row + self._tids
+        yield from self._row_names(np.flatnonzero(np.bincount(spans.thread)), rows, title)
+        yield from self._slices(category, spans, rows, describe)
+
+    def _args(self, spans: Spans, some: slice, **columns: Ints) -> list[Args]:
+        args = [{"tid": tid} for tid in self._tids[spans.thread[some]].tolist()]
+        for key, column in columns.items():
+            for one, value in zip(args, column[some].tolist(), strict=True):
+                one[key] = value
+        return args
+
+
+def tuples(*columns: Any) -> Iterator[tuple[int, ...]]:
+    return zip(*(column.tolist() for column in columns), strict=True)
