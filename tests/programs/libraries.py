@@ -253,11 +253,20 @@ def async_save(fixed):
     os.environ["MASTER_ADDR"] = "127.0.0.1"
     store = torch.distributed.HashStore()
     torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
-    state = {f"layer{index}": torch.ones(8) for index in range(1500)}
+    state = {"model": {f"layer{index}": torch.ones(8) for index in range(1500)}}
     kind = AsyncCheckpointerType.PROCESS if fixed else AsyncCheckpointerType.THREAD
 
+    class Uncopied:
+        """The caller's copy of the tensors costs the same either way, and would blur the gain."""
+
+        should_synchronize_after_execute = False
+
+        def stage(self, state):
+            return state
+
     def act():
-        checkpoint.async_save(state, checkpoint_id="saved", async_checkpointer_type=kind).result()
+        options = {"async_checkpointer_type": kind, "async_stager": Uncopied()}
+        checkpoint.async_save(state, checkpoint_id="saved", **options).result()
 
     act()
     gc.freeze()
