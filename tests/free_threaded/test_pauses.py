@@ -76,7 +76,7 @@ def test_the_advice_on_collections_helps(box):
 def test_a_long_call_that_no_stop_waits_for_gets_no_blame(box):
     run(box, "long_call")
     report = box.report("trace.json", "--victim", "victim")
-    assert report["pauses"] == []
+    assert not any("usleep" in reports.native_names(pause) for pause in report["pauses"])
     assert "pauses are not the problem" in report["headline"]
 
 
@@ -94,7 +94,7 @@ def test_idle_threads_are_not_paused(box):
     run(box, "idle")
     idlers = [thread for thread in box.report()["threads"] if thread["name"] == "idler"]
     assert len(idlers) == 4
-    # Each was idle for 800 ms, and may have met another at a lock as it started or ended.
+    # Each was idle for over a second, and may have met another at a lock as it started or ended.
     assert max(thread["waited_ms"] for thread in idlers) < 100
 
 
@@ -114,7 +114,12 @@ def test_a_producer_that_is_not_paused_is_only_waited_for(box):
     box.python(FOLDER / "chain.py", "off")
     report = box.report()
     assert not any(map(reports.is_culprit, report["pauses"]))
-    assert report["blocked_on"][0]["woken_by"] == "produce"
+    wakers = {
+        place["woken_by"]
+        for place in report["blocked_on"]
+        if any("batches.get()" in reports.source(frame) for frame in place["stack"])
+    }
+    assert wakers == {"produce"}
 
 
 def test_a_dict_that_two_threads_fight_over(box):

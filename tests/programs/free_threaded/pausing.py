@@ -19,7 +19,7 @@ from staging import LONG_US, beside, busy, holding, say
 
 import gilmon
 
-ROUNDS, REST, TICK = 4, 0.01, 0.001
+ROUNDS, REST, TICK = 6, 0.01, 0.001
 # A tick that is later than this was stalled. The rest is the cost of sleeping.
 STALLED = 0.01
 lock = threading.Lock()
@@ -34,7 +34,7 @@ def nothing():
 
 
 def collections(stack):
-    heap = [[n] for n in range(2_000_000)]
+    heap = [[n] for n in range(4_000_000)]
     stack.callback(heap.clear)
 
     def collect():

@@ -2,31 +2,16 @@
 
 import gc
 import sys
-import threading
-import time
 from pathlib import Path
 
-from staging import LONG_US, holding, say
+from lagging import start_laggard
+from staging import LONG_US, say
 
 import gilmon
 
 
-def is_asleep(thread):
-    return ") S " in Path(f"/proc/self/task/{thread.native_id}/stat").read_text()
-
-
 def lag(microseconds):
-    calling = threading.Event()
-
-    def call():
-        calling.set()
-        holding.usleep(microseconds)  # CULPRIT
-
-    thread = threading.Thread(target=call, name="worker")
-    thread.start()
-    calling.wait()
-    while not is_asleep(thread):
-        time.sleep(0.001)
+    thread = start_laggard(microseconds)
     Path("ready").touch()
     gc.collect()
     thread.join()

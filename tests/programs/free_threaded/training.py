@@ -8,7 +8,8 @@ import time
 
 import torch
 import torch.distributed as dist
-from staging import LONG_US, holding, say
+from lagging import start_laggard
+from staging import LONG_US, say
 
 import gilmon
 
@@ -17,21 +18,12 @@ sys.modules["triton"] = None  # An optimizer would import it, and it turns the G
 
 
 def pause_everyone():
-    """Returns once a collection waits for another thread's call."""
-    calling = threading.Event()
-
-    def call():
-        calling.set()
-        holding.usleep(LONG_US)  # CULPRIT
-
-    def collect():
-        calling.wait()
-        time.sleep(0.01)
-        gc.collect()
-
-    for function in (call, collect):
-        threading.Thread(target=function, name=function.__name__).start()
-    time.sleep(0.05)
+    start_laggard(2 * LONG_US)
+    # A moment later, so that the stop does not find this thread still waiting for its start.
+    collector = threading.Timer(0.02, gc.collect)
+    collector.start()
+    while collector.is_alive():
+        time.sleep(0.001)
 
 
 class Batches(torch.utils.data.Dataset):
