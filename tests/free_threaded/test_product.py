@@ -74,7 +74,7 @@ def test_an_armed_process_shows_a_stop_that_began_before_the_visit(box):
     assert "keeps the world from stopping" in reports.message(report, "hang")
     screen = box.gilmon("top", program.pid, "--once").out
     assert "CPU" in screen
-    assert "worker at stopping.py" in screen
+    assert "worker at lagging.py" in screen
 
 
 @writes_traces
