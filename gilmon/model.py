@@ -10,7 +10,7 @@ import numpy as np
 import numpy.typing as npt
 from msgspec import Meta, Struct, structs
 
-from gilmon.sites import Frame, Site
+from gilmon.sites import Frame, Manner, Site
 
 Ints = npt.NDArray[np.int64]
 Floats = npt.NDArray[np.float64]
@@ -339,6 +339,11 @@ class Process:
     call_names: list[str] = field(default_factory=list)
     blocks: Blocks = field(default_factory=Blocks.empty)
     folded_blocks: FoldedBlocks = field(default_factory=FoldedBlocks.empty)
+
+    def in_pause(self, sites: Ints, manner: Manner | None = None) -> Mask:
+        """Whether each of these sites is of a pause, or of one in which a thread waited so."""
+        fits = [site.pause == manner if manner else site.pause is not None for site in self.sites]
+        return np.array(fits, bool)[sites]
 
     def shifted(self, nanoseconds: int) -> Process:
         threads = [thread.shifted(nanoseconds) for thread in self.threads]

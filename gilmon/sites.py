@@ -14,6 +14,7 @@ Cause = Literal["python", "native", "blocked", "dealloc", "gc", "unknown"]
 Role = Literal["requester", "laggard", "owner"]
 Manner = Literal["stopped", "stopping", "parked", "spinning"]
 
+FORKS = ("clone", "fork")
 # What a JIT compiler has made has no file and no name.
 GENERATED_CODE = "(generated code)"
 

@@ -14,21 +14,14 @@ uint32_t stack_in(uint64_t place) { return static_cast<uint32_t>(place); }
 BlockLog g_blocks;
 
 void BlockLog::reset() {
-  const std::lock_guard lock(producing_);
   ring_.reset();
-  dropped_ = 0;
   wake_for_stacks = false;
   forget_stacks();
 }
 
-void BlockLog::release_memory() {
-  const std::lock_guard lock(producing_);
-  ring_.clear();
-}
-
 void BlockLog::clear_after_fork() {
   recording = false;
-  new (&producing_) std::mutex;
+  ring_.unlock_after_fork();
   for (size_t slot = 0; slot < kSlots; ++slot) {
     if (owners_[slot] != 0) leave(slot, 0);
   }
@@ -62,17 +55,6 @@ uint32_t BlockLog::leave(size_t slot, uint32_t fingerprint) {
     owners_[slot].store(0, std::memory_order_release);
   }
   return stack != 0 ? stack : last_known_stack(fingerprint);
-}
-
-void BlockLog::record(const Block& block) {
-  const std::lock_guard lock(producing_);
-  if (!recording) return;
-  if (ring_.free_space() < decltype(ring_)::kCapacity * 7 / 8) g_events.backlog_wakeup.send();
-  if (ring_.has_room_for(1)) {
-    ring_.push(block);
-  } else {
-    dropped_.fetch_add(1, std::memory_order_relaxed);
-  }
 }
 
 std::vector<BlockedThread> BlockLog::blocked() const {

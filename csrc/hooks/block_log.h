@@ -5,9 +5,7 @@
 // fingerprint of its frames, and asks the sampler to name those that have not been named before.
 #pragma once
 
-#include <mutex>
-
-#include "hooks/event_log.h"
+#include "hooks/shared_ring.h"
 
 namespace gilmon {
 
@@ -39,16 +37,16 @@ class BlockLog {
 
   // Only while `recording` is off and nothing drains.
   void reset();
-  void release_memory();
+  void release_memory() { ring_.release_memory(); }
   void clear_after_fork();
 
   // For the blocked thread itself. `leave` returns its stack's id, or zero.
   size_t enter(const BlockedThread& thread);
   uint32_t leave(size_t slot, uint32_t fingerprint);
 
-  void record(const Block& block);
+  void record(const Block& block) { ring_.push_if(recording, block); }
   void drain(std::vector<Block>& out) { ring_.drain(out); }
-  uint64_t dropped() const { return dropped_.load(std::memory_order_relaxed); }
+  uint64_t dropped() const { return ring_.dropped(); }
 
   // For the sampler.
   std::vector<BlockedThread> blocked() const;
@@ -86,9 +84,7 @@ class BlockLog {
   std::array<Slot, kSlots> slots_{};
   std::array<Place, kPlaces> places_{};
   std::array<std::atomic<bool>, kPlaces> is_fresh_{};
-  std::mutex producing_;
-  Ring<Block, 1 << 18> ring_;
-  std::atomic<uint64_t> dropped_{0};
+  SharedRing<Block, 1 << 18> ring_;
 };
 
 extern BlockLog g_blocks;

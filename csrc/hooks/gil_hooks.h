@@ -22,7 +22,7 @@ struct Interpreter {
   uint32_t (*holder)();
 
   // The rest are only for an interpreter whose GIL is off.
-  // The two condition variables, since no self-test can release that GIL. Null if it is not found.
+  // The two condition variables, since no self-test can release that GIL.
   std::array<pthread_cond_t*, 2> (*idle_gil)() = nullptr;
   // What the calling thread is about to wait for. The semaphore is null for a spin.
   Awaited (*awaited)(const void* own_thread_state, const void* semaphore, bool is_timed) = nullptr;

@@ -14,21 +14,14 @@ constexpr uint64_t kLongestLoose = 1 << 22;
 PauseLog g_pauses;
 
 void PauseLog::reset() {
-  const std::lock_guard lock(producing_);
   ring_.reset();
-  dropped_ = 0;
   was_used_ = true;
-}
-
-void PauseLog::release_memory() {
-  const std::lock_guard lock(producing_);
-  ring_.clear();
 }
 
 void PauseLog::clear_after_fork() {
   recording = false;
   if (!was_used_) return;
-  new (&producing_) std::mutex;
+  ring_.unlock_after_fork();
   for (Slot& slot : slots_) new (&slot) Slot;
   for (auto& owner : owners_) owner = 0;
   in_calls_ = 0;
@@ -109,18 +102,6 @@ void PauseLog::close(size_t slot, const PostTable::Post& post) {
   record({episode.left, episode.began, episode.spent, episode.spun, post.ticks_ago, owners_[slot],
           post.tid, episode.awaited.kind, 0, 0, episode.yields});
   episode = {};
-}
-
-void PauseLog::record(const Pause& pause) {
-  if (!recording) return;
-  const std::lock_guard lock(producing_);
-  if (!recording) return;
-  if (ring_.free_space() < decltype(ring_)::kCapacity * 7 / 8) g_events.backlog_wakeup.send();
-  if (ring_.has_room_for(1)) {
-    ring_.push(pause);
-  } else {
-    dropped_.fetch_add(1, std::memory_order_relaxed);
-  }
 }
 
 template <typename Visit>

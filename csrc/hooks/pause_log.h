@@ -7,9 +7,9 @@
 #pragma once
 
 #include <mutex>
-#include <optional>
 
 #include "hooks/post_table.h"
+#include "hooks/shared_ring.h"
 
 namespace gilmon {
 
@@ -53,16 +53,18 @@ class PauseLog {
 
   // Only while `recording` is off and nothing drains.
   void reset();
-  void release_memory();
+  void release_memory() { ring_.release_memory(); }
   void clear_after_fork();
 
   // For the thread itself, around each call. `leave` is false if the call was no pause after all.
   size_t enter(uint32_t tid, const void* thread_state, const Awaited& awaited);
   bool leave(size_t slot, const PostTable::Post& post);
 
-  void record(const Pause& pause);
+  void record(const Pause& pause) {
+    if (recording) ring_.push_if(recording, pause);  // An armed process takes no lock.
+  }
   void drain(std::vector<Pause>& out);
-  uint64_t dropped() const { return dropped_.load(std::memory_order_relaxed); }
+  uint64_t dropped() const { return ring_.dropped(); }
 
   // For the sampler. Only a thread that is inside a call counts as paused.
   std::vector<PausedThread> paused();
@@ -104,9 +106,7 @@ class PauseLog {
   std::array<Slot, kSlots> slots_;
   std::atomic<uint32_t> in_calls_{0};
   std::atomic<bool> was_used_{false};
-  std::mutex producing_;
-  Ring<Pause, 1 << 17> ring_;
-  std::atomic<uint64_t> dropped_{0};
+  SharedRing<Pause, 1 << 17> ring_;
 };
 
 extern PauseLog g_pauses;

@@ -27,10 +27,10 @@ Weighted = list[tuple[Site, float]]
 
 
 def row_key(role: str, site: Site) -> Hashable:
-    return _place_key(role, site), site.pause
+    return place_key(role, site), site.pause
 
 
-def _place_key(role: str, site: Site) -> Hashable:
+def place_key(role: str, site: Site) -> Hashable:
     """A thread's role at one line of the user's, or else in one library loop. Collections are one
     row whoever sets them off, unless an import does, and so is each finalizer."""
     if site.is_collector and not site.is_import:

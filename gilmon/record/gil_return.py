@@ -21,12 +21,14 @@ class _Watch:
 
     def on_extension(self, module: object) -> None:
         with contained(_LOSS):
-            if native.needs_gil(module):
+            if native.needs_gil(module) and self._is_news():
                 self._note(_name_of(module), places(traceback.walk_stack(sys._getframe(1))))
 
     def look_back(self) -> None:
         """The modules are in the order in which their imports ended."""
         with contained(_LOSS):
+            if not self._is_news():
+                return
             needy = (
                 name
                 for name, module in sys.modules.copy().items()
@@ -34,12 +36,14 @@ class _Watch:
             )
             self._note(next(needy, ""), [])
 
+    def _is_news(self) -> bool:
+        return not self._is_noted and not native.capabilities()["gil_disabled"]
+
     def _note(self, module: str, stack: list[tuple[str, int, str]]) -> None:
-        if not self._is_noted and not native.capabilities()["gil_disabled"]:
-            self._is_noted = True
-            native.add_lasting_notes(
-                note("gilimport", ticks=native.ticks(), module=module, stack=stack)
-            )
+        self._is_noted = True
+        native.add_lasting_notes(
+            note("gilimport", ticks=native.ticks(), module=module, stack=stack)
+        )
 
 
 def _own_attributes(module: object) -> dict[str, object]:

@@ -39,7 +39,7 @@ class Stretches(Canvas):
     def __iter__(self) -> Iterator[Drawn]:
         process = self._process
         waits, blame = process.folded_waits, process.folded_blame
-        is_pause = np.array([site.pause is not None for site in process.sites])[waits.site]
+        is_pause = process.in_pause(waits.site)
         first, stretch = group(
             *(np.append(vars(waits)[c], vars(blame)[c]) for c in ("start", "thread"))
         )
@@ -84,8 +84,7 @@ class Stretches(Canvas):
         figures = {"waits": waits.count, "waited_ns": waits.waited}
         names = [f"Folded waits: {culprits[site]}" for site in main_sites.tolist()]
         if are_pauses:
-            spins = np.array([site.pause == "spinning" for site in self._process.sites])
-            figures["spinning_ns"] = waits.waited * spins[waits.site]
+            figures["spinning_ns"] = waits.waited * self._process.in_pause(waits.site, "spinning")
             holders = main_sites_of(of_blame, blame.holder + 1, blame.caused, count) - 1
             names = [
                 self._pause_name(holder, site, culprits[site])

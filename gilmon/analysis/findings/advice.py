@@ -4,9 +4,8 @@ import re
 import sys
 
 from gilmon.analysis.findings import words
-from gilmon.sites import Frame, NativeFrame, Site, entry_point, last_name
+from gilmon.sites import FORKS, Frame, NativeFrame, Site, entry_point, last_name
 
-FORKS = ("clone", "fork")
 # By package and function: a call that does the same job without keeping the GIL.
 SIBLINGS = {
     ("tokenizers", "encode"): "`Tokenizer.encode_batch([text])` releases the GIL.",

@@ -11,6 +11,7 @@ from gilmon.analysis.job.thread_roles import role_key
 from gilmon.analysis.roles import thread_role
 from gilmon.analysis.summary import CONTENDED_AT_ONCE_NS, LONG_COLLECTION_NS, Part
 from gilmon.model import is_pin_memory
+from gilmon.sites import FORKS
 
 # Work gets a finding if it caused this much of the wait, or some of it in a stall that is long.
 _NOTABLE_SHARE, _SOME_SHARE = 0.1, 0.02
@@ -64,7 +65,7 @@ def is_notable(job: Job, cost_ns: float, longest_ns: float) -> bool:
 def is_convoy(part: Part) -> bool:
     """Python code gives the GIL up when asked. So does a loop of short native calls."""
     site = part.site
-    if site.syscall in advice.FORKS or site.is_import or site.pause:
+    if site.syscall in FORKS or site.is_import or site.pause:
         return False
     forced_out = part.waits_of_one_interval >= max(0.6 * part.waits, 5)
     brief = part.held_ns < _BRIEF_HOLD_NS * part.holds and (

@@ -3,12 +3,10 @@
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from msgspec.structs import replace
-
 from gilmon.analysis.job.culprits import Culprit
 from gilmon.analysis.job.results import Job
 from gilmon.analysis.roles import thread_role
-from gilmon.analysis.rows import row_key
+from gilmon.analysis.rows import place_key
 from gilmon.sites import entry_point
 
 _WAYS_TO_MATCH = 5
@@ -75,11 +73,7 @@ def _keys(culprit: Culprit) -> list[Hashable | None]:
     if frame is None or (site.is_collector and not site.is_import):
         # A library may have moved to another folder.
         entry = None if site.is_collector else entry_point(site.stack)
-        key = (
-            (thread, entry.file_name, entry.function)
-            if entry
-            else row_key(thread, replace(site, pause=None))
-        )
+        key = (thread, entry.file_name, entry.function) if entry else place_key(thread, site)
         return [key, None, None, None, None]
     function = thread, frame.file_name, frame.function
     inner = (site.stack[0].function, site.native_call) if site.cause != "python" else None

@@ -89,35 +89,32 @@ def estimate(ranks: list[RankSummary], culprits: list[Culprit]) -> Estimates | N
         gain = np.nanmin(saved + slack, axis=0) if slack is not None else np.nanmean(saved, axis=0)
         return float(np.maximum(typical - gain, 0).mean())
 
-    def without(saved: Floats) -> Range:
-        paces = [rank.pace for rank in stepping.values()]
-        path = Range(
+    paces = [rank.pace for rank in stepping.values()]
+
+    def on_the_path(saved: Floats) -> Range:
+        return Range(
             best=shortened(saved, [pace.absorbed_ns for pace in paces]),
             cautious=shortened(saved, [pace.perhaps_absorbed_ns for pace in paces]),
         )
+
+    def without(saved: Floats) -> Range:
+        path = on_the_path(saved)
         if path.best > _NOTICEABLY_LONGER * shortened(saved, [0] * len(paces)):
             path.limit = "helper"
         return _limited(path, float(typical.mean()), [*stepping.values()], cores, top)
 
     def free_threaded(saved: Floats) -> Range:
-        step, paces = float(typical.mean()), [rank.pace for rank in stepping.values()]
+        step, path, stepped = float(typical.mean()), on_the_path(saved), [*stepping.values()]
         # The waits for a core are counted afresh, from what the threads would then need.
         queued = np.nan_to_num(matrix("run_queue")).mean()
         best, cautious = (
-            max(
-                path,
-                on_the_cores(max(path - queued, 0), step, [*stepping.values()], cores.tolist()),
-            )
-            for path in (
-                shortened(saved, [pace.absorbed_ns for pace in paces]),
-                shortened(saved, [pace.perhaps_absorbed_ns for pace in paces]),
-            )
+            max(end, on_the_cores(max(end - queued, 0), step, stepped, cores.tolist()))
+            for end in (path.best, path.cautious)
         )
-        path = shortened(saved, [pace.absorbed_ns for pace in paces])
-        cautious = max(cautious, step * _driven_share([*stepping.values()], lambda _: False))
-        return Range(best, cautious, "cores" if best > _NOTICEABLY_LONGER * path else "")
+        cautious = max(cautious, step * _driven_share(stepped, lambda _: False))
+        return Range(best, cautious, "cores" if best > _NOTICEABLY_LONGER * path.best else "")
 
-    lasting = np.array([_lasting_share(rank) for rank in stepping.values()])
+    lasting = np.array([lasting_share(rank) for rank in stepping.values()])
     had_no_gil = any(rank.main.facts.never_had_a_gil for rank in ranks)
     return Estimates(
         step=float(typical.mean()),
@@ -129,12 +126,6 @@ def estimate(ranks: list[RankSummary], culprits: list[Culprit]) -> Estimates | N
         own_wait=float(np.nanmean(wait)),
         projection=_project(wait[np.isfinite(wait)], len(stepping)),
     )
-
-
-def _lasting_share(rank: RankSummary) -> float:
-    """What pauses there were before an import turned the GIL on would stay too."""
-    lasting = (h.cost_ns * (1 if h.site.pause else lasting_share(rank, h)) for h in rank.holders)
-    return sum(lasting) / max(sum(holder.cost_ns for holder in rank.holders), 1)
 
 
 def _mended_together(culprits: list[Culprit]) -> list[Culprit]:

@@ -4,16 +4,27 @@ import math
 from collections import defaultdict
 
 from gilmon.analysis.summary import LONG_COLLECTION_NS, Holder, Part, RankSummary
+from gilmon.sites import FORKS
 
 
-def lasting_share(rank: RankSummary, holder: Holder) -> float:
-    """Of the wait that this holder causes."""
-    process = next(process for process in rank.processes if process.facts.pid == holder.pid)
-    long_calls = (p for h in rank.holders if h.pid == holder.pid for p in h.parts if _can_lag(p))
+def lasting_share(rank: RankSummary) -> float:
+    """Of the wait that the rank's holders cause."""
+    in_calls_ns: dict[int, float] = defaultdict(float)
+    for holder in rank.holders:
+        in_calls_ns[holder.pid] += sum(part.held_ns for part in holder.parts if _can_lag(part))
     # A collection could begin only while no long call had the GIL.
-    free_ns = max(process.counted_ns - sum(part.held_ns for part in long_calls), 1)
-    rate = process.full_collections / free_ns
-    lasting_ns = sum(part.cost_ns * _lasting(part, rate) for part in holder.parts)
+    rates = {
+        p.facts.pid: p.full_collections / max(p.counted_ns - in_calls_ns[p.facts.pid], 1)
+        for p in reversed(rank.processes)
+    }
+    lasting_ns = sum(h.cost_ns * _lasting_of(h, rates[h.pid]) for h in rank.holders)
+    return lasting_ns / max(sum(holder.cost_ns for holder in rank.holders), 1)
+
+
+def _lasting_of(holder: Holder, collections_per_ns: float) -> float:
+    if holder.site.pause:  # From before an import turned the GIL on.
+        return 1
+    lasting_ns = sum(part.cost_ns * _lasting(part, collections_per_ns) for part in holder.parts)
     return lasting_ns / max(sum(part.cost_ns for part in holder.parts), 1)
 
 
@@ -27,7 +38,7 @@ def _lasting(part: Part, collections_per_ns: float) -> float:
     site = part.site
     if site.is_collector:
         return float(site.generation == 2 or part.max_hold_ns >= LONG_COLLECTION_NS)
-    if site.syscall in ("clone", "fork"):  # A fork stops the world too.
+    if site.syscall in FORKS:  # A fork stops the world too.
         return 1
     expected = collections_per_ns * part.held_ns / part.holds
     return 1 + math.expm1(-expected) / expected if expected and _can_lag(part) else 0

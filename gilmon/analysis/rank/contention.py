@@ -80,7 +80,7 @@ class Contention:
             **known,
         }
         # A thread that spins gives its core away, which is no lack of cores.
-        spins = np.array([site.pause == "spinning" for site in process.sites])[folded.site]
+        spins = process.in_pause(folded.site, "spinning")
         queued = [t.run_queue_ns for t in process.threads] - sum_by(
             folded.thread, folded.waited * spins, count
         )

@@ -73,8 +73,7 @@ def _of(process: Process, rank: int | None, count: int) -> list[Stall]:
 
 def _pauses_of(process: Process, rank: int | None, count: int) -> list[Stall]:
     blame, facts = process.folded_blame, process.facts
-    is_pause = np.array([site.pause is not None for site in process.sites])[blame.site]
-    blame = blame[is_pause & (blame.longest >= CONTENDED_AT_ONCE_NS)]
+    blame = blame[process.in_pause(blame.site) & (blame.longest >= CONTENDED_AT_ONCE_NS)]
     blame = blame[np.lexsort((-blame.caused, blame.thread, blame.end))]
     blame = blame[run_starts(blame.end, blame.thread)][-count:]
     columns = blame.thread, blame.start, blame.end, blame.holder, blame.site

@@ -23,8 +23,7 @@ def most_starved(wakes: Wakes, steps: Spans) -> StarvedThread | None:
     by_victims = process.blame[victims[process.blame.thread]]
     folded = contention.folded_blame[victims[contention.folded_blame.holder]]
     waits = contention.waits[~(victims | contention.hidden)[contention.waits.thread]]
-    is_pause = np.array([site.pause is not None for site in process.sites])[folded.site]
-    folded = folded[~(victims | contention.hidden)[folded.thread] & ~is_pause]
+    folded = folded[~(victims | contention.hidden)[folded.thread] & ~process.in_pause(folded.site)]
     if not len(waits) and not len(folded):
         return None
     kept = Coverage.weighted((by_victims, by_victims.density)).within(waits)

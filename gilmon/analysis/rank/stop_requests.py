@@ -12,7 +12,7 @@ from gilmon.model import FoldedWaits, Mask, Process
 def waits_for_laggards(contention: Contention) -> tuple[FoldedWaits, Mask]:
     """Also whether each was for a collection."""
     process, folded = contention.process, contention.folded_waits
-    waits = folded[np.array([site.pause == "stopping" for site in process.sites])[folded.site]]
+    waits = folded[process.in_pause(folded.site, "stopping")]
     return waits, hold_of(process.activities.of_kind(*COLLECTIONS), waits) >= 0
 
 
