@@ -86,6 +86,62 @@ py::dict to_dict(const Totals& totals) {
                   "waits"_a = totals.waits);
 }
 
+template <typename Numbers>
+py::list to_list(const Numbers& numbers) {
+  py::list list;
+  for (const auto number : numbers) list.append(number);
+  return list;
+}
+
+// Names from the program and the kernel need not be UTF-8, so they go as bytes.
+py::tuple read_totals() {
+  using namespace pybind11::literals;
+  Cumulative totals;
+  std::vector<Symbol> symbols;
+  with_recorder([&](Recorder& recorder) {
+    recorder.with_writer([&](Writer& writer) {
+      if (writer.tally) totals = writer.tally->cumulative();
+    });
+    std::vector<NativeFrame> frames;
+    for (const HolderRow& row : totals.holders) {
+      frames.insert(frames.end(), row.example.native.begin(), row.example.native.end());
+    }
+    symbols = recorder.names_of(frames);
+  });
+  py::list threads, holders;
+  for (const ThreadTotals& thread : totals.threads) {
+    threads.append(py::dict("tid"_a = thread.tid, "name"_a = py::bytes(thread.name),
+                            "threads"_a = thread.threads, "is_victim"_a = thread.is_victim,
+                            "totals"_a = to_dict(thread.totals),
+                            "ended_waits"_a = to_list(thread.ended_waits)));
+  }
+  auto symbol = symbols.begin();
+  for (const HolderRow& row : totals.holders) {
+    const Sighting& example = row.example;
+    py::list native;
+    for (const NativeFrame& frame : example.native) {
+      native.append(py::make_tuple(py::bytes(symbol->function), py::bytes(symbol->library),
+                                   symbol->in_interpreter, py::bytes(frame.module->path)));
+      ++symbol;
+    }
+    holders.append(py::dict("name"_a = py::bytes(row.name), "tids"_a = to_list(row.tids),
+                            "stack"_a = py::bytes(example.stack ? *example.stack : ""),
+                            "native"_a = native, "syscall"_a = syscall_name(example.syscall),
+                            "kind"_a = example.sample.kind, "signs"_a = example.sample.signs,
+                            "followed"_a = row.followed, "stayed"_a = row.stayed,
+                            "caused_ns"_a = row.cost.caused_ns, "held_ns"_a = row.cost.held_ns,
+                            "max_hold_ns"_a = row.cost.max_hold_ns, "holds"_a = row.cost.holds));
+  }
+  return py::make_tuple(threads, holders, g_events.dropped());
+}
+
+// An address inside the file that has this module's code.
+const void* inside(const py::module_& module) {
+  const void* definition = PyModule_GetDef(module.ptr());
+  if (definition == nullptr) throw std::runtime_error("it is not a compiled module");
+  return definition;
+}
+
 void bind_lifecycle(py::module_& module) {
   module.def("start", [] {
     if (PyInterpreterState_Get() != PyInterpreterState_Main()) {
@@ -100,7 +156,9 @@ void bind_lifecycle(py::module_& module) {
     stop_calls();
     std::shared_ptr<Recorder> recorder;
     if_recording([&](Recorder&) { recorder = std::move(g_running->recorder); });
-    if (recorder == nullptr) remove_hooks();  // Inherited through a fork.
+    if (recorder != nullptr) return;
+    remove_hooks();  // Inherited through a fork.
+    remove_loop_hooks();
   });
   module.def("open_spool",
              [](const std::string& path, const std::string& preamble, uint64_t limit) {
@@ -181,6 +239,13 @@ void bind_records(py::module_& module) {
     }
     return instances;
   });
+  module.def("watch_asyncio", [](const py::module_& select, const py::module_& socket,
+                                 const py::object& run_once) {
+    if_recording([&](Recorder&) { watch_asyncio(inside(select), inside(socket), run_once.ptr()); });
+  });
+  module.def("watch_uvloop", [](const py::module_& loop) {
+    if_recording([&](Recorder&) { watch_uvloop(inside(loop)); });
+  });
   module.def("start_calls",
              [] { if_recording([](Recorder& recorder) { start_calls(recorder.records); }); });
   module.def("stop_calls", &stop_calls);
@@ -239,10 +304,15 @@ void bind_live_data(py::module_& module) {
     });
   });
   module.def("start_tally", [](uint32_t tid, int64_t threshold_ns) {
-    with_writer([&](Writer& writer) {
-      writer.tally.emplace(writer.encoder.scale, tid, threshold_ns, g_channels[kLongWait]);
+    with_recorder([&](Recorder& recorder) {
+      recorder.with_writer([&](Writer& writer) {
+        writer.tally.emplace(writer.encoder.scale, recorder.threads, tid, threshold_ns,
+                             g_channels[kLongWait]);
+      });
     });
   });
+  module.attr("WAIT_BOUNDS_US") = to_list(kWaitBoundsUs);
+  module.def("read_totals", &read_totals);
   module.def("take_tally", [] {
     std::pair<Totals, Totals> totals;
     with_writer([&](Writer& writer) {

@@ -11,6 +11,7 @@ Recorder::Recorder() {
   g_events.reset();
   g_marks.reset(has_gil);
   g_blocks.reset();
+  g_loops.long_turns.reset();
   if (!has_gil) g_pauses.reset();
   g_marks.last_step_ns = 0;
   g_marks.is_heard = false;
@@ -36,6 +37,7 @@ Recorder::~Recorder() {
   sampler_.finish();
   inspector_thread_.reset();
   writer_thread_.reset();
+  remove_loop_hooks();
   CpuTimer::remove_handler();
   g_events.release_memory();
   g_marks.release_memory();
@@ -45,6 +47,7 @@ Recorder::~Recorder() {
 
 void Recorder::abandon_after_fork() {
   mute_hooks();
+  reset_loop_hooks_after_fork();
   CpuTimer::remove_handler();
 }
 
@@ -55,6 +58,8 @@ int64_t Recorder::writer_turn() {
   const bool has_consumers = writer_.has_consumers();
   if (has_consumers_ != has_consumers) {
     set_hooks_recording(has_consumers);
+    if (has_consumers) forget_loops();
+    g_loops.recording = has_consumers;
     g_marks.is_heard = has_consumers_ = has_consumers;
     g_events.wait_wakeup.send();
     inspector_wakeup_.send();
@@ -99,6 +104,12 @@ bool Recorder::close_spool(const std::string& name, const std::string& last_note
   bool whole = false;
   with_writer([&](Writer& writer) { whole = writer.encoder.close(name, last_notes); });
   return whole;
+}
+
+std::vector<Symbol> Recorder::names_of(const std::vector<NativeFrame>& frames) {
+  std::vector<Symbol> symbols;
+  if (!frames.empty()) inspector_thread_->call([&] { symbols = inspector_.names_of(frames); });
+  return symbols;
 }
 
 void Recorder::set_hang_after(int64_t nanoseconds) {

@@ -19,6 +19,7 @@ class Recorder {
   void open_spool(const std::string& name, std::unique_ptr<Outlet> spool);
   bool close_spool(const std::string& name, const std::string& last_notes);
   void flush();
+  std::vector<Symbol> names_of(const std::vector<NativeFrame>& frames);
   void set_hang_after(int64_t nanoseconds);
   // Someone looks in, is about to leave, and was the last to.
   void begin_visit();

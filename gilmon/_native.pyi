@@ -1,6 +1,7 @@
 """The native core (csrc/). Internal."""
 
 from collections.abc import Callable
+from types import CodeType, ModuleType
 from typing import Any, TypedDict
 
 class Capabilities(TypedDict):
@@ -67,6 +68,10 @@ def on_collection(phase: str, info: dict[str, int]) -> None: ...
 def frozen_instances(kind: type) -> list[Any]:
     """Those that gc.freeze() has hidden, and perhaps others."""
 
+def watch_asyncio(select: ModuleType, socket: ModuleType, run_once: CodeType) -> None:
+    """Records the loops' turns until the recording ends. Raises RuntimeError if it cannot."""
+
+def watch_uvloop(loop: ModuleType) -> None: ...
 def start_calls() -> None: ...
 def stop_calls() -> None: ...
 def chain_profile_functions() -> None: ...
@@ -113,6 +118,37 @@ def wake(channel: int) -> None: ...
 def start_tally(tid: int, threshold_ns: int) -> None: ...
 def take_tally() -> tuple[dict[str, int], dict[str, int], int]:
     """The watched thread's totals and all threads' since the last call, and the events dropped."""
+
+class ThreadTotals(TypedDict):
+    tid: int  # Zero for a row of several ended threads.
+    name: bytes
+    threads: int
+    is_victim: bool
+    totals: dict[str, int]
+    ended_waits: list[int]  # Up to each of WAIT_BOUNDS_US, and then the rest.
+
+class HolderRow(TypedDict):
+    """As in csrc/output/holder_totals.h."""
+
+    name: bytes
+    tids: list[int]
+    stack: bytes
+    native: list[tuple[bytes, bytes, bool, bytes]]  # Function, library, is the interpreter's, path.
+    syscall: str
+    kind: int
+    signs: int
+    followed: int
+    stayed: int
+    caused_ns: int
+    held_ns: int
+    max_hold_ns: int
+    holds: int
+
+WAIT_BOUNDS_US: list[int]
+
+def read_totals() -> tuple[list[ThreadTotals], list[HolderRow], int]:
+    """The threads since the start, with the watched one first; the holders since the last call;
+    and the events dropped."""
 
 def take_long_wait() -> bool:
     """Whether a wait has passed the threshold since the last call."""

@@ -1,6 +1,7 @@
 """From paths to an analysed job."""
 
 import os
+import shlex
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -9,11 +10,14 @@ import msgspec
 
 from gilmon.analysis.findings import run, words
 from gilmon.analysis.findings.gil import gil_findings
+from gilmon.analysis.findings.loops import loop_findings
 from gilmon.analysis.findings.pauses import pause_findings
+from gilmon.analysis.job import windows
 from gilmon.analysis.job.copies import without_copies
 from gilmon.analysis.job.results import Finding, Job, analyze
-from gilmon.analysis.rank.summarize import summarize
-from gilmon.analysis.summary import RankSummary, Selection
+from gilmon.analysis.rank.summarize import has_window, summarize
+from gilmon.analysis.rank.tables import Columns, tables_of_rank
+from gilmon.analysis.summary import RankSummary, Selection, identity_of
 from gilmon.errors import GilmonError, NoGilDataError
 from gilmon.messages import progress
 from gilmon.model import Rank
@@ -23,17 +27,78 @@ from gilmon.traces.sources import Source, find_sources
 from gilmon.traces.stored_summary import read_summary
 
 _SUMMARIES = msgspec.msgpack.Decoder(list[RankSummary])
+_PATHS_QUOTED = 2
 T = TypeVar("T")
 
 
 def load_job(
-    paths: Iterable[str | os.PathLike[str]], victim: str | None, workers: bool, cores: int = 1
+    paths: Iterable[str | os.PathLike[str]],
+    victim: str | None,
+    workers: bool,
+    cores: int = 1,
+    steps: object = None,
+    between: object = None,
 ) -> Job:
-    return load_sources(find_sources(paths), victim, workers, cores)
+    paths = list(paths)
+    job = load_sources(find_sources(paths), victim, workers, cores, steps, between)
+    job.command = report_command(paths, job.selection)
+    return job
 
 
-def load_sources(sources: list[Source], victim: str | None, workers: bool, cores: int = 1) -> Job:
-    selection = Selection(victim, workers)
+def report_command(paths: Sequence[str | os.PathLike[str]], selection: Selection) -> str:
+    files = shlex.join(map(os.fsdecode, paths)) if len(paths) <= _PATHS_QUOTED else "PATH..."
+    victim = "" if selection.victim is None else f" --victim {shlex.quote(selection.victim)}"
+    return f"gilmon report {files}{victim}{' --workers' * selection.workers}"
+
+
+def load_sources(
+    sources: list[Source],
+    victim: str | None,
+    workers: bool,
+    cores: int = 1,
+    steps: object = None,
+    between: object = None,
+) -> Job:
+    ranges = (
+        windows.ends_of(steps, "steps", int, "(100, 120)"),
+        windows.ends_of(between, "between", float, "(5.0, 20.0)"),
+    )
+    if ranges == ((None, None), (None, None)):
+        return _job(*_read(sources, Selection(victim, workers), cores), Selection(victim, workers))
+    # Mostly from the stored summaries: which steps there are, and when the first rank began.
+    whole = analyze(_read(sources, Selection(), cores)[0])
+    window = windows.window_in(whole, *ranges)
+    selection = Selection(victim, workers, window)
+    summaries, findings = _read(sources, selection, cores)
+    if not summaries:
+        raise windows.nothing_in(whole, window)
+    job = _job(summaries, findings, selection)
+    job.window = windows.describe(window, whole, job)
+    return job
+
+
+def load_tables(job: Job, sources: list[Source]) -> dict[str, Columns]:
+    """Reads the events again, since a job has only their summaries."""
+    wanted = {summary.identity: summary for summary in job.ranks}
+    tables: dict[str, Columns] = {}
+    for source in sources:
+        try:
+            ranks = read_contents(source.location).ranks
+        except GilmonError:
+            continue  # The report has left it out too, or else its ranks are missed below.
+        for rank in (rank for rank in ranks if rank.processes):
+            if summary := wanted.pop(identity_of(rank.processes[0]), None):
+                for name, columns in tables_of_rank(rank, summary, job.selection):
+                    for key, values in columns.items():
+                        tables.setdefault(name, {}).setdefault(key, []).extend(values)
+    if wanted:
+        raise GilmonError("the trace has been changed or removed since this report was made.")
+    return tables
+
+
+def _read(
+    sources: list[Source], selection: Selection, cores: int
+) -> tuple[list[RankSummary], list[Finding]]:
     summaries: list[RankSummary] = []
     findings: list[Finding] = []
     errors: list[GilmonError] = []
@@ -58,12 +123,17 @@ def load_sources(sources: list[Source], victim: str | None, workers: bool, cores
                 message = f"This reads {what}, which is newer than {source.superseded.name} itself."
                 findings.append(Finding("incomplete", message))
             advance(1)
-    if not summaries:
+    if not summaries and selection.window is None:
         raise errors[0]
     summaries = without_copies(summaries, lambda summary: summary.main)
     if all(source.incidental for source in sources):
         summaries = _of_latest_job(summaries, findings)
-    job = build_job(summaries, findings)
+    return summaries, findings
+
+
+def _job(summaries: list[RankSummary], findings: list[Finding], selection: Selection) -> Job:
+    job, victim = build_job(summaries, findings), selection.victim
+    job.selection = selection
     if victim is not None and not job.victims and (job.roles or not job.has_no_gil):
         names = dict.fromkeys(t.name for r in summaries for p in r.processes for t in p.threads)
         raise GilmonError(
@@ -93,6 +163,7 @@ def build_job(summaries: list[RankSummary], findings: list[Finding]) -> Job:
     job = analyze(summaries)
     job.findings = [
         *run.trouble(job),
+        *loop_findings(job),
         *sorted(
             [*gil_findings(job), *pause_findings(job), *run.other_causes(job)],
             key=lambda found: -found.cost_ns,
@@ -128,7 +199,7 @@ def _summaries(source: Source, selection: Selection, cores: int) -> list[RankSum
     ranks = [rank for rank in read_contents(source.location, cores).ranks if rank.processes]
     if not ranks:
         raise NoGilDataError(source.path)
-    return [summarize(rank, selection) for rank in ranks]
+    return [summarize(rank, selection) for rank in ranks if has_window(rank, selection)]
 
 
 def _deduplicated(summary: RankSummary, shared: dict[object, object]) -> RankSummary:

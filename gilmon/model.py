@@ -22,6 +22,9 @@ Time = Annotated[int, Meta(gt=-(2**62), lt=2**62)]
 # about a nanosecond; on the grid it reads back exactly and neighbouring slices never overlap.
 GRID_NS = 8
 
+# An event loop is frozen if it does not poll for its events for this long.
+FREEZE_NS = 10_000_000
+
 UNKNOWN_SITE = 0
 NOBODY = -1
 
@@ -176,6 +179,17 @@ class FoldedBlocks(Blocks):
 
 
 @dataclass(frozen=True)
+class Freezes(Spans):
+    """Long turns of an event loop. Each has a row for each site at which its thread was seen."""
+
+    site: Ints
+    # The time that the samples at this site stand for, and the part of it with the GIL held.
+    seen: Ints
+    held: Ints
+    run_queue: Ints  # In the whole freeze.
+
+
+@dataclass(frozen=True)
 class Activities(Spans):
     kind: Ints  # An `Activity`.
 
@@ -207,6 +221,19 @@ def lasts_one_interval(waits: Spans, switch_interval_ns: int) -> Mask:
     return (intervals >= 0.95) & (intervals <= 1.3)
 
 
+class EventLoop(Struct):
+    """From the first turn of a thread's loops to the last."""
+
+    start: Time
+    end: Time
+    turns: Natural
+    listened: Time | None = None  # When it first did so on a socket.
+
+    def shifted(self, nanoseconds: int) -> EventLoop:
+        listened = None if self.listened is None else self.listened + nanoseconds
+        return EventLoop(self.start + nanoseconds, self.end + nanoseconds, self.turns, listened)
+
+
 class Thread(Struct):
     tid: Natural
     name: str
@@ -227,9 +254,12 @@ class Thread(Struct):
     collects_at: Frame | None = None
     # How `cpu_ns` and `run_queue_ns` grew: rows of the time since the process's start and the two.
     usage: tuple[tuple[Natural, Natural, Natural], ...] = ()
+    loop: EventLoop | None = None
 
     def shifted(self, nanoseconds: int) -> Thread:
-        return structs.replace(self, start=self.start + nanoseconds, end=self.end + nanoseconds)
+        start, end = self.start + nanoseconds, self.end + nanoseconds
+        loop = self.loop and self.loop.shifted(nanoseconds)
+        return structs.replace(self, start=start, end=end, loop=loop)
 
 
 def is_helper(thread_name: str) -> bool:
@@ -309,6 +339,8 @@ class ProcessFacts(Struct):
     native_threads: dict[str, Natural] = {}
     error: str = ""
     hangs: list[str] = []
+    # When each was diagnosed, since the start of the recording. gilmon 0.1 did not say.
+    hang_times: list[Natural] = []
     # (kind, message) for what the recording could not see.
     notices: list[tuple[str, str]] = []
 
@@ -339,6 +371,7 @@ class Process:
     call_names: list[str] = field(default_factory=list)
     blocks: Blocks = field(default_factory=Blocks.empty)
     folded_blocks: FoldedBlocks = field(default_factory=FoldedBlocks.empty)
+    freezes: Freezes = field(default_factory=Freezes.empty)
 
     def in_pause(self, sites: Ints, manner: Manner | None = None) -> Mask:
         """Whether each of these sites is of a pause, or of one in which a thread waited so."""

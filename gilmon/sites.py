@@ -5,7 +5,7 @@ import functools
 import itertools
 import re
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -280,3 +280,18 @@ class Site(Struct, frozen=True, omit_defaults=True):
 
 def last_name(name: str) -> str:
     return re.split(r"\.|::", name)[-1]
+
+
+def frames_json(stack: Sequence[Frame]) -> list[dict[str, Any]]:
+    return [{"file": frame.file, "line": frame.line, "function": frame.function} for frame in stack]
+
+
+def place_json(site: Site, stack: list[dict[str, Any]] | None = None) -> dict[str, Any]:
+    """The public keys for a site. `stack` is its `frames_json`, if the caller has that already."""
+    return {
+        "cause": site.cause,
+        "syscall": site.syscall,
+        "generation": site.generation,
+        "stack": stack or frames_json(site.stack),
+        "native": [{"function": frame.function, "library": frame.library} for frame in site.native],
+    }

@@ -382,6 +382,17 @@ uintptr_t innermost_code(const void* own_thread_state) {
   return frame.code;
 }
 
+std::array<RawFrame, 3> own_frames(const void* own_thread_state) {
+  std::array<RawFrame, 3> frames{};
+  uintptr_t address = 0;
+  if (own_thread_state != nullptr)
+    read_current_frame(read_directly, address_of(own_thread_state), address);
+  for (RawFrame& frame : frames) {
+    while (address != 0 && frame.code == 0) read_frame(read_directly, address, frame);
+  }
+  return frames;
+}
+
 RawFrame innermost_frame(uintptr_t thread_state) {
   const auto read = [](uintptr_t from, void* out, size_t size) {
     return kernel_read(from, out, size) == size;

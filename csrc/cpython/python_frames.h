@@ -125,6 +125,8 @@ class FrameReader {
 RawFrame innermost_frame(uintptr_t thread_state);
 // For a hook, of the calling thread's state. Zero if it runs no code.
 uintptr_t innermost_code(const void* own_thread_state);
+// The same for its innermost frames.
+std::array<RawFrame, 3> own_frames(const void* own_thread_state);
 
 // Where a native stack meets the innermost Python frame.
 bool is_interpreter_loop(uintptr_t function);

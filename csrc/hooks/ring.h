@@ -81,6 +81,7 @@ class Ring {
 
   // Producers stay this far behind the consumer, so the block being dropped is never in use.
   static constexpr uint64_t kBlock = 65536 / sizeof(Record);
+  static_assert(Capacity > kBlock);
   bool has_room_for(uint64_t count) const { return free_space() >= kBlock + count; }
 
  private:

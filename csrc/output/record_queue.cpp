@@ -1,12 +1,14 @@
 #include "output/record_queue.h"
 
 #include <cstdio>
+#include <utility>
 
 namespace gilmon {
 namespace {
 
 // Reached only while the disk hangs. What is refused then reads as unknown.
 constexpr size_t kMaxBytes = 16 << 20;
+constexpr size_t kMaxSightings = 1 << 14;
 
 }  // namespace
 
@@ -65,6 +67,16 @@ std::string RecordQueue::lasting() {
 void RecordQueue::add(const Sample& sample) {
   const std::lock_guard lock(mutex_);
   if (samples_.size() * sizeof(Sample) < kMaxBytes) samples_.push_back(sample);
+}
+
+void RecordQueue::add_sighting(Sighting sighting) {
+  const std::lock_guard lock(mutex_);
+  if (sightings_.size() < kMaxSightings) sightings_.push_back(std::move(sighting));
+}
+
+std::vector<Sighting> RecordQueue::take_sightings() {
+  const std::lock_guard lock(mutex_);
+  return std::exchange(sightings_, {});
 }
 
 void RecordQueue::take(std::string& notes, std::vector<Sample>& samples) {

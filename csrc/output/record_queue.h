@@ -8,6 +8,8 @@
 #include <string_view>
 #include <vector>
 
+#include "unwind/unwinder.h"
+
 namespace gilmon {
 
 // Part of the spool format; gilmon/spool/layout.py has the same lists.
@@ -28,7 +30,10 @@ enum SampleSign : uint8_t {
   kFaulting = 2,
   kFinalizing = 4,
   kCollecting = 8,
-  kPreempted = 16
+  kPreempted = 16,
+  // It is of an event loop's thread instead, and that did not hold the GIL.
+  kInTurn = 32,
+  kReleased = 64
 };
 
 struct Sample {
@@ -39,6 +44,14 @@ struct Sample {
   uint16_t instruction;  // Offset in the innermost Python frame, modulo 2^16.
   uint8_t kind;
   uint8_t signs = 0;
+};
+
+// A sample of the holder with its stacks spelt out, since their ids last only as long as a spool.
+struct Sighting {
+  Sample sample{};
+  std::shared_ptr<const std::string> stack;  // File, line and function of each frame, between NULs.
+  std::vector<NativeFrame> native;
+  long syscall = -1;
 };
 
 // One line of JSON.
@@ -64,18 +77,22 @@ class RecordQueue {
   std::string lasting();
   void add(const Sample& sample);
   void take(std::string& notes, std::vector<Sample>& samples);
+  void add_sighting(Sighting sighting);
+  std::vector<Sighting> take_sightings();
 
   // Ids are unique in the process, so that a definition can never be mistaken for an older one.
   uint32_t new_id() { return ++last_id_; }
 
   // Goes up whenever a spool file begins. Whoever defines ids then defines them afresh.
   std::atomic<uint32_t> epoch{0};
+  std::atomic<bool> wants_sightings{false};
 
  private:
   std::mutex mutex_;
   std::string notes_;
   std::string lasting_;
   std::vector<Sample> samples_;
+  std::vector<Sighting> sightings_;
   std::atomic<uint32_t> last_id_{0};
 };
 

@@ -4,6 +4,9 @@ namespace gilmon {
 
 int64_t Writer::turn() {
   encoder.scale.update();
+  records_.wants_sightings = tally.has_value();
+  std::vector<Sighting> sightings = records_.take_sightings();
+  if (tally) tally->expect(std::move(sightings));
   g_events.drain(*this);
   encoder.add_queued();
   marks_.clear();
@@ -16,6 +19,7 @@ int64_t Writer::turn() {
   encoder.dropped =
       g_events.dropped() + g_marks.dropped() + g_blocks.dropped() + g_pauses.dropped();
   encoder.end_turn();
+  if (tally) tally->end_of_turn();
   if (feed) feed->end_of_turn();
   // What a kill can lose.
   return (feed ? 20 : 50) * kMillisecond;

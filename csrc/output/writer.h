@@ -7,14 +7,15 @@
 #include "hooks/marks.h"
 #include "hooks/pause_log.h"
 #include "output/encoder.h"
-#include "output/live_figures.h"
+#include "output/feed.h"
+#include "output/tally.h"
 
 namespace gilmon {
 
 class Writer {
  public:
   Writer(RecordQueue& records, ThreadRegistry& threads)
-      : encoder(records, threads), threads_(threads) {}
+      : encoder(records, threads), records_(records), threads_(threads) {}
 
   int64_t turn();
   bool has_consumers() const { return encoder.has_spools() || tally || feed; }
@@ -38,6 +39,7 @@ class Writer {
  private:
   void add_pauses();
 
+  RecordQueue& records_;
   ThreadRegistry& threads_;
   std::vector<Pause> pauses_;
   std::vector<Mark> marks_;

@@ -7,7 +7,7 @@
 namespace gilmon {
 
 void CulpritSampler::sample(const Hold& hold, uintptr_t thread_state,
-                            const std::function<bool()>& goes_on) {
+                            const std::function<bool()>& goes_on, uint8_t signs) {
   const uint64_t when = ticks();
   auto seen = reader_.frames.steady_frames(
       thread_state, (last_.sample.signs & kMoving) != 0 ? std::vector<RawFrame>{} : last_.frames);
@@ -27,19 +27,29 @@ void CulpritSampler::sample(const Hold& hold, uintptr_t thread_state,
   const bool outside_calls = blocked_in_hold && blocked->syscall < 0 && blocked->stack_pointer != 0;
   const bool faulting = !seen->has_moved && faults_.fill_the_time(hold, outside_calls);
   sample.signs = static_cast<uint8_t>((seen->has_moved ? kMoving : 0) | (faulting ? kFaulting : 0) |
-                                      of_collection);
+                                      of_collection | signs);
   if (!seen->has_moved) table_.note_columns(*place);
   if (!seen->has_moved && has_lost_its_core(hold.tid) && !blocked_in_hold)
     sample.signs |= kPreempted;
+  std::vector<NativeFrame> native;
   if (blocked_in_hold) {
     sample.kind = kBlocked;
-    const std::vector<NativeFrame> native = reader_.blocked_stack(hold.tid, *blocked);
+    native = reader_.blocked_stack(hold.tid, *blocked);
     if (!native.empty() || blocked->syscall >= 0) {
       sample.native_stack = table_.id_of(native, blocked->syscall);
     }
   }
-  records_.add(sample);
+  record(sample, seen->frames, native, blocked_in_hold ? blocked->syscall : -1);
   earlier_ = std::exchange(last_, {std::move(seen->frames), sample});
+}
+
+void CulpritSampler::record(const Sample& sample, const std::vector<RawFrame>& frames,
+                            const std::vector<NativeFrame>& native, long syscall) {
+  records_.add(sample);
+  if (!is_tallied || !records_.wants_sightings) return;
+  if (auto stack = table_.text_of(sample.python_stack, frames, reader_.frames)) {
+    records_.add_sighting({sample, std::move(stack), native, syscall});
+  }
 }
 
 // Then it stands still wherever it was, and that is no sign of a long call.
@@ -55,18 +65,18 @@ bool CulpritSampler::has_lost_its_core(uint32_t tid) {
 
 // A snapshot is kept only if the Python sample before or after it saw the same instruction.
 void CulpritSampler::offer(const CpuSnapshot* snapshot) {
-  const Sighting earlier = std::exchange(earlier_, {});
+  const Seen earlier = std::exchange(earlier_, {});
   if (snapshot == nullptr) return;
-  for (const Sighting* sighting : {&earlier, static_cast<const Sighting*>(&last_)}) {
+  for (const Seen* sighting : {&earlier, static_cast<const Seen*>(&last_)}) {
     const RawFrame innermost = sighting->frames.empty() ? RawFrame{} : sighting->frames.front();
     if (sighting->sample.tid != snapshot->tid || !(innermost == snapshot->frame)) continue;
     Sample sample = sighting->sample;
     sample.ticks = snapshot->ticks;
     sample.kind = kCpuStack;
     native_frames = reader_.unwinder.unwind(snapshot->stack);
-    sample.native_stack = table_.id_of(
-        native_frames, reader_.unwinder.syscall_before(snapshot->stack.program_counter));
-    records_.add(sample);
+    const long syscall = reader_.unwinder.syscall_before(snapshot->stack.program_counter);
+    sample.native_stack = table_.id_of(native_frames, syscall);
+    record(sample, sighting->frames, native_frames, syscall);
     return;
   }
 }

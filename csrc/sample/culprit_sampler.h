@@ -17,7 +17,8 @@ class CulpritSampler {
       : records_(records), reader_(reader), table_(table), faults_(faults) {}
 
   // What is read after `goes_on` has become false is no evidence.
-  void sample(const Hold& hold, uintptr_t thread_state, const std::function<bool()>& goes_on);
+  void sample(const Hold& hold, uintptr_t thread_state, const std::function<bool()>& goes_on,
+              uint8_t signs = 0);
   // Once a turn, after any sample. The snapshot may be null or another thread's.
   void offer(const CpuSnapshot* snapshot);
   // After the table of stacks has started afresh.
@@ -25,20 +26,24 @@ class CulpritSampler {
 
   // The last native stack that was sampled on the CPU.
   std::vector<NativeFrame> native_frames;
+  // Whether a monitor's totals get its samples too.
+  bool is_tallied = false;
 
  private:
   // What was seen of the thread, which a CPU snapshot has to agree with.
-  struct Sighting {
+  struct Seen {
     std::vector<RawFrame> frames;
     Sample sample{};
   };
   bool has_lost_its_core(uint32_t tid);
+  void record(const Sample& sample, const std::vector<RawFrame>& frames,
+              const std::vector<NativeFrame>& native, long syscall);
 
   RecordQueue& records_;
   StackReader& reader_;
   StackTable& table_;
   PageFaults& faults_;
-  Sighting earlier_, last_;  // The first only until the end of the turn.
+  Seen earlier_, last_;  // The first only until the end of the turn.
   struct {
     uint32_t tid = 0;
     int64_t time_ns = 0, cpu_ns = 0;

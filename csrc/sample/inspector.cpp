@@ -26,6 +26,22 @@ void Inspector::name_later(uint32_t id, NativeFrame frame) {
   unnamed_frames_.push_back(std::move(frame));
 }
 
+std::vector<Symbol> Inspector::names_of(const std::vector<NativeFrame>& frames) {
+  constexpr size_t kMaxNames = 4096;
+  if (names_.size() >= kMaxNames) names_.clear();
+  std::vector<NativeFrame> unknown;
+  for (const NativeFrame& frame : frames) {
+    if (names_.try_emplace({frame.module, frame.function}).second) unknown.push_back(frame);
+  }
+  std::vector<Symbol> symbols = symbolize(unknown);
+  for (size_t i = 0; i < unknown.size(); ++i) {
+    names_[{unknown[i].module, unknown[i].function}] = std::move(symbols[i]);
+  }
+  symbols.clear();
+  for (const NativeFrame& frame : frames) symbols.push_back(names_[{frame.module, frame.function}]);
+  return symbols;
+}
+
 void Inspector::name_functions() {
   std::vector<uint32_t> ids;
   std::vector<NativeFrame> frames;
@@ -34,7 +50,7 @@ void Inspector::name_functions() {
     ids.swap(unnamed_ids_);
     frames.swap(unnamed_frames_);
   }
-  const std::vector<Symbol> symbols = symbolize(frames);
+  const std::vector<Symbol> symbols = names_of(frames);
   for (size_t i = 0; i < ids.size(); ++i) {
     records_.add(Note("symbol")
                      .number("id", ids[i])

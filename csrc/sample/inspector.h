@@ -17,6 +17,9 @@ class Inspector {
   // From any thread: defines `id` as this function's name, shortly.
   void name_later(uint32_t id, NativeFrame frame);
 
+  // Remembers them, since each lookup reads whole symbol tables.
+  std::vector<Symbol> names_of(const std::vector<NativeFrame>& frames);
+
   int64_t turn();
   void catch_up();
   void forget_ended_threads();
@@ -31,6 +34,7 @@ class Inspector {
   std::mutex mutex_;
   std::vector<uint32_t> unnamed_ids_;
   std::vector<NativeFrame> unnamed_frames_;
+  std::map<std::pair<std::shared_ptr<const Module>, uintptr_t>, Symbol> names_;
   NativeThreads native_threads_{records_, threads_};
   std::map<uint32_t, SchedulerTimes> noted_;
   uint64_t descriptor_slots_ = 0;

@@ -27,6 +27,7 @@ int64_t Sampler::turn() {
     holder_.forget();
     blocks_.renew();
     pauses_.renew();
+    loops_.renew();
   }
   const bool was_woken = !g_events.wake_on_wait.exchange(false) && listens_;
   listens_ = false;
@@ -34,9 +35,11 @@ int64_t Sampler::turn() {
   const bool contended = g_events.anyone_waits();
   if (contended) sample_holder();
   const std::optional<int64_t> paused_ns = pauses_.turn();
+  const int64_t loops_pause = loops_.turn();
   const CpuSnapshot* snapshot = timer_.take();
   holder_.offer(snapshot);
   pauses_.offer(snapshot);
+  loops_.offer(snapshot);
   const Hold hold = g_events.hold();
   if (!contended || hold.since != contended_hold_) {
     contended_hold_ = contended ? hold.since : 0;
@@ -48,12 +51,12 @@ int64_t Sampler::turn() {
     sample_waiters();
   }
   if (!contended) pauses_.request_snapshot();
-  const int64_t longest_pause = blocks_.turn();
+  const int64_t longest_pause = std::min(blocks_.turn(), loops_pause);
   watchdog_.check(contended_ns(), [&] { return contenders(); });
   if (standstill_.is_due()) standstill_.check(contenders(), contended_ns());
 
   was_contended_ = contended;
-  if (contended) return interval_after(contended_ns());
+  if (contended) return std::min(interval_after(contended_ns()), loops_pause);
   if (paused_ns) {
     // Another pause may begin beside one that is long.
     listens_ = !was_woken && interval_after(*paused_ns) > kInterval;
@@ -61,7 +64,7 @@ int64_t Sampler::turn() {
     const int64_t interval = listens_ ? interval_after(*paused_ns) : kInterval;
     return std::min(std::max(interval, pauses_.least_interval()), longest_pause);
   }
-  timer_.cancel();
+  if (!loops_.request_snapshot()) timer_.cancel();
   // Spins that are over before they can be seen would otherwise wake the sampler without end.
   if (was_woken && gil_is_disabled()) return kInterval;
   g_events.wake_on_wait = listens_ = true;

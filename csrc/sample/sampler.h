@@ -3,6 +3,7 @@
 
 #include "hooks/event_log.h"
 #include "sample/block_sampler.h"
+#include "sample/loop_sampler.h"
 #include "sample/pause_sampler.h"
 #include "sample/standstill.h"
 #include "sample/watchdog.h"
@@ -15,7 +16,9 @@ class Sampler {
       : records_(records),
         table_(records, inspector),
         watchdog_(records, reader_, table_, threads),
-        standstill_(records, reader_, table_, threads) {}
+        standstill_(records, reader_, table_, threads) {
+    holder_.is_tallied = true;
+  }
 
   int64_t turn();
   // In place of a turn, while nothing takes the records.
@@ -24,6 +27,7 @@ class Sampler {
   void catch_up() {
     turn();
     blocks_.note_open_blocks(ticks());
+    loops_.catch_up();
   }
   void finish() { timer_.cancel(); }
   Watchdog& watchdog() { return watchdog_; }
@@ -45,6 +49,7 @@ class Sampler {
   PageFaults faults_{reader_.states};
   CulpritSampler holder_{records_, reader_, table_, faults_};
   PauseSampler pauses_{records_, reader_, table_, faults_, timer_};
+  LoopSampler loops_{records_, reader_, table_, faults_, timer_};
   uint64_t contended_hold_ = 0;
   int64_t contended_since_ns_ = 0;
   uint64_t newest_waiter_ = 0;

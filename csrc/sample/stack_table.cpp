@@ -1,5 +1,7 @@
 #include "sample/stack_table.h"
 
+#include <cstring>
+
 #include "os/procfs.h"
 
 namespace gilmon {
@@ -44,6 +46,23 @@ std::optional<StackTable::Place> StackTable::place_of(const std::vector<RawFrame
              stack->columns};
   }
   return place;
+}
+
+std::shared_ptr<const std::string> StackTable::text_of(uint32_t id,
+                                                       const std::vector<RawFrame>& frames,
+                                                       FrameReader& reader) {
+  if (const auto found = texts_.find(id); found != texts_.end()) return found->second;
+  const std::optional<PythonStack> stack = reader.resolve(frames);
+  if (!stack) return nullptr;
+  std::string text;
+  for (const PythonFrame& frame : stack->frames) {
+    for (const std::string& part : {frame.file, std::to_string(frame.line), frame.function}) {
+      text.append(part.c_str(), strlen(part.c_str()) + 1);
+    }
+  }
+  constexpr size_t kMaxTexts = 512;
+  if (texts_.size() >= kMaxTexts) texts_.clear();
+  return texts_[id] = std::make_shared<const std::string>(std::move(text));
 }
 
 void StackTable::note_columns(const Place& place) {

@@ -27,6 +27,9 @@ class StackTable {
   // Nothing if the frames turn out to be torn. Most samples are of a place seen before.
   std::optional<Place> place_of(const std::vector<RawFrame>& frames, FrameReader& reader);
   uint32_t id_of(const std::vector<NativeFrame>& frames, long syscall);
+  // The stack with this id, as a `Sighting` has it. Null if the frames have become unreadable.
+  std::shared_ptr<const std::string> text_of(uint32_t id, const std::vector<RawFrame>& frames,
+                                             FrameReader& reader);
   // They tell which call on its line a holder stays in.
   void note_columns(const Place& place);
 
@@ -40,6 +43,7 @@ class StackTable {
   std::map<std::vector<uint32_t>, uint32_t> python_stacks_;
   std::map<std::pair<std::vector<uint32_t>, long>, uint32_t> native_stacks_;
   std::set<std::pair<uint32_t, uint16_t>> with_columns_;
+  std::unordered_map<uint32_t, std::shared_ptr<const std::string>> texts_;
 };
 
 }  // namespace gilmon

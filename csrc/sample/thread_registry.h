@@ -38,7 +38,11 @@ class ThreadRegistry {
 
   void remove(uint32_t tid) {
     const std::lock_guard lock(mutex_);
-    names_.erase(tid);
+    constexpr size_t kRemembered = 4096;
+    if (ended_names_.size() >= kRemembered) ended_names_.clear();
+    if (auto known = names_.extract(tid); known && !known.mapped().empty()) {
+      ended_names_[tid] = std::move(known.mapped());
+    }
     active_ns_.erase(tid);
   }
 
@@ -46,6 +50,16 @@ class ThreadRegistry {
     const std::lock_guard lock(mutex_);
     const auto found = names_.find(tid);
     return found == names_.end() || found->second.empty() ? "a native thread" : found->second;
+  }
+
+  // Empty if it has none. A brief thread can end before its events are counted.
+  std::string python_name(uint32_t tid) const {
+    const std::lock_guard lock(mutex_);
+    for (const auto* names : {&names_, &ended_names_}) {
+      const auto found = names->find(tid);
+      if (found != names->end() && !found->second.empty()) return found->second;
+    }
+    return "";
   }
 
   std::vector<uint32_t> tids() const {
@@ -75,7 +89,7 @@ class ThreadRegistry {
   }
 
   mutable std::mutex mutex_;
-  std::map<uint32_t, std::string> names_;
+  std::map<uint32_t, std::string> names_, ended_names_;
   std::map<uint32_t, int64_t> active_ns_;
 };
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from gilmon.model import ProcessFacts
+from gilmon.model import Process, ProcessFacts
 from gilmon.sites import Frame, Site
 
 CONTENDED_SHARE = 0.02
@@ -13,13 +13,32 @@ CONTENDED_AT_ONCE_NS = 20_000_000
 LONG_COLLECTION_NS = 3_000_000
 # `work` is another thread's or a worker's, through a queue, an event, a future or a join.
 Awaited = Literal["lock", "work", "callback", "asleep"]
+LagKind = Literal["callback", "gil", "gc", "run_queue"]
+
+
+# Tells one recording of a process from any other: its name, the pid, its start and its end.
+Identity = tuple[str, int, int, int]
+
+
+def identity_of(process: Process) -> Identity:
+    return process.facts.recording, process.facts.pid, process.start, process.end
+
+
+class Window(Struct, frozen=True):
+    """A part of a job. Each range leaves out its second number, and None leaves an end open."""
+
+    steps: tuple[int | None, int | None]
+    seconds: tuple[float | None, float | None]
+    # For each of the job's ranks, the time on its clock from which the seconds count.
+    origins: dict[Identity, int]
 
 
 class Selection(Struct, frozen=True):
-    """Whose waits count."""
+    """Whose waits count, and when."""
 
     victim: str | None = None
     workers: bool = False
+    window: Window | None = None
 
 
 class ThreadSummary(Struct, gc=False):
@@ -47,6 +66,8 @@ class ThreadSummary(Struct, gc=False):
     has_company: bool = False
     # What its holds cost the victims, of both kinds of wait.
     caused_ns: int = 0
+    # It runs the event loop of a program that has no steps.
+    serves: bool = False
 
     @property
     def kept_ns(self) -> int:
@@ -209,6 +230,40 @@ class Pace(Struct, gc=False):
     perhaps_absorbed_ns: float
 
 
+class LagCause(Struct, gc=False):
+    kind: LagKind
+    thread: str
+    site: Site
+    lag_ns: float
+    # The most of that in one freeze, and the freezes in which it had a part.
+    longest_ns: float
+    freezes: int
+    # The wait that it adds to requests, if one comes in every nanosecond.
+    harm: float
+    keeps_gil: bool
+
+
+class Loop(Struct):
+    pid: int
+    worker: str
+    thread: str
+    # Whether it is the program's main work, and not a library's or one used in passing.
+    serves: bool
+    ran_ns: int
+    freezes: int
+    longest_ns: int
+    lag_ns: dict[LagKind, float]
+    causes: list[LagCause]  # The most harmful first, and not all.
+
+    @property
+    def frozen_ns(self) -> float:
+        return sum(self.lag_ns.values())
+
+    @property
+    def harm(self) -> float:
+        return sum(cause.harm for cause in self.causes)
+
+
 class FlameFrame(Struct, frozen=True, gc=False):
     """`other` stands for the stacks that are too minor to keep, and `gc` has its generation for a
     name."""
@@ -315,6 +370,8 @@ class Ending(Struct):
     reached_collective: bool = False
     collective: str = ""
     stack: tuple[Frame, ...] = ()
+    # The rank went on after the window that is reported.
+    is_cut_off: bool = False
 
 
 class StartUp(Struct):
@@ -349,6 +406,9 @@ class RankSummary(Struct):
     start_up: StartUp | None = None
     sync_ends: list[SyncEnds] = []
     stop_request: StopRequest | None = None
+    loops: list[Loop] = []
+    # Of the whole recording, also in a window.
+    identity: Identity = ("", 0, 0, 0)
 
     @property
     def main(self) -> ProcessSummary:

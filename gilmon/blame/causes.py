@@ -58,9 +58,13 @@ class _Place:
 
     @property
     def movement(self) -> int:
-        if not self.followed:
-            return _UNTESTED
-        return _STUCK if self.stayed >= _STUCK_SHARE * self.followed else _MOVES
+        return movement_of(self.followed, self.stayed)
+
+
+def movement_of(followed: float, stayed: float) -> int:
+    if not followed:
+        return _UNTESTED
+    return _STUCK if stayed >= _STUCK_SHARE * followed else _MOVES
 
 
 class Clues:
@@ -157,7 +161,9 @@ class Clues:
         lent = (n for n, _ in place.natives[_DONOR_KINDS[clue.kind]].most_common(2) if n)
         evidence = stacks.native(clue.native or next(lent, 0))
         is_faulting = bool(clue.signs & layout.FAULTING) and evidence.syscall is None
-        cause = "blocked" if is_faulting else _cause(evidence, clue, place.movement)
+        cause = (
+            "blocked" if is_faulting else cause_of(evidence, clue.kind, clue.signs, place.movement)
+        )
         if cause == "python":
             return Site(stack, cause=cause) if stack else Site()
         driven = _drives(evidence.with_callers[-1:], place.natives[layout.CPU_STACK], stacks)
@@ -193,9 +199,9 @@ def _drives(entry: tuple[NativeFrame, ...], on_cpu: Counter[int], stacks: Stacks
     return outside >= max(_DRIVER_SHARE * on_cpu.total(), 2)
 
 
-def _cause(evidence: NativeStack, clue: _Clue, movement: int) -> Cause:
-    blocked = clue.kind == layout.BLOCKED
-    if clue.signs & layout.MOVING and not blocked:
+def cause_of(evidence: NativeStack, kind: int, signs: int, movement: int) -> Cause:
+    blocked = kind == layout.BLOCKED
+    if signs & layout.MOVING and not blocked:
         return "python"
     # A bytecode does its own work through the C API, and calls functions with other names.
     is_call = bool(evidence.frames) and not _C_API.match(evidence.frames[-1].function)

@@ -13,7 +13,7 @@ import numpy as np
 from msgspec import structs
 
 from gilmon.activities import COLLECTIONS, Activity
-from gilmon.blame import folding
+from gilmon.blame import folding, freezes
 from gilmon.blame.attribution import (
     WAIT_SAMPLE_SLACK_NS,
     Attribution,
@@ -91,6 +91,7 @@ class Engine:
         self._clues = Clues()
         self._attribution = Attribution(self._clues, facts.is_sampled)
         self._pauses = PauseLog(start, self._clues)
+        self._freezes = freezes.FreezeLog(spool, start, self._clues)
         # Evidence about holds and waits that have not ended.
         self._samples, self._activities = Samples.empty(), Activities.empty()
         self._innermost = Calls.empty()
@@ -123,9 +124,14 @@ class Engine:
             zip(looks.tid.tolist(), (looks.kind == layout.LISTENING).tolist(), strict=True)
         )
         evidence = batch.samples[batch.samples.kind < layout.UNCONTENDED]
+        in_turn = evidence.signs & layout.IN_TURN != 0
+        evidence, of_loops = evidence[~in_turn], evidence[in_turn]
         self._samples = Samples.join([self._samples, evidence])
         activities = self._marked.add(batch.marks)
         self._activities = Activities.join([self._activities, activities])
+        if len(of_loops):
+            marked = Activities.join([activities, self._marked.still_open(batch.until + GRID_NS)])
+            self._freezes.add(of_loops, marked.of_kind(*COLLECTIONS).by_start())
         self._innermost = Calls.join([self._innermost, self._call_log.add(batch.marks)])
         holds, waits = self._pairing.add(batch.events)
         paused = self._add_pauses(batch, evidence, activities)
@@ -311,8 +317,11 @@ class Engine:
             stack, manner = divmod(number, len(MANNERS))
             return Site(stacks.python(stack), pause=MANNERS[manner])
 
+        def site_of_clue(clue: int) -> Site:
+            return ending._clues.site(clue, stacks, tree, self._notes(notes.Fork))
+
         def blamed_by(clue: int) -> Site:
-            site = ending._clues.site(clue, stacks, tree, self._notes(notes.Fork))
+            site = site_of_clue(clue)
             # Each extension is loaded under a GIL, which is then one more way to stop the world.
             is_transient = self._facts.never_had_a_gil and not site.pause
             return structs.replace(site, pause="requester") if is_transient else site
@@ -341,12 +350,15 @@ class Engine:
             activity = Spans.join(
                 [activity, causing, blocks, announcements(spool, self._start, end)]
             )
-        tids = np.concatenate((activity.thread, steps.thread, blocks.thread))
+        frozen = self._freezes.table(end)
+        frozen = freezes.totals(replace(frozen, site=resolved(frozen.site, site_of_clue)))
+        tids = np.concatenate((activity.thread, steps.thread, blocks.thread, frozen.thread))
         threads = Threads(spool, tids, self._start, end)
         threads.fit_lives(threads.indexed(activity))
         threads.note_sightings(self._seen_holding, stacks)
         threads.note_collections(self._seen_collecting, stacks)
         threads.note_listeners(self._seen_listening)
+        threads.note_loops(self._notes(notes.Loop))
         holders = threads.index(folded_blame.holder, folded_blame.start)
         # A new thread is announced in the middle of its first hold, all of which is its own.
         hold, holds = hold_of(holds, blame), threads.indexed(holds)
@@ -372,6 +384,7 @@ class Engine:
             call_names,
             threads.with_wakers(blocks[self._sleeps.are_credible(blocks)]),
             threads.with_wakers(folded_blocks[self._sleeps.are_credible(folded_blocks)]),
+            threads.indexed(frozen).by_start(),
         )
 
     def _note_gil_import(self, stacks: Stacks) -> None:

@@ -75,6 +75,7 @@ def read_process(
     with progress("Reading GIL events", spool.unread_bytes()) as advance:
         engine.advance(max(min(end, window.end // GRID_NS * GRID_NS), start), advance)
     process = engine.process()
+    facts.hang_times = [max(spool.clock.time(hang.ticks) - start, 0) for hang in _hangs(spool)]
     _note_last_seen(spool, process)
     _note_missed(spool, process)
     _note_standstill(spool, process)
@@ -89,7 +90,6 @@ def read_process(
 
 def process_facts(spool: Spool) -> ProcessFacts:
     identity, stop = spool.identity, spool.notes.last(notes.Stop)
-    hangs = [h for h in spool.notes.of(notes.Hang) if identity.is_attached or not h.by_visitor]
     facts = ProcessFacts(
         pid=identity.pid,
         name=identity.name,
@@ -106,7 +106,7 @@ def process_facts(spool: Spool) -> ProcessFacts:
         is_attached=identity.is_attached,
         is_sampled=identity.is_sampled,
         native_threads=_most_native_threads(spool.notes.of(notes.Team)),
-        hangs=[_tidied(hang.text, identity.package) for hang in hangs],
+        hangs=[_tidied(hang.text, identity.package) for hang in _hangs(spool)],
         notices=list(dict.fromkeys((n.kind, n.message) for n in spool.notes.of(notes.Notice))),
     )
     if rank := spool.notes.last(notes.Rank):
@@ -118,6 +118,10 @@ def process_facts(spool: Spool) -> ProcessFacts:
     if slots := [note.slots.bit_length() for note in spool.notes.of(notes.Descriptors)]:
         facts.descriptor_doublings = max(slots) - min(slots)
     return facts
+
+
+def _hangs(spool: Spool) -> list[notes.Hang]:
+    return [h for h in spool.notes.of(notes.Hang) if spool.identity.is_attached or not h.by_visitor]
 
 
 def _most_native_threads(teams: list[notes.Team]) -> dict[str, int]:

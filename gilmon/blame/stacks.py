@@ -5,7 +5,7 @@ import functools
 import os
 import re
 import tokenize
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -74,15 +74,7 @@ class Stacks:
 
     def frames(self, places: Iterable[tuple[str, int, str]]) -> tuple[Frame, ...]:
         """Frames for (file, line, function), innermost first, less gilmon's own."""
-        frames = []
-        for file, line, function in places:
-            if file.startswith(f"{self._process.package}/cli/"):
-                break
-            if not file.startswith(f"{self._process.package}/"):
-                frames.append(self._frame(file, line, function))
-        while frames and frames[-1].file.endswith(("/runpy.py", "<frozen runpy>")):
-            frames.pop()
-        return tuple(frames)
+        return program_frames(places, self._process.package, self._frame)
 
     def _python(self, stack_id: int) -> tuple[Frame, ...]:
         numbers = self._stacks.get(stack_id, [])
@@ -125,29 +117,49 @@ class Stacks:
         native = self._natives.get(native_id)
         if native is None:
             return NativeStack()
-        symbols, is_cut_short = [], False
-        for symbol_id in native.symbols:
-            symbol = self._symbols.get(symbol_id)
-            if symbol is None or (symbol.interpreter and _INTERPRETER_LOOP.match(symbol.function)):
-                break
-            if symbol.interpreter and _GIL_ITSELF.match(symbol.function):
-                return NativeStack()
-            if is_cut_short := symbol.function == UNKNOWN_CALLERS:
-                break
-            # A thread that waits for a lock does so through our hook.
-            if not symbol.path.startswith(f"{self._process.package}/"):
-                symbols.append(symbol)
-        frees = any(_frame(symbol).is_destructor for symbol in symbols)
-        frees |= bool(symbols) and symbols[0].function in _FREEING
-        leaves_interpreter = any(map(_is_extension, symbols))
-        frames, with_callers = _folded(_from_entry(symbols)), _folded(symbols)
-        frees |= bool(frames) and _ALLOCATORS_FREE.match(frames[-1].function) is not None
-        # What libffi called is the entry, whoever called libffi.
-        is_cut_short = is_cut_short and not any(map(_is_ffi, symbols))
-        hides_entry = is_cut_short or _is_dispatched(symbols)
-        return NativeStack(
-            frames, native.syscall or None, frees, leaves_interpreter, with_callers, hides_entry
+        return native_stack(
+            map(self._symbols.get, native.symbols), native.syscall, self._process.package
         )
+
+
+def program_frames(
+    places: Iterable[tuple[str, int, str]], package: str, make: Callable[[str, int, str], Frame]
+) -> tuple[Frame, ...]:
+    """`package` is gilmon's folder in the recorded process."""
+    frames = []
+    for file, line, function in places:
+        if file.startswith(f"{package}/cli/"):
+            break
+        if not file.startswith(f"{package}/"):
+            frames.append(make(file, line, function))
+    while frames and frames[-1].file.endswith(("/runpy.py", "<frozen runpy>")):
+        frames.pop()
+    return tuple(frames)
+
+
+def native_stack(seen: Iterable[notes.Symbol | None], syscall: str, package: str) -> NativeStack:
+    symbols, is_cut_short = [], False
+    for symbol in seen:
+        if symbol is None or (symbol.interpreter and _INTERPRETER_LOOP.match(symbol.function)):
+            break
+        if symbol.interpreter and _GIL_ITSELF.match(symbol.function):
+            return NativeStack()
+        if is_cut_short := symbol.function == UNKNOWN_CALLERS:
+            break
+        # A thread that waits for a lock does so through our hook.
+        if not symbol.path.startswith(f"{package}/"):
+            symbols.append(symbol)
+    frees = any(_frame(symbol).is_destructor for symbol in symbols)
+    frees |= bool(symbols) and symbols[0].function in _FREEING
+    leaves_interpreter = any(map(_is_extension, symbols))
+    frames, with_callers = _folded(_from_entry(symbols)), _folded(symbols)
+    frees |= bool(frames) and _ALLOCATORS_FREE.match(frames[-1].function) is not None
+    # What libffi called is the entry, whoever called libffi.
+    is_cut_short = is_cut_short and not any(map(_is_ffi, symbols))
+    hides_entry = is_cut_short or _is_dispatched(symbols)
+    return NativeStack(
+        frames, syscall or None, frees, leaves_interpreter, with_callers, hides_entry
+    )
 
 
 @functools.lru_cache(4096)

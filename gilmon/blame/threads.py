@@ -10,7 +10,7 @@ import numpy as np
 from gilmon.activities import Blocked
 from gilmon.blame.stacks import Stacks
 from gilmon.intervals import FOREVER, distinct
-from gilmon.model import B, Ints, S, Spans, Thread
+from gilmon.model import B, EventLoop, Ints, S, Spans, Thread
 from gilmon.sites import Frame, Site, stage_frame
 from gilmon.spool import notes
 from gilmon.spool.layout import Mark
@@ -121,6 +121,17 @@ class Threads:
         for tid in {tid for tid, _ in counts} & self._lives.keys():
             share = counts[tid, True] / (counts[tid, True] + counts[tid, False])
             self.threads[self._lives[tid][0]].listens = share >= _LISTENING_SHARE
+
+    def note_loops(self, loops: list[notes.Loop]) -> None:
+        for note in {(note.tid, note.began): note for note in loops}.values():
+            start, end, listened = self._clock.times(
+                [note.began, note.ticks, note.listened]
+            ).tolist()
+            start, end = max(start, self._start), min(end, self._end)
+            index = self.index(np.array([note.tid]), np.array([end]))[0]
+            if index >= 0 and start < end:
+                loop = EventLoop(start, end, note.turns, listened if note.listened else None)
+                self.threads[index].loop = loop
 
     def fit_lives(self, activity: Spans) -> None:
         """A thread that began or ended in the recording lived from its first event to its last."""

@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from gilmon.cli.options import add_victim_options, reading_cores
+from gilmon.cli.options import add_victim_options, add_window_options, reading_cores
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -11,6 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("after", metavar="AFTER", help="the same after the change")
     parser.add_argument("--json", action="store_true", help="print JSON")
     add_victim_options(parser)
+    add_window_options(parser)
 
 
 def main(arguments: argparse.Namespace) -> int:
@@ -20,7 +21,17 @@ def main(arguments: argparse.Namespace) -> int:
 
     paths = arguments.before, arguments.after
     changes = compare(
-        *(load_job([path], arguments.victim, arguments.workers, reading_cores()) for path in paths)
+        *(
+            load_job(
+                [path],
+                arguments.victim,
+                arguments.workers,
+                reading_cores(),
+                arguments.steps,
+                arguments.between,
+            )
+            for path in paths
+        )
     )
     if arguments.json:
         sys.stdout.buffer.write(as_json.encode(as_json.comparison_json(changes)))

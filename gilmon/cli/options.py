@@ -44,6 +44,34 @@ def add_pid(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _range_of(kind: type[Number], example: str) -> Callable[[str], tuple[Number | None, ...]]:
+    def ends(text: str) -> tuple[Number | None, ...]:
+        try:
+            first, after = (kind(end) if end else None for end in text.split(":"))
+        except ValueError:
+            raise argparse.ArgumentTypeError(
+                f"must be a range such as {example}, not {text}"
+            ) from None
+        return first, after
+
+    return ends
+
+
+def add_window_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--steps",
+        type=_range_of(int, "100:120"),
+        metavar="A:B",
+        help="only the steps from A up to, but not including, B; either may be left out",
+    )
+    parser.add_argument(
+        "--between",
+        type=_range_of(float, "5:20.5"),
+        metavar="A:B",
+        help="only from A to B seconds after the recording began; either may be left out",
+    )
+
+
 def add_victim_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--victim",

@@ -3,7 +3,13 @@
 import argparse
 import sys
 
-from gilmon.cli.options import add_paths, add_victim_options, at_least, reading_cores
+from gilmon.cli.options import (
+    add_paths,
+    add_victim_options,
+    add_window_options,
+    at_least,
+    reading_cores,
+)
 from gilmon.messages import notify
 
 
@@ -11,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_paths(parser)
     parser.add_argument("--json", action="store_true", help="print JSON")
     add_victim_options(parser)
+    add_window_options(parser)
     parser.add_argument(
         "--top",
         type=at_least(int, 1),
@@ -31,7 +38,14 @@ def main(arguments: argparse.Namespace) -> int:
     from gilmon.loading import load_job
     from gilmon.paths import prepare_output, replacing
 
-    job = load_job(arguments.paths, arguments.victim, arguments.workers, reading_cores())
+    job = load_job(
+        arguments.paths,
+        arguments.victim,
+        arguments.workers,
+        reading_cores(),
+        arguments.steps,
+        arguments.between,
+    )
     if arguments.html:
         from gilmon.render import as_html
 

@@ -9,7 +9,7 @@ import time
 from collections import deque
 from contextlib import ExitStack
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from gilmon.errors import GilmonError, ignoring, positive
 from gilmon.messages import notify
@@ -21,6 +21,7 @@ from gilmon.record.faults import contained
 from gilmon.record.helper_thread import HelperThread
 from gilmon.record.recorder import recorder
 from gilmon.record.spooling import Spooling
+from gilmon.record.totals import Totals, overall
 from gilmon.spool.folder import SpoolFolder
 
 _MIN_BYTES = 1 << 20
@@ -88,6 +89,7 @@ class monitor:  # noqa: N801
             self._dumper = HelperThread("gilmon-dump", native.LONG_WAIT, self._on_long_wait)
             stack.callback(self._stop_watching)
             self._read_at = time.monotonic_ns()
+            self._totals = Totals()
             native.start_tally(threading.get_native_id(), threshold_ns)
             with contained("the way in for `gilmon attach`"):
                 stack.enter_context(Door().opened())
@@ -110,13 +112,14 @@ class monitor:  # noqa: N801
         now = time.monotonic_ns()
         elapsed, self._read_at = now - self._read_at, now
         dropped, self._dropped = dropped - self._dropped, dropped
-        figures: dict[str, float] = {"elapsed_ms": elapsed / 1e6}
-        figures["wait_percent"] = 100 * own["waited_ns"] / elapsed
-        for prefix, totals in (("", own), ("all_", everyone)):
-            for name in ("waited", "held", "max_wait"):
-                figures[f"{prefix}{name}_ms"] = totals[f"{name}_ns"] / 1e6
-            figures |= {f"{prefix}{name}": totals[name] for name in ("waits", "acquisitions")}
-        return figures | {"dropped_events": dropped}
+        return overall(own, everyone, elapsed, dropped)
+
+    def totals(self) -> dict[str, Any]:
+        """Figures since the start, which reading does not reset: those of `stats()`, and
+        `threads`, `wait_histogram` and `holders`."""
+        self._require_running()
+        rank = self._spooling.rank.info
+        return self._totals.read(rank.rank if rank else None)
 
     def dump(self, path: str | os.PathLike[str]) -> Path:
         """Writes the last seconds as a trace, and returns its path."""

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 
 from gilmon.errors import GilmonError, ignoring, pass_on_interruption, reason_of
-from gilmon.record import broadcasts, faults, gil_return, termination, thread_names
+from gilmon.record import broadcasts, event_loops, faults, gil_return, termination, thread_names
 from gilmon.record.extension import native
 from gilmon.record.forks import forks
 from gilmon.record.patches import when_imported
@@ -81,6 +81,7 @@ class _Recorder:
             stack.enter_context(forks.watched(self._leave_in_child))
             stack.enter_context(_collections_marked())
             stack.enter_context(gil_return.watched())
+            stack.enter_context(event_loops.watched())
             stack.enter_context(termination.watched(self._stop_all))
             torch_marks = stack.enter_context(ExitStack())
             stack.enter_context(when_imported("torch", lambda: self._watch_torch(torch_marks)))

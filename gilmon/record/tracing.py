@@ -14,7 +14,7 @@ from gilmon.messages import notify
 from gilmon.paths import file_identity
 from gilmon.record import ranks
 from gilmon.record.session import Options, Session
-from gilmon.report import Report
+from gilmon.report import Report, Seconds, Steps, report_of
 
 
 class trace:  # noqa: N801
@@ -119,20 +119,27 @@ class trace:  # noqa: N801
         if self._session is not None:
             self._session.stop()
 
-    def report(self, *, victim: str | None = None, workers: bool = False) -> Report:
+    def report(
+        self,
+        *,
+        victim: str | None = None,
+        workers: bool = False,
+        steps: Steps | None = None,
+        between: Seconds | None = None,
+    ) -> Report:
         """The report of the finished trace. See `gilmon.load` for the arguments."""
-        from gilmon.loading import build_job, decode_summaries, load_job, load_sources
-        from gilmon.traces.sources import Source
+        from gilmon.loading import build_job, decode_summaries
+        from gilmon.traces.sources import Source, find_sources
 
-        session = self._ended_session()
+        session, choices = self._ended_session(), (victim, workers, steps, between)
         if session.kept is not None:
             # An interrupted `stop()` has not heard that the recording became a file.
             where = session.kept if session.kept.exists() else session.path
-            return Report(load_job([where], victim, workers))
+            return report_of([where], find_sources([where]), *choices)
         if session.identity == file_identity(session.path):
             # Not by its path, which also stands for the recording of a job that still runs.
-            return Report(load_sources([Source(session.path)], victim, workers))
-        if victim is not None or workers:
+            return report_of([session.path], [Source(session.path)], *choices)
+        if choices != (None, False, None, None):
             raise GilmonError(f"{session.path} has been replaced or removed since it was written.")
         return Report(build_job(decode_summaries(session.summary), []))
 

@@ -5,8 +5,9 @@ from importlib import resources
 
 from gilmon.analysis.findings import words
 from gilmon.analysis.findings.headline import headline
+from gilmon.analysis.findings.loops import has_frozen
 from gilmon.analysis.job.results import Job
-from gilmon.render import charts
+from gilmon.render import charts, loop_sections
 from gilmon.render.cells import Cell, Section
 from gilmon.render.charts import text
 from gilmon.render.sections import report_sections
@@ -62,10 +63,9 @@ def _style() -> str:
 def _body(job: Job, top: int | None) -> str:
     sections = report_sections(job, top)
     # These hold the answer, and come before the charts.
-    leading, wait = (holders_title(job), "Findings"), words.waiting(job)
-    parts = [
-        f'<h1 class="{"contended" if job.is_contended else job.verdict}">{text(headline(job))}</h1>'
-    ]
+    leading, wait = (loop_sections.TITLE, holders_title(job), "Findings"), words.waiting(job)
+    tone = "contended" if job.is_contended or has_frozen(job) else job.verdict
+    parts = [f'<h1 class="{tone}">{text(headline(job))}</h1>']
     parts += [_section(section) for section in sections if section.title in leading]
     for title, caption, draw in _CHARTS:
         if picture := draw(job):
@@ -108,4 +108,5 @@ def _section(section: Section) -> str:
             cells = (f"<td{c}>{_cell(cell)}</td>" for c, cell in zip(classes, row, strict=True))
             parts.append(f"<tr>{''.join(cells)}</tr>")
         parts.append("</table>")
+    parts += (f"<p>{_prose(line)}</p>" for line in section.footnotes)
     return "".join(parts)

@@ -10,8 +10,8 @@ from gilmon.analysis.job.culprits import Culprit
 from gilmon.analysis.job.diff import Comparison
 from gilmon.analysis.job.results import Job
 from gilmon.analysis.job.step_statistics import top_holders
-from gilmon.analysis.summary import Holder, RankSummary, TimeSpent
-from gilmon.sites import Frame
+from gilmon.analysis.summary import Holder, Loop, RankSummary, TimeSpent
+from gilmon.sites import Frame, frames_json, place_json
 
 FORMAT = 1
 Json = dict[str, Any]
@@ -19,10 +19,6 @@ Json = dict[str, Any]
 
 def _ms(nanoseconds: float) -> float:
     return round(nanoseconds) / 1e6
-
-
-def _frames(stack: tuple[Frame, ...]) -> list[Json]:
-    return [{"file": frame.file, "line": frame.line, "function": frame.function} for frame in stack]
 
 
 def encode(data: Json) -> bytes:
@@ -79,6 +75,7 @@ def report_json(job: Job, top: int | None = None) -> Json:
         ],
         "holders": [_holder(rank, holder, stacks) for rank, holder in holders],
         "pauses": [_pause(rank, holder) for rank, holder in pauses],
+        "loops": [_loop(rank, loop) for rank, loop in job.loops],
         "wait_sites": [
             {
                 "thread": site.thread,
@@ -87,7 +84,7 @@ def report_json(job: Job, top: int | None = None) -> Json:
                 "waits": site.waits,
                 "waited_ms": _ms(site.waited_ns),
                 "spinning_ms": _ms(site.spinning_ns),
-                "stack": _frames(site.stack),
+                "stack": frames_json(site.stack),
             }
             for site in job.wait_sites
         ],
@@ -99,7 +96,7 @@ def report_json(job: Job, top: int | None = None) -> Json:
                 "woken_by": place.woken_by,
                 "inferred": place.on == "callback",
                 "indirect_gil_ms": _ms(place.indirect_ns),
-                "stack": _frames(place.stack),
+                "stack": frames_json(place.stack),
             }
             for place in job.places
         ],
@@ -164,20 +161,34 @@ def _time(time: TimeSpent) -> Json:
     }
 
 
-def _place(holder: Holder, stack: list[Json]) -> Json:
-    site = holder.site
+def _loop(rank: int | None, loop: Loop) -> Json:
     return {
-        "cause": site.cause,
-        "syscall": site.syscall,
-        "generation": site.generation,
-        "stack": stack,
-        "native": [{"function": frame.function, "library": frame.library} for frame in site.native],
+        "pid": loop.pid,
+        "rank": rank,
+        "thread": loop.thread,
+        "worker": loop.worker or None,
+        "duration_ms": _ms(loop.ran_ns),
+        "freezes": loop.freezes,
+        "max_freeze_ms": _ms(loop.longest_ns),
+        "frozen_ms": _ms(loop.frozen_ns),
+        **{f"{kind}_ms": _ms(lag_ns) for kind, lag_ns in loop.lag_ns.items()},
+        "causes": [
+            {
+                "kind": cause.kind,
+                "thread": cause.thread,
+                "frozen_ms": _ms(cause.lag_ns),
+                "max_ms": _ms(cause.longest_ns),
+                "package": cause.site.package,
+                **place_json(cause.site),
+            }
+            for cause in loop.causes
+        ],
     }
 
 
 def _holder(rank: RankSummary, holder: Holder, stacks: dict[tuple[Frame, ...], list[Json]]) -> Json:
     if holder.site.stack not in stacks:  # A thousand ranks have the same few stacks.
-        stacks[holder.site.stack] = _frames(holder.site.stack)
+        stacks[holder.site.stack] = frames_json(holder.site.stack)
     return {
         "pid": holder.pid,
         "rank": rank.rank,
@@ -192,7 +203,7 @@ def _holder(rank: RankSummary, holder: Holder, stacks: dict[tuple[Frame, ...], l
         "held_ms": _ms(holder.held_ns),
         "max_hold_ms": _ms(holder.max_hold_ns),
         "holds": holder.holds,
-        **_place(holder, stacks[holder.site.stack]),
+        **place_json(holder.site, stacks[holder.site.stack]),
     }
 
 
@@ -208,7 +219,7 @@ def _pause(rank: RankSummary, holder: Holder) -> Json:
         "via": holder.detour.via if holder.detour else [],
         "package": holder.site.package,
         "max_ms": _ms(holder.max_hold_ns),
-        **_place(holder, _frames(holder.site.stack)),
+        **place_json(holder.site),
     }
 
 
@@ -286,7 +297,7 @@ def comparison_json(comparison: Comparison) -> Json:
     def side(culprit: Culprit | None, cost_ns: float) -> Json | None:
         if culprit is None:
             return None
-        place = _place(culprit.holder, _frames(culprit.holder.site.stack))
+        place = place_json(culprit.holder.site)
         indirect_ns = cost_ns * culprit.indirect_ns / culprit.cost_ns
         return {
             "caused_wait_ms": _ms(cost_ns - indirect_ns),

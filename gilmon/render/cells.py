@@ -27,6 +27,8 @@ class Section:
     columns: list[str] = field(default_factory=list)
     rows: list[list[Cell | str]] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    # Sentences after the table.
+    footnotes: list[str] = field(default_factory=list)
 
 
 def _line(frame: Frame) -> str:

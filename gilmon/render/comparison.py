@@ -47,7 +47,8 @@ def comparison_headline(comparison: Comparison) -> str:
         sentence += (
             " Figures that were sampled from outside are estimates, and have no wait chains."
         )
-    return sentence
+    windows = " against ".join(dict.fromkeys(job.window.lower() for job in jobs))
+    return f"{words.heading(windows)}: {sentence}" if windows else sentence
 
 
 def comparison_sections(comparison: Comparison) -> list[Section]:

@@ -16,6 +16,7 @@ from gilmon.render.cells import (
     thread_cell,
     waiting_place,
 )
+from gilmon.render.loop_sections import loops_section
 from gilmon.render.thread_sections import holders_section, threads_section
 from gilmon.render.time_sections import (
     blocked_section,
@@ -44,6 +45,7 @@ def report_sections(job: Job, rows: int | None) -> list[Section]:
     advice = [finding for finding in job.findings if finding.kind not in _CAVEATS]
     notes = [finding for finding in job.findings if finding.kind in _CAVEATS]
     sections = [
+        loops_section(job, top),
         holders_section(job, rows) if job.is_contended else None,
         Section("Findings", findings=advice),
         steps_section(job, top if rows or job.is_contended else _CALM_STEPS),

@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from gilmon.analysis.findings.headline import headline
+from gilmon.analysis.findings.loops import has_frozen
 from gilmon.analysis.job.diff import Comparison
 from gilmon.analysis.job.results import Job
 from gilmon.messages import printable
@@ -39,7 +40,7 @@ def plain_text(renderable: RenderableType) -> str:
 
 
 def report(job: Job, top: int | None = None) -> RenderableType:
-    return _page(headline(job), report_sections(job, top), job.is_contended)
+    return _page(headline(job), report_sections(job, top), job.is_contended or has_frozen(job))
 
 
 def comparison(changes: Comparison) -> RenderableType:
@@ -58,6 +59,7 @@ def _page(opening: str, sections: list[Section], alarming: bool) -> RenderableTy
         ]
         if section.rows:
             parts.append(_table(section))
+        parts += [Padding(_prose(note), (0, 0, 0, 1), expand=False) for note in section.footnotes]
         if section.findings:
             findings = Table.grid(padding=(0, 1), pad_edge=True)
             findings.add_column(style="magenta", no_wrap=True)

@@ -74,6 +74,11 @@ def steps_section(job: Job, top: int) -> Section | None:
                 _why_slow(step),
             ]
         )
+    if job.command and steps.worst and steps.count > 1:
+        number = steps.worst[0].number
+        section.footnotes.append(
+            f"For the slowest step alone: `{job.command} --steps {number}:{number + 1}`"
+        )
     return section
 
 
@@ -156,7 +161,7 @@ def blocked_section(job: Job, top: int) -> Section:
     for place in job.places:
         share = place.share
         # Without steps every idle thread is a victim, and where it rests is beside the point.
-        is_idle = job.is_contended and job.steps is None
+        is_idle = job.steps is None and (job.is_contended or bool(job.loops))
         is_detour = job.is_contended and job.share_of_wait(place.indirect_ns) >= MINOR_SHARE
         if is_detour or (share >= _BLOCKED_SHARE and not is_idle):
             blocked: Cell = [("", f"{duration(place.blocked_ns)} {percent(share):>4}")]

@@ -28,6 +28,8 @@ RUNNING, BLOCKED, CPU_STACK, WAITER, UNCONTENDED, LISTENING, NOT_LISTENING = ran
 # A sample's signs: the holder ran on while it was read, waited for pages, was in a finalizer, was
 # in a collection at all, or had hardly had a core since the sample before.
 MOVING, FAULTING, FINALIZING, COLLECTING, PREEMPTED = 1, 2, 4, 8, 16
+# It is of an event loop's thread instead, and that did not hold the GIL.
+IN_TURN, RELEASED = 32, 64
 
 # In a block, in place of the waker's id.
 STILL_BLOCKED, SEEN_ASLEEP = 2**32 - 1, 2**32 - 2

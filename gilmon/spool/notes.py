@@ -183,10 +183,31 @@ class Missed(Note):
     ns: Natural
 
 
+class Loop(Note):
+    """This thread has run an event loop from `began` to `ticks`."""
+
+    tid: Natural
+    began: Natural
+    ticks: Natural
+    listened: Natural  # The ticks at which it first did, or zero.
+    turns: Natural
+
+
+class Freeze(Note):
+    """A loop's turn from `began` to `ticks`, or at least so far. It began `late_ns` after it was
+    due."""
+
+    tid: Natural
+    began: Natural
+    ticks: Natural
+    late_ns: Natural
+    run_queue_ns: Natural
+
+
 _AnyNote = (
     Process | Rank | Stop | Notice | Thread | Exit | Scheduler | Team | Descriptors
     | Code | Stack | Columns | Symbol | Native | Call | Whereabouts | Fork | Muted | Hang
-    | Standstill | Missed | GilImport
+    | Standstill | Missed | GilImport | Loop | Freeze
 )  # fmt: skip
 _DECODER = msgspec.json.Decoder(_AnyNote)
 _KINDS = {kind.__name__.lower() for kind in Note.__subclasses__()}

@@ -11,6 +11,7 @@ from gilmon.activities import Activity, Blocked
 from gilmon.intervals import (
     Coverage,
     following,
+    group,
     hold_of,
     longest,
 )
@@ -30,6 +31,7 @@ from gilmon.traces.canvas import (
     BLOCKED_ROW,
     CALL_ROW,
     FOLDED_BLOCKS_ROW,
+    FREEZE_ROW,
     GC_ROW,
     GIL_ROW,
     MUTED_ROW,
@@ -47,7 +49,7 @@ from gilmon.traces.canvas import (
     main_sites_of,
     tuples,
 )
-from gilmon.traces.schema import StoredProcess
+from gilmon.traces.schema import FREEZE_COLUMNS, StoredProcess
 from gilmon.traces.stretches import Stretches
 
 # Past these, only the longest get an arrow, a place in the count of waiters, or a written stack.
@@ -89,6 +91,7 @@ class Drawing(Canvas):
         yield WaiterCounts(self._pid, np.maximum(waiters.times, process.start), waiters.level)
         yield from self._blocks()
         yield self._wakes()
+        yield from self._freezes()
         yield from self._marked()
 
     def _holds(self) -> Iterator[Slices]:
@@ -206,6 +209,26 @@ class Drawing(Canvas):
         ids = [next(self._flow_ids) for _ in range(len(blocks))]
         from_row, to_row = self._rows[blocks.waker], self._rows[blocks.thread]
         return Arrows(self._pid, events.WAKE, "wake", ids, from_row, posts[usable], to_row, arrival)
+
+    def _freezes(self) -> Iterator[Drawn]:
+        """Each is named after the site at which its thread was seen most, if it was seen to run."""
+        rows = self._process.freezes
+        first, freeze = group(rows.start, rows.thread)
+        freezes, order = rows[first], np.argsort(freeze, kind="stable")
+        texts = listed(freeze[order], len(first), *(vars(rows)[c][order] for c in FREEZE_COLUMNS))
+        main_sites = main_sites_of(freeze, rows.site, rows.seen, len(first))
+        seen = np.bincount(freeze, rows.seen, len(first))
+        main_sites *= 2 * seen >= freezes.duration
+        details = {s: details_of(self._process.sites[s]) for s in set(main_sites.tolist()) if s}
+
+        def describe(some: slice) -> tuple[list[str], list[Args]]:
+            args = self._args(freezes, some, run_queue_ns=freezes.run_queue)
+            for one, site, text in zip(args, main_sites[some].tolist(), texts[some], strict=True):
+                one.update(details.get(site, {}), sites=text)
+            places = (one.get("culprit") for one in args)
+            return [f"Loop frozen: {place}" if place else "Loop frozen" for place in places], args
+
+        return self._on_own_rows(events.FREEZE, freezes, FREEZE_ROW, "loop", describe)
 
     def _marked(self) -> Iterator[Drawn]:
         process = self._process

@@ -27,8 +27,8 @@ GIL, FOLDED, HANDOFF, GC, ACTIVITY, STEP, CALL, WAITERS, BLOCKED, WAKE = _GIL_CA
     "gil_blocked",
     "gil_wake",
 )
-PAUSE, PAUSING = "gil_pause", "gil_pausing"
-OWN_CATEGORIES = (*_GIL_CATEGORIES, PAUSE, PAUSING)
+PAUSE, PAUSING, FREEZE = "gil_pause", "gil_pausing", "gil_freeze"
+OWN_CATEGORIES = (*_GIL_CATEGORIES, PAUSE, PAUSING, FREEZE)
 HELD, WAIT = "GIL held", "GIL wait"
 PROCESS_EVENT, RANK_EVENT = "gilmon_process", "gilmon_rank"
 BASE_KEY, RANK_KEY = "baseTimeNanoseconds", "distributedInfo"

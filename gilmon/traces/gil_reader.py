@@ -19,6 +19,7 @@ from gilmon.model import (
     FoldedBlame,
     FoldedBlocks,
     FoldedWaits,
+    Freezes,
     Holds,
     Ints,
     Process,
@@ -34,6 +35,7 @@ from gilmon.traces.events import Event, EventSource, lane_id, lanes_of, lenient_
 from gilmon.traces.schema import (
     FOLDED_BLAME_COLUMNS,
     FOLDED_WAIT_COLUMNS,
+    FREEZE_COLUMNS,
     BlockArgs,
     SliceArgs,
     StoredProcess,
@@ -125,6 +127,11 @@ class GilReader:
                 **spans, number=numbers, run_queue=queued, cpu=[a.cpu_ns for a in args]
             )
             self._tables["steps"].append(steps)
+        elif category == events.FREEZE:
+            spans, args = self._spans(slices)
+            spans["run_queue"] = integers([a.run_queue_ns for a in args])
+            sites = self._listed(spans, [a.sites for a in args], FREEZE_COLUMNS)
+            self._tables["freezes"].append(Freezes(**sites[0] | sites[1]))
         elif category == events.BLOCKED:
             self._add_blocks(slices)
         elif category == events.CALL:
@@ -274,7 +281,15 @@ def _complete_blame(process: Process) -> None:
         table = getattr(process, name)
         is_known = (table.kind == Blocked.WORKER) | (table.waker < len(process.threads))
         setattr(process, name, replace(table, waker=np.where(is_known, table.waker, NOBODY)))
-    for name in ("waits", "blame", "folded_waits", "folded_blame", "blocks", "folded_blocks"):
+    for name in (
+        "waits",
+        "blame",
+        "folded_waits",
+        "folded_blame",
+        "blocks",
+        "folded_blocks",
+        "freezes",
+    ):
         table = getattr(process, name)
         setattr(process, name, replace(table, site=table.site * (table.site < len(process.sites))))
     process.folded_blame = process.folded_blame[process.folded_blame.holder < len(process.threads)]

@@ -12,6 +12,8 @@ FOLDED_WAIT_COLUMNS = ("site", "count", "waited", "longest", "longest_kept", "of
 FOLDED_BLAME_COLUMNS = (
     "holder", "site", "caused", "holds", "longest", "waits", "waits_of_one_interval",
 )  # fmt: skip
+# And those that a freeze lists for each site.
+FREEZE_COLUMNS = ("site", "seen", "held")
 
 
 class SliceArgs(Struct, gc=False):

@@ -28,6 +28,12 @@ class Source:
     def path(self) -> Path:
         return self.location.target if isinstance(self.location, SpoolFolder) else self.location
 
+    def absolute(self) -> "Source":
+        where = self.location
+        if isinstance(where, SpoolFolder):
+            return replace(self, location=SpoolFolder(where.path.absolute()))
+        return replace(self, location=where.absolute())
+
 
 def find_sources(paths: Iterable[str | os.PathLike[str]]) -> list[Source]:
     sources: dict[object, Source] = {}

@@ -2,6 +2,7 @@
 
 from gilmon.analysis.findings import words
 from gilmon.analysis.findings.cores import victim_queued_behind_holders
+from gilmon.analysis.findings.loops import has_frozen, loop_sentence, names_holder
 from gilmon.analysis.findings.pauses import on_brief_locks
 from gilmon.analysis.findings.standstills import standstill_sentence
 from gilmon.analysis.job.culprits import Culprit
@@ -14,8 +15,9 @@ _PLACES_SHOWN = 5
 
 
 def headline(job: Job) -> str:
-    sentences = standstill_sentence(job), _on_the_gil(job)
-    return " ".join(filter(None, sentences[:: -1 if job.is_contended else 1]))
+    sentences = [standstill_sentence(job), _on_the_gil(job)][:: -1 if job.is_contended else 1]
+    opening = " ".join(filter(None, (loop_sentence(job), *sentences)))
+    return f"{job.window}: {opening}" if job.window else opening
 
 
 def _on_the_gil(job: Job) -> str:
@@ -39,7 +41,7 @@ def _on_the_gil(job: Job) -> str:
         f"{'about ' * job.is_sampled}{words.percent(victim.share)} of its time{when} "
         f"to {words.obstacle(job)}."
     )
-    if not job.culprits:
+    if not job.culprits or names_holder(job, job.culprits[0].site):
         return sentence
     top = job.culprits[0]
     alone = victim.thread.lost_ns >= 0.98 * job.lost_ns
@@ -95,6 +97,8 @@ def _all_clear(job: Job, name: str) -> str:
             f"{words.percent(min(missed, 1))} of the time it could not keep up or tell who waited."
         )
     when = " after start-up" * any(finding.kind == "start_up" for finding in job.findings)
+    if has_frozen(job):
+        return f"Waiting for the GIL is not the cause: {_innocence(job, name)}"
     return f"The GIL is not the problem{when}: {_innocence(job, name)}{_what_is(job)}"
 
 
@@ -165,6 +169,8 @@ def _blocked(job: Job) -> str:
     """Without steps every idle thread is a victim, and where it is blocked says nothing."""
     place = next((place for place in job.places[:_PLACES_SHOWN] if not place.worker), None)
     if place is None or place.share < NOTABLE_SHARE or (job.steps is None and len(job.victims) > 1):
+        return ""
+    if job.victims[0].thread.serves:  # A loop that is asleep has nothing to do.
         return ""
     name = words.thread(place.thread) + f" of {words.ranks([place.rank])}" * job.is_distributed
     return " " + words.capitalized(

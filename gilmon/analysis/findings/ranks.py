@@ -69,10 +69,11 @@ def stopped_ranks(job: Job) -> Iterator[Finding]:
 
 
 def _was_only_cut_off(rank: RankSummary) -> bool:
-    """Whoever attached to a job leaves each rank at another moment."""
+    """Whoever attached to a job leaves each rank at another moment, and so does a window."""
     longest_ns = max([_STUCK_NS, *rank.steps.duration])
     facts = rank.main.facts
-    return facts.is_attached and facts.complete and rank.ending.idle_ns < 2 * longest_ns
+    is_cut_off = rank.ending.is_cut_off or (facts.is_attached and facts.complete)
+    return is_cut_off and rank.ending.idle_ns < 2 * longest_ns
 
 
 def stragglers(job: Job) -> Iterator[Finding]:

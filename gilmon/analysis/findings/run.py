@@ -187,7 +187,7 @@ def _start_up(job: Job) -> Iterator[Finding]:
         message = (
             f"{words.duration(start_up.lost_ns)} of start-up was {what} was "
             f"{words.thread_in(worst.worker, worst.thread)} {words.doing(worst.site)}"
-            f"{f' ({where})' * bool(where)}. For a report on that part, wrap it alone in "
-            "`gilmon.trace()`."
+            f"{f' ({where})' * bool(where)}. For a report on that part, add "
+            f"`--between 0:{rank.main.start_up_ns / 1e9:.3g}`."
         )
         yield Finding("start_up", words.of_rank(job, rank.rank, message))

@@ -25,9 +25,11 @@ from gilmon.analysis.roles import thread_role
 from gilmon.analysis.summary import (
     BlockedPlace,
     Detour,
+    Loop,
     OpCost,
     Pool,
     RankSummary,
+    Selection,
     StarvedThread,
     TimeSpent,
     WaitSite,
@@ -74,6 +76,11 @@ class Job:
     wait_sites: list[WaitSite]
     blocking: list[tuple[str, str, float]]
     findings: list[Finding] = field(default_factory=list)
+    selection: Selection = field(default_factory=Selection)
+    # The part of the recording that it covers, as in "Steps 100 to 119". Empty for the whole.
+    window: str = ""
+    # The command that gives its report, but for the window. Empty if it came from no file.
+    command: str = ""
 
     @property
     def is_contended(self) -> bool:
@@ -133,6 +140,12 @@ class Job:
             if pool.held_ns >= MINOR_SHARE * rank.main.counted_ns:
                 same.setdefault(thread_role(pool.name), ([], pool))[0].append(rank)
         return list(same.values())
+
+    @cached_property
+    def loops(self) -> list[tuple[int | None, Loop]]:
+        """Each with its rank, the one that froze worst first."""
+        pairs = [(rank.rank, loop) for rank in self.ranks for loop in rank.loops]
+        return sorted(pairs, key=lambda pair: (-pair[1].harm, not pair[1].serves))
 
     def share_of_time(self, spent_ns: float) -> float:
         return min(spent_ns / self.counted_ns, 1)

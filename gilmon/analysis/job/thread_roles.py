@@ -60,10 +60,10 @@ def role_key(worker: str, thread: str) -> Hashable:
 
 
 def find_victims(ranks: list[RankSummary]) -> list[Member]:
-    """The one with the most to complain of first."""
+    """The one that lost most first, but an event loop before the threads that work for it."""
     victims = [Member(r.rank, p.worker, t) for r in ranks for p in r.processes for t in p.victims]
     return sorted(
-        victims, key=lambda victim: (not victim.thread.is_contended, -victim.thread.lost_ns)
+        victims, key=lambda v: (not v.thread.is_contended, not v.thread.serves, -v.thread.lost_ns)
     )
 
 

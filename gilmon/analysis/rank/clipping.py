@@ -5,7 +5,8 @@ from dataclasses import replace
 import numpy as np
 from msgspec import structs
 
-from gilmon.intervals import rounded
+from gilmon.activities import Activity
+from gilmon.intervals import FOREVER, rounded
 from gilmon.model import (
     Blame,
     Blocks,
@@ -13,6 +14,7 @@ from gilmon.model import (
     FoldedBlame,
     FoldedBlocks,
     FoldedWaits,
+    Freezes,
     Holds,
     Process,
     Rank,
@@ -22,16 +24,28 @@ from gilmon.model import (
     tables_of,
 )
 
+# The columns of the folded tables.
+_TIMES, _LONGEST = {"waited", "caused", "blocked"}, {"longest", "longest_kept"}
+_COUNTS = {"count", "of_one_interval", "holds", "waits", "waits_of_one_interval"}
+
 
 def clipped(rank: Rank, start: int, end: int) -> Rank:
     """A worker that did not live then is left out."""
+    if (start, end) == (0, FOREVER):
+        return rank
     main, *workers = rank.processes
     workers = [worker for worker in workers if worker.start < end and start < worker.end]
-    return replace(rank, processes=[_process(p, start, end) for p in (main, *workers)])
+    processes = [_process(process, start, end) for process in (main, *workers)]
+    # A launch stays, since its kernel may run later.
+    torch = replace(rank.torch)
+    for name in ("ops", "regions", "kernels"):
+        vars(torch)[name] = within(vars(torch)[name], start, end)
+    return replace(rank, processes=processes, torch=torch)
 
 
 def _process(process: Process, start: int, end: int) -> Process:
-    start, end = max(start, process.start), min(end, process.end)
+    start = min(max(start, process.start), process.end)
+    end = max(min(end, process.end), start)
     if (start, end) == (process.start, process.end):
         return process
     threads = [_thread(thread, process, start, end) for thread in process.threads]
@@ -40,10 +54,37 @@ def _process(process: Process, start: int, end: int) -> Process:
     return cut
 
 
+def with_facts_of(rank: Rank, whole: Rank) -> Rank:
+    """For a clipped rank: leaves out what befell the `whole` at other times."""
+    originals = {(process.facts.pid, process.facts.name): process for process in whole.processes}
+    processes = []
+    for process in rank.processes:
+        original, facts = originals[process.facts.pid, process.facts.name], process.facts
+        since, until = process.start - original.start, process.end - original.start
+        if len(facts.hang_times) == len(facts.hangs):
+            hangs = [
+                h
+                for h, at in zip(facts.hangs, facts.hang_times, strict=True)
+                if since <= at <= until
+            ]
+            facts = structs.replace(facts, hangs=hangs, hang_times=[])
+        if not len(process.activities.of_kind(Activity.MUTED)):
+            notices = [notice for notice in facts.notices if notice[0] != "profiler_budget"]
+            facts = structs.replace(facts, notices=notices)
+        if facts.gil_import and facts.gil_import.after_ns > until:
+            facts = structs.replace(facts, gil_import=None)
+        share = (until - since) / max(original.end - original.start, 1)
+        facts = structs.replace(facts, missed_ns=round(facts.missed_ns * share))
+        if process.end < original.end:
+            facts = structs.replace(
+                facts, complete=True, terminated=False, error="", standstill=None
+            )
+        processes.append(replace(process, facts=facts))
+    return replace(rank, processes=processes)
+
+
 def within(spans: S, start: int, end: int) -> S:
-    """A row's figures shrink with it. Folded waits and blocks go whole with their beginning."""
-    if type(spans) in (FoldedWaits, FoldedBlame, FoldedBlocks):
-        return spans[(spans.start >= start) & (spans.start < end)]
+    """A row's figures shrink with it."""
     spans = spans[(spans.end > start) & (spans.start < end)]
     cut = replace(spans, start=np.maximum(spans.start, start), end=np.minimum(spans.end, end))
     kept: Floats = np.where(spans.duration > 0, cut.duration / np.maximum(spans.duration, 1), 1)
@@ -56,11 +97,25 @@ def within(spans: S, start: int, end: int) -> S:
         columns.update(cpu=rounded(spans.cpu * kept), run_queue=rounded(spans.run_queue * kept))
     if isinstance(spans, Blocks):
         columns["lag"] = np.clip(cut.end - (spans.end - spans.lag), 0, cut.duration)
+    if isinstance(spans, Freezes):
+        columns["run_queue"] = rounded(spans.run_queue * kept)
+    if isinstance(spans, FoldedWaits | FoldedBlame | FoldedBlocks):
+        for name in columns.keys() & _TIMES:
+            columns[name] = rounded(columns[name] * kept)
+        for name in columns.keys() & _COUNTS:
+            columns[name] = np.ceil(columns[name] * kept).astype(np.int64)
+        for name in columns.keys() & _LONGEST:
+            columns[name] = np.minimum(columns[name], cut.duration)
     return cut
 
 
 def _thread(thread: Thread, process: Process, start: int, end: int) -> Thread:
     born, died = (min(max(time, start), end) for time in (thread.start, thread.end))
+    if loop := thread.loop:
+        loop = structs.replace(loop, start=max(loop.start, start), end=min(loop.end, end))
+        thread = structs.replace(thread, loop=loop if loop.start < loop.end else None)
+    if end < process.end:
+        thread = structs.replace(thread, last_seen=())
     if (born, died) == (thread.start, thread.end):
         return structs.replace(thread, usage=())
     first, last = thread.start - process.start, thread.end - process.start

@@ -1,15 +1,19 @@
 """Reduces one rank to its summary."""
 
+from dataclasses import dataclass
+from itertools import compress
+
 import numpy as np
 from msgspec.structs import replace
 
 from gilmon.analysis.rank import collectives, ops
-from gilmon.analysis.rank.clipping import clipped, within
+from gilmon.analysis.rank.clipping import clipped, with_facts_of, within
 from gilmon.analysis.rank.collectives import Losses
 from gilmon.analysis.rank.contention import Contention
 from gilmon.analysis.rank.gpu import gpu_idle
 from gilmon.analysis.rank.holders import find_holders, who_blocks_whom
 from gilmon.analysis.rank.indirect import Indirect
+from gilmon.analysis.rank.loops import find_loops, serving_start, serving_threads
 from gilmon.analysis.rank.pools import find_pools
 from gilmon.analysis.rank.start_up import loop_start
 from gilmon.analysis.rank.starvation import most_starved
@@ -21,35 +25,82 @@ from gilmon.analysis.rank.steps import (
     training_threads,
 )
 from gilmon.analysis.rank.stop_requests import longest_request
-from gilmon.analysis.summary import BlockedPlace, RankSummary, Selection, StartUp, StepFigures
+from gilmon.analysis.rank.windows import bounds
+from gilmon.analysis.summary import (
+    BlockedPlace,
+    Ending,
+    RankSummary,
+    Selection,
+    StartUp,
+    StepFigures,
+    identity_of,
+)
 from gilmon.intervals import FOREVER
 from gilmon.model import Mask, Process, Rank, Steps
 
 _PLACES_KEPT = 40
 
 
+@dataclass(frozen=True)
+class Stretch:
+    """A rank, cut down to the time that a report is about."""
+
+    rank: Rank
+    # With any parts of steps at its two ends, and without them.
+    steps: Steps
+    whole_steps: Steps
+    training: Mask | None
+
+
+def has_window(rank: Rank, selection: Selection) -> bool:
+    return selection.window is None or bool(bounds(selection.window, rank, find_steps(rank)))
+
+
 def summarize(rank: Rank, selection: Selection) -> RankSummary:
     steps = find_steps(rank)
-    summary = _with_start_up_apart(rank, steps, selection)
+    stretch, early = counted_stretch(rank, steps, selection)
+    summary = _summarize(stretch, selection)
+    if early is not None:
+        _add_start_up(summary, early)
     # Of the whole rank, as in a merge, or a merged trace would seem to need a second shift.
     summary.sync_ends = collectives.sync_ends(rank, steps)
+    summary.identity = identity_of(rank.processes[0])
+    if summary.main.end < rank.processes[0].end:
+        summary.ending = Ending(summary.ending.idle_ns, is_cut_off=True)
     return summary
 
 
-def _with_start_up_apart(rank: Rank, steps: Steps, selection: Selection) -> RankSummary:
-    whole = rank.processes[0]
-    training = training_threads(rank, steps) if len(steps) else None
-    start = loop_start(whole, steps)
-    later = within(steps, start, FOREVER)
-    if start <= whole.start or (len(steps) and not len(later)):
-        return _summarize(rank, steps, training, selection)
-    early = _summarize(clipped(rank, 0, start), within(steps, 0, start), training, selection)
-    lost_ns = max((victim.lost_ns for victim in early.main.victims), default=0)
-    # In a block of the user's own choosing, a first step that is slow for the GIL is a step.
-    if not whole.facts.is_whole_program and 2 * lost_ns > early.main.counted_ns:
-        return _summarize(rank, steps, training, selection)
+def counted_stretch(
+    rank: Rank, steps: Steps, selection: Selection
+) -> tuple[Stretch, RankSummary | None]:
+    """Also the summary of its start-up, if that is left out. A window with a start has none."""
+    whole, training = rank.processes[0], training_threads(rank, steps) if len(steps) else None
+    start, end = (selection.window and bounds(selection.window, rank, steps)) or (0, FOREVER)
 
-    summary = _summarize(clipped(rank, start, FOREVER), later, training, selection)
+    def cut(since: int, until: int) -> Stretch:
+        part = clipped(rank, since, until)
+        inside = steps[(steps.start >= since) & (steps.end <= until)]
+        part = with_facts_of(part, rank) if selection.window else part
+        return Stretch(part, within(steps, since, until), inside, training)
+
+    serving = None if len(steps) else serving_start(rank)
+    begins = serving or loop_start(whole, steps)
+    if start or not whole.start < begins < end:
+        return cut(start, end), None
+    early, later = cut(0, begins), cut(begins, end)
+    # Start-up can end inside a step, which then counts from there.
+    later = Stretch(later.rank, later.steps, within(steps[steps.end <= end], begins, end), training)
+    if len(steps) and not len(later.steps):
+        return cut(start, end), None
+    summary = _summarize(early, selection)
+    lost_ns = max((victim.lost_ns for victim in summary.main.victims), default=0)
+    # In a block of the user's own choosing, a first step that is slow for the GIL is a step.
+    if not (serving or whole.facts.is_whole_program) and 2 * lost_ns > summary.main.counted_ns:
+        return cut(start, end), None
+    return later, summary
+
+
+def _add_start_up(summary: RankSummary, early: RankSummary) -> None:
     before = {process.facts.pid: process for process in early.processes}
     for process in summary.processes:
         if first := before.pop(process.facts.pid, None):
@@ -62,29 +113,38 @@ def _with_start_up_apart(rank: Rank, steps: Steps, selection: Selection) -> Rank
     )
     figures = early.steps
     rows = zip(figures.number, figures.duration, figures.gil_wait, figures.indirect, strict=True)
-    whole_steps = list(rows)[: len(steps) - len(later)]
+    lost_ns = max((victim.lost_ns for victim in early.main.victims), default=0)
     worst = max(early.holders, key=lambda holder: holder.cost_ns, default=None)
     is_contended = any(victim.is_contended for victim in early.main.victims)
-    summary.start_up = StartUp(lost_ns, is_contended, worst, whole_steps)
-    return summary
+    summary.start_up = StartUp(lost_ns, is_contended, worst, list(rows))
 
 
-def _summarize(
-    rank: Rank, steps: Steps, training: Mask | None, selection: Selection
-) -> RankSummary:
-    team = autograd_threads(rank) if training is None else training
-    contentions = [
-        Contention(rank.processes[0], _victims(rank.processes[0], selection, training), team)
-    ]
-    for worker in rank.processes[1:]:
-        victims = _victims(worker, selection, None)
+def contentions_of(stretch: Stretch, selection: Selection) -> list[Contention]:
+    (main, *workers), training = stretch.rank.processes, stretch.training
+    team = autograd_threads(stretch.rank) if training is None else training
+    contentions = [Contention(main, _victims(main, selection, training), team)]
+    for worker in workers:
+        # A server's workers are the ones that serve.
+        serves = training is None and serving_threads(worker).any()
+        victims = _victims(worker, replace(selection, workers=selection.workers or serves), None)
         contentions.append(Contention(worker, victims, np.zeros_like(victims)))
-    main, indirect = contentions[0], Indirect(contentions, steps)
+    return contentions
+
+
+def _summarize(stretch: Stretch, selection: Selection) -> RankSummary:
+    rank, steps, training = stretch.rank, stretch.whole_steps, stretch.training
+    contentions = contentions_of(stretch, selection)
+    main, indirect = contentions[0], Indirect(contentions, stretch.steps)
     found = [find_holders(indirect, index) for index in range(len(contentions))]
     processes = [
         contention.summary(indirect.losses(index) | {"caused_ns": found[index].by_thread})
         for index, contention in enumerate(contentions)
     ]
+    for contention, process in zip(contentions, processes, strict=True) if training is None else ():
+        serving = compress(contention.process.threads, serving_threads(contention.process))
+        tids = {thread.tid for thread in serving}
+        for victim in process.victims:
+            victim.serves = victim.tid in tids
     places = indirect.places.summaries(indirect.by_place(indirect.waits))
     op_costs, followed = ops.op_costs(rank, main)
     losses, figures, stepping_tid = Losses.none(), StepFigures(), None
@@ -92,7 +152,8 @@ def _summarize(
         losses = find_losses(rank, indirect, training, places)
         figures = step_figures(steps, indirect, training, losses, found)
         figures.profiled = profiled_steps(rank, steps)
-        stepping_tid = main.process.threads[steps.thread[-1]].tid
+    if len(stretch.steps):
+        stepping_tid = main.process.threads[stretch.steps.thread[-1]].tid
     return RankSummary(
         rank=rank.number,
         world_size=rank.world_size,
@@ -119,6 +180,11 @@ def _summarize(
         pace=indirect.pace,
         helpers=indirect.workloads.helpers(steps, indirect.roots, indirect.suppliers),
         stop_request=longest_request(contentions),
+        loops=[
+            loop
+            for contention in contentions
+            for loop in find_loops(contention, steps if contention is main else Steps.empty())
+        ],
     )
 
 
@@ -127,7 +193,14 @@ def _victims(process: Process, selection: Selection, training: Mask | None) -> M
         return np.zeros(len(process.threads), bool)
     if selection.victim is not None:
         return np.array([selection.victim in thread.name for thread in process.threads], bool)
-    return training if training is not None else np.ones(len(process.threads), bool)
+    if training is not None:
+        return training
+    serving = serving_threads(process)
+    if not serving.any() or process.facts.gil_disabled:
+        return np.ones(len(process.threads), bool)
+    # Not those that only loaded the model.
+    serving[np.append(process.holds.thread, process.waits.thread)] = True
+    return serving
 
 
 def _longest(places: list[BlockedPlace]) -> dict[int, BlockedPlace]:
