@@ -44,6 +44,7 @@ bench: .venv/tools
 
 stress: .venv/tools
 	GILMON_STRESS_SECONDS=1200 $(BIN)/python -m pytest -s tests/capture/test_stress.py
+	GILMON_STRESS_SECONDS=1200 $(BIN)/python -m pytest -s tests/capture/test_totals.py -k long_monitor
 
 environments: $(INTERPRETERS:%=.envs/%/installed)
 

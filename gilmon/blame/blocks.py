@@ -9,6 +9,7 @@ from gilmon.activities import Blocked
 from gilmon.intervals import (
     following,
     group,
+    hold_of,
     longest,
     max_by,
     min_by,
@@ -16,7 +17,7 @@ from gilmon.intervals import (
     run_starts,
     sum_by,
 )
-from gilmon.model import GRID_NS, NOBODY, Blocks, FoldedBlocks, Spans
+from gilmon.model import GRID_NS, NOBODY, Blocks, Floats, FoldedBlocks, Ints, Spans
 from gilmon.spool import layout
 from gilmon.spool.reader import BlockRecords
 
@@ -25,6 +26,9 @@ BLOCK_BUDGET = 40_000
 _FIRST_BUCKET_NS = 1 << 25
 # A thread that does no more than this between a timeout and the same wait is still waiting.
 _RETRY_NS = 1_000_000
+# On busy cores it may be without one for some time slices too, as it gives the GIL up. Work without
+# the GIL looks the same, but then it takes the GIL more often, or is away for longer.
+_RETRY_HOLDS, _RETRY_AWAY_NS = 3, 20_000_000
 
 
 class BlockLog:
@@ -34,9 +38,9 @@ class BlockLog:
         # Timeouts after which the thread may try again, and blocks that have not ended.
         self._unanswered, self._open = Blocks.empty(), Blocks.empty()
 
-    def add(self, records: BlockRecords, waits: Spans) -> tuple[Blocks, Blocks]:
+    def add(self, records: BlockRecords, holds: Spans, waits: Spans) -> tuple[Blocks, Blocks]:
         """Returns the blocks on locks that these records end, and the sightings of a thread
-        asleep. `waits` are those for the GIL in the same time."""
+        asleep. `holds` and `waits` are those of the GIL in the same time."""
         if not len(records):
             return Blocks.empty(), Blocks.empty()
         blocks = Blocks.of(
@@ -56,10 +60,10 @@ class BlockLog:
         asleep = blocks[is_asleep & (blocks.duration > 0)]
         asleep = replace(asleep, waker=np.full(len(asleep), NOBODY))
         self._fold(asleep)
-        self.keep(self._answered(ended, waits))
+        self.keep(self._answered(ended, holds, waits))
         return ended, asleep
 
-    def _answered(self, ended: Blocks, waits: Spans) -> Blocks:
+    def _answered(self, ended: Blocks, holds: Spans, waits: Spans) -> Blocks:
         """Gives a block that timed out and was tried again the waker of the last try, and holds
         back those for which that is not known yet."""
         if not len(ended):
@@ -69,10 +73,12 @@ class BlockLog:
         is_last, kind = np.roll(run_starts(blocks.thread), -1), blocks.kind.copy()
         same_place = ~np.roll(run_starts(blocks.thread, blocks.site), -1) & (blocks.site != 0)
         if len(rows := np.flatnonzero(same_place & (blocks.waker == NOBODY))):
-            again = blocks.start[rows + 1]
-            wait = following(waits, blocks.thread[rows], blocks.end[rows])
-            waited = np.append(waits.duration, 0)[wait] * (np.append(waits.end, 0)[wait] <= again)
-            kind[rows[again - blocks.end[rows] - waited < _RETRY_NS]] = Blocked.RETRIED
+            between = Spans(blocks.thread[rows], blocks.end[rows], blocks.start[rows + 1])
+            (held, count), (waited, _) = _inside(between, holds), _inside(between, waits)
+            spent = between.duration - waited
+            is_idle = (count > 0) & (count <= _RETRY_HOLDS) & (held < _RETRY_NS)
+            is_idle &= spent < np.minimum(blocks.duration[rows], _RETRY_AWAY_NS)
+            kind[rows[(spent < _RETRY_NS) | is_idle]] = Blocked.RETRIED
         tries = np.flatnonzero((kind != Blocked.RETRIED) | is_last)
         last_try = tries[np.searchsorted(tries, np.arange(len(blocks)))]
         blocks = replace(blocks, kind=kind, waker=blocks.waker[last_try])
@@ -106,6 +112,16 @@ class BlockLog:
         still = self._open[~goes_on]
         still = Blocks.of(still.thread, still.start, until, Blocked.LOCK, still.site, NOBODY)
         return Blocks.join([self._whole, self._unanswered, still[still.duration > 0]]), self._folded
+
+
+def _inside(gaps: Spans, spans: Spans) -> tuple[Floats, Ints]:
+    """For each gap, the total and the number of the same thread's spans that lie in it."""
+    order = np.argsort(gaps.start, kind="stable")
+    gaps = gaps[order]
+    gap = hold_of(gaps, spans)
+    gap = np.where(spans.end <= np.append(gaps.end, 0)[gap], gap, -1)
+    rows = order[gap[gap >= 0]]
+    return sum_by(rows, spans.duration[gap >= 0], len(gaps)), np.bincount(rows, minlength=len(gaps))
 
 
 def _last_of_each_thread(blocks: Blocks) -> Blocks:

@@ -191,7 +191,7 @@ class Engine:
         named, sleeps = self._spool.notes.threads_named, self._sleeps
         waiting = Spans.join([waits, paused])
         activities = Activities.join([activities, self._marked.still_open(batch.until)])
-        sleeps.note(batch.marks, activities, *self._blocks.add(batch.blocks, waiting))
+        sleeps.note(batch.marks, activities, *self._blocks.add(batch.blocks, holds, waiting))
         others = [*self._spool.notes.python_threads, *named(is_autograd), *named(is_helper)]
         sleeps.note_callbacks(*(spans[~np.isin(spans.thread, others)] for spans in (holds, waits)))
         trainers = self._marked.trainers or {self._facts.pid}

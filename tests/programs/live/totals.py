@@ -1,0 +1,98 @@
+"""Prints what a monitor's `totals()` gave in one of several cases."""
+
+import gc
+import json
+import sys
+import threading
+import time
+
+from staging import LONG_US, beside, busy, holding, say
+
+import gilmon
+
+VALUES = [i / 7 for i in range(300_000)]
+
+
+def tick(seconds):
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        time.sleep(0.001)
+
+
+def culprits(monitor):
+    heap = [[] for _ in range(1_000_000)]
+
+    def work():
+        holding.usleep(LONG_US)  # blocked
+        time.sleep(0.01)
+        json.dumps(VALUES)  # native
+        time.sleep(0.01)
+        gc.collect()
+
+    def spin():
+        for _ in range(1_000_000): pass  # python # noqa: E701 # fmt: skip
+
+    with gilmon.trace(profiler=None) as t:
+        with beside(work, pause=0.01):
+            tick(1.5)
+        with beside(spin, "spinner"):
+            tick(0.5)
+    return {"totals": monitor.totals(), "report": t.report().to_dict(), "objects": len(heap)}
+
+
+def readers(monitor):
+    readings, stats = [], []
+    with beside(lambda: holding.usleep(20_000), pause=0.005):
+        for _ in range(10):
+            tick(0.05)
+            stats.append(monitor.stats())
+            readings.append(monitor.totals())
+    stats.append(monitor.stats())
+    return {"readings": [*readings, monitor.totals()], "stats": stats}
+
+
+def going_on(monitor):
+    """The holder itself reads, at the end of each hold that has kept the main thread waiting."""
+    sys.setswitchinterval(10)
+    readings = []
+
+    def stall():
+        time.sleep(0.05)
+        for _ in range(3):
+            holding.usleep(LONG_US)  # CULPRIT
+            readings.append(monitor.totals())
+
+    monitor.totals()
+    thread = threading.Thread(target=stall, name="worker")
+    thread.start()
+    while thread.is_alive():
+        time.sleep(0.001)
+    return readings
+
+
+def trainer(monitor):
+    """With steps, a hold costs only what it costs the thread that steps."""
+    with gilmon.trace(profiler=None) as t:
+        t.step()
+        time.sleep(0.1)
+        with beside(lambda: time.sleep(0.001), "bystander"):
+            thread = threading.Thread(target=lambda: (time.sleep(0.1), holding.usleep(LONG_US)))
+            thread.start()
+            time.sleep(0.6)
+        return monitor.totals()
+
+
+def churn(monitor):
+    for number in range(600):
+        scope = {"busy": busy}
+        exec(compile("def work():\n busy(0.002)", f"made{number}.py", "exec"), scope)
+        name = f"job-{number}" if number % 2 else f"job-{'ab' * number}"
+        thread = threading.Thread(target=scope["work"], name=name)
+        thread.start()
+        thread.join()
+    time.sleep(2.2)
+    return monitor.totals()
+
+
+with gilmon.monitor(threshold=None, max_bytes=1 << 20) as running:
+    say(globals()[sys.argv[1]](running))
