@@ -9,13 +9,14 @@ import platform
 import tempfile
 from pathlib import Path
 
-from benchmarks import attaching, estimates, free_threaded, overhead, peers, reading, scale
+from benchmarks import attaching, estimates, free_threaded, overhead, peers, reading, scale, serving
 from benchmarks.harness import ROOT
 
 SUITES = {
     "overhead": overhead.run,
     "peers": peers.run,
     "attaching": attaching.run,
+    "serving": serving.run,
     "reading": reading.run,
     "scale": scale.run,
     "estimates": estimates.run,

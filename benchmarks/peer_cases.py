@@ -5,7 +5,6 @@ In both stalls the function `guilty` keeps the victim waiting, and nothing else 
 
 import contextlib
 import ctypes
-import json
 import random
 import sys
 import threading
@@ -60,7 +59,7 @@ def short_holds() -> float:
 
 
 @contextlib.contextmanager
-def profiled(tool: str) -> Iterator[None]:
+def profiled(tool: str, is_saved: bool = True) -> Iterator[None]:
     """Tools that attach from outside need nothing here."""
     with contextlib.ExitStack() as stack:
         if tool == "gilmon":
@@ -70,7 +69,12 @@ def profiled(tool: str) -> Iterator[None]:
         elif tool == "viztracer":
             import viztracer
 
-            stack.enter_context(viztracer.VizTracer(output_file="profile.json", verbose=0))
+            tracer = viztracer.VizTracer(output_file="profile.json", verbose=0)
+            if is_saved:
+                stack.enter_context(tracer)
+            else:
+                tracer.start()
+                stack.callback(tracer.stop)
         elif tool == "gilknocker":
             import gilknocker
 
@@ -81,19 +85,30 @@ def profiled(tool: str) -> Iterator[None]:
             import torch
 
             profile = torch.profiler.profile(with_stack=True)
-            if sys.argv[1] != "cost":
+            if is_saved:
                 stack.callback(profile.export_chrome_trace, "profile.json")
             stack.enter_context(profile)
         yield
 
 
+def cost_pairs(tool: str, workload: str, count: int) -> list[list[float]]:
+    """In one process and in turns, since the machine's speed drifts from one process to the next.
+    Each half is the second of two runs, so that neither follows the tool's start or stop."""
+    work = getattr(workloads, workload)
+    workloads.add_idle_thread()
+
+    def timed(name: str) -> float:
+        with profiled(name, is_saved=False):
+            work()
+            return float(work())
+
+    return [
+        [timed("none"), timed(tool)] if i % 2 else [timed(tool), timed("none")][::-1]
+        for i in range(count)
+    ]
+
+
 if __name__ == "__main__":
     workloads.add_idle_thread()
     with profiled(sys.argv[2]):
-        if sys.argv[1] == "cost":
-            # Tracers keep every call in memory, and are far too slow to be mistaken for noise.
-            repeats = range(1 if sys.argv[2] in ("viztracer", "with_stack") else 7)
-            works = workloads.call_loop, workloads.writes
-            print(json.dumps([min(work() for _ in repeats) for work in works]), flush=True)
-        else:
-            globals()[sys.argv[1]]()
+        globals()[sys.argv[1]]()

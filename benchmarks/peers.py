@@ -10,7 +10,8 @@ import sys
 from pathlib import Path
 
 import gilmon
-from benchmarks.harness import ROOT, Outcome, Rows, execute, spread
+from benchmarks.harness import ROOT, Outcome, Rows, apart, execute, median_within, ratios
+from benchmarks.peer_cases import cost_pairs
 
 _TOOLS = {
     "gilmon": "gilmon",
@@ -21,13 +22,15 @@ _TOOLS = {
     "with_stack": "torch.profiler `with_stack=True`",
 }
 PYTHON315 = Path(os.environ.get("GILMON_BENCH_PYTHON315", ROOT / ".envs/3.15/bin/python"))
-_PAIRS = 3
+# Tracers are too slow for more, and far too slow to be mistaken for noise. The suite "attaching" has
+# the cost of the tools that work from outside.
+_PAIRS = {"gilmon": 101, "gilknocker": 101, "viztracer": 11, "with_stack": 11}
 
 
-def _profile(folder: Path, case: str, tool: str, traced: bool = True) -> Outcome:
+def _profile(folder: Path, case: str, tool: str) -> Outcome:
     python = PYTHON315 if tool == "sampling" else sys.executable
-    program = ["-m", "benchmarks.peer_cases", case, tool if traced else "none"]
-    if traced and tool == "py-spy":
+    program = ["-m", "benchmarks.peer_cases", case, tool]
+    if tool == "py-spy":
         spy = [
             Path(sys.executable).with_name("py-spy"),
             "record",
@@ -41,7 +44,7 @@ def _profile(folder: Path, case: str, tool: str, traced: bool = True) -> Outcome
         return execute(
             folder, "sh", "-c", '"$@" || test -s profile.txt', "-", *spy, "--", python, *program
         )
-    if traced and tool == "sampling":
+    if tool == "sampling":
         options = ["--mode", "gil", "--all-threads", "--collapsed", "-o", "profile.txt"]
         return execute(folder, python, "-m", "profiling.sampling", "run", *options, *program)
     return execute(folder, python, *program)
@@ -76,10 +79,12 @@ def run(folder: Path) -> Rows:
         if tool == "sampling" and not PYTHON315.exists():
             yield title, "no Python 3.15 found", "", "", ""
             continue
-        runs = [
-            [_profile(folder, "cost", tool, on).json for on in (False, True)] for _ in range(_PAIRS)
+        costs = [
+            median_within(ratios(apart(folder, cost_pairs, tool, work, _PAIRS[tool]).json), "x", 2)
+            if tool in _PAIRS
+            else ""
+            for work in ("call_loop", "writes")
         ]
-        costs = [spread([on[work] / off[work] for off, on in runs]) for work in (0, 1)]
         shares = []
         for case in ("decoy", "short_holds"):
             _profile(folder, case, tool)

@@ -1,5 +1,6 @@
 """The work that is timed. Each returns the seconds that one unit of it took."""
 
+import asyncio
 import contextlib
 import ctypes
 import functools
@@ -98,6 +99,45 @@ def writes(threads: int = 1) -> float:
 
 def writes_on_four_threads() -> float:
     return writes(4)
+
+
+async def _turns() -> float:
+    began = time.perf_counter()
+    for _ in range(10_000):
+        await asyncio.sleep(0)
+    return (time.perf_counter() - began) / 10_000
+
+
+def asyncio_turns() -> float:
+    return asyncio.run(_turns())
+
+
+def uvloop_turns() -> float:
+    import uvloop
+
+    return uvloop.run(_turns())
+
+
+def asyncio_echoes() -> float:
+    async def echo(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        while line := await reader.readline():
+            writer.write(line)
+        writer.close()
+
+    async def ask() -> float:
+        async with await asyncio.start_server(echo, "127.0.0.1") as server:
+            reader, writer = await asyncio.open_connection(*server.sockets[0].getsockname())
+            began = time.perf_counter()
+            for _ in range(1000):
+                writer.write(b"hello\n")
+                await reader.readline()
+            seconds = time.perf_counter() - began
+            writer.write_eof()
+            await reader.read()
+            writer.close()
+        return seconds / 1000
+
+    return asyncio.run(ask())
 
 
 def forks() -> float:

@@ -87,7 +87,7 @@ def _free_threaded(job: Job, estimates: Estimates) -> list[str]:
     if estimates.free_threaded is None or job.has_no_gil or not job.is_contended:
         return []
     where = "With the GIL left off" if job.is_free_threaded_build else "On free-threaded Python"
-    sentence = f"{where} it would take {_range(estimates.free_threaded)}."
+    sentence = f"{where} it would take {_range(estimates.free_threaded)}, as a rough guess."
     if estimates.lasting_share >= _NOTABLE_SHARE:
         sentence += (
             f" {percent(estimates.lasting_share)} of the wait would stay, since collections and "

@@ -177,7 +177,7 @@ def on_a_long_call(site: Site) -> list[str]:
         is_sure = site.native_entry is not None or not site.package
         call = call if site.package else words.brief(site.sure_call) or call
         return [
-            f"That part of {call} is Python's own code, and keeps the GIL." * is_sure,
+            f"That part of {call} is C code inside Python itself, which keeps the GIL." * is_sure,
             *general,
         ]
     # In Python's own functions its authors could not release the GIL.

@@ -165,7 +165,7 @@ def _convoys(job: Job) -> Iterator[_Draft]:
         fact = (
             f"{words.holder(top)} keeps the GIL busy with {work} {words.at(part.site)}, "
             f"which cost {words.duration(part.cost_ns if top.is_mixed else top.cost_ns)}"
-            f"{', and in other places' * bool(others or part.cost_ns < 0.8 * cost_ns)}."
+            f".{' It does the same at other lines.' * bool(others or part.cost_ns < 0.8 * cost_ns)}"
         )
         evidence, *remedies = _on_a_convoy(job, top, part, parts)
         yield _Draft("convoy", f"{fact} {evidence}".strip(), remedies, cost_ns, top)
