@@ -22,8 +22,8 @@ _TOOLS = {
     "with_stack": "torch.profiler `with_stack=True`",
 }
 PYTHON315 = Path(os.environ.get("GILMON_BENCH_PYTHON315", ROOT / ".envs/3.15/bin/python"))
-# Tracers are too slow for more, and far too slow to be mistaken for noise. The suite "attaching" has
-# the cost of the tools that work from outside.
+# Tracers are too slow for more, and far too slow to be mistaken for noise. The suite "attaching"
+# has the cost of the tools that work from outside.
 _PAIRS = {"gilmon": 101, "gilknocker": 101, "viztracer": 11, "with_stack": 11}
 
 

@@ -102,6 +102,7 @@ py::tuple read_totals() {
     recorder.with_writer([&](Writer& writer) {
       if (writer.tally) totals = writer.tally->cumulative();
     });
+    if (totals.threads.empty()) throw std::runtime_error("no monitor is running");
     std::vector<NativeFrame> frames;
     for (const HolderRow& row : totals.holders) {
       frames.insert(frames.end(), row.example.native.begin(), row.example.native.end());

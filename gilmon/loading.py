@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from pathlib import Path
 from typing import TypeVar
 
@@ -72,7 +72,8 @@ def load_sources(
     summaries, findings = _read(sources, selection, cores)
     if not summaries:
         raise windows.nothing_in(whole, window)
-    job = _job(summaries, findings, selection)
+    outside = {rank.rank for rank in whole.ranks} - {rank.rank for rank in summaries}
+    job = _job(summaries, findings, selection, outside)
     job.window = windows.describe(window, whole, job)
     return job
 
@@ -87,7 +88,9 @@ def load_tables(job: Job, sources: list[Source]) -> dict[str, Columns]:
         except GilmonError:
             continue  # The report has left it out too, or else its ranks are missed below.
         for rank in (rank for rank in ranks if rank.processes):
-            if summary := wanted.pop(identity_of(rank.processes[0]), None):
+            summary = wanted.get(identity_of(rank.processes[0]))
+            if summary and summary.recorded_until <= rank.processes[0].end:
+                del wanted[summary.identity]
                 for name, columns in tables_of_rank(rank, summary, job.selection):
                     for key, values in columns.items():
                         tables.setdefault(name, {}).setdefault(key, []).extend(values)
@@ -131,8 +134,13 @@ def _read(
     return summaries, findings
 
 
-def _job(summaries: list[RankSummary], findings: list[Finding], selection: Selection) -> Job:
-    job, victim = build_job(summaries, findings), selection.victim
+def _job(
+    summaries: list[RankSummary],
+    findings: list[Finding],
+    selection: Selection,
+    outside: Set[int | None] = frozenset(),
+) -> Job:
+    job, victim = build_job(summaries, findings, outside), selection.victim
     job.selection = selection
     if victim is not None and not job.victims and (job.roles or not job.has_no_gil):
         names = dict.fromkeys(t.name for r in summaries for p in r.processes for t in p.threads)
@@ -159,7 +167,10 @@ def skipped(source: Source, error: GilmonError) -> Finding:
     return Finding("incomplete", f"The trace of rank {rank} is left out: {error}")
 
 
-def build_job(summaries: list[RankSummary], findings: list[Finding]) -> Job:
+def build_job(
+    summaries: list[RankSummary], findings: list[Finding], outside: Set[int | None] = frozenset()
+) -> Job:
+    """`outside` are the ranks that have nothing in its window."""
     job = analyze(summaries)
     job.findings = [
         *run.trouble(job),
@@ -169,7 +180,7 @@ def build_job(summaries: list[RankSummary], findings: list[Finding]) -> Job:
             key=lambda found: -found.cost_ns,
         ),
         *findings,
-        *run.caveats(job),
+        *run.caveats(job, outside),
     ]
     return job
 

@@ -88,6 +88,8 @@ class FrameReader {
   std::vector<PythonThread> threads();
   // For a thread that stands still. Innermost first; nothing if the chain is broken.
   std::optional<std::vector<RawFrame>> raw_frames(uintptr_t thread_state);
+  // The same, without leaving out the middle of a deep stack.
+  std::optional<std::vector<RawFrame>> whole_chain(uintptr_t thread_state);
   // For a thread that may be running. If it stands `as_before`, one read is enough.
   std::optional<SteadyFrames> steady_frames(uintptr_t thread_state,
                                             const std::vector<RawFrame>& as_before = {});
@@ -112,7 +114,6 @@ class FrameReader {
     std::string function;
     std::string line_table;
   };
-  std::optional<std::vector<RawFrame>> whole_chain(uintptr_t thread_state);
   std::optional<PythonThread> thread_at(uintptr_t address, uintptr_t& next);
   bool resolve_frame(const RawFrame& raw, PythonStack& stack);
 

@@ -39,7 +39,7 @@ LoopThread* claim_loop(uint32_t tid) {
 }
 
 // Null if this poll is no loop's. A database driver, say, may poll inside one of its callbacks.
-LoopThread* polling_loop(bool is_asyncio) {
+LoopThread* polling_loop(int descriptor, bool is_asyncio) {
   const void* state = nullptr;
   std::array<RawFrame, 3> frames{};
   ++g_reading_frames;
@@ -50,10 +50,16 @@ LoopThread* polling_loop(bool is_asyncio) {
   --g_reading_frames;
   // asyncio's are select(), _run_once() and run_forever(). uvloop has none of its own.
   const RawFrame base = is_asyncio ? RawFrame{frames[2].code} : frames[0];
-  if (base.code == 0 || (is_asyncio && frames[1].code != g_run_once)) return nullptr;
+  if (base.code == 0 || (is_asyncio && frames[1].code != g_run_once)) {
+    // nest_asyncio, for one, replaces those methods while the loop runs.
+    LoopThread* known = find_loop(current_tid());
+    const bool goes_on = known != nullptr && known->turn != LoopThread::kOutside;
+    return goes_on && known->descriptor == descriptor ? known : nullptr;
+  }
   LoopThread* loop = claim_loop(current_tid());
   if (loop == nullptr) return nullptr;
   loop->thread_state.store(reinterpret_cast<uintptr_t>(state), std::memory_order_relaxed);
+  loop->descriptor.store(descriptor, std::memory_order_relaxed);
   loop->base_code.store(base.code, std::memory_order_relaxed);
   loop->base_instruction.store(base.instruction, std::memory_order_relaxed);
   return loop;
@@ -83,7 +89,7 @@ void begin_turn(LoopThread& loop, int64_t polled_ns, int timeout_ms) {
 template <std::atomic<void*>& Next, bool IsAsyncio, typename... Mask>
 int on_poll(int descriptor, epoll_event* events, int most, int timeout_ms, Mask... mask) {
   const auto next = reinterpret_cast<int (*)(int, epoll_event*, int, int, Mask...)>(Next.load());
-  LoopThread* loop = g_loops.recording ? polling_loop(IsAsyncio) : nullptr;
+  LoopThread* loop = g_loops.recording ? polling_loop(descriptor, IsAsyncio) : nullptr;
   if (loop == nullptr) return next(descriptor, events, most, timeout_ms, mask...);
   const int64_t polled_ns = monotonic_ns();
   end_turn(*loop, polled_ns);

@@ -22,6 +22,7 @@ struct LoopThread {
   // The frame that runs the loop. No hook sees a loop end, but this frame then returns or moves on.
   // Any instruction will do if that is zero.
   std::atomic<uintptr_t> base_code{0}, base_instruction{0};
+  std::atomic<int> descriptor{-1};  // That it polls.
   std::atomic<uint64_t> began{0};
   std::atomic<uint64_t> first_listened{0};
   std::atomic<uint64_t> turns{0};

@@ -14,6 +14,11 @@ constexpr int64_t kInterval = kMillisecond;
 constexpr int64_t kSamplesPerLength = 300;
 constexpr int64_t kRound = 250 * kMillisecond;
 
+bool begins_a_thread(const PythonStack& stack) {
+  const std::string function = stack.frames.empty() ? "" : stack.frames.back().function;
+  return function == "<module>" || function == "_bootstrap" || function == "_run_module_as_main";
+}
+
 bool is_held_up(uint32_t tid) {
   const auto is_it = [&](const auto& thread) { return thread.tid == tid; };
   const std::vector<Waiter> waiters = g_events.waiters();
@@ -56,6 +61,7 @@ int64_t LoopSampler::follow(LoopThread& loop, Watch& watch) {
   const uint64_t turns = loop.turns;
   const bool is_busy = std::exchange(watch.turns, turns) != turns;
   watch.sampled_state = 0;
+  if (!watch.root && turn != LoopThread::kOutside) is_inside(loop, watch);
   if (turn <= LoopThread::kPolling) return is_busy ? kFirstLook : kRound;
   const int64_t now = monotonic_ns(), age_ns = now - loop.turn_began_ns;
   if (age_ns < kFirstLook) return kFirstLook - age_ns;
@@ -67,25 +73,43 @@ int64_t LoopSampler::follow(LoopThread& loop, Watch& watch) {
   return watch.next_sample_ns - now;
 }
 
-void LoopSampler::sample(LoopThread& loop, Watch& watch, uint64_t turn) {
-  if (turn != watch.turn) end_turns();  // The one before may have ended a moment ago.
-  const uint32_t tid = loop.tid;
+// Nothing if that cannot be told now.
+std::optional<bool> LoopSampler::is_inside(const LoopThread& loop, Watch& watch) {
   const RawFrame base{loop.base_code, loop.base_instruction};
-  const int64_t late_ns = loop.late_ns, age_ns = monotonic_ns() - loop.turn_began_ns;
-  const uint64_t when = ticks();
-  const auto seen = reader_.frames.steady_frames(loop.thread_state);
-  if (!seen || loop.turn != turn) return;
   const auto is_base = [&](const RawFrame& frame) {
     return base.instruction == 0 ? frame.code == base.code : frame == base;
   };
-  if (std::none_of(seen->frames.begin(), seen->frames.end(), is_base)) {
-    // A read of a thread on the move may have kept only its outer frames.
-    const auto whole = reader_.frames.raw_frames(loop.thread_state);
-    if (!whole || std::any_of(whole->begin(), whole->end(), is_base)) return;
+  // One read of a thread on the move can go astray.
+  for (int attempt = 0; attempt < 2; ++attempt) {
+    const auto frames = reader_.frames.whole_chain(loop.thread_state);
+    if (!frames) return std::nullopt;
+    if (std::any_of(frames->begin(), frames->end(), is_base)) {
+      if (const auto outermost =
+              watch.root ? std::nullopt : reader_.frames.resolve({frames->back()})) {
+        watch.root = begins_a_thread(*outermost) ? frames->back().code : 0;
+      }
+      return true;
+    }
+    // A callback has switched to a greenlet, as SQLAlchemy's do, whose frames lead nowhere.
+    if (watch.root.value_or(0) != 0 && !frames->empty() && frames->back().code != watch.root)
+      return true;
+  }
+  return false;
+}
+
+void LoopSampler::sample(LoopThread& loop, Watch& watch, uint64_t turn) {
+  if (turn != watch.turn) end_turns();  // The one before may have ended a moment ago.
+  const uint32_t tid = loop.tid;
+  const int64_t late_ns = loop.late_ns, age_ns = monotonic_ns() - loop.turn_began_ns;
+  const uint64_t when = ticks();
+  const std::optional<bool> inside = is_inside(loop, watch);
+  if (!inside || loop.turn != turn) return;
+  if (!*inside) {
     const bool was_seen = watch.turn == turn;
     if (!loop.turn.compare_exchange_strong(turn, LoopThread::kOutside)) return;
     if (was_seen && watch.seen_for_ns >= kFreezeNs) note_freeze(tid, watch, watch.seen_at);
     watch.turn = 0;
+    watch.root.reset();
     watch.seen_at = when;
     return;
   }

@@ -33,11 +33,14 @@ class LoopSampler {
     int64_t late_ns = 0;
     int64_t queued_ns = 0;  // The thread's total on the run queue, as last read.
     int64_t next_sample_ns = 0;
+    // The code of the thread's outermost frame, once seen. Zero if the loop runs in a greenlet.
+    std::optional<uintptr_t> root = std::nullopt;
     uint64_t turns = 0, noted_turns = 0;
     uintptr_t sampled_state = 0;  // Its thread state, while a long turn goes on.
   };
   Watch& watch_of(uint32_t tid);
   int64_t follow(LoopThread& loop, Watch& watch);
+  std::optional<bool> is_inside(const LoopThread& loop, Watch& watch);
   void sample(LoopThread& loop, Watch& watch, uint64_t turn);
   void end_turns();
   void end(const LongTurn& turn);

@@ -16,12 +16,12 @@ Awaited = Literal["lock", "work", "callback", "asleep"]
 LagKind = Literal["callback", "gil", "gc", "run_queue"]
 
 
-# Tells one recording of a process from any other: its name, the pid, its start and its end.
-Identity = tuple[str, int, int, int]
+# Tells one recording of a process from any other: its name, the pid and its start.
+Identity = tuple[str, int, int]
 
 
 def identity_of(process: Process) -> Identity:
-    return process.facts.recording, process.facts.pid, process.start, process.end
+    return process.facts.recording, process.facts.pid, process.start
 
 
 class Window(Struct, frozen=True):
@@ -380,6 +380,7 @@ class StartUp(Struct):
     worst: Holder | None
     # The steps that belong here wholly: number, duration, and own and indirect wait.
     steps: list[tuple[int, int, int, int]]
+    longest_freeze_ns: int
 
 
 class RankSummary(Struct):
@@ -408,7 +409,8 @@ class RankSummary(Struct):
     stop_request: StopRequest | None = None
     loops: list[Loop] = []
     # Of the whole recording, also in a window.
-    identity: Identity = ("", 0, 0, 0)
+    identity: Identity = ("", 0, 0)
+    recorded_until: int = 0
 
     @property
     def main(self) -> ProcessSummary:

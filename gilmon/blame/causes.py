@@ -5,7 +5,6 @@ first goes to numbered clues, and a clue becomes a site when a result is asked f
 """
 
 import copy
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -15,19 +14,15 @@ import numpy as np
 from msgspec.structs import replace
 
 from gilmon.blame.calls import CallTree
-from gilmon.blame.stacks import NativeStack, Stacks
+from gilmon.blame.evidence import cause_of, movement_of
+from gilmon.blame.stacks import Stacks
 from gilmon.intervals import FOREVER, Numbering, group, sum_by
 from gilmon.model import Ints
-from gilmon.sites import Cause, NativeFrame, Role, Site
+from gilmon.sites import NativeFrame, Role, Site
 from gilmon.spool import layout, notes
 from gilmon.spool.reader import Samples
 
-# An instruction is one long call if at least this share of the samples that follow one of its
-# own, in the same hold, are still on it. Bytecode in a loop has moved on by then.
-_STUCK_SHARE = 0.7
 _DRIVER_SHARE = 0.05
-_MOVES, _UNTESTED, _STUCK = range(3)
-_C_API = re.compile(r"_?Py[A-Z_]")
 _FORK = NativeFrame("fork", "libc.so.6")
 # A native stack taken on the CPU comes only at the kernel's tick, and a blocked holder's cannot
 # always be read. So one kind of sample lends its stack to another at the same instruction.
@@ -59,12 +54,6 @@ class _Place:
     @property
     def movement(self) -> int:
         return movement_of(self.followed, self.stayed)
-
-
-def movement_of(followed: float, stayed: float) -> int:
-    if not followed:
-        return _UNTESTED
-    return _STUCK if stayed >= _STUCK_SHARE * followed else _MOVES
 
 
 class Clues:
@@ -197,25 +186,6 @@ def _drives(entry: tuple[NativeFrame, ...], on_cpu: Counter[int], stacks: Stacks
     seen = ((stacks.native(native), count) for native, count in on_cpu.items())
     outside = sum(n for s, n in seen if not s.leaves_interpreter and s.frames[-1:] == entry != ())
     return outside >= max(_DRIVER_SHARE * on_cpu.total(), 2)
-
-
-def cause_of(evidence: NativeStack, kind: int, signs: int, movement: int) -> Cause:
-    blocked = kind == layout.BLOCKED
-    if signs & layout.MOVING and not blocked:
-        return "python"
-    # A bytecode does its own work through the C API, and calls functions with other names.
-    is_call = bool(evidence.frames) and not _C_API.match(evidence.frames[-1].function)
-    in_native_code = (
-        movement == _STUCK
-        or evidence.leaves_interpreter
-        or evidence.syscall is not None
-        or (movement == _UNTESTED and is_call)
-    )
-    if evidence.frees and (blocked or in_native_code):
-        return "dealloc"
-    if blocked:
-        return "blocked"
-    return "native" if in_native_code else "python"
 
 
 def _nearest_donors(place: Ints, time: Ints, hold: Ints, donors: Ints, receivers: Ints) -> Ints:

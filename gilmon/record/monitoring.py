@@ -11,7 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, ClassVar
 
-from gilmon.errors import GilmonError, ignoring, positive
+from gilmon.errors import GilmonError, ignoring, pass_on_interruption, positive
 from gilmon.messages import notify
 from gilmon.paths import prepare_output, writing
 from gilmon.record import broadcasts, ranks, writer_process
@@ -119,7 +119,12 @@ class monitor:  # noqa: N801
         `threads`, `wait_histogram` and `holders`."""
         self._require_running()
         rank = self._spooling.rank.info
-        return self._totals.read(rank.rank if rank else None)
+        try:
+            return self._totals.read(rank.rank if rank else None)
+        except RuntimeError as error:
+            pass_on_interruption(error)
+            self._require_running()
+            raise
 
     def dump(self, path: str | os.PathLike[str]) -> Path:
         """Writes the last seconds as a trace, and returns its path."""

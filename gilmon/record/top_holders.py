@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from gilmon.analysis.roles import common_name, thread_role
 from gilmon.analysis.rows import row_key, typical_site
-from gilmon.blame.causes import cause_of, movement_of
-from gilmon.blame.stacks import native_stack, program_frames
+from gilmon.blame.evidence import Symbol, cause_of, movement_of, native_stack, program_frames
 from gilmon.record.extension import PACKAGE
 from gilmon.sites import Frame, Site, place_json
-from gilmon.spool import layout, notes
+from gilmon.spool import layout
 
 if TYPE_CHECKING:
     from gilmon._native import HolderRow
@@ -40,7 +39,8 @@ class TopHolders:
     def add(self, rows: list[HolderRow]) -> None:
         for row in rows:
             name, site = _text(row["name"]), _site(row)
-            holder = self._holders.setdefault(row_key(thread_role(name), site), _Holder(name))
+            key = row_key(thread_role(name), site)
+            holder = self._holders.setdefault(key, _Holder(name, sites=Counter({site: 0})))
             if thread_role(name) == thread_role(holder.name):  # Any thread may collect garbage.
                 holder.name = common_name((holder.name, name))
             holder.tids.update(row["tids"][: _TIDS_KEPT - len(holder.tids)])
@@ -72,7 +72,7 @@ def _site(row: HolderRow) -> Site:
     if signs & layout.COLLECTING:
         return Site(stack, cause="gc", is_finalizing=bool(signs & layout.FINALIZING))
     symbols = (
-        notes.Symbol(0, _text(function), _text(library), is_pythons, os.fsdecode(path))
+        Symbol(_text(function), _text(library), is_pythons, os.fsdecode(path))
         for function, library, is_pythons, path in row["native"]
     )
     evidence = native_stack(symbols, row["syscall"], PACKAGE)
@@ -85,7 +85,7 @@ def _site(row: HolderRow) -> Site:
 
 
 def _as_json(holder: _Holder) -> dict[str, Any]:
-    site = typical_site([(site, float(ns)) for site, ns in holder.sites.items()])
+    site = typical_site([(site, float(ns)) for site, ns in list(holder.sites.items())])
     frame = None if site.is_collector else site.frame
     return {
         "thread": holder.name,

@@ -9,9 +9,11 @@ import time
 from _thread import RLock  # gevent's locks do not keep real threads apart.
 from typing import TYPE_CHECKING, Any
 
+from gilmon.errors import ignoring
 from gilmon.record.extension import native
 
 if TYPE_CHECKING:
+    from gilmon._native import HolderRow
     from gilmon.record.top_holders import TopHolders
 
 _Json = dict[str, Any]
@@ -44,18 +46,32 @@ class Totals:
     def __init__(self) -> None:
         self._began_ns, self._lock = time.monotonic_ns(), RLock()
         self._holders: TopHolders | None = None
+        self._rows: list[HolderRow] = []
+        self._is_adding = False
+
+    def _ranked_holders(self) -> list[_Json]:
+        """A signal handler may read the totals in the middle of this, and leaves its rows to it."""
+        if self._rows and not self._is_adding:
+            try:
+                self._is_adding = True
+                rows, self._rows = self._rows, []
+                with ignoring(ImportError):  # msgspec cannot be installed on Python 3.13t.
+                    from gilmon.record.top_holders import TopHolders
+
+                    self._holders = self._holders or TopHolders()
+                    self._holders.add(rows)
+            finally:
+                self._is_adding = False
+        return self._holders.ranked() if self._holders else []
 
     def read(self, rank: int | None) -> _Json:
-        # Not before it is needed, since it loads numpy.
-        from gilmon.record.top_holders import TopHolders
-
+        """Raises RuntimeError if another thread has stopped the monitor meanwhile."""
         whose = {"pid": os.getpid(), "rank": rank}
         with self._lock:
-            self._holders = self._holders or TopHolders()
             threads, rows, dropped = native.read_totals()
             elapsed_ns = time.monotonic_ns() - self._began_ns
-            self._holders.add(rows)
-            holders = [whose | holder for holder in self._holders.ranked()]
+            self._rows += rows
+            holders = [whose | holder for holder in self._ranked_holders()]
         own = threads[0]
         everyone = {
             name: (max if name.startswith("max") else sum)(t["totals"][name] for t in threads)

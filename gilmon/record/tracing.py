@@ -138,7 +138,9 @@ class trace:  # noqa: N801
             return report_of([where], find_sources([where]), *choices)
         if session.identity == file_identity(session.path):
             # Not by its path, which also stands for the recording of a job that still runs.
-            return report_of([self._options.path.with_name(session.path.name)], [Source(session.path)], *choices)
+            return report_of(
+                [self._options.path.with_name(session.path.name)], [Source(session.path)], *choices
+            )
         if choices != (None, False, None, None):
             raise GilmonError(f"{session.path} has been replaced or removed since it was written.")
         return Report(build_job(decode_summaries(session.summary), []))

@@ -144,6 +144,11 @@ def left_out(job: Job) -> list[str]:
         sentences.append(
             f"Start-up took {duration(spent_ns)}{waited}{with_first}, and is left out."
         )
+        if froze_ns := max(start_up.longest_freeze_ns for _, start_up in start_ups):
+            sentences.append(
+                f"Before it listened, the event loop froze for up to {duration(froze_ns)}. To "
+                "count that too, add `--between 0:`."
+            )
     if (own_ns := max(rank.main.own_work_ns for rank in job.ranks)) >= _OWN_WORK_SAID_NS:
         others = ", as is each rank's wait for another's" * job.is_distributed
         sentences.append(

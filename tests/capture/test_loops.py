@@ -34,6 +34,7 @@ def run(box, case, library="asyncio"):
         ("asleep", "callback", "blocked", "asyncio.sleep"),
         ("released", "callback", "native", "to_thread"),
         ("own_poll", "callback", "blocked", "to_thread"),
+        ("deep", "callback", "blocked", "asyncio.sleep"),
         ("other_thread", "gil", "blocked", "another process"),
         ("collection", "gc", "gc", "calls `gc.collect()`"),
         ("others_collection", "gc", "gc", "gc.freeze()"),
@@ -60,11 +61,32 @@ def test_a_loop_without_a_core_blames_no_line(box, library):
 
 
 @pytest.mark.parametrize("library", LIBRARIES)
-@pytest.mark.parametrize("case", ["awaited", "in_a_thread", "between_loops"])
+@pytest.mark.parametrize("case", ["awaited", "in_a_thread", "between_loops", "patched_loop"])
 def test_look_alikes_are_innocent(box, library, case):
     report, loop, _ = run(box, case, library)
     assert loop["callback_ms"] < 100  # Each of its three waits takes 200 ms or so.
     assert "frozen.py" not in reports.message(report, "loop_blocked")
+
+
+def test_a_freeze_inside_a_greenlet(box):
+    pytest.importorskip("greenlet")
+    _, loop, lag_ms = run(box, "in_a_greenlet")
+    assert reports.is_culprit(loop["causes"][0])
+    assert loop["frozen_ms"] == pytest.approx(lag_ms, rel=0.2)
+
+
+def test_a_loop_at_the_end_does_not_make_the_rest_start_up(box):
+    box.gilmon("run", PROGRAMS / "loops/in_passing.py")
+    report = box.report()
+    assert report["verdict"] == "contended"
+    assert reports.is_culprit(report["holders"][0])
+
+
+def test_freezes_before_a_listen_are_mentioned_and_can_be_counted(box):
+    box.gilmon("run", PROGRAMS / "loops/listening_late.py")
+    assert "Before it listened, the event loop froze" in str(gilmon.load(box / "trace.json"))
+    whole = gilmon.load(box / "trace.json", between=(0, None)).to_dict()
+    assert reports.is_culprit(whole["loops"][0]["causes"][0])
 
 
 def test_a_rare_long_freeze_comes_before_many_short_ones(box):
@@ -96,6 +118,9 @@ def test_a_window_has_only_its_own_freezes(box):
 def test_a_loop_that_is_stuck_when_it_is_killed(box):
     stuck = box.start("-m", "gilmon", "run", PROGRAMS / "loops/stuck.py")
     box.wait_for("stuck")
+    running = gilmon.load(box / "trace.json", between=(0.5, None))
+    assert reports.is_culprit(running.to_dict()["loops"][0]["causes"][0])
+    assert running.tables()["holds"].keys() >= {"tid"}
     stuck.kill()
     stuck.wait()
     assert reports.is_culprit(box.report()["loops"][0]["causes"][0])

@@ -62,6 +62,14 @@ def test_with_steps_only_the_trainers_waits_are_blamed(box):
     assert sum(holder["caused_wait_ms"] for holder in totals["holders"]) <= totals["waited_ms"] + 20
 
 
+def test_a_signal_handler_may_read_and_numpy_stays_out(box):
+    assert run(box, "in_a_handler") == ["worker", False]
+
+
+def test_a_reader_is_told_that_another_thread_stopped_the_monitor(box):
+    assert run(box, "stopped_meanwhile") == ["the monitor has stopped."]
+
+
 def test_ended_threads_share_rows_and_lose_no_time(box):
     totals = run(box, "churn")
     jobs = [thread for thread in totals["threads"] if thread["name"] != "MainThread"]

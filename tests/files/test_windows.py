@@ -130,6 +130,8 @@ def test_the_ranks_share_one_origin_and_none_seems_to_have_stopped(box):
     report = gilmon.load(box.folder, between=(0.4, 0.48)).to_dict()
     assert [(s["rank"], s["step"]) for s in report["steps"]] == [(0, 10), (0, 11), (1, 0), (1, 1)]
     assert "rank_stopped" not in reports.kinds(report)
+    early = gilmon.load(box.folder, between=(0, 0.2)).to_dict()
+    assert reports.message(early, "incomplete") == "Nothing of rank 1 is in this window."
 
 
 def test_what_befell_the_run_at_another_time_is_left_out(box):

@@ -4,8 +4,10 @@ import inspect
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 from support import made_up
 from support.sandbox import PROGRAMS, ROOT
 
@@ -13,14 +15,34 @@ import gilmon
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 REFERENCE = PAGES["reference.md"].read_text()
+SCRAPING = """
+import http.client, json
+def scrape():
+    connection = http.client.HTTPConnection("127.0.0.1", server.server_port)
+    connection.request("GET", "/metrics")
+    return connection.getresponse().read().decode()
+first = scrape()
+monitor.stats()
+print(json.dumps([first, scrape()]))
+"""
 
 
 def blocks(page, language):
     return re.findall(f"```{language}\n(.*?)```", PAGES[page].read_text(), re.S)
 
 
+def block_with(page, text):
+    return next(block for block in blocks(page, "python") if text in block)
+
+
 @pytest.mark.parametrize(
-    ("page", "index"), [(page, i) for page in PAGES for i in range(len(blocks(page, "python")))]
+    ("page", "index"),
+    [
+        (page, index)
+        for page in PAGES
+        for index, block in enumerate(blocks(page, "python"))
+        if "prometheus" not in block  # It has a test of its own.
+    ],
 )
 def test_python_blocks(box, page, index):
     given = "" if page == "frameworks.md" else "from docs_training import loader, train_step\n"
@@ -31,6 +53,37 @@ def test_python_blocks(box, page, index):
         assert len(box.report()["steps"]) == 20
     else:
         assert list((box / "runs").iterdir())
+
+
+def test_the_recipe_finds_the_line_of_the_slowest_steps(box):
+    recipe = block_with("questions.md", "tables()")
+    last = "print(by_line.slow.idxmax()[1], (by_line.others * 18 + by_line.slow * 2).idxmax()[1])"
+    box.write(f"from rare_and_steady import loader, train_step\n{recipe}{last}")
+    lines = (PROGRAMS / "rare_and_steady.py").read_text().splitlines()
+    slowest, costliest = map(int, box.python("program.py").out.split()[-2:])
+    assert "# RARE" in lines[slowest - 1]
+    assert "# STEADY" in lines[costliest - 1]
+
+
+def test_prometheus_scrapes_the_recipe(box):
+    recipe = block_with("monitoring.md", "prometheus")
+    recipe = recipe.replace("start_http_server(8000", "server, _ = start_http_server(0")
+    box.write(f"from rare_and_steady import loader, train_step\n{recipe}{SCRAPING}")
+    scrapes = [
+        {
+            (sample.name, *sample.labels.values()): sample.value
+            for family in text_string_to_metric_families(text)
+            for sample in family.samples
+        }
+        for text in box.python("program.py").json
+    ]
+    first, second = scrapes
+    assert all(second[key] >= value for key, value in first.items() if key[0].startswith("gil_"))
+    assert first["gil_waited_seconds_total", "MainThread"] > 0.5
+    assert first["gil_wait_seconds_bucket", "+Inf"] >= first["gil_wait_seconds_bucket", "0.01"] + 15
+    caused = {key: value for key, value in first.items() if key[0] == "gil_caused_seconds_total"}
+    file, line = max(caused, key=caused.get)[1].split(":")
+    assert "# STEADY" in Path(file).read_text().splitlines()[int(line) - 1]
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh")])

@@ -70,7 +70,7 @@ def test_the_guides_way_to_cover_a_cluster(box):
         box.start(f"--node-rank={node}", "-m", "gilmon", "run", "--armed", JOB, command=command)
         for node in (0, 1)
     ]
-    guide = (ROOT / "docs/guide.md").read_text().partition("## A running cluster")[2]
+    guide = (ROOT / "docs/ranks.md").read_text().partition("## A running cluster")[2]
     look = re.search(r"\$ (look=.*)", guide)[1].replace("--seconds 30", "--seconds 4")
     loop = re.search("`(for host.*?)`", guide)[1].replace("node1 node2", "$HOSTS")
     ssh = """ssh() (here=$1; hostname() { echo $here; }

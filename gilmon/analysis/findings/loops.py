@@ -63,7 +63,9 @@ def loop_sentence(job: Job) -> str:
     if not causes and (job.steps or not loop.serves):
         return ""
     if not loop.freezes:
-        return f"{subject} never froze for {words.duration(FREEZE_NS)} or more."
+        froze_early = any(rank.start_up and rank.start_up.longest_freeze_ns for rank in job.ranks)
+        when = " after start-up" * froze_early
+        return f"{subject} never froze for {words.duration(FREEZE_NS)} or more{when}."
     times = "once, for" if loop.freezes == 1 else f"{loop.freezes:,} times, for up to"
     sentence = f"{subject} froze {times} {words.duration(loop.longest_ns)}."
     if not causes:

@@ -1,7 +1,7 @@
 """Findings that are not about who held the GIL: data, hangs and gaps in the data."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 
 from gilmon.analysis.findings import advice, words
 from gilmon.analysis.findings.cores import core_findings
@@ -39,7 +39,7 @@ def other_causes(job: Job) -> list[Finding]:
     ]
 
 
-def caveats(job: Job) -> list[Finding]:
+def caveats(job: Job, outside: Set[int | None]) -> list[Finding]:
     findings = list(_start_up(job))
     if job.dropped_events:
         message = (
@@ -49,7 +49,11 @@ def caveats(job: Job) -> list[Finding]:
     findings += _cut_short(job)
     findings += _sampled(job)
     size = min(max(rank.world_size or 0 for rank in job.ranks), _MAX_WORLD_SIZE)
-    missing = set(range(size)) - {rank.rank for rank in job.ranks}
+    missing = set(range(size)) - {rank.rank for rank in job.ranks} - outside
+    if outside:
+        findings.append(
+            Finding("incomplete", f"Nothing of {words.ranks(outside)} is in this window.")
+        )
     if missing and job.is_distributed:
         message = (
             f"There is no trace of {words.ranks(missing)}; the last rank of a step may be "

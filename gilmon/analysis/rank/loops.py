@@ -15,6 +15,7 @@ from gilmon.intervals import Coverage, Numbering, gaps, group, intersect, sum_by
 from gilmon.model import (
     FREEZE_NS,
     UNKNOWN_SITE,
+    EventLoop,
     Floats,
     Freezes,
     Ints,
@@ -27,28 +28,44 @@ from gilmon.model import (
 from gilmon.sites import Site
 
 _CAUSES_KEPT = 10
-# A library's loop in the background turns less often than this, and a program that only uses a loop
-# in passing runs it for less than either of the next two.
+# A library's loop in the background turns less often than this.
 _BUSY_TURNS = 100
-_LASTING_SHARE, _LASTING_NS = 0.1, 500_000_000
+# A loop that is used in passing, say to upload the results, runs for less of the program's time.
+_LASTING_SHARE = 0.25
 _LEAST_START_UP_NS = 100_000_000
+
+
+def _lasts(loop: EventLoop, process: Process) -> bool:
+    after_imports_ns = process.end - process.start - process.facts.imports_ns
+    return loop.end - loop.start >= _LASTING_SHARE * after_imports_ns
 
 
 def _is_the_programs(thread: Thread, process: Process) -> bool:
     """Whether running this loop is what the program is for."""
     if (loop := thread.loop) is None:
         return False
-    lasting_ns = min(_LASTING_SHARE * (process.end - process.start), _LASTING_NS)
     is_main = thread.tid == process.facts.pid and not process.facts.is_worker
-    return loop.listened is not None or (is_main and loop.end - loop.start >= lasting_ns)
+    return loop.listened is not None or (is_main and _lasts(loop, process))
 
 
 def serving_threads(process: Process) -> Mask:
     def serves(thread: Thread) -> bool:
-        is_busy = thread.loop is not None and thread.loop.turns >= _BUSY_TURNS
-        return _is_the_programs(thread, process) or (is_busy and not process.facts.is_worker)
+        loop, is_worker = thread.loop, process.facts.is_worker
+        is_busy = loop is not None and loop.turns >= _BUSY_TURNS and _lasts(loop, process)
+        return _is_the_programs(thread, process) or (is_busy and not is_worker)
 
     return np.array(list(map(serves, process.threads)), bool)
+
+
+def working_threads(process: Process) -> Mask:
+    """All but those that were done before the program's loop began, such as a model's loaders."""
+    pairs = ((thread, thread.loop) for thread in process.threads)
+    starts = [loop.start for t, loop in pairs if loop and _is_the_programs(t, process)]
+    if not starts or process.facts.gil_disabled:
+        return np.ones(len(process.threads), bool)
+    working, active = serving_threads(process), Spans.join([process.holds, process.waits])
+    working[active.thread[active.end > min(starts)]] = True
+    return working
 
 
 def serving_start(rank: Rank) -> int | None:
@@ -57,9 +74,10 @@ def serving_start(rank: Rank) -> int | None:
     main = rank.processes[0]
     loops = [t.loop for p in rank.processes for t in p.threads if t.loop and _is_the_programs(t, p)]
     listened = [loop.listened for loop in loops if loop.listened is not None]
-    start = min(listened or [loop.start for loop in loops], default=main.start)
+    # A block of the user's may begin inside a callback, and the loop is seen only after that.
+    began = [loop.start for loop in loops if main.facts.is_whole_program]
+    start = min(listened or began, default=main.start)
     is_long = main.start + _LEAST_START_UP_NS <= start < main.end
-    # A visitor sees a loop only from its next turn on, and the turn before may be the very freeze.
     return start if is_long and not main.facts.is_attached else None
 
 
@@ -73,19 +91,20 @@ class _Shares(Spans):
     held: Floats
 
 
-def find_loops(contention: Contention, steps: Spans) -> Iterator[Loop]:
+def find_loops(contention: Contention, steps: Spans, has_start_up: bool) -> Iterator[Loop]:
     process, serving = contention.process, serving_threads(contention.process)
     for index, thread in enumerate(process.threads):
         if thread.loop and contention.victims[index]:
             rows = process.freezes[process.freezes.thread == index]
             # One of several workers may listen well after the first.
-            rows = rows[rows.start >= (thread.loop.listened or 0)]
+            since = max(thread.loop.start, (thread.loop.listened or 0) * has_start_up)
+            rows = rows[rows.end > since]
             # Training that a callback runs, as in a notebook, is no freeze.
             ends = np.sort(steps.end[steps.thread == index])
             inside = np.searchsorted(ends, rows.end) - np.searchsorted(ends, rows.start)
             rows = rows[(inside < 2) & (_length(rows, contention) >= FREEZE_NS)]
             if len(rows) or serving[index]:
-                ran_ns = thread.loop.end - max(thread.loop.start, thread.loop.listened or 0)
+                ran_ns = thread.loop.end - since
                 yield _loop(contention, index, rows, max(ran_ns, 1), bool(serving[index]))
 
 
@@ -101,7 +120,7 @@ def _loop(contention: Contention, index: int, rows: Freezes, ran_ns: int, serves
     sites = [*process.sites, Site(cause="gc")]  # The last is for a collection that had no sample.
     is_gc = np.array([site.cause == "gc" for site in sites], bool)
 
-    def shared_out(lag: Floats, some: Mask, otherwise: int) -> _Shares:
+    def shared_out(lag: Floats | Ints, some: Mask, otherwise: int) -> _Shares:
         """Each freeze's `lag`, among the sites of these rows by how long each was seen."""
         own, freeze = rows[some], freeze_of_row[some]
         seen = sum_by(freeze, own.seen, count)

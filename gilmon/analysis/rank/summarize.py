@@ -13,7 +13,7 @@ from gilmon.analysis.rank.contention import Contention
 from gilmon.analysis.rank.gpu import gpu_idle
 from gilmon.analysis.rank.holders import find_holders, who_blocks_whom
 from gilmon.analysis.rank.indirect import Indirect
-from gilmon.analysis.rank.loops import find_loops, serving_start, serving_threads
+from gilmon.analysis.rank.loops import find_loops, serving_start, serving_threads, working_threads
 from gilmon.analysis.rank.pools import find_pools
 from gilmon.analysis.rank.start_up import loop_start
 from gilmon.analysis.rank.starvation import most_starved
@@ -50,6 +50,7 @@ class Stretch:
     steps: Steps
     whole_steps: Steps
     training: Mask | None
+    follows_start_up: bool = False
 
 
 def has_window(rank: Rank, selection: Selection) -> bool:
@@ -65,7 +66,8 @@ def summarize(rank: Rank, selection: Selection) -> RankSummary:
     # Of the whole rank, as in a merge, or a merged trace would seem to need a second shift.
     summary.sync_ends = collectives.sync_ends(rank, steps)
     summary.identity = identity_of(rank.processes[0])
-    if summary.main.end < rank.processes[0].end:
+    summary.recorded_until = rank.processes[0].end
+    if summary.main.end < summary.recorded_until:
         summary.ending = Ending(summary.ending.idle_ns, is_cut_off=True)
     return summary
 
@@ -89,7 +91,8 @@ def counted_stretch(
         return cut(start, end), None
     early, later = cut(0, begins), cut(begins, end)
     # Start-up can end inside a step, which then counts from there.
-    later = Stretch(later.rank, later.steps, within(steps[steps.end <= end], begins, end), training)
+    whole_steps = within(steps[steps.end <= end], begins, end)
+    later = Stretch(later.rank, later.steps, whole_steps, training, follows_start_up=True)
     if len(steps) and not len(later.steps):
         return cut(start, end), None
     summary = _summarize(early, selection)
@@ -116,7 +119,8 @@ def _add_start_up(summary: RankSummary, early: RankSummary) -> None:
     lost_ns = max((victim.lost_ns for victim in early.main.victims), default=0)
     worst = max(early.holders, key=lambda holder: holder.cost_ns, default=None)
     is_contended = any(victim.is_contended for victim in early.main.victims)
-    summary.start_up = StartUp(lost_ns, is_contended, worst, list(rows))
+    froze_ns = max((loop.longest_ns for loop in early.loops), default=0)
+    summary.start_up = StartUp(lost_ns, is_contended, worst, list(rows), froze_ns)
 
 
 def contentions_of(stretch: Stretch, selection: Selection) -> list[Contention]:
@@ -183,7 +187,9 @@ def _summarize(stretch: Stretch, selection: Selection) -> RankSummary:
         loops=[
             loop
             for contention in contentions
-            for loop in find_loops(contention, steps if contention is main else Steps.empty())
+            for loop in find_loops(
+                contention, steps if contention is main else Steps.empty(), stretch.follows_start_up
+            )
         ],
     )
 
@@ -193,14 +199,7 @@ def _victims(process: Process, selection: Selection, training: Mask | None) -> M
         return np.zeros(len(process.threads), bool)
     if selection.victim is not None:
         return np.array([selection.victim in thread.name for thread in process.threads], bool)
-    if training is not None:
-        return training
-    serving = serving_threads(process)
-    if not serving.any() or process.facts.gil_disabled:
-        return np.ones(len(process.threads), bool)
-    # Not those that only loaded the model.
-    serving[np.append(process.holds.thread, process.waits.thread)] = True
-    return serving
+    return working_threads(process) if training is None else training
 
 
 def _longest(places: list[BlockedPlace]) -> dict[int, BlockedPlace]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from gilmon.analysis.rank.clipping import clipped
 from gilmon.analysis.rank.contention import Contention
 from gilmon.analysis.rank.indirect import Charges, Indirect
 from gilmon.analysis.rank.steps import find_steps
@@ -21,6 +22,8 @@ def tables_of_rank(
     rank: Rank, summary: RankSummary, selection: Selection
 ) -> Iterator[tuple[str, Columns]]:
     """Each kind of table comes at least once, so that even an empty one has its columns."""
+    if rank.processes[0].end > summary.recorded_until:  # It is still being recorded.
+        rank = clipped(rank, 0, summary.recorded_until)
     all_steps = find_steps(rank)
     stretch, _ = counted_stretch(rank, all_steps, selection)
     indirect = Indirect(contentions_of(stretch, selection), stretch.steps)
@@ -118,7 +121,7 @@ def _steps(summary: RankSummary, steps: Steps, counted: Steps, rows: _Rows) -> C
     figures, early = summary.steps, summary.start_up.steps if summary.start_up else []
     later = zip(figures.number, figures.duration, figures.gil_wait, figures.indirect, strict=True)
     number, duration, waited, indirect = np.array([*early, *later], np.int64).reshape(-1, 4).T
-    return rows.common(Steps.join([steps[: len(early)], counted]), duration) | {
+    return rows.common(Steps.join([steps[: len(early)], counted])[: len(number)], duration) | {
         "step": number.tolist(),
         "gil_wait_ns": waited.tolist(),
         "indirect_ns": indirect.tolist(),

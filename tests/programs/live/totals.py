@@ -2,6 +2,7 @@
 
 import gc
 import json
+import signal
 import sys
 import threading
 import time
@@ -80,6 +81,43 @@ def trainer(monitor):
             thread.start()
             time.sleep(0.6)
         return monitor.totals()
+
+
+def in_a_handler(monitor):
+    readings = []
+
+    def read(*_):
+        readings.append(monitor.totals())
+        signal.setitimer(signal.ITIMER_REAL, 0.002)
+
+    with beside(lambda: holding.usleep(20_000), pause=0.005):
+        tick(0.2)
+    signal.signal(signal.SIGALRM, read)
+    signal.setitimer(signal.ITIMER_REAL, 0.002)
+    monitor.totals()
+    tick(0.2)
+    signal.signal(signal.SIGALRM, signal.SIG_IGN)
+    return [readings[-1]["holders"][0]["thread"], "numpy" in sys.modules]
+
+
+def stopped_meanwhile(monitor):
+    errors = set()
+
+    def read(running):
+        try:
+            while True:
+                running.totals()
+        except Exception as error:
+            errors.add(str(error))
+
+    for _ in range(30):
+        reader = threading.Thread(target=read, args=(monitor,))
+        reader.start()
+        time.sleep(0.005)
+        monitor.stop()
+        reader.join()
+        monitor = gilmon.monitor(threshold=None)
+    return list(errors)
 
 
 def churn(monitor):

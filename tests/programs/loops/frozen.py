@@ -14,6 +14,7 @@ import subprocess
 import sys
 import threading
 import time
+import types
 
 from staging import LONG_US, busy, holding, say
 
@@ -44,6 +45,32 @@ async def own_poll():
     with selectors.EpollSelector() as selector, silent, other_end:
         selector.register(silent, selectors.EVENT_READ)
         selector.select(SECONDS)  # CULPRIT
+
+
+async def in_a_greenlet():
+    import greenlet
+
+    def query():
+        time.sleep(SECONDS)  # CULPRIT
+
+    greenlet.greenlet(query).switch()
+
+
+def nested(depth, function, *arguments):
+    return nested(depth - 1, function, *arguments) if depth else function(*arguments)
+
+
+async def deep():
+    nested(100, lambda: time.sleep(SECONDS))  # CULPRIT
+
+
+async def patched_loop():
+    """As nest_asyncio does."""
+    original = asyncio.BaseEventLoop._run_once
+    asyncio.BaseEventLoop._run_once = types.FunctionType(
+        original.__code__.replace(), original.__globals__
+    )
+    await asyncio.sleep(SECONDS)
 
 
 async def other_thread():
@@ -116,7 +143,11 @@ def main(name, library):
     with gilmon.trace(profiler=None):
         if hogs:
             os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 10)
-        lags = between_loops(run) if name == "between_loops" else run(heartbeat(globals()[name]))
+        lags = (
+            between_loops(run)
+            if name == "between_loops"
+            else nested(40, run, heartbeat(globals()[name]))
+        )
         for hog in hogs:
             hog.kill()
     say({"lag_ms": sum(lag for lag in lags if lag >= 10), "objects": len(heap)})
