@@ -184,7 +184,11 @@ class Site(Struct, frozen=True, omit_defaults=True):
     @property
     def frame(self) -> Frame | None:
         """The line that a user would look at first."""
-        return self.own_frame or next(iter(self.stack), None)
+        innermost = next(iter(self.stack), None)
+        # Every queue, event and future waits on the same line of threading.py.
+        if innermost and innermost.file_name == "threading.py":
+            innermost = next((frame for frame in self.stack if frame.package), innermost)
+        return self.own_frame or innermost
 
     @property
     def is_import(self) -> bool:

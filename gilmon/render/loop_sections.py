@@ -36,10 +36,11 @@ def loops_section(job: Job, top: int) -> Section:
             for kind, lag_ns in loop.lag_ns.items()
             if lag_ns >= MINOR_SHARE * loop.frozen_ns
         )
+        subject = words.capitalized(loops.name(job, rank, loop))
+        longest = f", the longest {duration(loop.longest_ns)}" * (loop.freezes > 1)
         section.text.append(
-            f"{words.capitalized(loops.name(job, rank, loop))} had "
-            f"{words.counted(loop.freezes, 'freeze')} of {duration(FREEZE_NS)} or more, the "
-            f"longest {duration(loop.longest_ns)}. They took {duration(loop.frozen_ns)} of its "
+            f"{subject} had {words.counted(loop.freezes, 'freeze')} of {duration(FREEZE_NS)} or "
+            f"more{longest}. It was frozen for {duration(loop.frozen_ns)} of "
             f"{duration(loop.ran_ns)}: {parts}."
         )
         notable = loops.notable_causes(loop)

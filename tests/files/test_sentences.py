@@ -308,3 +308,27 @@ def test_merge_says_when_its_inputs_do_not_overlap(box, later_ms, warns):
     made_up.write(box / "a.json", made_up.stalled_loop())
     made_up.write(box / "b.json", made_up.stalled_loop(start=made_up.START + later_ms * 10**6))
     assert ("overlap" in box.gilmon("merge", "a.json", "b.json", "-o", "c.json").err) == warns
+
+
+def test_a_block_inside_a_library_is_shown_at_the_librarys_line(box):
+    stack = (
+        Frame("/usr/lib/python3.11/threading.py", 327, "wait"),
+        Frame("/usr/lib/python3.11/queue.py", 90, "join"),
+        Frame("/env/site-packages/board/writer.py", 12, "flush"),
+    )
+    holds = [("MainThread", 0, 10, None), ("writer", 20, 30, None), ("MainThread", 90, 100, None)]
+    blocks = [("MainThread", 10, 90, Site(stack), "writer")]
+    threads = {"MainThread": 100, "writer": 101}
+    process = made_up.process(threads, 100, holds, [], steps=[100], blocks=blocks)
+    text = str(gilmon.load(made_up.write(box / "trace.json", process)))
+    assert "writer.py:12 in flush (board)" in text
+    assert "threading.py" not in text
+
+
+@pytest.mark.parametrize(("files", "pools"), [(("board.py", "bar.py"), 0), (("a.py", "a.py"), 1)])
+def test_threads_that_only_share_the_default_name_are_no_pool(box, files, pools):
+    holds = [("MainThread", 0, 10, None), ("Thread-1", 20, 40, None), ("Thread-2", 50, 70, None)]
+    process = made_up.process({"MainThread": 100, "Thread-1": 101, "Thread-2": 102}, 100, holds, [])
+    for thread, file in zip(process.threads[1:], files, strict=True):
+        thread.seen_holding = ((Frame(f"/project/{file}", 1, "run"), 5),)
+    assert len(gilmon.load(made_up.write(box / "trace.json", process)).to_dict()["pools"]) == pools

@@ -47,7 +47,11 @@ def serve(box, library, fault):
             time.sleep(pause)
         return latencies
 
-    loads = [("/predict", 0.02), ("/embed", 0.05), ("/export", 0.3), ("/lookup", 0.3)]
+    loads = [
+        ("/predict", 0.02),
+        ("/embed", 0.05),
+        *((p, 0.3) for p in ("/export", "/lookup", "/listing")),
+    ]
     with ThreadPoolExecutor(len(loads)) as pool:
         predictions, *_ = list(pool.map(lambda load: ask(*load), loads))
     get(port, "/stop")
@@ -73,3 +77,9 @@ def test_the_report_names_the_handler_whose_fix_lowers_p99(box, library):
         assert f"server.py:{frame['line']}" in report["findings"][0]["message"]
         assert not any(t["victim"] for t in report["threads"] if t["name"].startswith("loader"))
         assert not any(holder["thread"].startswith("loader") for holder in report["holders"])
+
+
+def test_a_large_response_is_not_sent_to_a_thread(box):
+    report, _ = serve(box, "asyncio", "listing")
+    assert "the handler with the largest responses" in report["findings"][0]["message"]
+    assert "to_thread(" not in reports.message(report, "loop_blocked")

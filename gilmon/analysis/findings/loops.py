@@ -17,6 +17,12 @@ _IN_A_THREAD = (
     "Run it in a thread, with `await asyncio.to_thread(...)`. FastAPI does that for a handler "
     "that is a plain `def`."
 )
+# FastAPI's and Starlette's functions that turn what a handler returned into bytes.
+_ENCODERS = ("serialize_response", "render")
+_ON_A_LARGE_RESPONSE = (
+    "It is encoding what a handler returned, which happens on the loop even for a plain `def`. "
+    "Look for the handler with the largest responses, and return less at a time."
+)
 _NOT_IN_A_THREAD = "That call keeps the GIL, so in a thread it would freeze the loop just the same."
 
 
@@ -122,6 +128,13 @@ def _advice(job: Job, cause: LagCause) -> str:
         if site.cause == "python":
             return advice.on_busy_code(site)
         return advice.on_a_known_call(site) or advice.ON_ANY_CALL
+    if (
+        any(frame.function in _ENCODERS and frame.package for frame in site.stack)
+        and not site.own_frame
+    ):
+        return _ON_A_LARGE_RESPONSE
+    if not site.own_frame and site.package:
+        return advice.on_busy_code(site)
     if site.cause == "python":
         return f"{_IN_A_THREAD} Or `await asyncio.sleep(0)` between parts of the work."
     if cause.keeps_gil:

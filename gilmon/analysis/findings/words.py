@@ -29,7 +29,7 @@ def duration(nanoseconds: float) -> str:
         if abs(nanoseconds) < limit:
             value = nanoseconds / size
             digits = 0 if abs(value) >= 9.95 or unit == "µs" else 2 if unit == "s" else 1
-            return f"{value:,.{digits}f} {unit}" if value else "0"
+            return f"{value:,.{digits}f} {unit}" if abs(nanoseconds) > 500 else "0"
     return "?"
 
 

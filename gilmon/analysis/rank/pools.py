@@ -38,6 +38,8 @@ def find_pools(indirect: Indirect) -> list[Pool]:
         name, supplies = wakes.threads[group[0]].name, not supplying.isdisjoint(group.tolist())
         if name == FEEDER:  # Each of multiprocessing's queues has one.
             return False
+        if thread_role(name) == "Thread-N" and _are_strangers(process, group):
+            return False
         if len(group) == 1 or at_once(lives[group]) == 1:
             return supplies and thread_role(name) != name and not is_pin_memory(name)
         return supplies or held[group].sum() >= _NOTICEABLE_SHARE * (process.end - process.start)
@@ -80,6 +82,18 @@ def find_pools(indirect: Indirect) -> list[Pool]:
     # A thread that is alone is a pool only if it should have company.
     pools = [pool for pool in pools if max(pool.at_once, pool.useful_threads) > 1]
     return sorted(pools, key=lambda pool: -pool.held_ns)
+
+
+def _are_strangers(process: Process, group: Ints) -> bool:
+    """Every subclass of Thread gets the same default name, whatever library it is from."""
+    seen = []
+    for thread in group.tolist():
+        sites = np.unique(process.blame.site[process.blame.thread == thread]).tolist()
+        frames = [stage_frame(process.sites[site].stack) for site in sites]
+        frames += (frame for frame, _ in process.threads[thread].seen_holding)
+        seen.append({f.file for f in frames if f and f.file_name != "threading.py"})
+    files = Counter(file for some in seen for file in some)
+    return sum(map(bool, seen)) > 1 and max(files.values()) == 1
 
 
 def _are_stages(wakes: Wakes, group: Ints) -> bool:

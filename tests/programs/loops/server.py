@@ -54,6 +54,11 @@ def export():
     return Response(json.dumps(values))  # CULPRIT: export
 
 
+@app.get("/listing")
+def listing():
+    return history[: 100_000 if fault == "listing" else 100]
+
+
 @app.get("/lookup")
 async def lookup():
     if fault == "lookup":
