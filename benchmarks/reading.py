@@ -35,11 +35,12 @@ def run(folder: Path) -> Rows:
                 python(folder, "-c", "import json; json.load(open('large.json'))"),
                 report("large.json"),
                 report("large.json", "--victim", "MainThread"),
+                report("large.json", "--steps", "100:120"),
             )
             for _ in range(_REPEATS)
         ]
         for index, title in enumerate(
-            ("`json.load`", "`gilmon report`", "the same from the events")
+            ("`json.load`", "`gilmon report`", "the same from the events", "`--steps 100:120`")
         ):
             yield (
                 f"{size:.0f} MB",

@@ -91,6 +91,13 @@ def test_a_pause_is_a_slice_of_the_thread_that_waits_and_of_the_one_in_its_way(u
     assert ui.rows(query.format("gil_pausing"))[0] == ("Laggard: train.py:2", 35)
 
 
+@pytest.mark.parametrize("name", ["v2-loops.json", "v2-loops.pftrace"])
+def test_a_freeze_is_a_slice(ui, name):
+    assert ui.open(ROOT / "tests/data" / name).import_errors() == {}
+    query = "select name, dur / 1000000 from slice where category = 'gil_freeze' order by ts"
+    assert ui.rows(query) == [("Loop frozen: train.py:3", 44), ("Loop frozen", 20)]
+
+
 def test_in_perfettos_format_each_gil_track_is_under_its_thread(traced, ui):
     rows = ui.open(traced / "trace.pftrace").rows("""
         select distinct thread.name, track.name, thread.tid = extract_arg(arg_set_id, 'debug.tid')

@@ -60,6 +60,11 @@ def use(path, scratch):
         assert report.to_dict()["format"] == 1
         assert str(report)
         assert report._repr_html_()
+        assert len(report.tables()) == 4
+        with contextlib.suppress(gilmon.GilmonError):  # It may be too short.
+            part = gilmon.load(path, between=(0.02, 0.08))
+            assert str(part)
+            assert len(part.tables()) == 4
         merge([path, DATA / "v1.json"], scratch / "merged.pftrace")
         merge([path], scratch / "merged.json")
         assert json.loads((scratch / "merged.json").read_bytes())
@@ -77,6 +82,8 @@ def use(path, scratch):
         "v2-blocks.json.spool-1/main.gil",
         "v2-pauses.json",
         "v2-pauses.json.spool-1/main.gil",
+        "v2-loops.json",
+        "v2-loops.json.spool-1/main.gil",
     ],
 )
 def test_damaged_bytes(tmp_path, name):

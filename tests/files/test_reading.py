@@ -373,6 +373,18 @@ def test_the_blocks_of_format_2_open_whole(name):
     assert places == [(1, "prefetch", 46.8), (2, None, 1.2)]
 
 
+@pytest.mark.parametrize("name", ["v2-loops.json", "v2-loops.pftrace", "v2-loops.json.spool-1"])
+def test_the_event_loops_of_format_2_open_whole(name):
+    (loop,) = gilmon.load(DATA / name).to_dict()["loops"]
+    causes = [(c["kind"], round(c["frozen_ms"]), c["stack"][:1]) for c in loop["causes"][:3]]
+    line = {"file": "/project/train.py", "function": "work"}
+    assert causes == [
+        ("callback", 40, [line | {"line": 3}]),
+        ("gil", 20, [line | {"line": 4}]),
+        ("run_queue", 4, []),
+    ]
+
+
 @pytest.mark.parametrize("name", ["v2-pauses.json", "v2-pauses.pftrace", "v2-pauses.json.spool-1"])
 def test_the_pauses_of_format_2_open_whole(name):
     report = gilmon.load(DATA / name, victim="Main").to_dict()
