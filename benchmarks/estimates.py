@@ -1,4 +1,4 @@
-"""The gain that the report promises for fixing the top holder, against really fixing it."""
+"""The step that the report expects with the top holder fixed, against really fixing it."""
 
 import statistics
 from pathlib import Path
@@ -6,11 +6,11 @@ from pathlib import Path
 import gilmon
 from benchmarks.harness import ROOT, Rows, python, spread
 
-_REPEATS = 5
+_REPEATS = 7
 
 
 def run(folder: Path) -> Rows:
-    yield "Example", "Step before", "Estimate", "Step after the fix", "Promised gain / real gain"
+    yield "Example", "Step before", "Estimate", "Step after the fix", "Estimate / real"
     for example in ("train", "checkpoint", "pin_memory", "prefetch"):
         rows = []
         for _ in range(_REPEATS):
@@ -21,5 +21,4 @@ def run(folder: Path) -> Rows:
             before, after = (report["step_summary"]["mean_ms"] for report in reports)
             rows.append((before, reports[0]["estimates"]["step_without_top_holder_ms"], after))
         medians = (f"{statistics.median(column):.2f} ms" for column in zip(*rows, strict=True))
-        gains = [(before - guess) / (before - after) for before, guess, after in rows]
-        yield f"`{example}.py`", *medians, spread(gains)
+        yield f"`{example}.py`", *medians, spread([guess / after for _, guess, after in rows])
