@@ -60,7 +60,7 @@ def _range_of(kind: type[Number], example: str) -> Callable[[str], tuple[Number 
 def add_window_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--steps",
-        type=_range_of(int, "100:120"),
+        type=_range_of(int, "100:120, or 7:8 for step 7"),
         metavar="A:B",
         help="only the steps from A up to, but not including, B; either may be left out",
     )

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from gilmon.record.top_holders import TopHolders
 
 _Json = dict[str, Any]
+_OWN_THREAD = b"gilmon-dump"
 
 
 def _figures(totals: dict[str, int], prefix: str = "") -> dict[str, float]:
@@ -70,7 +71,7 @@ class Totals:
         with self._lock:
             threads, rows, dropped = native.read_totals()
             elapsed_ns = time.monotonic_ns() - self._began_ns
-            self._rows += rows
+            self._rows += (row for row in rows if row["name"] != _OWN_THREAD)
             holders = [whose | holder for holder in self._ranked_holders()]
         own = threads[0]
         everyone = {
@@ -90,7 +91,7 @@ class Totals:
                     "wait_histogram": _histogram(thread["ended_waits"]),
                 }
                 for thread in threads
-                if not thread["name"].startswith(b"gilmon-dump")
+                if thread["name"] != _OWN_THREAD
             ],
             "wait_histogram": _histogram(own["ended_waits"]),
             "holders": holders,

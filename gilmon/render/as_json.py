@@ -286,11 +286,12 @@ def _gpu(job: Job, numbers: dict[int, int]) -> Json | None:
 
 
 def comparison_json(comparison: Comparison) -> Json:
-    def run(job: Job, lost_ns: float, indirect_ns: float) -> Json:
+    def run(job: Job, lost_ns: float, indirect_ns: float, frozen_ns: float) -> Json:
         return {
             "verdict": job.verdict,
             "gil_wait_ms": _ms(lost_ns - indirect_ns),
             "indirect_gil_ms": _ms(indirect_ns),
+            "frozen_ms": _ms(frozen_ns),
             "step_summary": _step_summary(job),
         }
 
@@ -310,8 +311,18 @@ def comparison_json(comparison: Comparison) -> Json:
     return {
         "format": FORMAT,
         "per": comparison.unit,
-        "before": run(comparison.before, comparison.before_wait_ns, comparison.indirect_ns[0]),
-        "after": run(comparison.after, comparison.after_wait_ns, comparison.indirect_ns[1]),
+        "before": run(
+            comparison.before,
+            comparison.before_wait_ns,
+            comparison.indirect_ns[0],
+            comparison.frozen_ns[0],
+        ),
+        "after": run(
+            comparison.after,
+            comparison.after_wait_ns,
+            comparison.indirect_ns[1],
+            comparison.frozen_ns[1],
+        ),
         "holders": [
             {
                 "thread": change.culprit.holder.thread,

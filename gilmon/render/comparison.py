@@ -3,6 +3,7 @@
 from msgspec.structs import astuple
 
 from gilmon.analysis.findings import words
+from gilmon.analysis.findings.loops import has_frozen
 from gilmon.analysis.findings.words import duration
 from gilmon.analysis.job.diff import Comparison, HolderChange
 from gilmon.analysis.job.results import MINOR_SHARE
@@ -46,6 +47,13 @@ def comparison_headline(comparison: Comparison) -> str:
     if any(job.is_sampled for job in jobs):
         sentence += (
             " Figures that were sampled from outside are estimates, and have no wait chains."
+        )
+    if any(map(has_frozen, jobs)):
+        old, new = map(duration, comparison.frozen_ns)
+        was, now = (duration(job.longest_freeze_ns) for job in jobs)
+        sentence = (
+            f"The event loop's freezes went from {old} to {new} a {comparison.unit}, and the "
+            f"longest from {was} to {now}. {sentence}"
         )
     windows = " against ".join(dict.fromkeys(job.window.lower() for job in jobs))
     return f"{words.heading(windows)}: {sentence}" if windows else sentence

@@ -44,7 +44,8 @@ def report(job: Job, top: int | None = None) -> RenderableType:
 
 
 def comparison(changes: Comparison) -> RenderableType:
-    worse = changes.after_wait_ns > changes.before_wait_ns
+    frozen_before, frozen_after = changes.frozen_ns
+    worse = max(changes.after_wait_ns, frozen_after) > max(changes.before_wait_ns, frozen_before)
     return _page(comparison_headline(changes), comparison_sections(changes), worse)
 
 

@@ -89,6 +89,17 @@ def test_freezes_before_a_listen_are_mentioned_and_can_be_counted(box):
     assert reports.is_culprit(whole["loops"][0]["causes"][0])
 
 
+def test_diff_shows_what_a_fix_did_to_the_freezes(box):
+    run(box, "asleep")
+    (box / "trace.json").rename(box / "before.json")
+    run(box, "awaited")
+    changes = json.loads(box.gilmon("diff", "before.json", "trace.json", "--json").out)
+    assert changes["before"]["frozen_ms"] > 2 * changes["after"]["frozen_ms"]
+    assert box.gilmon("diff", "before.json", "trace.json").out.startswith(
+        "The event loop's freezes"
+    )
+
+
 def test_a_rare_long_freeze_comes_before_many_short_ones(box):
     _, loop, _ = run(box, "rare_and_long")
     first, second = loop["causes"][:2]

@@ -59,6 +59,18 @@ def test_every_figure_is_of_the_window(trace, window, steps, holders, opening):
         assert name not in json.dumps(report["findings"])
 
 
+def test_steps_leave_start_up_out_and_seconds_say_that_they_do_not(box):
+    ends = [3000 + 40 * step for step in range(1, 21)]
+    holds = [("MainThread", end - 40, end - 1, None) for end in ends]
+    process = made_up.process({"MainThread": 1}, 3800, holds, [], steps=ends, is_whole_program=True)
+    trace = made_up.write(box / "trace.json", process)
+    reports = [gilmon.load(trace, steps=(first, 10)).to_dict() for first in (0, None)]
+    assert reports[0] == reports[1]
+    assert reports[0]["step_summary"]["p99_ms"] < 50
+    opening = gilmon.load(trace, between=(1, 3.5)).to_dict()["headline"]
+    assert re.match(r"From 1 s to 3.5 s, with 2(\.\d+)? s of start-up: ", opening)
+
+
 def test_an_open_window_is_the_whole(trace):
     whole = gilmon.load(trace).to_dict()
     assert gilmon.load(trace, steps=(None, None), between=(None, None)).to_dict() == whole

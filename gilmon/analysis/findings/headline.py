@@ -98,7 +98,7 @@ def _all_clear(job: Job, name: str) -> str:
         )
     when = " after start-up" * any(finding.kind == "start_up" for finding in job.findings)
     if has_frozen(job):
-        return f"Waiting for the GIL is not the cause: {_innocence(job, name)}"
+        return "Waiting for the GIL is not the cause."
     return f"The GIL is not the problem{when}: {_innocence(job, name)}{_what_is(job)}"
 
 

@@ -40,6 +40,8 @@ class Comparison:
     indirect_ns: tuple[float, float]
     # Largest change first.
     holders: list[HolderChange]
+    # For each unit too: how long the event loops were frozen.
+    frozen_ns: tuple[float, float]
 
 
 def compare(before: Job, after: Job) -> Comparison:
@@ -57,7 +59,14 @@ def compare(before: Job, after: Job) -> Comparison:
     changes.sort(key=lambda change: -abs(change.after_ns - change.before_ns))
     waits = before.lost_ns / before_units, after.lost_ns / after_units
     indirect = before.indirect_ns / before_units, after.indirect_ns / after_units
-    return Comparison(before, after, "step" if by_step else "second", *waits, indirect, changes)
+    frozen = _frozen_ns(before) / before_units, _frozen_ns(after) / after_units
+    return Comparison(
+        before, after, "step" if by_step else "second", *waits, indirect, changes, frozen
+    )
+
+
+def _frozen_ns(job: Job) -> float:
+    return sum(loop.frozen_ns for _, loop in job.loops)
 
 
 def _units(job: Job, by_step: bool) -> float:

@@ -147,6 +147,10 @@ class Job:
         pairs = [(rank.rank, loop) for rank in self.ranks for loop in rank.loops]
         return sorted(pairs, key=lambda pair: (-pair[1].harm, not pair[1].serves))
 
+    @property
+    def longest_freeze_ns(self) -> int:
+        return max((loop.longest_ns for _, loop in self.loops), default=0)
+
     def share_of_time(self, spent_ns: float) -> float:
         return min(spent_ns / self.counted_ns, 1)
 

@@ -8,6 +8,8 @@ from gilmon.analysis.job.results import Job
 from gilmon.analysis.summary import Window
 from gilmon.errors import GilmonError
 
+_START_UP_SAID_NS = 10_000_000
+
 
 def ends_of(value: object, name: str, kind: type[int | float], example: str) -> tuple[Any, Any]:
     if value is None:
@@ -65,6 +67,14 @@ def describe(window: Window, whole: Job, part: Job) -> str:
         texts.append(
             f"from {since or 0:g} s to {min(until or _seconds(whole), _seconds(whole)):g} s"
         )
+    # Imports can outweigh all else, so a reader must not overlook them.
+    ends = {r.identity: r.main.start + r.main.start_up_ns for r in whole.ranks if r.start_up}
+    counted = (r for r in part.ranks if not r.start_up)
+    early_ns = max(
+        (min(ends.get(r.identity, 0), r.main.end) - r.main.start for r in counted), default=0
+    )
+    if early_ns >= _START_UP_SAID_NS:
+        texts.append(f"with {early_ns / 1e9:.3g} s of start-up")
     text = ", ".join(texts)
     return text[:1].upper() + text[1:]
 

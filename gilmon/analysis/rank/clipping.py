@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 from msgspec import structs
 
-from gilmon.activities import Activity
+from gilmon.activities import Activity, Blocked
 from gilmon.intervals import FOREVER, rounded
 from gilmon.model import (
     Blame,
@@ -24,6 +24,7 @@ from gilmon.model import (
     tables_of,
 )
 
+_FEWEST_LOOKS = 4
 # The columns of the folded tables.
 _TIMES, _LONGEST = {"waited", "caused", "blocked"}, {"longest", "longest_kept"}
 _COUNTS = {"count", "of_one_interval", "holds", "waits", "waits_of_one_interval"}
@@ -86,6 +87,10 @@ def with_facts_of(rank: Rank, whole: Rank) -> Rank:
 def within(spans: S, start: int, end: int) -> S:
     """A row's figures shrink with it."""
     spans = spans[(spans.end > start) & (spans.start < end)]
+    if isinstance(spans, FoldedBlocks):
+        # A look at a sleeping thread stands for too long a time to say anything of a short window.
+        is_vague = (spans.kind == Blocked.ASLEEP) & (_FEWEST_LOOKS * spans.duration > end - start)
+        spans = spans[~is_vague]
     cut = replace(spans, start=np.maximum(spans.start, start), end=np.minimum(spans.end, end))
     kept: Floats = np.where(spans.duration > 0, cut.duration / np.maximum(spans.duration, 1), 1)
     columns = vars(cut)

@@ -75,7 +75,7 @@ def summarize(rank: Rank, selection: Selection) -> RankSummary:
 def counted_stretch(
     rank: Rank, steps: Steps, selection: Selection
 ) -> tuple[Stretch, RankSummary | None]:
-    """Also the summary of its start-up, if that is left out. A window with a start has none."""
+    """Also the summary of its start-up, if that is left out. From a given second, all counts."""
     whole, training = rank.processes[0], training_threads(rank, steps) if len(steps) else None
     start, end = (selection.window and bounds(selection.window, rank, steps)) or (0, FOREVER)
 
@@ -87,9 +87,10 @@ def counted_stretch(
 
     serving = None if len(steps) else serving_start(rank)
     begins = serving or loop_start(whole, steps)
-    if start or not whole.start < begins < end:
+    has_own_start = selection.window is not None and selection.window.seconds[0] is not None
+    if has_own_start or not max(whole.start, start) < begins < end:
         return cut(start, end), None
-    early, later = cut(0, begins), cut(begins, end)
+    early, later = cut(start, begins), cut(begins, end)
     # Start-up can end inside a step, which then counts from there.
     whole_steps = within(steps[steps.end <= end], begins, end)
     later = Stretch(later.rank, later.steps, whole_steps, training, follows_start_up=True)

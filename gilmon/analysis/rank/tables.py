@@ -121,7 +121,10 @@ def _steps(summary: RankSummary, steps: Steps, counted: Steps, rows: _Rows) -> C
     figures, early = summary.steps, summary.start_up.steps if summary.start_up else []
     later = zip(figures.number, figures.duration, figures.gil_wait, figures.indirect, strict=True)
     number, duration, waited, indirect = np.array([*early, *later], np.int64).reshape(-1, 4).T
-    return rows.common(Steps.join([steps[: len(early)], counted])[: len(number)], duration) | {
+    skipped = int(np.count_nonzero(steps.end <= summary.main.start))
+    return rows.common(
+        Steps.join([steps[skipped : skipped + len(early)], counted])[: len(number)], duration
+    ) | {
         "step": number.tolist(),
         "gil_wait_ns": waited.tolist(),
         "indirect_ns": indirect.tolist(),

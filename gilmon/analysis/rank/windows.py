@@ -16,7 +16,7 @@ def bounds(window: Window, rank: Rank, steps: Steps) -> tuple[int, int] | None:
         lowest, limit = min(first or 0, FOREVER), FOREVER if after is None else min(after, FOREVER)
         if not len(chosen := steps[(numbers >= lowest) & (numbers < limit)]):
             return None
-        start = start if first is None else int(chosen.start.min())
+        start = start if not first else int(chosen.start.min())
         end = end if after is None else int(chosen.end.max())
     since, until = (
         None if seconds is None else origin + round(min(seconds, FOREVER / 4e9) * 1e9)
