@@ -23,7 +23,10 @@ _ON_A_LARGE_RESPONSE = (
     "It is encoding what a handler returned, which happens on the loop even for a plain `def`. "
     "Look for the handler with the largest responses, and return less at a time."
 )
-_NOT_IN_A_THREAD = "That call keeps the GIL, so in a thread it would freeze the loop just the same."
+# Samples cannot tell one long call from a loop that does little but make short ones.
+_NOT_IN_A_THREAD = (
+    "That call keeps the GIL, so moving it to a thread helps only if each call is short."
+)
 
 
 def notable_causes(loop: Loop) -> list[LagCause]:

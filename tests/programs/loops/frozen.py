@@ -29,7 +29,7 @@ async def native():
 
 
 async def python():
-    busy(SECONDS)  # CULPRIT
+    sum(number * number % 7 for number in range(3_000_000))  # CULPRIT
 
 
 async def asleep():
