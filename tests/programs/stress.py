@@ -69,8 +69,15 @@ def generate(depth=20):
 def run_tasks():
     async def main():
         await asyncio.gather(*(asyncio.sleep(0.0001) for _ in range(50)))
+        recurse(200)
+        holding.usleep(12_000)  # A freeze, with the loop's end right after it.
 
     asyncio.run(main())
+
+
+async def keep_turning():
+    while True:
+        await asyncio.sleep(0)
 
 
 def free_code():
@@ -171,6 +178,15 @@ def armed_and_visited(chance):
         arming._disarm()
 
 
+@contextlib.contextmanager
+def monitored_and_read():
+    with (
+        gilmon.monitor(threshold=None, max_bytes=1 << 20) as monitor,
+        beside(monitor.totals, "scraper", pause=0.02),
+    ):
+        yield
+
+
 def one_round(chance, number):
     def sometimes(share):
         # The first round uses every tool, so that what one sets up once, such as memray's pipe, is
@@ -180,7 +196,7 @@ def one_round(chance, number):
     with contextlib.ExitStack() as stack:
         tools = [lambda: gilmon.trace(profiler=None, calls=sometimes(0.2), hang_after=600)]
         if sometimes(0.3):
-            tools.append(lambda: gilmon.monitor(threshold=None, max_bytes=1 << 20))
+            tools.append(monitored_and_read)
         if sometimes(0.2) and importlib.util.find_spec("memray"):
             import memray
 
@@ -226,6 +242,7 @@ def main():
     gilmon.trace("last.json", profiler=None).start()
     for action in (lambda: busy(60), lambda: [holding.usleep(100) for _ in range(10**6)]):
         threading.Thread(target=action, daemon=True).start()
+    threading.Thread(target=asyncio.run, args=(keep_turning(),), daemon=True).start()
     time.sleep(0.05)
 
 

@@ -31,6 +31,7 @@ def check(report):
     culprits = data["holders"] + data["pauses"]
     for column, key in (("duration_ns", "caused_wait_ms"), ("indirect_ns", "indirect_wait_ms")):
         assert blame[column].sum() / 1e6 == pytest.approx(sum(c[key] for c in culprits), abs=1e-3)
+    assert not blame[["step", "file", "line", "function"]].isna().any(axis=None)
     rows = zip(steps.step, steps.duration_ns / 1e6, steps.gil_wait_ns / 1e6, strict=True)
     assert list(rows) == [(s["step"], s["duration_ms"], s["gil_wait_ms"]) for s in data["steps"]]
     return blame, data

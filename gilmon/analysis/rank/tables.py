@@ -14,8 +14,11 @@ from gilmon.analysis.rank.summarize import contentions_of, counted_stretch
 from gilmon.analysis.summary import RankSummary, Selection
 from gilmon.intervals import Coverage, containing, group, rounded, sum_by
 from gilmon.model import Floats, Ints, Process, Rank, Spans, Steps, Waits
+from gilmon.sites import Frame
 
 Columns = dict[str, list[Any]]
+# Not None, for which pandas would make the numbers floats and leave the rows out of its groups.
+_NOWHERE = Frame("", 0, "")
 
 
 def tables_of_rank(
@@ -49,7 +52,7 @@ class _Rows:
 
     def common(self, spans: Spans, duration: Floats | Ints) -> Columns:
         threads = [self._process.threads[index] for index in spans.thread.tolist()]
-        numbers = [*self._steps.number.tolist(), None]
+        numbers = [*self._steps.number.tolist(), -1]
         return {
             "pid": [self._process.facts.pid] * len(spans),
             "rank": [self._rank] * len(spans),
@@ -63,9 +66,9 @@ class _Rows:
 
     def places(self, sites: Ints) -> Columns:
         known = {site: self._process.sites[site].frame for site in set(sites.tolist())}
-        frames = [known[site] for site in sites.tolist()]
+        frames = [known[site] or _NOWHERE for site in sites.tolist()]
         return {
-            name: [frame and getattr(frame, name) for frame in frames]
+            name: [getattr(frame, name) for frame in frames]
             for name in ("file", "line", "function")
         }
 
