@@ -38,44 +38,36 @@ def load_job(
     cores: int = 1,
     steps: object = None,
     between: object = None,
+    sources: list[Source] | None = None,
 ) -> Job:
-    paths = list(paths)
-    job = load_sources(find_sources(paths), victim, workers, cores, steps, between)
-    job.command = report_command(paths, job.selection)
-    return job
-
-
-def report_command(paths: Sequence[str | os.PathLike[str]], selection: Selection) -> str:
-    files = shlex.join(map(os.fsdecode, paths)) if len(paths) <= _PATHS_QUOTED else "PATH..."
-    victim = "" if selection.victim is None else f" --victim {shlex.quote(selection.victim)}"
-    return f"gilmon report {files}{victim}{' --workers' * selection.workers}"
-
-
-def load_sources(
-    sources: list[Source],
-    victim: str | None,
-    workers: bool,
-    cores: int = 1,
-    steps: object = None,
-    between: object = None,
-) -> Job:
+    """`sources` are what the paths stand for, if the caller has found that already."""
+    paths, selection = list(paths), Selection(victim, workers)
+    sources = sources or find_sources(paths)
     ranges = (
         windows.ends_of(steps, "steps", int, "(100, 120)"),
         windows.ends_of(between, "between", float, "(5.0, 20.0)"),
     )
     if ranges == ((None, None), (None, None)):
-        return _job(*_read(sources, Selection(victim, workers), cores), Selection(victim, workers))
-    # Mostly from the stored summaries: which steps there are, and when the first rank began.
-    whole = analyze(_read(sources, Selection(), cores)[0])
-    window = windows.window_in(whole, *ranges)
-    selection = Selection(victim, workers, window)
-    summaries, findings = _read(sources, selection, cores)
-    if not summaries:
-        raise windows.nothing_in(whole, window)
-    outside = {rank.rank for rank in whole.ranks} - {rank.rank for rank in summaries}
-    job = _job(summaries, findings, selection, outside)
-    job.window = windows.describe(window, whole, job)
+        job = _job(*_read(sources, selection, cores), selection)
+    else:
+        # Mostly from the stored summaries: which steps there are, and when the first rank began.
+        whole = analyze(_read(sources, Selection(), cores)[0])
+        window = windows.window_in(whole, *ranges)
+        selection = Selection(victim, workers, window)
+        summaries, findings = _read(sources, selection, cores)
+        if not summaries:
+            raise windows.nothing_in(whole, window)
+        outside = {rank.rank for rank in whole.ranks} - {rank.rank for rank in summaries}
+        job = _job(summaries, findings, selection, outside)
+        job.window = windows.describe(window, whole, job)
+    job.command = _report_command(paths, selection)
     return job
+
+
+def _report_command(paths: Sequence[str | os.PathLike[str]], selection: Selection) -> str:
+    files = shlex.join(map(os.fsdecode, paths)) if len(paths) <= _PATHS_QUOTED else "PATH..."
+    victim = "" if selection.victim is None else f" --victim {shlex.quote(selection.victim)}"
+    return f"gilmon report {files}{victim}{' --workers' * selection.workers}"
 
 
 def load_tables(job: Job, sources: list[Source]) -> dict[str, Columns]:

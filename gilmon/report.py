@@ -83,8 +83,7 @@ def report_of(
     steps: Steps | None,
     between: Seconds | None,
 ) -> Report:
-    from gilmon.loading import load_sources, report_command
+    from gilmon.loading import load_job
 
-    job = load_sources(sources, victim, workers, 1, steps, between)
-    job.command = report_command(paths, job.selection)
+    job = load_job(paths, victim, workers, 1, steps, between, sources)
     return Report(job, [source.absolute() for source in sources])

@@ -11,7 +11,7 @@ from gilmon.analysis.job.thread_roles import role_key
 from gilmon.analysis.roles import thread_role
 from gilmon.analysis.summary import CONTENDED_AT_ONCE_NS, LONG_COLLECTION_NS, Part
 from gilmon.model import is_pin_memory
-from gilmon.sites import FORKS
+from gilmon.sites import FORKS, Site
 
 # Work gets a finding if it caused this much of the wait, or some of it in a stall that is long.
 _NOTABLE_SHARE, _SOME_SHARE = 0.1, 0.02
@@ -101,7 +101,7 @@ def _explained(job: Job, culprit: Culprit, part: Part) -> tuple[str, list[str]]:
     if site.is_import:
         return "import", [advice.on_an_import(site)]
     if site.cause == "gc":
-        return "gc", [on_collections(job, part)]
+        return "gc", [on_collections(job, part.site, part.max_hold_ns)]
     if site.is_faulting:
         return "page_faults", [advice.ON_PAGE_FAULTS]
     if _grows_descriptor_table(job, culprit, part):
@@ -114,13 +114,12 @@ def _explained(job: Job, culprit: Culprit, part: Part) -> tuple[str, list[str]]:
     return "long_hold", advice.on_a_long_call(site)
 
 
-def on_collections(job: Job, part: Part) -> str:
-    site = part.site
+def on_collections(job: Job, site: Site, longest_ns: float) -> str:
     if site.is_finalizing and site.frame:
         return advice.on_a_finalizer(site.frame)
     if site.native:
         return advice.ON_FREEING_GARBAGE
-    is_long = bool(site.generation) and part.max_hold_ns >= LONG_COLLECTION_NS
+    is_long = bool(site.generation) and longest_ns >= LONG_COLLECTION_NS
     return advice.on_collections(next(iter(site.stack), None), is_long, job.is_free_threaded_build)
 
 

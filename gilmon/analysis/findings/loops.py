@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from gilmon.analysis.findings import advice, words
+from gilmon.analysis.findings.gil import on_collections
 from gilmon.analysis.job.results import Finding, Job
-from gilmon.analysis.summary import CONTENDED_AT_ONCE_NS, LONG_COLLECTION_NS, LagCause, Loop
+from gilmon.analysis.summary import CONTENDED_AT_ONCE_NS, LagCause, Loop
 from gilmon.model import FREEZE_NS
 from gilmon.sites import Site
 
@@ -120,13 +121,8 @@ def _advice(job: Job, cause: LagCause) -> str:
         return "Leave it a core: run fewer threads or workers, or lower `torch.set_num_threads`."
     if site.is_import:
         return "Import that at start-up."
-    if site.is_finalizing and site.frame:
-        return advice.on_a_finalizer(site.frame)
     if site.cause == "gc":
-        is_long = bool(site.generation) and cause.longest_ns >= LONG_COLLECTION_NS
-        return advice.on_collections(
-            next(iter(site.stack), None), is_long, job.is_free_threaded_build
-        )
+        return on_collections(job, site, cause.longest_ns)
     if cause.kind != "callback":
         if site.cause == "python":
             return advice.on_busy_code(site)

@@ -43,7 +43,7 @@ def _explained(job: Job, culprit: Culprit, part: Part) -> tuple[str, str]:
         fact = (
             f"Garbage collection stops every thread for up to {words.duration(part.max_hold_ns)}."
         )
-        return fact, on_collections(job, part)
+        return fact, on_collections(job, part.site, part.max_hold_ns)
     remedy = advice.on_an_import(site) if site.is_import else advice.ON_STOPPING_THE_WORLD
     return f"{name} stops every other thread {detail}.", remedy
 

@@ -5,7 +5,7 @@ import numbers
 from typing import Any
 
 from gilmon.analysis.job.results import Job
-from gilmon.analysis.summary import Window
+from gilmon.analysis.summary import Identity, Window
 from gilmon.errors import GilmonError
 
 _START_UP_SAID_NS = 10_000_000
@@ -27,7 +27,7 @@ def ends_of(value: object, name: str, kind: type[int | float], example: str) -> 
 
 
 def window_in(job: Job, steps: tuple[Any, Any], seconds: tuple[Any, Any]) -> Window:
-    """Raises GilmonError unless both ranges make sense. The ranks of a job share one origin."""
+    """Raises GilmonError unless both ranges make sense."""
     for ends, name in ((steps, "steps"), (seconds, "seconds")):
         first, after = ends
         if min(first or 0, after or 0) < 0:
@@ -35,13 +35,17 @@ def window_in(job: Job, steps: tuple[Any, Any], seconds: tuple[Any, Any]) -> Win
         if after is not None and after <= (first or 0):
             how = "run backward" if after < (first or 0) else "are empty, since the end is left out"
             raise refusal(job, f"the {name} {_typed(ends)} {how}")
+    return Window(steps, seconds, _origins(job))
+
+
+def _origins(job: Job) -> dict[Identity, int]:
+    """The ranks of a job share one."""
     starts = [r.main.start + fix.shift_ns for r, fix in zip(job.ranks, job.clocks, strict=True)]
     earliest = min(starts)
-    origins = {
+    return {
         rank.identity: earliest - fix.shift_ns if job.is_distributed else rank.main.start
         for rank, fix in zip(job.ranks, job.clocks, strict=True)
     }
-    return Window(steps, seconds, origins)
 
 
 def nothing_in(job: Job, window: Window) -> GilmonError:
@@ -63,10 +67,8 @@ def describe(window: Window, whole: Job, part: Job) -> str:
         first, last = min(known), max(known)
         texts.append(f"step {first}" if first == last else f"steps {first} to {last}")
     if window.seconds != (None, None):
-        since, until = window.seconds
-        texts.append(
-            f"from {since or 0:g} s to {min(until or _seconds(whole), _seconds(whole)):g} s"
-        )
+        (since, until), length = window.seconds, _seconds(whole)
+        texts.append(f"from {since or 0:g} s to {min(until or length, length):g} s")
     # Imports can outweigh all else, so a reader must not overlook them.
     ends = {r.identity: r.main.start + r.main.start_up_ns for r in whole.ranks if r.start_up}
     counted = (r for r in part.ranks if not r.start_up)
@@ -85,7 +87,7 @@ def _step_numbers(job: Job) -> list[int]:
 
 
 def _seconds(job: Job) -> float:
-    origins = window_in(job, (None, None), (None, None)).origins
+    origins = _origins(job)
     return round(max(rank.main.end - origins[rank.identity] for rank in job.ranks) / 1e9, 3)
 
 

@@ -145,11 +145,12 @@ def _summarize(stretch: Stretch, selection: Selection) -> RankSummary:
         contention.summary(indirect.losses(index) | {"caused_ns": found[index].by_thread})
         for index, contention in enumerate(contentions)
     ]
-    for contention, process in zip(contentions, processes, strict=True) if training is None else ():
-        serving = compress(contention.process.threads, serving_threads(contention.process))
-        tids = {thread.tid for thread in serving}
-        for victim in process.victims:
-            victim.serves = victim.tid in tids
+    if training is None:
+        for contention, process in zip(contentions, processes, strict=True):
+            serving = compress(contention.process.threads, serving_threads(contention.process))
+            tids = {thread.tid for thread in serving}
+            for victim in process.victims:
+                victim.serves = victim.tid in tids
     places = indirect.places.summaries(indirect.by_place(indirect.waits))
     op_costs, followed = ops.op_costs(rank, main)
     losses, figures, stepping_tid = Losses.none(), StepFigures(), None
