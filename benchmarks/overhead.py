@@ -11,6 +11,7 @@ from benchmarks import workloads
 from benchmarks.harness import Rows, apart, median_within, ratios, spread
 from gilmon.record.recorder import recorder
 from gilmon.record.spooling import Spooling
+from gilmon.spool.folder import SpoolFolder
 from gilmon.spool.reader import Spool
 
 
@@ -60,14 +61,14 @@ def close_pairs(workload: str, count: int) -> list[list[float]]:
 
     def recorded() -> list[float]:
         with recorder.use(lambda: None):
-            spooling = Spooling(Path("pair.gil"), "benchmark")
+            spooling = Spooling(SpoolFolder.create(Path("pair").absolute()), "benchmark")
             work()  # The rings' first lap faults their pages in.
             before, began = _own_threads_seconds(), time.perf_counter()
             seconds = work()
             share = (_own_threads_seconds() - before) / (time.perf_counter() - began)
             spooling.close()
         dropped = Spool(spooling.path).dropped
-        spooling.path.unlink()
+        spooling.folder.remove()
         if dropped:
             raise RuntimeError("events were dropped")
         return [seconds, share]

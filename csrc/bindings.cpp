@@ -5,20 +5,19 @@
 
 #include "attach/door.h"
 #include "attach/outside_recorder.h"
+#include "channel.h"
 #include "cpython/callbacks.h"
 #include "cpython/calls.h"
 #include "cpython/free_threading.h"
 #include "hooks/lock_hooks.h"
 #include "hooks/op_gate.h"
+#include "os/hidden_child.h"
 #include "recorder.h"
 
 namespace py = pybind11;
 
 namespace gilmon {
 namespace {
-
-enum Channel { kLongWait, kEventsReady, kChannels };
-std::array<Wakeup, kChannels> g_channels;
 
 // What any thread may reach, with no GIL between them. Nobody waits for the interpreter while
 // holding the mutex.
@@ -161,18 +160,6 @@ void bind_lifecycle(py::module_& module) {
     remove_hooks();  // Inherited through a fork.
     remove_loop_hooks();
   });
-  module.def("open_spool",
-             [](const std::string& path, const std::string& preamble, uint64_t limit) {
-               with_recorder([&](Recorder& recorder) {
-                 recorder.open_spool(path, std::make_unique<Spool>(path, preamble, limit));
-               });
-             });
-  module.def("close_spool", [](const std::string& path, const std::string& last_notes) {
-    bool whole = false;
-    with_recorder([&](Recorder& recorder) { whole = recorder.close_spool(path, last_notes); });
-    return whole;
-  });
-  module.def("flush", [] { with_recorder([](Recorder& recorder) { recorder.flush(); }); });
   module.def("set_hang_after", [](int64_t nanoseconds) {
     with_recorder([&](Recorder& recorder) { recorder.set_hang_after(nanoseconds); });
   });
@@ -194,6 +181,82 @@ void bind_lifecycle(py::module_& module) {
                     "syscalls"_a = ThreadStateReader::can_see_syscalls(),
                     "scheduler"_a = scheduler_times(current_tid()).has_value(),
                     "subinterpreters"_a = PyInterpreterState_Next(first) != nullptr);
+  });
+}
+
+// As `with_recorder`, for work that ends a recording or a part of one.
+template <typename Work>
+void with_checked_recorder(Work work) {
+  const uint64_t before_release = ticks();
+  with_recorder([&](Recorder& recorder) {
+    recorder.check_hooks(before_release);
+    work(recorder);
+  });
+}
+
+Command to_command(const py::handle& pair) {
+  Command command;
+  for (const py::handle word : pair[py::int_(0)]) {
+    command.arguments.push_back(word.cast<std::string>());
+  }
+  for (const py::handle word : pair[py::int_(1)]) {
+    command.environment.push_back(word.cast<std::string>());
+  }
+  return command;
+}
+
+// This keeps the GIL and runs no bytecode, so no other thread and no signal handler gets a turn.
+void end_childs_spools(Recorder& recorder, const py::list& farewells) {
+  recorder.flush();
+  SafeMemory memory;
+  const std::string stop =
+      stop_note(ticks(), read_gil(memory).value_or(GilState{}).switch_interval_ns);
+  recorder.with_writer([&](Writer& writer) { writer.encoder.add_to_childs_spools(stop); });
+  for (const py::handle farewell : farewells) {
+    const std::string manifest = read_file(farewell[py::int_(0)].cast<std::string>());
+    // A process that has ended has no command line, even before it is reaped.
+    const Target owner{farewell[py::int_(1)].cast<pid_t>()};
+    if (manifest.find("is_orphaned") != std::string::npos ||
+        (!manifest.empty() && read_file(owner.path("cmdline")).empty())) {
+      HiddenChild().start(to_command(farewell[py::int_(2)]), -1);
+    }
+  }
+}
+
+void bind_spools(py::module_& module) {
+  module.def("open_spool", [](const std::string& path, const std::string& preamble, uint64_t limit,
+                              const std::string& refuge, const std::string& manifest) {
+    with_recorder([&](Recorder& recorder) {
+      recorder.open_spool(path,
+                          std::make_unique<Spool>(path, preamble, limit, Rescue{refuge, manifest}));
+    });
+  });
+  module.def("locate_spool", [](const std::string& name) {
+    Encoder::Whereabouts found;
+    with_writer([&](Writer& writer) { found = writer.encoder.locate(name); });
+    return py::make_tuple(py::bytes(found.path), found.has_caught_up);
+  });
+  module.def("close_spool", [](const std::string& name, const std::string& last_notes) {
+    Encoder::Whereabouts closed;
+    with_checked_recorder(
+        [&](Recorder& recorder) { closed = recorder.close_spool(name, last_notes); });
+    return py::make_tuple(py::bytes(closed.path), closed.has_caught_up);
+  });
+  module.def("flush", [] { with_checked_recorder([](Recorder& recorder) { recorder.flush(); }); });
+  module.def("exit_recorded", [](const py::object& exit, const py::list& farewells,
+                                 const py::args& arguments, const py::kwargs& keywords) {
+    // With no GIL, a second thread could otherwise end the process with its own status.
+    static std::atomic<pid_t> exiting{0};
+    while (exiting.exchange(getpid()) == getpid()) without_gil([] { usleep(1000); });
+    if (const auto recorder = running_recorder()) end_childs_spools(*recorder, farewells);
+    PyObject* result = PyObject_Call(exit.ptr(), arguments.ptr(), keywords.ptr());
+    exiting = 0;
+    if (result == nullptr) throw py::error_already_set();
+    return py::reinterpret_steal<py::object>(result);
+  });
+  module.def("wall_offset", [] {
+    const ClockReading now = read_clocks();
+    return now.unix_ns - now.monotonic_ns;
   });
 }
 
@@ -263,6 +326,21 @@ void bind_threads(py::module_& module) {
     return start_python_thread(name, function.ptr());
   });
   module.def("thread_ident", &PyThread_get_thread_ident);
+  py::class_<Channel>(module, "Channel", py::module_local())
+      .def(py::init<bool>())
+      .def("wake", [](Channel& self) { self.wakeup->send(); })
+      .def("wait", [](Channel& self, double seconds) {
+        without_gil([&] { self.wait(static_cast<int64_t>(seconds * kSecond)); });
+      });
+  py::class_<HiddenChild>(module, "HiddenChild", py::module_local())
+      .def(py::init<>())
+      .def("is_running", &HiddenChild::is_running)
+      .def("start", [](HiddenChild& self, const py::tuple& words, int output) {
+        const Command command = to_command(words);
+        int error = 0;
+        without_gil([&] { error = self.start(command, output); });
+        return error;
+      });
   module.def("sleep", [](double seconds) {
     without_gil([&] { Wakeup().wait(static_cast<int64_t>(seconds * kSecond)); });
   });
@@ -295,20 +373,11 @@ void bind_op_gate(py::module_& module) {
 }
 
 void bind_live_data(py::module_& module) {
-  module.attr("LONG_WAIT") = static_cast<int>(kLongWait);
-  module.attr("EVENTS_READY") = static_cast<int>(kEventsReady);
-  module.def("wake", [](size_t channel) { g_channels.at(channel).send(); });
-  module.def("wait", [](size_t channel) {
-    without_gil([&] {
-      while (!g_channels.at(channel).wait(3600 * kSecond)) {
-      }
-    });
-  });
-  module.def("start_tally", [](uint32_t tid, int64_t threshold_ns) {
+  module.def("start_tally", [](uint32_t tid, int64_t threshold_ns, const Channel& channel) {
     with_recorder([&](Recorder& recorder) {
       recorder.with_writer([&](Writer& writer) {
         writer.tally.emplace(writer.encoder.scale, recorder.threads, tid, threshold_ns,
-                             g_channels[kLongWait]);
+                             channel.wakeup);
       });
     });
   });
@@ -329,16 +398,16 @@ void bind_live_data(py::module_& module) {
     return seen;
   });
   module.def("stop_tally", [] { with_writer([](Writer& writer) { writer.tally.reset(); }); });
-  module.def("start_feed", [](uint32_t listener_tid) {
+  module.def("start_feed", [](uint32_t listener_tid, const Channel& channel) {
     with_writer([&](Writer& writer) {
-      writer.feed.emplace(writer.encoder.scale, listener_tid, g_channels[kEventsReady]);
+      writer.feed.emplace(writer.encoder.scale, listener_tid, channel.wakeup);
     });
   });
-  module.def("take_feed", [](bool last) {
+  module.def("take_feed", [](uint32_t listener_tid, bool last) {
     std::vector<FeedEvent> events;
     uint64_t dropped = 0;
     with_writer([&](Writer& writer) {
-      if (!writer.feed) return;
+      if (!writer.feed || writer.feed->listener_tid() != listener_tid) return;
       events = writer.feed->take();
       dropped = writer.feed->dropped() + g_events.dropped();
       if (last) writer.feed.reset();
@@ -409,6 +478,7 @@ PYBIND11_MODULE(checked_native, module, py::mod_gil_not_used()) {
   gilmon::choose_clock();
   pthread_atfork(nullptr, nullptr, gilmon::after_fork_in_child);
   gilmon::bind_lifecycle(module);
+  gilmon::bind_spools(module);
   gilmon::bind_records(module);
   gilmon::bind_threads(module);
   gilmon::bind_op_gate(module);

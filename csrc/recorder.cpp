@@ -1,5 +1,6 @@
 #include "recorder.h"
 
+#include "cpython/free_threading.h"
 #include "cpython/pause_self_test.h"
 #include "hooks/lock_hooks.h"
 
@@ -54,7 +55,7 @@ void Recorder::abandon_after_fork() {
 int64_t Recorder::writer_turn() {
   const int64_t pause = writer_.turn();
   // An armed process that nobody has asked pays for no events. Nor does a worker that outlives its
-  // parent's trace, or a run on a full disk.
+  // parent's trace.
   const bool has_consumers = writer_.has_consumers();
   if (has_consumers_ != has_consumers) {
     set_hooks_recording(has_consumers);
@@ -99,11 +100,16 @@ void Recorder::flush() {
   with_writer([](Writer&) {});
 }
 
-bool Recorder::close_spool(const std::string& name, const std::string& last_notes) {
+void Recorder::check_hooks(uint64_t released_after) {
+  if (gil_is_disabled() || g_events.last_ticks() >= released_after) return;
+  with_writer([](Writer& writer) { writer.thread(kGap); });
+}
+
+Encoder::Whereabouts Recorder::close_spool(const std::string& name, const std::string& last_notes) {
   flush();
-  bool whole = false;
-  with_writer([&](Writer& writer) { whole = writer.encoder.close(name, last_notes); });
-  return whole;
+  Encoder::Whereabouts closed;
+  with_writer([&](Writer& writer) { closed = writer.encoder.close(name, last_notes); });
+  return closed;
 }
 
 std::vector<Symbol> Recorder::names_of(const std::vector<NativeFrame>& frames) {

@@ -15,10 +15,13 @@ class Recorder {
   Recorder(const Recorder&) = delete;
   Recorder& operator=(const Recorder&) = delete;
 
-  // Each of these waits for a background thread, so callers release the GIL first.
+  // Each of these waits for a background thread, which never needs the GIL.
   void open_spool(const std::string& name, std::unique_ptr<Outlet> spool);
-  bool close_spool(const std::string& name, const std::string& last_notes);
+  Encoder::Whereabouts close_spool(const std::string& name, const std::string& last_notes);
   void flush();
+  // For a caller that has released the GIL since `released_after`. If the hooks did not see that,
+  // something has cut them off, and the spools get a gap.
+  void check_hooks(uint64_t released_after);
   std::vector<Symbol> names_of(const std::vector<NativeFrame>& frames);
   void set_hang_after(int64_t nanoseconds);
   // Someone looks in, is about to leave, and was the last to.

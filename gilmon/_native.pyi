@@ -21,9 +21,33 @@ def print_uncaught(error: BaseException) -> None:
     """As the interpreter does: through sys.excepthook, and setting sys.last_value."""
 
 def capabilities() -> Capabilities: ...
-def open_spool(path: bytes, preamble: bytes, size_limit: int) -> None: ...
-def close_spool(path: bytes, last_notes: bytes) -> bool:
-    """False if the spool had stopped taking data."""
+def open_spool(
+    path: bytes, preamble: bytes, size_limit: int, refuge: bytes, manifest: bytes
+) -> None:
+    """csrc/output/spool_file.h explains the last two. The path is the spool's name from then on."""
+
+def locate_spool(name: bytes) -> tuple[bytes, bool]:
+    """Returns where the file is now, and whether it has all of its data so far."""
+
+def close_spool(name: bytes, last_notes: bytes) -> tuple[bytes, bool]:
+    """Returns the same as `locate_spool`."""
+
+# A program's arguments, and its environment as NAME=VALUE.
+Command = tuple[list[bytes], list[bytes]]
+
+def exit_recorded(
+    exit: Callable[..., Any],
+    farewells: list[tuple[bytes, int, Command]],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Ends the spools that this child writes for its ancestors, and calls `exit`. No other Python
+    code runs meanwhile. Each farewell has the path of a manifest, the pid of that recording's
+    owner, and a command to start if the owner has left."""
+
+def wall_offset() -> int:
+    """How far Unix time is ahead of the monotonic clock now."""
 
 def flush() -> None:
     """Returns once all that has happened so far is in the spools."""
@@ -64,6 +88,12 @@ def call_before_fork(handler: Callable[[], None], /) -> None:
 def call_after_fork(handler: Callable[[], None], /) -> None:
     """The same, and has the main thread raise what was kept, once the fork has returned."""
 
+def resend_after_fork() -> None:
+    """A fork handler that sends any other thread what was kept."""
+
+def add_resender(register: Callable[[], None], main_thread: int | None, /) -> None:
+    """`register` adds `resend_after_fork` as a handler. Only the latest of them acts."""
+
 def on_collection(phase: str, info: dict[str, int]) -> None: ...
 def frozen_instances(kind: type) -> list[Any]:
     """Those that gc.freeze() has hidden, and perhaps others."""
@@ -81,7 +111,8 @@ def on_python_leave(*event: object) -> None: ...
 def on_call(*event: object) -> None: ...
 def on_native_leave(*event: object) -> None: ...
 def start_thread(name: str, function: Callable[[], None]) -> int:
-    """Returns its id. It is a real thread, also under gevent, and blocks all signals."""
+    """Returns its id. It is a real thread, also under gevent, and starts with all signals
+    blocked."""
 
 def thread_ident() -> int:
     """What `threading.get_ident` gives unless gevent has replaced it."""
@@ -108,14 +139,20 @@ def ops_recorded() -> int: ...
 def profiler_switches() -> list[int]:
     """The ticks at which it was muted, heard again, was muted, and so on."""
 
-LONG_WAIT: int
-EVENTS_READY: int
+class Channel:
+    """csrc/channel.h describes it."""
 
-def wait(channel: int) -> None:
-    """Blocks, without the GIL, until the channel is woken."""
+    def __init__(self, runs_users_code: bool, /) -> None: ...
+    def wake(self) -> None: ...
+    def wait(self, seconds: float, /) -> None: ...
 
-def wake(channel: int) -> None: ...
-def start_tally(tid: int, threshold_ns: int) -> None: ...
+class HiddenChild:
+    """csrc/os/hidden_child.h describes it."""
+
+    def start(self, command: Command, output: int, /) -> int: ...
+    def is_running(self) -> bool: ...
+
+def start_tally(tid: int, threshold_ns: int, long_wait: Channel) -> None: ...
 def take_tally() -> tuple[dict[str, int], dict[str, int], int]:
     """The watched thread's totals and all threads' since the last call, and the events dropped."""
 
@@ -154,8 +191,8 @@ def take_long_wait() -> bool:
     """Whether a wait has passed the threshold since the last call."""
 
 def stop_tally() -> None: ...
-def start_feed(listener_tid: int) -> None: ...
-def take_feed(last: bool) -> tuple[bytes, int]:
+def start_feed(listener_tid: int, ready: Channel) -> None: ...
+def take_feed(listener_tid: int, last: bool) -> tuple[bytes, int]:
     """Records of (Unix ns, tid, kind) as "qII", and the events dropped so far."""
 
 def open_door(address: bytes, preamble: bytes) -> None:

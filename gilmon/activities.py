@@ -14,6 +14,7 @@ class Activity(enum.IntEnum):
     BARRIER = 7
     MUTED = 8  # torch.profiler, on all threads.
     PINNING = 9
+    UNRECORDED = 10  # The events of all threads are missing.
 
 
 COLLECTIONS = (Activity.GC_0, Activity.GC_1, Activity.GC_2)

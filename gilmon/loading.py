@@ -28,6 +28,7 @@ from gilmon.traces.stored_summary import read_summary
 
 _SUMMARIES = msgspec.msgpack.Decoder(list[RankSummary])
 _PATHS_QUOTED = 2
+_RUNS_NAMED = 3
 T = TypeVar("T")
 
 
@@ -118,6 +119,11 @@ def _read(
                 message = f"This reads {what}, which is newer than {source.superseded.name} itself."
                 findings.append(Finding("incomplete", message))
             advance(1)
+    if earlier := [path for source in sources for path in source.earlier]:
+        commands = [f"`gilmon report {shlex.quote(str(path))}`" for path in earlier[-_RUNS_NAMED:]]
+        count = words.counted(len(earlier), "other run")
+        message = f"Left out: {count} to the same path. See {', '.join(commands)}."
+        findings.append(Finding("skipped_file", message))
     if not summaries and selection.window is None:
         raise errors[0]
     summaries = without_copies(summaries, lambda summary: summary.main)

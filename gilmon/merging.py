@@ -17,21 +17,22 @@ from gilmon.intervals import gaps
 from gilmon.loading import encode_summaries, skipped
 from gilmon.messages import notify, progress
 from gilmon.model import Rank, Spans, tables_of
-from gilmon.paths import drafting, prepare_output, put_in_place, replacing
+from gilmon.paths import Rivalry, drafting, prepare_output, put_in_place, replacing
 from gilmon.traces.chrome.writer import write_json
 from gilmon.traces.combine import Timeline
 from gilmon.traces.contents import Contents, read_contents
+from gilmon.traces.earlier_runs import Reason
 from gilmon.traces.sources import find_sources
 
 
 def write_recording(
-    contents: Contents, path: Path, unless_newer: tuple[int, Path] | None = None
+    contents: Contents, path: Path, rivalry: Rivalry | None = None, keep: Reason | None = None
 ) -> tuple[bytes, Path]:
     """Writes one recording with its torch traces. Returns the summary stored with it, and where
     `put_in_place` has put it."""
     with drafting(path) as draft:
-        summary = _write(Timeline(contents.ranks, contents.files, {}), draft, path)
-        return summary, put_in_place(draft, path, unless_newer)
+        summary = _write(Timeline(contents.ranks, contents.files, {}, keep), draft, path)
+        return summary, put_in_place(draft, path, rivalry)
 
 
 def merge(paths: Iterable[str | os.PathLike[str]], output: str | os.PathLike[str]) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -300,6 +300,14 @@ class GilImport(Struct):
     after_ns: Natural
 
 
+class Machine(NamedTuple):
+    """Processes with equal ones share their cores."""
+
+    host: str
+    cpus: tuple[int, ...]
+    cores: float
+
+
 class ProcessFacts(Struct):
     pid: int
     name: str = "python"
@@ -311,7 +319,12 @@ class ProcessFacts(Struct):
     rank: int | None = None
     world_size: int | None = None
     backend: str = ""
+    python: tuple[Natural, ...] = ()  # Its version, if that is known.
     cpus: list[int] = []
+    # The cores' worth of time that its container may use, and the share of the recording's
+    # periods in which it was stopped for having used that up.
+    cpu_quota: Annotated[float, Meta(gt=0)] | None = None
+    throttled_share: Annotated[float, Meta(ge=0, le=1)] = 0
     switch_interval_ns: int = 5_000_000
     # At the start of the recording.
     gil_disabled: bool = False
@@ -319,6 +332,9 @@ class ProcessFacts(Struct):
     gil_import: GilImport | None = None
     dropped_events: int = 0
     complete: bool = True
+    has_gaps: bool = False  # Anywhere in the recording.
+    # Some of its data is missing, and nothing says how much.
+    is_partial: bool = False
     # Known to have died before it ended its recording.
     terminated: bool = False
     explicit_steps: bool = False
@@ -343,6 +359,15 @@ class ProcessFacts(Struct):
     hang_times: list[Natural] = []
     # (kind, message) for what the recording could not see.
     notices: list[tuple[str, str]] = []
+
+    @property
+    def cores(self) -> float:
+        """How many it can keep busy, or 0 if that is not known."""
+        return min(len(self.cpus), self.cpu_quota or len(self.cpus))
+
+    @property
+    def machine(self) -> Machine:
+        return Machine(self.host, tuple(self.cpus), self.cores)
 
     @property
     def never_had_a_gil(self) -> bool:

@@ -6,11 +6,15 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from gilmon.errors import GilmonError, ignoring, pass_on_interruption, reason_of
 
 SUFFIXES = (".json.gz", ".json", ".pftrace")
+# A claim lasts for a few system calls, so an older one is that of a run that was killed.
+_STALE_CLAIM_SECONDS = 60
 _RANK = re.compile(r"\.rank(\d+)\.")
+_EARLIER = re.compile(r"\.earlier(\d{1,9})(?=(\.rank\d+)?\.(json|json\.gz|pftrace)$)")
 
 
 def split_suffix(path: Path) -> tuple[str, str]:
@@ -29,6 +33,29 @@ def rank_in_name(path: Path) -> int | None:
     return int(match[1]) if match else None
 
 
+def as_earlier(path: Path, number: int) -> Path:
+    """trace.rank3.json becomes trace.earlier1.rank3.json, so that a job's files stay one job."""
+    stem, suffix = split_suffix(path)
+    stem = re.sub(r"(\.rank\d+)?$", rf".earlier{number}\1", stem, count=1)
+    return path.with_name(stem + suffix)
+
+
+def split_earlier(name: str) -> tuple[str, int]:
+    """Undoes `as_earlier`. The number is 0 for any other name."""
+    match = _EARLIER.search(name)
+    return (_EARLIER.sub("", name), int(match[1])) if match else (name, 0)
+
+
+def last_earlier(path: Path) -> int:
+    """The highest number under which a trace or a recording of this path has been set aside."""
+    names = (name.partition(".spool-")[0] for name in os.listdir(path.parent))
+    return max((n for name, n in map(split_earlier, names) if name == path.name), default=0)
+
+
+def without_rank(name: str) -> str:
+    return _RANK.sub(".", name, count=1)
+
+
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Turns a failure to write into a sentence."""
@@ -39,9 +66,14 @@ def writing(path: Path) -> Iterator[None]:
         raise GilmonError(f"cannot write {path}: {reason_of(error)}.") from error
 
 
+def absolute_output(path: str | os.PathLike[str]) -> Path:
+    with writing(Path(path)):  # The working folder may have been deleted.
+        return Path(os.path.abspath(os.path.expanduser(path)))
+
+
 def prepare_output(path: str | os.PathLike[str], suffixes: tuple[str, ...] = SUFFIXES) -> Path:
     """The absolute path, once its name is known to be usable and its folder exists."""
-    target = Path(os.path.abspath(os.path.expanduser(path)))
+    target = absolute_output(path)
     if not target.name.endswith(suffixes):
         raise GilmonError(f"cannot write {path}: the name must end in {' or '.join(suffixes)}.")
     with writing(target):
@@ -73,24 +105,68 @@ def drafting(path: Path) -> Iterator[Path]:
         yield Path(folder, "draft")
 
 
-def put_in_place(draft: Path, path: Path, unless_newer: tuple[int, Path] | None = None) -> Path:
-    """With `unless_newer`, a file written since that time stays, and the draft takes that path."""
-    with contextlib.ExitStack() as stack:
-        if unless_newer is not None:
-            import fcntl
+class Rivalry(NamedTuple):
+    """Other runs may write to the same path. A file that one of them has written stays."""
 
-            # Against two jobs that end together. Some network file systems have no locks.
-            with contextlib.suppress(OSError):
-                folder = os.open(draft.parent.parent, os.O_RDONLY)
-                stack.callback(os.close, folder)
-                fcntl.flock(folder, fcntl.LOCK_EX)
-            # Containers that share a folder may all have the same pid.
-            since, other = unless_newer
-            numbered = (tagged(other, str(number)) for number in itertools.count(2))
-            choices = itertools.chain((path, other), numbered)
-            path = next(p for p in choices if not p.is_file() or p.stat().st_ctime_ns <= since)
+    # By the file system's clock. An older file is an earlier run's, and is replaced.
+    since_ns: int
+    # Where to go instead. A number is added if that is taken too.
+    elsewhere: Path
+    is_path_taken: bool = False
+
+
+def put_in_place(draft: Path, path: Path, rivalry: Rivalry | None = None) -> Path:
+    """Returns where the draft has gone."""
+    _copy_permissions(path, draft)
+    if rivalry is None:
         draft.replace(os.path.realpath(path))
-    return path
+        return path
+    # Containers that share a folder may all have the same pid.
+    numbered = (tagged(rivalry.elsewhere, str(number)) for number in itertools.count(2))
+    choices = itertools.chain(
+        [] if rivalry.is_path_taken else [path], [rivalry.elsewhere], numbered
+    )
+    return next(c for c in choices if _replace_if_older(draft, c, rivalry.since_ns))
+
+
+def _replace_if_older(draft: Path, path: Path, since_ns: int) -> bool:
+    """Two runs may end together, so each first makes a claim. That works on NFS too, and unlike a
+    lock it never waits: whoever has the claim is about to write a newer file."""
+    path = Path(os.path.realpath(path))
+    claim = path.with_name(f".{path.name}.claim")
+    with contextlib.suppress(FileNotFoundError):
+        if draft.stat().st_mtime - claim.stat().st_mtime > _STALE_CLAIM_SECONDS:
+            claim.unlink()
+    try:
+        claim.touch(exist_ok=False)
+    except FileExistsError:
+        return False
+    try:
+        if path.is_file() and (status := path.stat()).st_size and status.st_ctime_ns > since_ns:
+            return False
+        draft.replace(path)
+        return True
+    finally:
+        claim.unlink(missing_ok=True)
+
+
+def _copy_permissions(path: Path, draft: Path) -> None:
+    """Nobody who could not read the last file at this path may read the next."""
+    import shutil
+
+    model = path if path.exists() else as_earlier(path, last_earlier(path))
+    if not model.is_file():
+        return
+    status = model.stat()
+    # Some file systems have no permissions to copy.
+    with contextlib.suppress(OSError):
+        shutil.copystat(model, draft)  # This includes an access control list.
+        os.utime(draft)
+    if draft.stat().st_gid != status.st_gid:
+        try:
+            os.chown(draft, -1, status.st_gid)
+        except OSError:
+            draft.chmod(status.st_mode & 0o707)
 
 
 @contextlib.contextmanager

@@ -7,14 +7,15 @@ import base64
 import contextlib
 import gc
 import json
-import os
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from gilmon.errors import GilmonError, reason_of
-from gilmon.paths import file_identity, tagged
+from gilmon.paths import Rivalry, file_identity, tagged
 from gilmon.spool.folder import SpoolFolder, is_alive
+from gilmon.traces.earlier_runs import set_aside
 
 # A child writes every 50 ms.
 _CATCH_UP_SECONDS = 0.25
@@ -26,51 +27,55 @@ def _say(**reply: object) -> None:
 
 
 def finish(
-    folder: str, path: str, ended_ns: int, is_whole: bool, is_exiting: bool
+    folder: str,
+    path: str,
+    ended_ns: int,
+    is_whole: bool = True,
+    is_exiting: bool = True,
+    has_failed: bool = False,
+    children: int = 0,
 ) -> dict[str, Any]:
     """Turns a finished recording into its trace, or else says where it is `kept`.
 
-    `is_whole` is false if the disk cut it short, of which the user has been warned.
+    `is_whole` is false if the disk cut it short, of which the user has been warned. `children` is
+    how many were asked to record.
     """
     from gilmon.merging import write_recording
     from gilmon.traces.contents import read_recording
 
     spool, target = SpoolFolder(Path(folder)), Path(path)
     if not spool.main.exists():
-        _say(
-            notice=f"{path} was not written: its recording, in {folder}, was deleted during the "
-            "run."
-        )
+        _say(notice=f"{path} was not written: its recording, in {folder}, was deleted.")
         return {"kept": folder}
     with contextlib.suppress(OSError):
         spool.update(target=target.name)
     if not is_whole and target.exists():
-        return {"kept": str(_keep(spool))}
+        return {"kept": str(spool.kept().path)}
     _wait_for_children(spool, ended_ns)
-    began_ns = spool.began_ns
-    elsewhere = tagged(target, f"pid{spool.manifest().get('pid', os.getppid())}")
     try:
+        target = spool.destination(target)
         contents = read_recording(spool, spool.torch_traces())
-        if not is_exiting and (forks := spool.running_forks()):
-            message = (
-                f"The forked {_processes(forks)} outlived the trace, and went on unrecorded. To "
-                "follow a daemon, use `gilmon run`, or start the trace after the fork."
-            )
-            contents.ranks[0].processes[0].facts.notices.append(("unrecorded_workers", message))
+        facts = contents.ranks[0].processes[0].facts
+        facts.is_partial |= not is_whole
+        for message in _unrecorded_children(spool, is_exiting, children):
+            facts.notices.append(("unrecorded_workers", message))
             _say(notice=message)
-        summary, written = write_recording(contents, target, unless_newer=(began_ns, elsewhere))
+        elsewhere = tagged(target, f"pid{spool.manifest().get('pid', 0)}")
+        summary, written = write_recording(
+            contents, target, Rivalry(spool.began_ns, elsewhere), "failed" if has_failed else None
+        )
     except Exception as error:
-        kept = _keep(spool)
-        if is_whole:
-            _say(
-                notice=f"{target.name} was not written ({reason_of(error)}). The recording and "
-                f"torch's events are in {kept}; `gilmon report` and `gilmon merge` read that "
-                "folder."
-            )
+        kept = spool.kept().path
+        _say(
+            notice=f"{target.name} was not written ({reason_of(error)}). The recording and "
+            f"torch's events are in {kept}; `gilmon report` and `gilmon merge` read that folder."
+        )
         return {"kept": str(kept)}
     identity = file_identity(written)
     if written != target:
         _say(notice=f"another run wrote {target} meanwhile, so this trace is {written}.")
+    elif written != Path(path):
+        _say(notice=f"{Path(path).parent} has been renamed, so the trace is {written}.")
     if is_exiting and (forks := spool.running_forks()):
         spool.update(target=written.name, began_ns=written.stat().st_ctime_ns, is_orphaned=True)
         _say(
@@ -78,15 +83,41 @@ def finish(
             "again at its end."
         )
     elif len(contents.files) < len(spool.torch_traces()):
-        _say(notice=f"some of torch's events could not be merged; they are in {_keep(spool)}.")
+        kept = spool.kept().path
+        _say(notice=f"some of torch's events could not be merged; they are in {kept}.")
     else:
         spool.remove()
-    _clear_killed_runs(target, began_ns, spool)
+        for notice in set_aside(target, with_the_file=False):
+            _say(notice=notice)
     return {
         "path": str(written),
         "identity": identity,
         "summary": base64.b64encode(summary).decode(),
     }
+
+
+def finish_if_last(folder: str, beside: str, pid: int) -> dict[str, Any]:
+    """The process `pid` is leaving a recording whose owner has gone. If it is the last, as a daemon
+    is, this writes the trace, which was meant for the folder `beside`."""
+    spool = SpoolFolder(Path(folder))
+    if not spool.is_orphaned() or set(spool.running_forks()) - {pid}:
+        return {}
+    with contextlib.suppress(OSError):
+        spool.update(is_orphaned=True, last_pid=pid)
+    return finish(folder, str(Path(beside, spool.target.name)), time.time_ns())
+
+
+def _unrecorded_children(spool: SpoolFolder, is_exiting: bool, invited: int) -> Iterator[str]:
+    if not is_exiting and (forks := spool.running_forks()):
+        yield (
+            f"The forked {_processes(forks)} outlived the trace, and went on unrecorded. To "
+            "follow a daemon, use `gilmon run`, or start the trace after the fork."
+        )
+    if spool.manifest().get("is_remade") and (missing := invited - len(spool.children())) > 0:
+        yield (
+            f"The recording's folder was deleted during the run, and what {missing} of its child "
+            "processes had recorded went with it."
+        )
 
 
 def _processes(pids: list[int]) -> str:
@@ -104,25 +135,6 @@ def _wait_for_children(spool: SpoolFolder, ended_ns: int) -> None:
                 and time.monotonic() < deadline
             ):
                 time.sleep(0.005)
-
-
-def _keep(spool: SpoolFolder) -> Path:
-    """Renames the folder, which tells the children that still run to stop writing into it."""
-    with contextlib.suppress(OSError):
-        return spool.path.rename(f"{spool.path}-kept")
-    return spool.path
-
-
-def _clear_killed_runs(target: Path, began_ns: int, own: SpoolFolder) -> None:
-    """What earlier runs left behind has been replaced, like the trace before it."""
-    with contextlib.suppress(OSError):
-        for other in SpoolFolder.all_in(target.parent, target.name.partition(".")[0]):
-            if other == own or other.target != target or not other.is_abandoned():
-                continue
-            if other.modified_ns <= began_ns:
-                other.remove()
-            else:
-                _say(notice=f"another run to {target.name} was cut short; it is in {other.path}.")
 
 
 def export_cycle(folder: str, torch_trace: str, began_ns: int, ended_ns: int, path: str) -> None:
@@ -146,8 +158,8 @@ def convert(source: str, path: str) -> None:
 def main(request: str) -> None:
     gc.disable()  # It makes millions of objects, and hardly a cycle.
     name, arguments = json.loads(request)
-    jobs: dict[str, Any] = {job.__name__: job for job in (finish, export_cycle, convert)}
+    jobs: list[Any] = [finish, finish_if_last, export_cycle, convert]
     try:
-        _say(result=jobs[name](**arguments))
+        _say(result=next(job for job in jobs if job.__name__ == name)(**arguments))
     except Exception as error:
         _say(error=str(error) if isinstance(error, GilmonError) else f"{reason_of(error)}.")

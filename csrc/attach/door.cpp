@@ -37,7 +37,8 @@ class Door::Stream final : public Outlet {
     backlog_->has_overflowed |= backlog_->bytes.size() + chunks.size() > kMaxBacklog;
     if (!backlog_->has_overflowed) backlog_->bytes += chunks;
   }
-  bool has_failed() const override { return backlog_->has_overflowed; }
+  bool has_caught_up() const override { return is_wanted(); }
+  bool is_wanted() const override { return !backlog_->has_overflowed; }
 
  private:
   std::shared_ptr<Backlog> backlog_;

@@ -68,11 +68,14 @@ PyObject* call_then(PyObject*, PyObject* const* arguments, Py_ssize_t count, PyO
   return result;
 }
 
-// What a signal handler raised while one of our fork handlers ran.
-std::atomic<PyObject*> g_interruption{nullptr};
-// Where that fork was called.
-std::atomic<PyThreadState*> g_forking_thread{nullptr};
-std::atomic<int> g_forking_depth{0};
+// What a signal handler or another thread raised while one of our fork handlers ran on this thread.
+thread_local PyObject* t_interruption = nullptr;
+// How deep the stack was where that fork was called.
+thread_local int t_forking_depth = 0;
+// How often `resend_after_fork` has been registered, and how many of those calls are yet to come.
+std::atomic<int> g_resenders{0};
+thread_local int t_resenders_to_come = 0;
+std::atomic<unsigned long> g_main_thread{0};
 
 int stack_depth() {
   int depth = 0;
@@ -90,37 +93,62 @@ void keep_interruption() {
   if (traceback != nullptr) PyException_SetTraceback(error, traceback);
   Py_XDECREF(type);
   Py_XDECREF(traceback);
-  PyObject* earlier = g_interruption.exchange(error);
-  Py_XDECREF(earlier);
-  g_forking_thread = PyThreadState_Get();
-  g_forking_depth = stack_depth();
+  Py_XDECREF(std::exchange(t_interruption, error));
+  t_forking_depth = stack_depth();
 }
 
+// Python runs this on the main thread alone.
 int raise_interruption(void*) {
   // The fork still runs Python code: later handlers, and its warning. It would discard the error.
-  const bool is_inside_fork = g_interruption != nullptr &&
-                              PyThreadState_Get() == g_forking_thread &&
-                              stack_depth() > g_forking_depth;
+  const bool is_inside_fork = t_interruption != nullptr && stack_depth() > t_forking_depth;
   if (is_inside_fork && Py_AddPendingCall(raise_interruption, nullptr) == 0) return 0;
-  PyObject* error = g_interruption.exchange(nullptr);
+  PyObject* error = std::exchange(t_interruption, nullptr);
   if (error == nullptr) return 0;
   PyErr_SetObject(PyExceptionInstance_Class(error), error);
   Py_DECREF(error);
   return -1;
 }
 
-PyObject* call_before_fork(PyObject*, PyObject* handler) {
+void call_keeping_interruption(PyObject* handler) {
   // A signal that came during the fork is handled now, and does not cut the handler short.
   if (Py_MakePendingCalls() != 0) keep_interruption();
   PyObject* result = PyObject_CallNoArgs(handler);
   if (result == nullptr) keep_interruption();
   Py_XDECREF(result);
+}
+
+PyObject* call_before_fork(PyObject*, PyObject* handler) {
+  call_keeping_interruption(handler);
+  t_resenders_to_come = g_resenders;
   Py_RETURN_NONE;
 }
 
-PyObject* call_after_fork(PyObject* module, PyObject* handler) {
-  PyObject* result = call_before_fork(module, handler);
-  if (g_interruption != nullptr) Py_AddPendingCall(raise_interruption, nullptr);
+PyObject* call_after_fork(PyObject*, PyObject* handler) {
+  call_keeping_interruption(handler);
+  if (t_interruption != nullptr) Py_AddPendingCall(raise_interruption, nullptr);
+  Py_RETURN_NONE;
+}
+
+// Off the main thread, only PyThreadState_SetAsyncExc can have raised it, and it is sent in that
+// way again. Any later handler that is written in Python would lose it, so only our last one does
+// this.
+PyObject* resend_after_fork(PyObject*, PyObject*) {
+  const unsigned long thread = PyThread_get_thread_ident();
+  if (--t_resenders_to_come == 0 && t_interruption != nullptr && thread != g_main_thread) {
+    PyObject* error = std::exchange(t_interruption, nullptr);
+    PyThreadState_SetAsyncExc(thread, PyExceptionInstance_Class(error));
+    Py_DECREF(error);
+  }
+  Py_RETURN_NONE;
+}
+
+PyObject* add_resender(PyObject*, PyObject* arguments) {
+  PyObject* add = nullptr;
+  unsigned long main_thread = 0;
+  if (PyArg_ParseTuple(arguments, "Ok", &add, &main_thread) == 0) return nullptr;
+  g_main_thread = main_thread;
+  PyObject* result = PyObject_CallNoArgs(add);
+  if (result != nullptr) ++g_resenders;
   return result;
 }
 
@@ -159,10 +187,12 @@ PyMethodDef g_callbacks[] = {
      METH_FASTCALL | METH_KEYWORDS, nullptr},
     {"call_before_fork", call_before_fork, METH_O, nullptr},
     {"call_after_fork", call_after_fork, METH_O, nullptr},
+    {"resend_after_fork", resend_after_fork, METH_NOARGS, nullptr},
+    {"add_resender", add_resender, METH_VARARGS, nullptr},
     {},
 };
 
-void forget_interruption() { g_interruption = nullptr; }
+void forget_interruption() { t_interruption = nullptr; }
 
 uint32_t start_python_thread(const std::string& name, PyObject* function) {
   auto* start = new ThreadStart{name, Py_NewRef(function), {}};

@@ -81,6 +81,7 @@ class EventLog {
   bool anyone_waits() const { return waiter_count_.load() != 0; }
   std::vector<Waiter> waiters() const;
   bool still_waits(const Waiter& waiter) const;
+  uint64_t last_ticks() const { return last_ticks_.load(std::memory_order_acquire); }
   uint64_t dropped() const { return dropped_.load(std::memory_order_relaxed); }
 
   // For the one consumer: calls sink.event(kind, ticks) and sink.thread(tid or kGap), in order.

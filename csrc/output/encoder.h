@@ -21,14 +21,22 @@ class Encoder {
   Encoder(RecordQueue& records, ThreadRegistry& threads) : records_(records), threads_(threads) {}
 
   void open(const std::string& name, std::unique_ptr<Outlet> spool);
-  // False if the spool had stopped taking data.
-  bool close(const std::string& name, const std::string& last_notes);
+  struct Whereabouts {
+    std::string path;            // Empty if there is no such spool.
+    bool has_caught_up = false;  // False while the disk does not take its latest data.
+  };
+  Whereabouts locate(const std::string& name);
+  Whereabouts close(const std::string& name, const std::string& last_notes);
+  // Adds the notes to the spools that this process writes for its ancestors.
+  void add_to_childs_spools(const std::string& notes);
   bool has_spools() const { return !spools_.empty(); }
 
   // The events that follow are this thread's. With `kGap`, some are missing here.
   void thread(uint32_t tid);
   void event(EventKind kind, uint64_t when) {
-    if (when - previous_ticks_ >= kMaxDelta || words_.size() >= kMaxWords) begin_events(when);
+    if (words_.empty() || words_.size() >= kMaxWords || when - previous_ticks_ >= kMaxDelta) {
+      begin_events(when);
+    }
     words_.push_back(static_cast<uint32_t>(when - previous_ticks_) << 2 | kind);
     previous_ticks_ = when;
     if (kind == kWait) {
@@ -63,15 +71,24 @@ class Encoder {
   static constexpr uint64_t kMaxDelta = 1 << 30;
   static constexpr size_t kMaxWords = 1 << 15;
 
+  struct Output {
+    std::unique_ptr<Outlet> spool;
+    // The time from which it has missed all data, or zero.
+    uint64_t gap_since = 0;
+  };
+
   void begin_events(uint64_t base);
   void end_events();
   void write_out();
   std::string heartbeat();
-  std::string open_events() const;
+  std::string open_events(uint64_t base) const;
+  std::string fresh_start();
+  void look_after(Output& output, bool is_urgent);
 
   RecordQueue& records_;
   ThreadRegistry& threads_;
-  std::map<std::string, std::unique_ptr<Outlet>> spools_;
+  std::map<std::string, Output> spools_;
+  uint64_t written_until_ = 0;
   std::string chunks_;
   std::vector<uint32_t> words_;
   std::set<uint32_t> seen_tids_;

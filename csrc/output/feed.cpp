@@ -22,7 +22,7 @@ void Feed::event(uint32_t tid, EventKind kind, uint64_t when) {
 
 void Feed::end_of_turn() {
   if (events_.empty()) return;
-  if (monotonic_ns() - taken_ns_ >= (only_echoes_ ? echo_delay_ns_ : kFirstDelay)) wakeup_.send();
+  if (monotonic_ns() - taken_ns_ >= (only_echoes_ ? echo_delay_ns_ : kFirstDelay)) wakeup_->send();
 }
 
 std::vector<FeedEvent> Feed::take() {

@@ -1,6 +1,8 @@
 // The events on their way to a listener. Only the writer thread touches them.
 #pragma once
 
+#include <memory>
+
 #include "hooks/event_log.h"
 
 namespace gilmon {
@@ -13,12 +15,13 @@ struct FeedEvent {
 
 class Feed {
  public:
-  Feed(const TickScale& scale, uint32_t listener_tid, Wakeup& ready)
-      : scale_(scale), listener_tid_(listener_tid), wakeup_(ready) {}
+  Feed(const TickScale& scale, uint32_t listener_tid, std::shared_ptr<Wakeup> ready)
+      : scale_(scale), listener_tid_(listener_tid), wakeup_(std::move(ready)) {}
 
   void event(uint32_t tid, EventKind kind, uint64_t when);
   void end_of_turn();
   std::vector<FeedEvent> take();
+  uint32_t listener_tid() const { return listener_tid_; }
   uint64_t dropped() const { return dropped_; }
 
  private:
@@ -26,7 +29,7 @@ class Feed {
 
   const TickScale& scale_;
   uint32_t listener_tid_;
-  Wakeup& wakeup_;
+  std::shared_ptr<Wakeup> wakeup_;
   std::vector<FeedEvent> events_;
   uint64_t dropped_ = 0;
   int64_t last_unix_ns_ = 0;

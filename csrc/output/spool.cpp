@@ -1,10 +1,7 @@
 #include "output/spool.h"
 
-#include <fcntl.h>
-#include <unistd.h>
-
-#include <cstdio>
 #include <system_error>
+#include <utility>
 
 #include "worker.h"
 
@@ -12,17 +9,7 @@ namespace gilmon {
 namespace {
 
 constexpr std::string_view kMagic{"GILMON\x02\x00", 8};  // Ends in the format version.
-constexpr int kFlags = O_WRONLY | O_APPEND | O_CLOEXEC;
-
-int write_all(int descriptor, std::string_view bytes) {
-  while (!bytes.empty()) {
-    const ssize_t count = write(descriptor, bytes.data(), bytes.size());
-    if (count < 0 && errno == EINTR) continue;
-    if (count <= 0) return count < 0 ? errno : EIO;
-    bytes.remove_prefix(static_cast<size_t>(count));
-  }
-  return 0;
-}
+constexpr size_t kMaxUnwritten = 8 << 20;
 
 }  // namespace
 
@@ -39,52 +26,46 @@ std::string spool_opening(const std::string& preamble) {
   return start;
 }
 
-Spool::Spool(std::string path, std::string preamble, uint64_t size_limit)
-    : path_(std::move(path)), preamble_(std::move(preamble)), size_limit_(size_limit) {
-  create();
-}
-
-void Spool::create() {
-  const int number = open(path_.c_str(), kFlags | O_CREAT | O_EXCL, 0600);
-  if (number < 0) throw std::system_error(errno, std::generic_category(), path_);
-  file_.reset(number);
-  const std::string start = spool_opening(preamble_);
-  size_ = start.size();
-  if (const int error = write_all(file_.get(), start)) {
-    throw std::system_error(error, std::generic_category(), path_);
+Spool::Spool(const std::string& path, const std::string& preamble, uint64_t size_limit,
+             Rescue rescue)
+    : file_(path, std::move(rescue)), opening_(spool_opening(preamble)), size_limit_(size_limit) {
+  begin();
+  if (const int error = file_.write(unwritten_)) {
+    throw std::system_error(error, std::generic_category(), path);
   }
 }
 
-void Spool::fail(int error) {
-  failed_ = true;
-  print_to_stderr("gilmon: cannot write " + path_ + " (" + std::generic_category().message(error) +
-                  "); the recording ends here and the program goes on.\n");
+void Spool::begin() {
+  unwritten_ = opening_;
+  size_ = opening_.size();
+}
+
+Outlet::Room Spool::make_room(size_t bytes) {
+  const bool is_full = size_limit_ != 0 && size_ + bytes > size_limit_;
+  if (!unwritten_.empty() && (is_full || unwritten_.size() + bytes > kMaxUnwritten)) {
+    return Room::kNone;
+  }
+  if (!is_full) return Room::kEnough;
+  if (!look_after(true)) file_.retire();
+  begin();
+  return Room::kInNewFile;
 }
 
 void Spool::append(std::string_view chunks) {
-  if (failed_) return;
-  if (file_.get() < 0) file_.reset(open(path_.c_str(), kFlags));
-  if (const int error = write_all(file_.get(), chunks)) fail(error);
+  unwritten_ += chunks;
   size_ += chunks.size();
+  const int error = file_.write(unwritten_);
+  if (error == 0 || std::exchange(has_warned_, true)) return;
+  print_to_stderr("gilmon: cannot write " + file_.path() + " (" +
+                  std::generic_category().message(error) +
+                  "); the program goes on, and so will the recording when it can.\n");
 }
 
-bool Spool::rotate_for(size_t bytes) {
-  if (failed_ || size_limit_ == 0 || size_ + bytes <= size_limit_) return false;
-  std::rename(path_.c_str(), (path_ + ".old").c_str());
-  try {
-    create();
-  } catch (const std::system_error& error) {
-    fail(error.code().value());
-  }
-  return true;
-}
-
-bool Spool::is_wanted() {
-  // Seldom, because a large job's every process asks this of one file server.
-  const int64_t now = monotonic_ns();
-  if (failed_ || now - looked_for_ns_ < kSecond) return !failed_;
-  looked_for_ns_ = now;
-  return access(path_.c_str(), F_OK) == 0 || errno != ENOENT;
+bool Spool::look_after(bool is_urgent) {
+  const bool has_lost_all = file_.follow(is_urgent);
+  if (has_lost_all) begin();
+  if (!unwritten_.empty()) file_.write(unwritten_);
+  return has_lost_all;
 }
 
 }  // namespace gilmon

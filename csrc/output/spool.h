@@ -5,7 +5,7 @@
 #include <string>
 #include <string_view>
 
-#include "os/descriptor.h"
+#include "output/spool_file.h"
 
 namespace gilmon {
 
@@ -29,39 +29,50 @@ std::string spool_opening(const std::string& preamble);
 // Where a spool's chunks go.
 class Outlet {
  public:
+  enum class Room {
+    kEnough,
+    kInNewFile,  // It has begun anew, and needs the clock and the threads' names again.
+    kNone,       // These bytes are lost.
+  };
+
   virtual ~Outlet() = default;
-  // After one failure it takes no more.
+  // Asked before each append, except for the few bytes with which a spool begins or ends.
+  virtual Room make_room(size_t /*bytes*/) { return Room::kEnough; }
   virtual void append(std::string_view chunks) = 0;
-  // True if it had no room for so many bytes, and has begun anew.
-  virtual bool rotate_for(size_t /*bytes*/) { return false; }
-  virtual bool is_wanted() { return !has_failed(); }
-  virtual bool has_failed() const = 0;
+  // Once a turn, and urgently before anyone uses `path()`. Returns true if all that it had been
+  // given is lost, and it has begun anew.
+  virtual bool look_after(bool /*is_urgent*/) { return false; }
+  // Whether all that it has been given is on its way.
+  virtual bool has_caught_up() const = 0;
+  virtual bool is_wanted() const = 0;
+  virtual bool is_a_childs() const { return false; }
+  virtual std::string path() const { return ""; }
 };
 
+// What cannot be written, as on a full disk, is kept in memory up to a limit and tried again.
 class Spool final : public Outlet {
  public:
   // `preamble` starts every file. With a `size_limit`, a full file becomes PATH.old and a new one
   // begins. Throws std::system_error if the file cannot be made.
-  Spool(std::string path, std::string preamble, uint64_t size_limit);
+  Spool(const std::string& path, const std::string& preamble, uint64_t size_limit, Rescue rescue);
 
-  // A failure is reported on stderr.
+  Room make_room(size_t bytes) override;
   void append(std::string_view chunks) override;
-  bool rotate_for(size_t bytes) override;
-  // Also false once the file was deleted, which is how a parent stops its children.
-  bool is_wanted() override;
-  bool has_failed() const override { return failed_; }
+  bool look_after(bool is_urgent) override;
+  bool has_caught_up() const override { return unwritten_.empty(); }
+  bool is_wanted() const override { return file_.is_wanted(); }
+  bool is_a_childs() const override { return file_.is_a_childs(); }
+  std::string path() const override { return file_.path(); }
 
  private:
-  void create();
-  void fail(int error);
+  void begin();
 
-  std::string path_;
-  std::string preamble_;
-  uint64_t size_limit_;
-  uint64_t size_ = 0;
-  Descriptor file_;
-  int64_t looked_for_ns_ = 0;
-  bool failed_ = false;
+  SpoolFile file_;
+  const std::string opening_;
+  const uint64_t size_limit_;
+  uint64_t size_ = 0;  // With what is unwritten.
+  std::string unwritten_;
+  bool has_warned_ = false;
 };
 
 }  // namespace gilmon

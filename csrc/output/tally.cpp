@@ -29,12 +29,12 @@ void ThreadTotals::absorb(const ThreadTotals& other) {
 }
 
 Tally::Tally(const TickScale& scale, const ThreadRegistry& names, uint32_t watched_tid,
-             int64_t threshold_ns, Wakeup& long_wait)
+             int64_t threshold_ns, std::shared_ptr<Wakeup> long_wait)
     : scale_(scale),
       names_(names),
       watched_tid_(watched_tid),
       threshold_ns_(threshold_ns),
-      wakeup_(long_wait) {
+      wakeup_(std::move(long_wait)) {
   thread_of(watched_tid);
 }
 
@@ -133,7 +133,7 @@ void Tally::end_wait(ThreadTotals& thread, OpenWait& wait, uint64_t when) {
   ++thread.ended_waits[bucket];
   if (whole < threshold_ns_) return;
   saw_long_wait = true;
-  wakeup_.send();
+  wakeup_->send();
 }
 
 void Tally::expect(std::vector<Sighting> sightings) {

@@ -41,7 +41,7 @@ struct Cumulative {
 class Tally {
  public:
   Tally(const TickScale& scale, const ThreadRegistry& names, uint32_t watched_tid,
-        int64_t threshold_ns, Wakeup& long_wait);
+        int64_t threshold_ns, std::shared_ptr<Wakeup> long_wait);
 
   // Before the events among which they were taken.
   void expect(std::vector<Sighting> sightings);
@@ -84,7 +84,7 @@ class Tally {
   const ThreadRegistry& names_;
   uint32_t watched_tid_;
   int64_t threshold_ns_;
-  Wakeup& wakeup_;
+  std::shared_ptr<Wakeup> wakeup_;
   Totals watched_;
   Totals all_;
 

@@ -5,7 +5,6 @@
 #include <ucontext.h>
 
 #include "hooks/event_log.h"
-#include "os/procfs.h"
 
 namespace gilmon {
 namespace {
@@ -30,9 +29,9 @@ void read_registers(const mcontext_t& machine, StackSnapshot& stack) {
 }
 
 // Only copies. Unwinding here could need a lock that the interrupted code holds.
-void on_timer(int, siginfo_t* info, void* context) {
+void take_snapshot(const ucontext_t* context) {
   Slot wanted = kWanted;
-  if (info->si_code != SI_TIMER || !g_slot.compare_exchange_strong(wanted, kFilling)) return;
+  if (!g_slot.compare_exchange_strong(wanted, kFilling)) return;
   const Hold hold = g_events.hold();
   const uintptr_t state = g_wanted_state;
   const uint32_t tid = state != 0 ? g_wanted_tid.load() : hold.since != 0 ? hold.tid : 0;
@@ -45,24 +44,42 @@ void on_timer(int, siginfo_t* info, void* context) {
   g_snapshot.tid = tid;
   g_snapshot.frame = innermost_frame(state);
   StackSnapshot& stack = g_snapshot.stack;
-  read_registers(static_cast<ucontext_t*>(context)->uc_mcontext, stack);
+  read_registers(context->uc_mcontext, stack);
   stack.size = kernel_read(stack.stack_pointer, stack.bytes, sizeof stack.bytes);
   g_slot = kReady;
   errno = saved_errno;
 }
 
-// Ignored by default, so one that arrives after the program has reset its handlers, or after we
-// have gone, does nothing; a real-time signal would kill it. And the kernel sends it to no program
-// that has not asked, so having a handler for it interrupts nothing.
-constexpr int kSignal = SIGURG;
+// This is the signal with which glibc tells threads of a setuid(). It keeps that one out of every
+// set that a program blocks, waits for or handles, so the program cannot notice ours. Any other
+// signal would stay pending on a thread that has just blocked it, and then end its sigwait().
+// glibc's own handler ignores one from a timer, so a late one does no harm either.
+constexpr int kSignal = 33;
 
-struct sigaction current_action() {
-  struct sigaction action{};
-  sigaction(kSignal, nullptr, &action);
-  return action;
+// As the kernel has it. glibc's sigaction() refuses this signal.
+struct Action {
+  void (*handler)(int, siginfo_t*, void*);
+  unsigned long flags;
+  void (*restorer)();
+  uint64_t mask;
+};
+Action g_glibcs_action{};
+
+void on_signal(int number, siginfo_t* info, void* context) {
+  if (info->si_code == SI_TIMER) {
+    take_snapshot(static_cast<ucontext_t*>(context));
+  } else {
+    g_glibcs_action.handler(number, info, context);
+  }
 }
 
-bool handler_is_ours() { return current_action().sa_sigaction == on_timer; }
+Action exchange_action(const Action* next) {
+  Action previous{};
+  syscall(SYS_rt_sigaction, kSignal, next, &previous, sizeof previous.mask);
+  return previous;
+}
+
+bool handler_is_ours() { return exchange_action(nullptr).handler == on_signal; }
 
 }  // namespace
 
@@ -81,49 +98,30 @@ const char* CpuTimer::obstacle() {
   if (std::pair{major, std::strtol(rest + 1, nullptr, 10)} < kFirstSafe) {
     return "this kernel's CPU timers can interrupt system calls";
   }
-  if (current_action().sa_handler != SIG_DFL && !handler_is_ours())
-    return "the program uses SIGURG";
+  // glibc installs its handler when the first thread starts.
+  if ((exchange_action(nullptr).flags & SA_SIGINFO) == 0) return "libc has no signal to spare";
   return nullptr;
 }
 
-// Done once, with the GIL held: from the sampler it could race with the program's signal.signal().
 void CpuTimer::install_handler() {
-  if (obstacle() != nullptr) return;
-  struct sigaction action{};
-  action.sa_sigaction = on_timer;
-  action.sa_flags = SA_SIGINFO | SA_RESTART | SA_ONSTACK;
-  sigfillset(&action.sa_mask);
+  if (obstacle() != nullptr || handler_is_ours()) return;
+  Action action = g_glibcs_action = exchange_action(nullptr);
+  action.handler = on_signal;
+  action.flags |= SA_RESTART | SA_ONSTACK;
+  action.mask = ~uint64_t{0};
   g_slot = kIdle;
-  sigaction(kSignal, &action, nullptr);
+  exchange_action(&action);
 }
 
 void CpuTimer::remove_handler() {
-  if (!handler_is_ours()) return;
-  struct sigaction action{};
-  action.sa_handler = SIG_DFL;
-  sigaction(kSignal, &action, nullptr);
-}
-
-// On a thread that blocks it, the signal would stay pending and later end a sigwait or ppoll.
-bool CpuTimer::thread_accepts_signal(uint32_t tid, int64_t now) {
-  if (now - accepts_read_ns_ > 100 * kMillisecond) {
-    accepts_.clear();
-    accepts_read_ns_ = now;
-  }
-  const auto [entry, is_new] = accepts_.try_emplace(tid);
-  if (is_new) {
-    const uint64_t blocked = status_field(files_.read(tid, "status"), "SigBlk:", 16);
-    entry->second = (blocked >> (kSignal - 1) & 1) == 0;
-  }
-  return entry->second;
+  if (handler_is_ours()) exchange_action(&g_glibcs_action);
 }
 
 uint32_t CpuTimer::pending_tid() const { return g_slot == kIdle ? 0 : timer_tid_; }
 
 void CpuTimer::request(uint32_t tid, uintptr_t thread_state) {
   if (tid != timer_tid_) cancel();
-  const int64_t now = monotonic_ns();
-  if (g_slot != kIdle || !handler_is_ours() || !thread_accepts_signal(tid, now)) return;
+  if (g_slot != kIdle || !handler_is_ours()) return;
   if (timer_tid_ == 0) {
     sigevent event{};
     event.sigev_notify = SIGEV_THREAD_ID;

@@ -21,8 +21,6 @@ struct CpuSnapshot {
 // For the sampler thread. Only one may exist at a time.
 class CpuTimer {
  public:
-  explicit CpuTimer(FileReader& files) : files_(files) {}
-
   // Why this method would be unsafe or useless here; null if it works.
   static const char* obstacle();
   static void install_handler();
@@ -37,13 +35,8 @@ class CpuTimer {
   void cancel();
 
  private:
-  bool thread_accepts_signal(uint32_t tid, int64_t now);
-
-  FileReader& files_;
   timer_t timer_{};
   uint32_t timer_tid_ = 0;
-  std::unordered_map<uint32_t, bool> accepts_;
-  int64_t accepts_read_ns_ = 0;
 };
 
 }  // namespace gilmon

@@ -111,14 +111,27 @@ void Inspector::note_threads() {
   }
 }
 
+void Inspector::note_quota() {
+  quota_due_ns_ = monotonic_ns() + kSecond;
+  if (const std::optional<CpuQuota> quota = cpu_quota(target_)) {
+    records_.add(Note("quota")
+                     .number("ticks", static_cast<int64_t>(ticks()))
+                     .number("quota_us", quota->quota_us)
+                     .number("period_us", quota->period_us)
+                     .number("throttled_periods", quota->throttled_periods));
+  }
+}
+
 void Inspector::catch_up() {
   name_functions();
   note_threads();
+  note_quota();
 }
 
 int64_t Inspector::turn() {
   name_functions();
   if (monotonic_ns() >= due_ns_) note_threads();
+  if (monotonic_ns() >= quota_due_ns_) note_quota();
   return kPeriod;
 }
 

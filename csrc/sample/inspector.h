@@ -2,6 +2,7 @@
 // scheduler statistics. Runs on one thread.
 #pragma once
 
+#include "os/cpu_quota.h"
 #include "os/procfs.h"
 #include "sample/native_threads.h"
 #include "sample/thread_registry.h"
@@ -27,6 +28,7 @@ class Inspector {
  private:
   void name_functions();
   void note_threads();
+  void note_quota();
 
   RecordQueue& records_;
   ThreadRegistry& threads_;
@@ -39,7 +41,7 @@ class Inspector {
   std::map<uint32_t, SchedulerTimes> noted_;
   uint64_t descriptor_slots_ = 0;
   uint32_t epoch_ = 0;
-  int64_t due_ns_ = 0;
+  int64_t due_ns_ = 0, quota_due_ns_ = 0;
 };
 
 }  // namespace gilmon

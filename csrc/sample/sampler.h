@@ -45,7 +45,7 @@ class Sampler {
   Watchdog watchdog_;
   Standstill standstill_;
   BlockSampler blocks_{records_, reader_, table_};
-  CpuTimer timer_{reader_.files};
+  CpuTimer timer_;
   PageFaults faults_{reader_.states};
   CulpritSampler holder_{records_, reader_, table_, faults_};
   PauseSampler pauses_{records_, reader_, table_, faults_, timer_};

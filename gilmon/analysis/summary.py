@@ -96,10 +96,13 @@ class ProcessSummary(Struct):
     # Less gilmon's own work in it.
     start_up_ns: int = 0
     full_collections: int = 0
+    # The gaps in the recording, also those in start-up, which may have hidden its end.
+    unrecorded_ns: int = 0
 
     @property
     def counted_ns(self) -> int:
-        return max(self.end - self.start - self.own_work_ns - self.start_up_ns, 1)
+        left_out_ns = self.own_work_ns + self.start_up_ns + self.unrecorded_ns
+        return max(self.end - self.start - left_out_ns, 1)
 
     @property
     def worker(self) -> str:

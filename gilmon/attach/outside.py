@@ -81,6 +81,7 @@ class Outside:
             cwd=process.link("cwd") or "/",
             package=PACKAGE,
             calls=False,
+            python=list(sys.version_info[:3]),
         )
 
     def _forbidden(self, is_armed: bool) -> GilmonError:

@@ -2,6 +2,7 @@
 
 import contextlib
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -9,11 +10,10 @@ from gilmon.attach.following import Follower, Member
 from gilmon.attach.refusals import UnknownError
 from gilmon.blame.recording import Window, read_process
 from gilmon.errors import GilmonError, UnreadableError
-from gilmon.merging import write_recording
 from gilmon.model import Process, ProcessFacts, Rank
 from gilmon.record import ranks
 from gilmon.spool.reader import Spool
-from gilmon.traces.contents import Contents, ranks_of
+from gilmon.traces.contents import ranks_of
 
 _RANK_VARIABLES = [rank for rank, _ in ranks.ENVIRONMENTS]
 # A launcher that does as much as this is more than a launcher.
@@ -21,19 +21,13 @@ _BUSY_SHARE = 0.1
 _REFUSALS_SHOWN = 3
 
 
+class NothingRecordedError(GilmonError):
+    pass
+
+
 def read_job(follower: Follower, window: Window | None = None) -> list[Rank]:
     """With a `window`, the recording goes on."""
-    processes: dict[Member, Process] = {}
-    for member in follower.members:
-        with contextlib.suppress(UnreadableError, FileNotFoundError):
-            process = _read(member, follower.recording, window)
-            if process.end > process.start:
-                processes[member] = process
-    if not processes:
-        raise GilmonError(f"process {follower.root.pid} ended before anything was recorded.")
-    launchers = _assign_roles(processes)
-    kept = [p for member, p in processes.items() if member not in launchers or _is_busy(p)]
-    job = ranks_of(kept)
+    job = ranks_of(list(_read_members(follower, window).values()))
     job.sort(key=lambda rank: (rank.number is None, rank.number or 0))
     has_ranks = job[0].number is not None
     refused = [
@@ -49,22 +43,55 @@ def read_job(follower: Follower, window: Window | None = None) -> list[Rank]:
     return job
 
 
-def write_job(job: list[Rank], path: Path) -> bytes:
-    """Returns the trace's summary."""
-    return write_recording(Contents(job, []), path)[0]
+def _read_members(follower: Follower, window: Window | None) -> dict[Member, Process]:
+    """An idle launcher is left out."""
+    processes: dict[Member, Process] = {}
+    first_clock = None
+    for member in follower.members:
+        with contextlib.suppress(UnreadableError, FileNotFoundError):
+            spool = Spool(member.spools[0], first_clock)
+            first_clock = first_clock or spool.clock
+            process = _read(member, spool, follower.recording, window)
+            if process.end > process.start:
+                processes[member] = process
+    if not processes:
+        raise NothingRecordedError(
+            f"process {follower.root.pid} ended before anything was recorded."
+        )
+    launchers = _assign_roles(processes)
+    return {m: p for m, p in processes.items() if m not in launchers or _is_busy(p)}
 
 
-def _read(member: Member, recording: str, window: Window | None) -> Process:
-    spool = Spool(member.spools[0])
-    spool.identity = replace(
-        spool.identity,
-        recording=recording,
-        is_whole_program=False,
-        is_attached=True,
-        is_sampled=member.source.is_sampled,
-        started_ns=member.started_ns,
-        root=member.root,
-    )
+def described_spools(follower: Follower) -> dict[Path, dict[str, Any]]:
+    """For each spool, what a later reader cannot find in it. blame/recording.py reads this."""
+    roles: dict[Member, ProcessFacts | None] = dict.fromkeys(follower.members)
+    # Reading may be the very thing that failed.
+    with contextlib.suppress(Exception):
+        roles = {m: process.facts for m, process in _read_members(follower, Window()).items()}
+    described = {}
+    for member, facts in roles.items():
+        process, rank = _identity(member, follower.recording), None
+        if facts is not None:
+            process |= {key: getattr(facts, key) for key in ("name", "is_worker", "parent_pid")}
+        if facts is not None and facts.rank is not None:
+            rank = {key: getattr(facts, key) for key in ("rank", "world_size", "backend")}
+        described[member.spools[0]] = {"process": process, "rank": rank}
+    return described
+
+
+def _identity(member: Member, recording: str) -> dict[str, Any]:
+    return {
+        "recording": recording,
+        "is_whole_program": False,
+        "is_attached": True,
+        "is_sampled": member.source.is_sampled,
+        "started_ns": member.started_ns,
+        "root": member.root,
+    }
+
+
+def _read(member: Member, spool: Spool, recording: str, window: Window | None) -> Process:
+    spool.identity = replace(spool.identity, **_identity(member, recording))
     process = read_process(spool, window)
     facts = process.facts
     facts.terminated = not facts.complete and not member.process.is_alive

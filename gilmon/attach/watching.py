@@ -9,7 +9,8 @@ from gilmon.analysis.rank.stalls import Stall, latest_stalls
 from gilmon.analysis.rank.summarize import summarize
 from gilmon.analysis.summary import Selection
 from gilmon.attach.following import Follower
-from gilmon.attach.reading import read_job, write_job
+from gilmon.attach.reading import read_job
+from gilmon.attach.saving import save
 from gilmon.blame.recording import Window
 from gilmon.loading import build_job
 from gilmon.model import Rank
@@ -55,5 +56,5 @@ class Watch:
             job = job_of(ranks, workers=True)
         return job, list(self._stalls)
 
-    def save(self, path: Path) -> None:
-        write_job(read_job(self.follower, Window()), path)
+    def save(self, path: Path) -> Path:
+        return save(self.follower, path, 0, Window())[1]

@@ -208,7 +208,9 @@ class Engine:
         reuses = self._spool.clock.times(self._spool.notes.reuse_ticks)
         reuses = reuses[reuses >= Spans.join([holds, waits]).start.min(initial=complete_from)]
         reuses = reuses[reuses <= self._until]
-        barriers = union(Spans.join([marked, by_helpers, Spans.of(0, reuses, reuses)]))
+        gaps = self._pairing.gaps(self._until)
+        gaps = gaps[gaps.end >= Spans.join([holds, waits]).start.min(initial=complete_from)]
+        barriers = union(Spans.join([marked, by_helpers, gaps, Spans.of(0, reuses, reuses)]))
         self._barriers.append(barriers)
         all_waits = Spans.join([waits, open_waits])
         is_waiter = self._samples.kind == layout.WAITER
@@ -352,7 +354,10 @@ class Engine:
             )
         frozen = self._freezes.table(end)
         frozen = freezes.totals(replace(frozen, site=resolved(frozen.site, site_of_clue)))
-        tids = np.concatenate((activity.thread, steps.thread, blocks.thread, frozen.thread))
+        gaps = self._pairing.gaps(end)
+        gaps = Activities.of(self._facts.pid, gaps.start, gaps.end, Activity.UNRECORDED)
+        self._facts.has_gaps = len(gaps) > 0
+        tids = Spans.join([activity, steps, blocks, frozen, gaps]).thread
         threads = Threads(spool, tids, self._start, end)
         threads.fit_lives(threads.indexed(activity))
         threads.note_sightings(self._seen_holding, stacks)
@@ -377,7 +382,7 @@ class Engine:
             threads.indexed(folded_waits).by_start(),
             threads.indexed(replace(folded_blame, holder=holders)).by_start(),
             threads.indexed(
-                Activities.join([self._marked.activities(end), self._muted()]).by_start()
+                Activities.join([self._marked.activities(end), self._muted(), gaps]).by_start()
             ),
             threads.indexed(steps),
             threads.indexed(calls[calls.end <= end]),

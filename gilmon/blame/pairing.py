@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from gilmon.intervals import run_starts
+from gilmon.intervals import run_starts, union
 from gilmon.model import GRID_NS, Holds, Ints, S, Spans, Waits
 from gilmon.spool.layout import ACQUIRE, GAP, RELEASE, WAIT
 from gilmon.spool.reader import Events
@@ -17,6 +17,7 @@ class Pairing:
     def __init__(self, start: int) -> None:
         self._start = start
         self._open = Events.empty()
+        self._gaps: list[Spans] = []
 
     def add(self, events: Events) -> tuple[Holds, Waits]:
         """The holds and waits that these events end, in order of start."""
@@ -25,14 +26,25 @@ class Pairing:
         events = Events.join([self._open, events])
         holds, holding = _pair_holds(events)
         waits, waiting = _pair_waits(events)
-        self._open = events[np.sort(np.concatenate((holding, waiting)))]
+        # A gap lasts until the next event.
+        gaps = np.flatnonzero(events.kind == GAP)
+        ended, goes_on = gaps[gaps < len(events) - 1], gaps[gaps == len(events) - 1]
+        if len(ended):
+            self._gaps.append(Spans.of(0, events.time[ended], events.time[ended + 1]))
+        self._open = events[np.sort(np.concatenate((holding, waiting, goes_on)))]
         return _as_holds(self._clipped(holds)), self._clipped(waits)
 
     def still_open(self, until: int) -> tuple[Holds, Waits]:
         """As if they ended then. A hold that never ends is the one that matters most."""
         spans = Waits.of(self._open.tid, self._open.time, until)
-        is_hold = self._open.kind == ACQUIRE
-        return _as_holds(self._clipped(spans[is_hold])), self._clipped(spans[~is_hold])
+        holds, waits = spans[self._open.kind == ACQUIRE], spans[self._open.kind == WAIT]
+        return _as_holds(self._clipped(holds)), self._clipped(waits)
+
+    def gaps(self, until: int) -> Spans:
+        """The time so far whose events are missing."""
+        still_open = Spans.of(0, self._open.time[self._open.kind == GAP], until)
+        self._gaps = [union(Spans.join(self._gaps))]
+        return self._clipped(union(Spans.join([*self._gaps, still_open])))
 
     def _clipped(self, spans: S) -> S:
         if len(spans) and spans.start[0] < self._start:
@@ -48,7 +60,7 @@ def _pair_holds(events: Events) -> tuple[Spans, Ints]:
     """The holds that ended, and the row of an acquire that has no release yet."""
     rows = np.flatnonzero(events.kind != WAIT)
     kind = events.kind[rows]
-    paired = np.flatnonzero((kind[:-1] == ACQUIRE) & (kind[1:] == RELEASE))
+    paired = np.flatnonzero((kind[:-1] == ACQUIRE) & (kind[1:] != ACQUIRE))
     first, second = rows[paired], rows[1:][paired]
     holds = Spans(events.tid[first], events.time[first], events.time[second])
     return holds, rows[-1:][kind[-1:] == ACQUIRE]
@@ -70,9 +82,11 @@ def _pair_waits(events: Events) -> tuple[Waits, Ints]:
     follows_wait = np.roll(is_wait, 1) & ~is_first
     began = rows[np.maximum.accumulate(np.where(follows_wait, 0, np.arange(len(rows))))]
     ended = np.flatnonzero(~is_wait & follows_wait)
-    ended = ended[np.argsort(began[ended], kind="stable")]
-    first, last = began[ended], rows[ended]
-    is_open = is_wait & np.roll(is_first, -1) & (gaps_before == len(gaps))
-    return Waits.of(events.tid[last], events.time[first], events.time[last] - GRID_NS), began[
-        is_open
-    ]
+    is_last = is_wait & np.roll(is_first, -1)
+    is_open = is_last & (gaps_before == len(gaps))
+    # A wait that runs into a gap has lasted at least until then.
+    cut_off = is_last & ~is_open
+    first = np.append(began[ended], began[cut_off])
+    last = np.append(rows[ended], gaps[gaps_before[cut_off]])
+    waits = Waits.of(events.tid[first], events.time[first], events.time[last] - GRID_NS)
+    return waits[np.argsort(first, kind="stable")], began[is_open]

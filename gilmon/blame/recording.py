@@ -1,8 +1,13 @@
 """Runs the engine over a finished recording, and adds what its notes say of each process."""
 
+import contextlib
 import re
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import numpy as np
 
 from gilmon.blame.engine import Engine
 from gilmon.blame.names import RUST_SYMBOL, readable
@@ -14,7 +19,7 @@ from gilmon.messages import progress
 from gilmon.model import GRID_NS, Ints, Process, ProcessFacts, Standstill
 from gilmon.spool import notes
 from gilmon.spool.folder import SpoolFolder
-from gilmon.spool.reader import Spool
+from gilmon.spool.reader import EmptyError, Spool
 
 # Processes that are killed together last wrote within this of one another.
 _OUTLIVES_NS = 250_000_000
@@ -28,37 +33,57 @@ class Window:
 
 
 def read_folder(
-    folder: SpoolFolder, window: Window | None, torch_edges: dict[int, Ints]
+    folder: SpoolFolder, spool: Spool, window: Window | None, torch_edges: dict[int, Ints]
 ) -> list[Process]:
-    """The traced process, then its children. A `window` is cut from a recording that goes on.
-    `torch_edges` has, by thread id, the times at which torch's events began and ended."""
-    since = folder.manifest().get("since")
-    if window is None and isinstance(since, int):
-        window = Window(min(max(since, 0), FOREVER))
-    main = read_process(Spool(folder.main), window, torch_edges)
-    manifest = folder.manifest()
+    """The traced process, whose `spool` that is, then its children. A `window` is cut from a
+    recording that goes on. `torch_edges` has, by thread id, the times at which torch's events began
+    and ended."""
+    manifest = folder.checked_manifest()
+    if isinstance(visited := manifest.get("visited"), dict):
+        return _read_visit(folder, visited, spool)
+    if window is None and isinstance(keep_ns := manifest.get("keep_ns"), int):
+        window = Window(min(max(spool.clock.end - keep_ns, 0), FOREVER))
+    main = read_process(spool, window, torch_edges)
     if isinstance(lost := manifest.get("lost"), str):
         main.facts.notices.append(("incomplete", lost))
-    # The folder is renamed where the disk, and not the program, gave out.
-    has_died = folder.owner_has_died() and not folder.path.name.endswith("-kept")
-    main.facts.terminated = has_died and not main.facts.complete
+    if not main.facts.complete:
+        # The folder is kept where the disk, and not the program, gave out.
+        main.facts.terminated = folder.owner_has_died() and not folder.is_kept
+        main.facts.is_partial |= folder.is_kept
     heirs = folder.plain_forks() if manifest.get("is_orphaned") or not main.facts.complete else []
-    processes = [main]
+    children = []
     for path in folder.children():
         try:
-            child = read_process(Spool(path)) if path in heirs else None
+            child = read_process(Spool(path, spool.clock)) if path in heirs else None
             if child is not None and child.end > main.end + _OUTLIVES_NS:
                 child.facts.is_worker = False  # A daemon: it is the program now.
                 child.facts.terminated = not child.facts.complete and folder.is_abandoned()
             else:
-                child = read_process(
-                    Spool(path), Window(main.start, FOREVER if heirs else main.end)
-                )
-        except (UnreadableError, FileNotFoundError):
+                within = Window(main.start, FOREVER if heirs else main.end)
+                child = read_process(Spool(path, spool.clock), within)
+        except (EmptyError, FileNotFoundError):
             continue  # It ended before it recorded anything, or went on to a trace of its own.
+        except UnreadableError as error:
+            main.facts.notices.append(("incomplete", f"A child process is left out: {error}"))
+            main.facts.is_partial = True
+            continue
         if child.end > child.start:
-            processes.append(child)
-    processes[1:] = sorted(processes[1:], key=lambda process: process.start)
+            children.append(child)
+    return [main, *sorted(children, key=lambda process: process.start)]
+
+
+def _read_visit(folder: SpoolFolder, visited: dict[str, Any], first: Spool) -> list[Process]:
+    """For what `gilmon attach` could not write. Only it knew what each process was."""
+    processes = []
+    for path in (folder.main, *folder.children()):
+        spool = Spool(path, first.clock)
+        with contextlib.suppress(KeyError, TypeError, msgspec.ValidationError):
+            known = visited[path.name]
+            identity = msgspec.to_builtins(spool.identity) | known["process"]
+            spool.identity = msgspec.convert(identity, notes.Process)
+            if known["rank"] is not None:
+                spool.notes.of(notes.Rank).append(msgspec.convert(known["rank"], notes.Rank))
+        processes.append(read_process(spool))
     return processes
 
 
@@ -68,7 +93,9 @@ def read_process(
     stop = spool.notes.last(notes.Stop)
     facts = process_facts(spool)
     facts.complete = stop is not None or window is not None
+    facts.is_partial = spool.is_cut_off and not facts.complete
     window = window or Window()
+    facts.is_partial |= bool(spool.notes.of(notes.Lost)) and window.start < spool.clock.start
     start = max(spool.clock.start, window.start // GRID_NS * GRID_NS)
     end = spool.clock.time(stop.ticks) if stop else spool.clock.end
     engine = Engine(spool, facts, start, torch_edges or {})
@@ -78,6 +105,7 @@ def read_process(
     facts.hang_times = [max(spool.clock.time(hang.ticks) - start, 0) for hang in _hangs(spool)]
     _note_last_seen(spool, process)
     _note_missed(spool, process)
+    _note_quota(spool, process)
     _note_standstill(spool, process)
     if kinds := spool.unknown_kinds:
         message = (
@@ -97,6 +125,7 @@ def process_facts(spool: Spool) -> ProcessFacts:
         host=identity.host,
         recording=identity.recording,
         is_worker=identity.is_worker,
+        python=identity.python,
         gil_disabled=identity.gil_disabled,
         records_pauses=identity.records_pauses,
         switch_interval_ns=(stop or identity).switch_interval_ns,
@@ -149,6 +178,18 @@ def _note_missed(spool: Spool, process: Process) -> None:
             "keep up or could not tell who waited, so its waits are too low."
         )
         process.facts.notices.append(("incomplete", message))
+
+
+def _note_quota(spool: Spool, process: Process) -> None:
+    readings = spool.notes.of(notes.Quota)
+    if not readings or not (last := readings[-1]).quota_us or not last.period_us:
+        return
+    times = spool.clock.times([reading.ticks for reading in readings]) - process.start
+    counts = [reading.throttled_periods for reading in readings]
+    length = max(process.end - process.start, 1)
+    before, after = np.interp((0, length), times, counts).tolist()
+    process.facts.cpu_quota = last.quota_us / last.period_us
+    process.facts.throttled_share = min(max(after - before, 0) * last.period_us * 1000 / length, 1)
 
 
 def _note_standstill(spool: Spool, process: Process) -> None:

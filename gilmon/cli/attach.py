@@ -2,8 +2,12 @@
 
 import argparse
 import math
+import os
 import shlex
 import sys
+import tempfile
+import time
+from pathlib import Path
 
 from gilmon.cli import interruption
 from gilmon.cli.options import add_pid, at_least
@@ -30,22 +34,28 @@ def main(arguments: argparse.Namespace) -> int:
     from gilmon.attach.following import Follower
     from gilmon.paths import drafting, prepare_output
 
-    target = prepare_output(arguments.output)
-    with drafting(target) as draft, interruption.noted() as signals:
-        with Follower(arguments.pid, draft.parent, arguments.words) as follower:
+    target, began_ns = prepare_output(arguments.output), time.time_ns()
+    with drafting(target):
+        pass  # A folder that cannot be written should fail now, and not after the recording.
+    # Not beside the trace, where the job could rename or delete it.
+    with tempfile.TemporaryDirectory(prefix="gilmon-") as folder, interruption.noted() as signals:
+        with Follower(arguments.pid, Path(folder), arguments.words) as follower:
             seconds = arguments.seconds
             until = "Ctrl-C" if math.isinf(seconds) else f"{seconds:g} s are over"
             notify(f"recording {follower.describe()} until {until}.")
             follower.follow(seconds, signals)
         # Only now, so that the recording need not wait for numpy to load.
-        from gilmon.attach.reading import read_job, write_job
+        from gilmon.attach.saving import save
 
-        job = read_job(follower)
-        write_job(job, target)
+        job, written = save(follower, target, began_ns)
     for facts in (process.facts for rank in job for process in rank.processes):
         for text in facts.hangs:
             first, *rest = text.splitlines()
             notify(f"process {facts.pid}: {first}")
             print(*map(printable, rest), sep="\n", file=sys.stderr)
-    notify(f"wrote {arguments.output}; see `gilmon report {shlex.quote(arguments.output)}`.")
+    shown = arguments.output
+    if written != target:
+        shown = os.path.join(os.path.dirname(shown), written.name)
+        notify(f"{arguments.output} is another run's.")
+    notify(f"wrote {shown}; see `gilmon report {shlex.quote(shown)}`.")
     return 0

@@ -66,6 +66,12 @@ def main(arguments: argparse.Namespace) -> int:
             f"over the limit of {arguments.fail_over:g}%."
         )
         return 1
+    if arguments.fail_over is not None and job.most_lost_percent > arguments.fail_over:
+        notify(
+            f"too much of the recording is missing to show that the limit of "
+            f"{arguments.fail_over:g}% was kept."
+        )
+        return 1
     if arguments.fail_over is not None and job.is_incomplete:
         notify("the limit is kept, but part of the run is not in the trace; see the findings.")
     return 0

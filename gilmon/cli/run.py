@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from gilmon.cli.options import at_least
-from gilmon.errors import GilmonError, UnreadableError, reason_of
+from gilmon.errors import GilmonError, UnreadableError, ignoring, reason_of
 from gilmon.messages import notify
 from gilmon.record.arming import arm
 from gilmon.record.extension import native
@@ -31,7 +31,9 @@ class _WholeProgram(Session):
         was_running = self.is_running
         super().stop(is_exiting)
         if was_running and self.summary is not None:
-            shown = min(str(self.path), os.path.relpath(self.path, self.first_folder), key=len)
+            shown = str(self.path)
+            if self.first_folder:
+                shown = min(shown, os.path.relpath(shown, self.first_folder), key=len)
             notify(f"wrote {shown}; see `gilmon report {shlex.quote(shown)}`.")
 
 
@@ -68,7 +70,9 @@ def main(arguments: argparse.Namespace) -> int:
         return 2
     try:
         program()
-    except SystemExit:
+    except SystemExit as leaving:
+        if tracing is not None:
+            tracing.note_ending(leaving)
         raise
     except BaseException as error:
         uncaught = error
@@ -100,7 +104,8 @@ def _start(arguments: argparse.Namespace) -> _WholeProgram | None:
     tracing = _WholeProgram(
         Options(path, profiler, hang_after=arguments.hang_after, is_whole_program=True)
     )
-    tracing.first_folder = os.getcwd()
+    with ignoring(OSError):  # It may have been deleted.
+        tracing.first_folder = os.getcwd()
     tracing.start()
     return tracing
 

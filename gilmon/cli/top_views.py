@@ -94,7 +94,7 @@ class _Viewer:
     def _save(self) -> str:
         name = f"top-{self._watch.follower.root.pid}-{time.strftime('%Y%m%d-%H%M%S')}.json"
         try:
-            self._watch.save(prepare_output(name))
+            name = self._watch.save(prepare_output(name)).name
         except GilmonError as error:
             return str(error)
         self.saved.append(name)

@@ -5,10 +5,9 @@ import functools
 import os
 import pickle
 import sys
-import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,9 +16,9 @@ from gilmon.record import broadcasts, writer_process
 from gilmon.record.extension import native, notice
 from gilmon.record.faults import contained
 from gilmon.record.forks import Action, forks
-from gilmon.record.patches import patched, preceded, when_imported
+from gilmon.record.patches import passed_to, patched, when_imported
 from gilmon.record.recorder import recorder
-from gilmon.record.spooling import Spooling
+from gilmon.record.spooling import Child, Spooling
 from gilmon.spool import layout
 from gilmon.spool.folder import SpoolFolder, is_alive
 
@@ -28,6 +27,7 @@ T = TypeVar("T")
 Bequest = Callable[[str], None]
 
 _CHILDREN = "child processes"
+_LAST_JOB = "finish_if_last"
 # A spawned child may have another path or interpreter, and must run even if gilmon is not there.
 _ACCEPT_IF_ABLE = """
 try:
@@ -46,25 +46,27 @@ class Invitation:
     recording: str
     # The path that the parent was given, which a child's own trace must not overwrite.
     target: Path
+    refuge: Path
+    owner_pid: int
 
 
 class _Family:
     def __init__(self) -> None:
-        # What a child that starts now is to record into.
-        self.invitations: list[Invitation] = []
+        # Each says what a child that starts now is to record into.
+        self._inviters: list[Callable[[], Invitation]] = []
         self._bequests: list[Bequest] = []
         self.ancestors_targets: set[Path] = set()
-        # By thread, the name of the multiprocessing.Process that it is starting.
-        self._starting: dict[int, str] = {}
+        # By thread, the ticket of the multiprocessing.Process that it is starting.
+        self._starting: dict[int, _Ticket] = {}
         self._hooks = ExitStack()
         self._as_child = ExitStack()
-        self._accepted: dict[SpoolFolder, ExitStack] = {}
-        self._own_spools: list[Path] = []
+        self._accepted: dict[str, tuple[Invitation, Spooling, ExitStack]] = {}
+        self._own_spools: list[Spooling] = []
         self._is_plain_fork = False
         forks.plan_for_child = self._before_fork
 
-    def inviting(self, invitation: Invitation) -> AbstractContextManager[None]:
-        return self._passing_on(self.invitations, invitation)
+    def inviting(self, invite: Callable[[], Invitation]) -> AbstractContextManager[None]:
+        return self._passing_on(self._inviters, invite)
 
     def bequeathing(self, bequest: Bequest) -> AbstractContextManager[None]:
         return self._passing_on(self._bequests, bequest)
@@ -83,10 +85,10 @@ class _Family:
 
     @property
     def _has_plans(self) -> bool:
-        return bool(self.invitations or self._bequests)
+        return bool(self._inviters or self._bequests)
 
     def _ticket(self, name: str) -> "_Ticket":
-        return _Ticket(tuple(self.invitations), tuple(self._bequests), name)
+        return _Ticket(tuple(invite() for invite in self._inviters), tuple(self._bequests), name)
 
     def _wrap_start(self) -> None:
         def carrying_ticket(start: Callable[[Any], None]) -> Callable[[Any], None]:
@@ -94,9 +96,10 @@ class _Family:
             def wrapper(process: Any) -> None:
                 try:
                     with contained(_CHILDREN):
-                        name = self._starting[native.thread_ident()] = _describe(process)
                         if self._has_plans:
-                            vars(process)["_gilmon_ticket"] = self._ticket(name)
+                            ticket = self._ticket(_describe(process))
+                            self._starting[native.thread_ident()] = ticket
+                            vars(process)["_gilmon_ticket"] = ticket
                     start(process)
                 finally:
                     vars(process).pop("_gilmon_ticket", None)
@@ -110,8 +113,8 @@ class _Family:
     def _before_fork(self) -> Action | None:
         if not self._has_plans or _is_about_to_exec():
             return None
-        name = self._starting.get(native.thread_ident(), layout.PLAIN_FORK)
-        return functools.partial(self.accept, tuple(self.invitations), tuple(self._bequests), name)
+        ticket = self._starting.get(native.thread_ident()) or self._ticket(layout.PLAIN_FORK)
+        return functools.partial(self.accept, ticket.invitations, ticket.bequests, ticket.name)
 
     def _abandon(self) -> None:
         """In the child of a child, where these spools belong to its parent."""
@@ -136,42 +139,52 @@ class _Family:
             stack.enter_context(recorder.use(self.leave))
             stack.enter_context(broadcasts.forked.connected(self._abandon))
             for invitation in invitations:
-                own = self._accepted[invitation.folder] = stack.enter_context(ExitStack())
-                path = invitation.folder.child(os.getpid(), self._is_plain_fork)
-                own.callback(Spooling(path, invitation.recording, worker_name=name).close)
-                self._own_spools.append(path)
-                own.enter_context(self.inviting(invitation))
+                self._accept_one(invitation, name, stack.enter_context(ExitStack()))
             # multiprocessing ends a forked child with os._exit, which skips atexit.
-            leaving_first = preceded(lambda *_: self.leave(), _CHILDREN)
-            stack.enter_context(patched(os, "_exit", leaving_first, _CHILDREN))
+            farewells = [
+                (os.fsencode(each.folder.manifest_path), each.owner_pid, _farewell(each))
+                for each in (invitations if self._is_plain_fork else ())
+            ]
+            exiting = passed_to(native.exit_recorded, farewells)
+            stack.enter_context(patched(os, "_exit", exiting, _CHILDREN))
             self._as_child = stack.pop_all()
 
-    def leave_folder(self, folder: SpoolFolder) -> Any:
+    def _accept_one(self, invitation: Invitation, name: str, until: ExitStack) -> None:
+        spooling = Spooling(
+            invitation.folder, invitation.recording, child=Child(name, invitation.refuge)
+        )
+        until.callback(spooling.close)
+        self._accepted[invitation.recording] = invitation, spooling, until
+        self._own_spools.append(spooling)
+        until.enter_context(self.inviting(lambda: replace(invitation, folder=spooling.locate())))
+
+    def leave_recording(self, recording: str) -> Any:
         """If this process is the last in it, as a daemon is, it has the trace written, and returns
         the writer's result."""
-        if (own := self._accepted.pop(folder, None)) is None:
+        if recording not in self._accepted:
             return {}
-        own.close()
-        if not self._is_plain_fork or not folder.is_orphaned():
+        invitation, spooling, until = self._accepted.pop(recording)
+        until.close()
+        if not self._is_plain_fork or not spooling.folder.is_orphaned():
             return {}
-        if set(folder.running_forks()) - {os.getpid()}:
-            return {}
-        with ignoring(OSError):
-            folder.update(is_orphaned=True, last_pid=os.getpid())
-        return writer_process.finish(
-            folder, folder.target, time.time_ns(), is_whole=True, is_exiting=True
-        )
+        beside = invitation.target.parent
+        return writer_process.finish(_LAST_JOB, spooling.folder, beside=beside, pid=os.getpid())
 
     def leave(self) -> None:
         with self._as_child:
-            for folder in list(self._accepted):
-                self.leave_folder(folder)
+            for recording in list(self._accepted):
+                self.leave_recording(recording)
 
     def take_over(self) -> None:
         """For a child that starts a trace of its own."""
         self.leave()
         while self._own_spools:
-            self._own_spools.pop().unlink(missing_ok=True)
+            self._own_spools.pop().path.unlink(missing_ok=True)
+
+
+def _farewell(invitation: Invitation) -> "native.Command":
+    folder, beside = invitation.folder.path, invitation.target.parent
+    return writer_process.command(_LAST_JOB, folder=folder, beside=beside, pid=os.getpid())
 
 
 family = _Family()

@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from threading import get_native_id
+from threading import get_native_id, main_thread
 from typing import Any
 
 from gilmon.errors import ignoring
@@ -42,7 +42,7 @@ class _Forks:
         self._leave_recording: Action | None = None
         self._under_way: dict[int, _Fork] = {}
         self._last_handler: Action | None = None
-        self._last_registered = self._last_called = 0
+        self._last_registered = self._last_called = self._resenders = 0
 
     @contextlib.contextmanager
     def watched(self, leave_recording: Action) -> Iterator[None]:
@@ -59,6 +59,7 @@ class _Forks:
             os.register_at_fork(
                 before=functools.partial(native.call_before_fork, self._add_warning_filter)
             )
+            self._add_resender()
         self._leave_recording = leave_recording
         try:
             yield
@@ -71,6 +72,8 @@ class _Forks:
             return
         with contained("a fork and its child"):
             self._update_warning_filter()
+            if native.thread_ident() != main_thread().ident:
+                self._add_resender()
             # The sampler cannot see a fork, which locks the address space that it reads.
             stack = places(itertools.islice(traceback.walk_stack(sys._getframe()), _MAX_FRAMES))
             line = note("fork", tid=get_native_id(), stack=stack, began=native.ticks())
@@ -81,6 +84,13 @@ class _Forks:
                 # Those of earlier forks just count, and a server must not collect them without end.
                 os.register_at_fork(after_in_child=self._last_handler)
                 self._last_registered += 1
+
+    def _add_resender(self) -> None:
+        """It has to be the parent's last handler, which only a new one is sure to be."""
+        if self._resenders < _MOST_HANDLERS:
+            self._resenders += 1
+            add = functools.partial(os.register_at_fork, after_in_parent=native.resend_after_fork)
+            native.add_resender(add, main_thread().ident)
 
     def _in_parent(self) -> None:
         if fork := self._under_way.pop(native.thread_ident(), None):

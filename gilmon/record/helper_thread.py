@@ -10,33 +10,47 @@ from gilmon.record import thread_names
 from gilmon.record.extension import native
 
 _POLL_SECONDS = 0.001
+_LONG_SECONDS = 1e6
 
 
 class HelperThread:
     """It uses nothing of `threading`'s: the program could find, join or wait for such a thread,
     and gevent turns them into greenlets."""
 
-    def __init__(self, name: str, channel: int, on_wakeup: Callable[[], None]) -> None:
-        self._stopping = self._finished = False
-        self._channel, self._on_wakeup, self._pid = channel, on_wakeup, os.getpid()
+    def __init__(
+        self,
+        on_wakeup: Callable[[], float | None],
+        on_end: Callable[[], None] = lambda: None,
+        runs_users_code: bool = False,
+    ) -> None:
+        """`on_wakeup` may return the seconds after which it wants to run again."""
+        self.channel = native.Channel(runs_users_code)
+        self.tid = 0
+        self.is_stopping = self._has_ended = False
+        self._on_wakeup, self._on_end, self._pid = on_wakeup, on_end, os.getpid()
+
+    def start(self, name: str) -> None:
         self.tid = native.start_thread(name, self._run)
         thread_names.announce(self.tid, name, is_new=True)
 
     def _run(self) -> None:
         try:
-            last = False
-            while not last:
-                native.wait(self._channel)
-                last = self._stopping
-                self._on_wakeup()
+            is_last, seconds = False, None
+            while not is_last:
+                self.channel.wait(seconds or _LONG_SECONDS)
+                is_last = self.is_stopping
+                seconds = self._on_wakeup()
         finally:
-            self._finished = True
+            try:
+                self._on_end()
+            finally:
+                self._has_ended = True
 
     def stop(self, timeout: float = math.inf) -> None:
-        """`on_wakeup` runs once more."""
-        self._stopping = True
-        if self._pid == os.getpid():
-            native.wake(self._channel)
+        """`on_wakeup` runs once more, and then `on_end`. This may be called again."""
+        self.is_stopping = True
+        if self.tid and self._pid == os.getpid():
+            self.channel.wake()
             deadline, is_caller = time.monotonic() + timeout, threading.get_native_id() == self.tid
-            while not (is_caller or self._finished or time.monotonic() > deadline):
+            while not (is_caller or self._has_ended or time.monotonic() > deadline):
                 native.sleep(_POLL_SECONDS)

@@ -30,23 +30,29 @@ class _Listener:
         self._until_ns: float = float("inf")
         self._warned: set[str] = set()
         self._feeding = True
+        self._thread = HelperThread(self._deliver, runs_users_code=True)
         with ExitStack() as stack:
             stack.enter_context(recorder.use(self._stop_at_exit))
             stack.enter_context(broadcasts.forked.connected(self._abandon))
-            self._thread = HelperThread("gilmon-listen", native.EVENTS_READY, self._deliver)
-            native.start_feed(self._thread.tid)
+            self._thread.start("gilmon-listen")
+            native.start_feed(self._thread.tid, self._thread.channel)
             self._cleanup = stack.pop_all()
 
     def stop(self, timeout: float = math.inf) -> None:
-        _Listener.current, self._until_ns = None, time.time_ns()
+        self._until_ns = min(self._until_ns, time.time_ns())
         if threading.get_native_id() == self._thread.tid:  # The callback removes itself.
             self._until_ns = 0
         try:
             self._thread.stop(timeout)
         finally:
-            self._until_ns, self._feeding = 0, False
-            native.take_feed(True)
-            self._cleanup.close()
+            with recorder.lock:
+                self._until_ns = 0
+                if _Listener.current is self:
+                    _Listener.current = None
+                if self._feeding:
+                    self._feeding = False
+                    with self._cleanup:
+                        native.take_feed(self._thread.tid, True)
 
     def _stop_at_exit(self) -> None:
         self.stop(_EXIT_SECONDS)
@@ -58,7 +64,7 @@ class _Listener:
     def _deliver(self) -> None:
         if not self._feeding:
             return
-        records, dropped = native.take_feed(False)
+        records, dropped = native.take_feed(self._thread.tid, False)
         if dropped:
             self._warn_once("dropped", "the listener cannot keep up, and is missing events.")
         for time_ns, tid, kind in _RECORD.iter_unpack(records):
@@ -86,7 +92,11 @@ def listen(callback: Callback | None) -> None:
     """
     if callback is not None and not callable(callback):
         raise GilmonError(f"the listener must be callable or None, not {callback!r}.")
-    if _Listener.current is not None:
-        _Listener.current.stop()
-    if callback is not None:
-        _Listener.current = _Listener(callback)
+    while True:
+        # Not under the lock, since it waits for the callback, which may call this function too.
+        if (current := _Listener.current) is not None:
+            current.stop()
+        with recorder.lock:
+            if _Listener.current is None:
+                _Listener.current = None if callback is None else _Listener(callback)
+                return

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import os
-import shutil
 import threading
 import time
-from collections import deque
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from gilmon.errors import GilmonError, ignoring, pass_on_interruption, positive
-from gilmon.messages import notify
-from gilmon.paths import prepare_output, writing
-from gilmon.record import broadcasts, ranks, writer_process
+from gilmon.paths import prepare_output
+from gilmon.record import broadcasts, ranks
 from gilmon.record.door import Door
+from gilmon.record.dumps import Dumps, clear_killed_monitors
 from gilmon.record.extension import native
 from gilmon.record.faults import contained
 from gilmon.record.helper_thread import HelperThread
@@ -26,6 +25,9 @@ from gilmon.spool.folder import SpoolFolder
 
 _MIN_BYTES = 1 << 20
 _NEVER_NS = 2**62
+_POLL_SECONDS = 0.001
+# The monitor that runs, by pid. One `setdefault` decides between two threads that start one.
+_monitors: dict[int, monitor] = {}
 
 
 class monitor:  # noqa: N801
@@ -41,8 +43,6 @@ class monitor:  # noqa: N801
         hang_after: As for `gilmon.trace`.
     """
 
-    _current: ClassVar[monitor | None] = None
-
     def __init__(
         self,
         folder: str | os.PathLike[str] = "gilmon-dumps",
@@ -54,47 +54,57 @@ class monitor:  # noqa: N801
         max_bytes: int = 16 << 20,
         hang_after: float | None = None,
     ) -> None:
-        if monitor._current is not None:
-            raise GilmonError("a monitor is already running in this process.")
         threshold_ns = (
             _NEVER_NS if threshold is None else int(positive("threshold", threshold) * 1e9)
         )
-        self._keep_ns = int(positive("keep_seconds", keep_seconds) * 1e9)
-        self._min_interval = 0 if min_interval == 0 else positive("min_interval", min_interval)
-        self._max_dumps = positive("max_dumps", max_dumps)
+        keep_seconds = positive("keep_seconds", keep_seconds)
+        min_interval = 0 if min_interval == 0 else positive("min_interval", min_interval)
+        max_dumps = int(positive("max_dumps", max_dumps))
         if positive("max_bytes", max_bytes) < _MIN_BYTES:
             raise GilmonError(f"max_bytes must be at least {_MIN_BYTES}.")
-        native.capabilities()  # Fails before anything is made, where there is no native core.
-        self._dumps: deque[Path] = deque()
-        self._next_dump = 0.0
-        self._pid = os.getpid()
-        self._dropped = 0
-
-        made_folder = not Path(folder).exists()
-        target = prepare_output(Path(folder, f"monitor-{self._pid}.json"))
-        with ExitStack() as stack:
-            self._folder = SpoolFolder.create(target)
-            stack.callback(self._remove_files, made_folder)
-            stack.enter_context(recorder.use(self.stop))
-            stack.enter_context(broadcasts.forked.connected(self.stop))
-            self._spooling = Spooling(
-                self._folder.main,
-                os.urandom(8).hex(),
-                rank=ranks.of_job(),
-                size_limit=int(max_bytes) // 2,
-            )
-            stack.callback(self._spooling.close)
+        hang_after = None if hang_after is None else positive("hang_after", hang_after)
+        self._pid, self._dropped, self._totals = os.getpid(), 0, Totals()
+        # The helper takes the monitor down, because no signal handler can interrupt that thread.
+        self._helper = HelperThread(self._dump_if_due, self._end)
+        self._running = ExitStack()
+        try:
+            self._take_the_place()
+            self._record(Path(folder), int(max_bytes), max_dumps)
+            self._dumps = Dumps(self._spooling, keep_seconds, min_interval, max_dumps)
             if hang_after is not None:
-                stack.enter_context(recorder.watchdog(positive("hang_after", hang_after)))
-            self._dumper = HelperThread("gilmon-dump", native.LONG_WAIT, self._on_long_wait)
-            stack.callback(self._stop_watching)
+                self._running.enter_context(recorder.watchdog(hang_after))
             self._read_at = time.monotonic_ns()
-            self._totals = Totals()
-            native.start_tally(threading.get_native_id(), threshold_ns)
+            self._running.callback(self._in_own_process, native.stop_tally)
+            native.start_tally(threading.get_native_id(), threshold_ns, self._helper.channel)
             with contained("the way in for `gilmon attach`"):
-                stack.enter_context(Door().opened())
-            self._running: ExitStack | None = stack.pop_all()
-        monitor._current = self
+                self._running.enter_context(Door().opened())
+            self._helper.start("gilmon-dump")
+        except BaseException:
+            self.stop()
+            raise
+
+    def _take_the_place(self) -> None:
+        while (other := _monitors.setdefault(self._pid, self)) is not self:
+            if not other._helper.is_stopping:
+                raise GilmonError("a monitor is already running in this process.")
+            native.sleep(_POLL_SECONDS)
+
+    def _record(self, folder: Path, max_bytes: int, max_killed: int) -> None:
+        stack, rank, is_folder_ours = self._running, ranks.of_job(), not folder.exists()
+        target = prepare_output(folder / f"monitor-{self._pid}.json")
+        if is_folder_ours:
+            stack.callback(self._in_own_process, lambda: _remove_if_empty(target.parent))
+        clear_killed_monitors(target.parent, rank.rank if rank else None, max_killed)
+        spool = SpoolFolder.create(target, rank=rank.rank if rank else None)
+        stack.callback(self._in_own_process, spool.remove)
+        stack.enter_context(recorder.use(self.stop))
+        stack.enter_context(broadcasts.forked.connected(self.stop))
+        self._spooling = Spooling(spool, os.urandom(8).hex(), rank=rank, size_limit=max_bytes // 2)
+        stack.callback(self._close_spool)
+
+    def _close_spool(self) -> None:
+        self._spooling.close()
+        self._in_own_process(self._spooling.folder.remove)  # The program may have moved it.
 
     def __enter__(self) -> monitor:
         return self
@@ -129,78 +139,35 @@ class monitor:  # noqa: N801
     def dump(self, path: str | os.PathLike[str]) -> Path:
         """Writes the last seconds as a trace, and returns its path."""
         self._require_running()
-        return self._dump(prepare_output(path))
+        return self._dumps.write(prepare_output(path))
 
     def stop(self) -> None:
-        running, self._running = self._running, None
-        if running is not None:
-            monitor._current = None
-            running.close()
+        self._helper.stop()
+        if not self._helper.tid or self._pid != os.getpid():
+            self._end()
+
+    def _end(self) -> None:
+        try:
+            self._running.close()
+        finally:
+            if _monitors.get(self._pid) is self:
+                _monitors.pop(self._pid, None)
 
     def _require_running(self) -> None:
-        if self._running is None:
+        if self._helper.is_stopping:
             raise GilmonError("the monitor has stopped.")
 
-    def _dump(self, path: Path) -> Path:
-        since_ns = time.time_ns() - self._keep_ns
-        native.flush()
-        _write_snapshot(self._folder, path, since_ns)
-        return path
-
-    def _on_long_wait(self) -> None:
-        if not native.take_long_wait() or time.monotonic() < self._next_dump:
-            return
-        self._next_dump = time.monotonic() + self._min_interval
-        rank = self._spooling.rank.info
-        stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{time.time_ns() // 10**6 % 1000:03}"
-        name = f"stall-{stamp}.{f'rank{rank.rank}' if rank else f'pid{self._pid}'}.json.gz"
-        try:
-            self._dumps.append(self._dump(self._folder.path.with_name(name)))
-            what = (
-                "was paused for long"
-                if native.capabilities()["gil_disabled"]
-                else "waited long for the GIL"
-            )
-            notify(f"a thread {what}; see `gilmon report {self._dumps[-1]}`.")
-            while len(self._dumps) > self._max_dumps:
-                self._dumps.popleft().unlink(missing_ok=True)
-        except (GilmonError, OSError) as error:
-            notify(str(error))
-
-    def _stop_watching(self) -> None:
+    def _in_own_process(self, action: Callable[[], None]) -> None:
+        """A forked child must leave its parent's files alone."""
         if self._pid == os.getpid():
+            action()
+
+    def _dump_if_due(self) -> float | None:
+        if self._helper.is_stopping:
             native.flush()  # A long wait that has only just ended is dumped too.
-            self._dumper.stop()
-            native.stop_tally()
-
-    def _remove_files(self, made_folder: bool) -> None:
-        if self._pid == os.getpid():
-            self._folder.remove()
-            if made_folder:
-                with ignoring(OSError):
-                    self._folder.path.parent.rmdir()
+        return self._dumps.look(native.take_long_wait())
 
 
-def _write_snapshot(source: SpoolFolder, path: Path, since_ns: int) -> None:
-    snapshot = SpoolFolder.create(source.path / "snapshot")
-    try:
-        with writing(path):
-            _copy_spool(source.main, snapshot.main)
-            snapshot.update(since=since_ns)
-            writer_process.write("convert", source=snapshot.path, path=path)
-    finally:
-        snapshot.remove()
-
-
-def _copy_spool(source: Path, target: Path) -> None:
-    """The writer may be rotating the two files meanwhile."""
-    with ExitStack() as stack:
-        files = []
-        for name in (str(source), f"{source}.old"):
-            with ignoring(FileNotFoundError):
-                files.append(stack.enter_context(open(name, "rb")))
-        if len(files) == 2 and os.path.sameopenfile(files[0].fileno(), files[1].fileno()):
-            files.pop()
-        for file, name in zip(files, (str(target), f"{target}.old"), strict=False):
-            with open(name, "wb") as copy:
-                shutil.copyfileobj(file, copy)
+def _remove_if_empty(folder: Path) -> None:
+    with ignoring(OSError):
+        folder.rmdir()

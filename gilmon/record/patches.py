@@ -56,7 +56,12 @@ def preceded(hook: Callable[..., None], loss: str) -> Callable[[Any], Any]:
             hook(*args)
         return function(*args, **kwargs)
 
-    return lambda function: functools.update_wrapper(_StandIn(call, function), function)
+    return passed_to(call)
+
+
+def passed_to(caller: Callable[..., Any], *more: object) -> Callable[[Any], Any]:
+    """A `wrap` for a built-in function. `caller` gets that, `more`, and each call's arguments."""
+    return lambda function: functools.update_wrapper(_StandIn(caller, function, *more), function)
 
 
 class _ImportWatcher:

@@ -20,18 +20,18 @@ _MOST_OPTIMIZERS = 1000
 
 class _Recorder:
     def __init__(self) -> None:
-        self._lock = RLock()
+        self.lock = RLock()
         self._users: list[Callable[[], None]] = []
         self._running = ExitStack()
         self._stops_at_exit = False
         self._hang_limits: list[float] = []
         self._step_counts: dict[int | None, int] = {}
-        self.is_distributed = False
+        self.is_distributed = self.is_terminating = False
 
     @contextlib.contextmanager
     def use(self, stop: Callable[[], None]) -> Iterator[None]:
         """Keeps the recording going. `stop` ends this use, should the program exit first."""
-        with self._lock:
+        with self.lock:
             if not self._users:
                 self._start()
             self._users.append(stop)
@@ -40,7 +40,7 @@ class _Recorder:
             yield
         finally:
             if pid == os.getpid():
-                with self._lock:
+                with self.lock:
                     self._users.remove(stop)
                     if not self._users:
                         self._running.close()
@@ -82,7 +82,7 @@ class _Recorder:
             stack.enter_context(_collections_marked())
             stack.enter_context(gil_return.watched())
             stack.enter_context(event_loops.watched())
-            stack.enter_context(termination.watched(self._stop_all))
+            stack.enter_context(termination.watched(self._stop_for_sigterm))
             torch_marks = stack.enter_context(ExitStack())
             stack.enter_context(when_imported("torch", lambda: self._watch_torch(torch_marks)))
             self._running = stack.pop_all()
@@ -101,8 +101,12 @@ class _Recorder:
             for stop in self._users:
                 stack.callback(stop)
 
+    def _stop_for_sigterm(self) -> None:
+        self.is_terminating = True
+        self._stop_all()
+
     def _leave_in_child(self) -> None:
-        self._lock = RLock()
+        self.lock = RLock()
         self._users, self._hang_limits = [], []
         try:
             self._running.close()

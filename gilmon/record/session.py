@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import base64
+import functools
 import os
+import sys
 import threading
 import time
 import traceback
@@ -14,6 +16,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from gilmon.errors import ignoring
+from gilmon.messages import notify
 from gilmon.paths import prepare_output, tagged
 from gilmon.record import broadcasts, call_hooks, ranks, writer_process
 from gilmon.record.children import Invitation, family, note_earlier_children
@@ -22,8 +25,10 @@ from gilmon.record.faults import MARKING_STEP, contained
 from gilmon.record.patches import when_imported
 from gilmon.record.recorder import recorder
 from gilmon.record.spooling import Spooling
+from gilmon.record.torch.cycles import Cycle
 from gilmon.spool import layout
 from gilmon.spool.folder import SpoolFolder
+from gilmon.traces.earlier_runs import is_worth_keeping, set_aside
 
 if TYPE_CHECKING:
     from gilmon.record.torch.given_profiler import GivenProfiler
@@ -55,7 +60,11 @@ class Session:
         self._spooling: Spooling | None = None
         self._running: ExitStack | None = None
         self._ending: dict[str, Any] = {}
-        self._is_whole = True
+        self._recording, self._children = os.urandom(8).hex(), 0
+        # Only their ids, since an exception keeps its frames and their tensors alive.
+        self._earlier_errors = set(map(id, _current_errors()))
+        self._has_failed = False
+        self._cleared: Path | None = None  # The path from which earlier runs have been set aside.
 
     @property
     def is_running(self) -> bool:
@@ -72,18 +81,26 @@ class Session:
     def start(self) -> None:
         family.take_over()
         self._learn_rank(ranks.from_process_group() or ranks.from_launcher())
-        self._folder = SpoolFolder.create(self.path)
+        self._first_folder = SpoolFolder.create(self.path)
         try:
             with ExitStack() as stack:
                 self._begin(stack)
                 self._running = stack.pop_all()
         except BaseException:
-            self._folder.remove()
+            self._folder().remove()
             raise
+
+    def _folder(self) -> SpoolFolder:
+        return self._spooling.locate() if self._spooling else self._first_folder
+
+    def _invite(self, spooling: Spooling) -> Invitation:
+        self._children += 1
+        folder = spooling.locate()
+        return Invitation(folder, self._recording, self.target, spooling.refuge, self._pid)
 
     def _begin(self, stack: ExitStack) -> None:
         """Set up in this order, so that the stack undoes it in the right one."""
-        options, recording = self._options, os.urandom(8).hex()
+        options = self._options
         stack.enter_context(recorder.use(self._stop_at_exit))
         stack.enter_context(broadcasts.forked.connected(self._abandon))
         stack.enter_context(broadcasts.joined_process_group.connected(self._on_process_group))
@@ -91,8 +108,8 @@ class Session:
         if options.profiler is not None:
             stack.enter_context(when_imported("torch", self._start_profiler))
         self._spooling = Spooling(
-            self._folder.main,
-            recording,
+            self._first_folder,
+            self._recording,
             rank=self.job_rank,
             calls=options.calls,
             is_whole_program=options.is_whole_program,
@@ -102,7 +119,7 @@ class Session:
             if options.children:
                 note_earlier_children()
                 stack.enter_context(
-                    family.inviting(Invitation(self._folder, recording, self.target))
+                    family.inviting(functools.partial(self._invite, self._spooling))
                 )
             if options.hang_after is not None:
                 stack.enter_context(recorder.watchdog(options.hang_after))
@@ -123,23 +140,42 @@ class Session:
         tid = threading.get_native_id()
         self._ending = {"error": kind.__name__, "tid": tid, "traceback": frames[::-1][:100]}
 
+    def note_ending(self, error: BaseException) -> None:
+        """Ctrl-C and a successful exit are no failures."""
+        is_success = isinstance(error, SystemExit) and error.code in (0, None)
+        self._has_failed |= not is_success and not isinstance(error, KeyboardInterrupt)
+
     def stop(self, is_exiting: bool = False) -> None:
         """If the process `is_exiting`, a child that it forked carries the recording on."""
         running, self._running = self._running, None
         if running is None:
             if self._pid != os.getpid() and not self.has_ended:
-                self._note_result(family.leave_folder(self._folder))
+                self._note_result(family.leave_recording(self._recording))
             return
         ended_ns = time.time_ns()
         try:
             running.close()
         finally:
-            self.kept = self._folder.path
-            with own_work():
-                result = writer_process.finish(
-                    self._folder, self.path, ended_ns, self._is_whole, is_exiting
-                )
-            self._note_result(result)
+            self._write(ended_ns, is_exiting)
+
+    def _write(self, ended_ns: int, is_exiting: bool) -> None:
+        for error in _current_errors():
+            if id(error) not in self._earlier_errors:
+                self.note_ending(error)
+        folder = self._folder()
+        self.kept = folder.path
+        with own_work():
+            result = writer_process.finish(
+                "finish",
+                folder,
+                path=self.path,
+                ended_ns=ended_ns,
+                is_whole=self._spooling is not None and self._spooling.has_caught_up,
+                is_exiting=is_exiting,
+                has_failed=self._has_failed or recorder.is_terminating,
+                children=self._children,
+            )
+        self._note_result(result)
 
     def _note_result(self, result: dict[str, Any]) -> None:
         self.kept = Path(result["kept"]) if "kept" in result else None
@@ -158,26 +194,38 @@ class Session:
             self.path = tagged(self.target, f"pid{self._pid}")
         else:
             self.path = self.target
+        if self.path != self._cleared:
+            self._cleared = self.path
+            for notice in set_aside(self.path, is_worth_keeping(self.path)):
+                notify(notice)
 
     def _on_process_group(self, info: ranks.RankInfo) -> None:
         self._learn_rank(info)
         with ignoring(OSError):
-            self._folder.update(target=self.path.name)
+            self._folder().update(target=self.path.name)
 
     def _start_profiler(self) -> None:
         if isinstance(self._options.profiler, str):
             with own_work(), contained("torch's events"):
                 from gilmon.record.torch.own_profiler import OwnProfiler
 
-                self._profiler = OwnProfiler(self._folder)
+                self._profiler = OwnProfiler(self._new_cycle)
                 self._profiler.start()
         else:
             from gilmon.record.torch.given_profiler import GivenProfiler
 
             with own_work():
-                given = GivenProfiler(self._options.profiler, self._folder, lambda: self.path)
+                given = GivenProfiler(
+                    self._options.profiler, self._new_cycle, self._now_ns, lambda: self.path
+                )
                 given.start()
                 self._profiler = given
+
+    def _new_cycle(self) -> Cycle:
+        return Cycle(self._folder, self._recording)
+
+    def _now_ns(self) -> int:
+        return self._spooling.now_ns() if self._spooling else 0
 
     def _stop_profiler(self) -> None:
         profiler, self._profiler = self._profiler, None
@@ -190,10 +238,16 @@ class Session:
             if self._profiler is not None and self._pid == os.getpid():
                 native.add_notes(self._profiler.last_notes())
         finally:
-            self._is_whole = spooling.close(**self._ending)
+            spooling.close(**self._ending)
 
     def _abandon(self) -> None:
         """In the child of a fork, where this trace belongs to the parent."""
         running, self._running = self._running, None
         if running is not None:
             running.close()
+
+
+def _current_errors() -> list[BaseException]:
+    """The exception that is being handled, and the last one that nobody handled."""
+    errors = sys.exc_info()[1], getattr(sys, "last_value", None)
+    return [error for error in errors if isinstance(error, BaseException)]

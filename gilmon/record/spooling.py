@@ -1,15 +1,27 @@
 """Records this process into one spool file."""
 
 import contextlib
+import json
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from gilmon.errors import GilmonError, ignoring, pass_on_interruption, reason_of
 from gilmon.record import broadcasts, faults, ranks
 from gilmon.record.extension import PACKAGE, native, note, notice
 from gilmon.record.ranks import RankInfo
+from gilmon.spool import layout
+from gilmon.spool.folder import SpoolFolder
+
+
+class Child(NamedTuple):
+    """What a process that records into its parent's folder has been told."""
+
+    name: str
+    refuge: Path
 
 
 def limitations() -> Iterator[str]:
@@ -72,6 +84,7 @@ def preamble(
         switch_interval_ns=_switch_interval_ns(),
         cwd=cwd,
         package=PACKAGE,
+        python=list(sys.version_info[:3]),
         calls=calls,
         is_whole_program=is_whole_program or worker_name is not None,
     )
@@ -112,36 +125,69 @@ class NotedRank:
 
 
 class Spooling:
-    """The recorder must be running from here until `close`."""
+    """The recorder must be running from here until `close`.
+
+    The program may rename or delete the folder meanwhile, so ask `locate` before each use of it.
+    """
 
     def __init__(
         self,
-        path: Path,
+        folder: SpoolFolder,
         recording: str,
         *,
-        worker_name: str | None = None,
+        child: Child | None = None,
         rank: RankInfo | None = None,
         calls: bool = False,
         is_whole_program: bool = False,
         size_limit: int = 0,
     ) -> None:
-        self.path, self.rank, self._pid = path, NotedRank(rank), os.getpid()
-        first_notes = preamble(recording, worker_name, rank, calls, is_whole_program)
+        self.folder, self.rank, self._pid = folder, NotedRank(rank), os.getpid()
+        self.refuge = child.refuge if child else folder.refuge
+        path, manifest = folder.main, json.dumps(folder.manifest() | {"is_remade": True})
+        if child is not None:
+            path, manifest = folder.child(self._pid, child.name == layout.PLAIN_FORK), ""
+        self._name, self._file_name = os.fsencode(path), path.name
+        # As the last `locate` or `close` found it. False if the disk had not taken all its data.
+        self.has_caught_up = self._is_open = True
+        first_notes = preamble(
+            recording, child.name if child else None, rank, calls, is_whole_program
+        )
+        self._wall_offset = native.wall_offset()
         try:
-            native.open_spool(os.fsencode(path), first_notes, size_limit)
+            refuge = os.fsencode(self.refuge)
+            native.open_spool(self._name, first_notes, size_limit, refuge, manifest.encode())
         except (RuntimeError, UnicodeDecodeError) as error:
             pass_on_interruption(error)
             raise GilmonError(f"cannot write {reason_of(error)}.") from error
         self._cleanup = contextlib.ExitStack()
         self._cleanup.enter_context(self.rank.followed())
 
-    def close(self, **ending: object) -> bool:
-        """False if the disk had cut the recording short."""
+    @property
+    def path(self) -> Path:
+        return self.folder.path / self._file_name
+
+    def now_ns(self) -> int:
+        """The time on the recording's clock, which ignores any later change of the wall clock."""
+        return time.monotonic_ns() + self._wall_offset
+
+    def locate(self) -> SpoolFolder:
+        if self._is_open and self._pid == os.getpid():
+            self._note_whereabouts(*native.locate_spool(self._name))
+        return self.folder
+
+    def close(self, **ending: object) -> None:
+        self._is_open = False
         self._cleanup.close()
         if self._pid != os.getpid():
-            return True
+            return
         self.rank.note_backend()
         last = note(
             "stop", ticks=native.ticks(), switch_interval_ns=_switch_interval_ns(), **ending
         )
-        return native.close_spool(os.fsencode(self.path), _limitation_notes() + last)
+        self._note_whereabouts(*native.close_spool(self._name, _limitation_notes() + last))
+
+    def _note_whereabouts(self, path: bytes, has_caught_up: bool) -> None:
+        self.has_caught_up = has_caught_up
+        # The kernel's path has no symbolic links, so the user's own is kept while it holds.
+        if path and os.fsencode(os.path.realpath(self.path)) != path:
+            self.folder = SpoolFolder(Path(os.fsdecode(path)).parent)

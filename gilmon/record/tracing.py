@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 from gilmon.errors import GilmonError, positive
 from gilmon.messages import notify
-from gilmon.paths import file_identity
+from gilmon.paths import absolute_output, file_identity
 from gilmon.record import ranks
 from gilmon.record.session import Options, Session
 from gilmon.report import Report, Seconds, Steps, report_of
@@ -94,7 +94,7 @@ class trace:  # noqa: N801
 
     def _make_room(self, running: Session, owner: trace | None) -> None:
         """A notebook cell that is run again makes a new object under the old one's name."""
-        is_same_path = running.target == Path(os.path.abspath(self._options.path.expanduser()))
+        is_same_path = running.target == absolute_output(self._options.path)
         if owner is None and is_same_path:
             notify(
                 f"the trace to {running.path} was never stopped; it ends here, and a new one "

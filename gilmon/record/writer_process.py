@@ -4,12 +4,9 @@ In the program, that work would hold the GIL, need memory, load numpy, and impor
 the program controls.
 """
 
-import functools
-import itertools
 import json
 import os
 import posix  # Not os's functions, which gevent and eventlet replace with some for one thread only.
-import signal
 import sys
 from pathlib import Path
 from typing import Any
@@ -39,9 +36,14 @@ _ENVIRONMENT |= {"MALLOC_MMAP_THRESHOLD_": str(8 << 20), "MALLOC_TRIM_THRESHOLD_
 
 def write(job: str, **arguments: object) -> Any:
     """Runs one of the jobs in gilmon/writing.py, and returns its result."""
-    reader, writer = posix.pipe()
+    words = command(job, **arguments)
     try:
-        reply = _ask(json.dumps([job, arguments], default=os.fspath), reader, writer)
+        reader, writer = posix.pipe()
+    except OSError as error:
+        pass_on_interruption(error)
+        raise GilmonError(f"cannot start the writer process: {reason_of(error)}.") from error
+    try:
+        reply = _ask(words, reader, writer)
     finally:
         posix.close(writer)
         posix.close(reader)
@@ -50,24 +52,25 @@ def write(job: str, **arguments: object) -> Any:
     return reply["result"]
 
 
-def finish(folder: SpoolFolder, path: Path, ended_ns: int, is_whole: bool, is_exiting: bool) -> Any:
+def finish(job: str, folder: SpoolFolder, **arguments: object) -> Any:
     """Raises nothing of its own. If there is no trace, the user is told where the recording is."""
     try:
-        return write(
-            "finish",
-            folder=folder.path,
-            path=path,
-            ended_ns=ended_ns,
-            is_whole=is_whole,
-            is_exiting=is_exiting,
-        )
+        return write(job, folder=folder.path, **arguments)
     except Exception as error:
         pass_on_interruption(error)
         notify(
-            f"{path.name} was not written ({reason_of(error)}). The recording is in "
+            f"{folder.target.name} was not written ({reason_of(error)}). The recording is in "
             f"{folder.path}; `gilmon report` and `gilmon merge` read that folder."
         )
         return {"kept": str(folder.path)}
+
+
+def command(job: str, **arguments: object) -> "native.Command":
+    request = json.dumps([job, arguments], default=os.fspath)
+    # Without site, a debugger or coverage tool that hooks every Python process stays out of it.
+    words = [_interpreter(), "-S", "-c", _PROGRAM, request, *_search_path()]
+    variables = [f"{name}={value}" for name, value in _ENVIRONMENT.items()]
+    return list(map(os.fsencode, words)), list(map(os.fsencode, variables))
 
 
 def _interpreter() -> str:
@@ -83,40 +86,17 @@ def _search_path() -> list[str]:
     return list(dict.fromkeys(map(str, [Path(PACKAGE).parent, *entries])))
 
 
-def _spawn(request: str, output: int, pids: list[int]) -> None:
-    # Without site, a debugger or coverage tool that hooks every Python process stays out of it.
-    command = [_interpreter(), "-S", "-c", _PROGRAM, request, *_search_path()]
-    spawn = functools.partial(
-        posix.posix_spawn,
-        file_actions=[
-            (os.POSIX_SPAWN_DUP2, output, 1),
-            (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
-        ],
-        # A signal to the program's process group must not lose the trace.
-        setpgroup=0,
-        # In the background, drawing its progress bar could otherwise suspend it.
-        setsigmask=[signal.SIGTTOU],
-    )
-    try:
-        # No bytecode runs between the spawn and the append, so no signal handler can lose the pid.
-        pids.extend(itertools.starmap(spawn, [(command[0], command, _ENVIRONMENT)]))
-    except OSError as error:
-        pass_on_interruption(error)
-        raise GilmonError(f"cannot start {command[0]}: {reason_of(error)}.") from error
-
-
-def _ask(request: str, reader: int, writer: int) -> dict[str, Any]:
+def _ask(words: "native.Command", reader: int, writer: int) -> dict[str, Any]:
     """An exception from a signal handler waits for the file, as one in the block does. A second
     one leaves the writer to finish alone."""
-    output = bytearray()
-    pids: list[int] = []
+    output, child = bytearray(), native.HiddenChild()
     posix.set_blocking(reader, False)
     try:
-        _spawn(request, writer, pids)
-        _collect(pids[0], reader, output)
+        if error := child.start(words, writer):
+            raise GilmonError(f"cannot start {os.fsdecode(words[0][0])}: {os.strerror(error)}.")
+        _collect(child, reader, output)
     except BaseException:
-        if pids:
-            _collect(pids[0], reader, output)
+        _collect(child, reader, output)
         raise
     finally:
         lines = output.split(b"\n")[:-1]
@@ -127,14 +107,12 @@ def _ask(request: str, reader: int, writer: int) -> dict[str, Any]:
     return last if last.keys() & {"result", "error"} else {"error": "its writer process died."}
 
 
-def _collect(pid: int, reader: int, output: bytearray) -> None:
+def _collect(child: "native.HiddenChild", reader: int, output: bytearray) -> None:
     """Not until the end of the pipe, which a child forked meanwhile would keep open."""
     running = True
     while running:
         native.sleep(_POLL_SECONDS)
-        running = False
-        with ignoring(ChildProcessError):  # The program reaps all children, or ignores them.
-            running = posix.waitpid(pid, os.WNOHANG)[0] == 0
+        running = child.is_running()
         with ignoring(BlockingIOError):
             while data := posix.read(reader, 1 << 16):
                 output += data

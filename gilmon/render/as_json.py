@@ -51,7 +51,10 @@ def report_json(job: Job, top: int | None = None) -> Json:
                 "duration_ms": _ms(process.end - process.start),
                 "start_up_ms": _ms(process.start_up_ns),
                 "own_work_ms": _ms(process.own_work_ns),
+                "unrecorded_ms": _ms(process.unrecorded_ns),
                 "cpus": process.facts.cpus,
+                "cpu_quota": process.facts.cpu_quota,
+                "throttled_percent": round(100 * process.facts.throttled_share, 2),
             }
             for rank, process in processes
         ],

@@ -10,16 +10,34 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gilmon.errors import ignoring
+from gilmon.errors import UnreadableError, ignoring, pass_on_interruption
 from gilmon.paths import writing
 
+MAX_MANIFEST_BYTES = 16 << 20
 _NAME = re.compile(r"(.+)\.spool-[\w-]+")
-_MANIFEST = "manifest"
 _PLAIN_FORK = ".fork.gil"
+# A recording is written to every 50 ms. But NFS may show another host's file as it was a minute
+# ago.
+_SILENCE_OF_THE_DEAD_NS = 90 * 10**9
+_TMPDIR = os.environ.get("TMPDIR", "")
 
 
 def _host() -> str:
     return os.uname().nodename if sys.platform == "linux" else ""
+
+
+def _pid_namespace() -> str:
+    """Containers can share a host's name, and not its pids."""
+    with ignoring(OSError):
+        return os.readlink("/proc/self/ns/pid")
+    return ""
+
+
+def _started(pid: int) -> int | None:
+    """This tells a process from a later one with its pid, as a restarted container's has."""
+    with ignoring(OSError, IndexError):
+        return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()[19])
+    return None
 
 
 def is_alive(pid: int) -> bool:
@@ -44,7 +62,7 @@ class SpoolFolder:
     path: Path
 
     @classmethod
-    def create(cls, target: Path) -> "SpoolFolder":
+    def create(cls, target: Path, **manifest: object) -> "SpoolFolder":
         """Beside the trace, where it outlives the machine's /tmp, and private to the user."""
         with writing(target):
             folder = cls(target.with_name(f"{target.name}.spool-{os.urandom(4).hex()}"))
@@ -52,7 +70,15 @@ class SpoolFolder:
                 folder.path.mkdir(0o700)
                 # By the file system's clock, since it is compared with the times of files.
                 began_ns = folder.path.stat().st_ctime_ns
-                folder.update(target=target.name, host=_host(), pid=os.getpid(), began_ns=began_ns)
+                folder.update(
+                    target=target.name,
+                    host=_host(),
+                    pid_namespace=_pid_namespace(),
+                    pid=os.getpid(),
+                    started=_started(os.getpid()),
+                    began_ns=began_ns,
+                    **manifest,
+                )
             except BaseException:
                 folder.remove()
                 raise
@@ -60,10 +86,10 @@ class SpoolFolder:
 
     @classmethod
     def at(cls, path: Path) -> "SpoolFolder | None":
-        return cls(path) if _NAME.fullmatch(path.name) and cls(path).main.is_file() else None
+        return cls(path) if _NAME.fullmatch(path.name) and cls(path)._main_parts() else None
 
     @classmethod
-    def all_in(cls, folder: Path, prefix: str = "") -> "list[SpoolFolder]":
+    def all_in(cls, folder: Path, prefix: str | tuple[str, ...] = "") -> "list[SpoolFolder]":
         found = []
         for name in sorted(os.listdir(folder)):
             with ignoring(OSError):  # Another user's, or just finished.
@@ -74,6 +100,23 @@ class SpoolFolder:
     @property
     def main(self) -> Path:
         return self.path / "main.gil"
+
+    def _main_parts(self) -> list[Path]:
+        return [part for part in (self.main, Path(f"{self.main}.old")) if part.is_file()]
+
+    @property
+    def refuge(self) -> Path:
+        """Where the recording goes on if the program deletes this folder."""
+        return Path(_TMPDIR if os.path.isabs(_TMPDIR) else "/tmp", self.path.name)
+
+    def destination(self, path: Path) -> Path:
+        """Where to write a file that was meant for `path`, beside this folder's first place. If the
+        program has renamed the folder around both, the file follows."""
+        if not path.parent.is_dir() and not self.manifest().get("is_remade"):
+            return self.path.parent / path.name
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+        return path
 
     def child(self, pid: int, is_plain_fork: bool) -> Path:
         ending = _PLAIN_FORK if is_plain_fork else ".gil"
@@ -96,24 +139,41 @@ class SpoolFolder:
         ]
 
     def children(self) -> list[Path]:
-        return sorted(self.path.glob("child-*.gil"))
+        return sorted(path for path in self.path.glob("child-*.gil") if path.is_file())
 
     def torch_traces(self) -> list[Path]:
-        return sorted(self.path.glob("torch-*.json"))
+        return sorted(path for path in self.path.glob("torch-*.json") if path.is_file())
 
-    def next_torch_trace(self) -> Path:
-        return self.path / f"torch-{len(self.torch_traces()):05}.json"
+    def torch_trace(self, began_ticks: int) -> Path:
+        return self.path / f"torch-{began_ticks:020}.json"
+
+    @property
+    def manifest_path(self) -> Path:
+        return self.path / "manifest"
 
     def manifest(self) -> dict[str, Any]:
-        manifest = None
-        with ignoring(OSError, ValueError):
-            manifest = json.loads((self.path / _MANIFEST).read_bytes())
+        """Empty if it cannot be read. One bad folder must not get in the way of its neighbours."""
+        with ignoring(UnreadableError):
+            return self.checked_manifest()
+        return {}
+
+    def checked_manifest(self) -> dict[str, Any]:
+        """A recording can do without its manifest, but one beyond the limits is not gilmon's."""
+        path, manifest = self.manifest_path, None
+        try:
+            with ignoring(OSError, ValueError):
+                if path.stat().st_size > MAX_MANIFEST_BYTES:
+                    raise UnreadableError(path, f"it is over {MAX_MANIFEST_BYTES >> 20} MiB")
+                manifest = json.loads(path.read_bytes()) if path.is_file() else None
+        except RecursionError as error:
+            pass_on_interruption(error)
+            raise UnreadableError(path, "it is nested too deeply") from None
         return manifest if isinstance(manifest, dict) else {}
 
     def update(self, **fields: object) -> None:
-        draft = self.path / f"{_MANIFEST}.new"
+        draft = Path(f"{self.manifest_path}.new")
         draft.write_text(json.dumps(self.manifest() | fields))
-        draft.replace(self.path / _MANIFEST)
+        draft.replace(self.manifest_path)
 
     @property
     def target(self) -> Path:
@@ -123,7 +183,7 @@ class SpoolFolder:
 
     @property
     def modified_ns(self) -> int:
-        return max(path.stat().st_mtime_ns for path in (self.main, *self.plain_forks()))
+        return max(path.stat().st_mtime_ns for path in (*self._main_parts(), *self.plain_forks()))
 
     @property
     def began_ns(self) -> int:
@@ -133,8 +193,15 @@ class SpoolFolder:
     def owner_has_died(self) -> bool:
         """Whether its first process is known to have ended."""
         manifest = self.manifest()
-        pid = manifest.get("pid")
-        return manifest.get("host") == _host() and isinstance(pid, int) and not is_alive(pid)
+        pid, started = manifest.get("pid"), manifest.get("started")
+        if not isinstance(pid, int) or not self._is_of_this_machine():
+            return False
+        return not is_alive(pid) or started not in (None, _started(pid))
+
+    def _is_of_this_machine(self) -> bool:
+        manifest, namespace = self.manifest(), _pid_namespace()
+        is_ours = manifest.get("pid_namespace", namespace) == namespace
+        return is_ours and manifest.get("host") == _host()
 
     def is_orphaned(self) -> bool:
         """Whether it is left to a forked child to write the trace."""
@@ -143,10 +210,40 @@ class SpoolFolder:
         )
 
     def is_abandoned(self) -> bool:
-        return self.owner_has_died() and not self.running_forks()
+        """Whether no process writes to it any more."""
+        if self._is_of_this_machine():
+            return self.owner_has_died() and not self.running_forks()
+        return time.time_ns() - self.modified_ns > _SILENCE_OF_THE_DEAD_NS
+
+    @property
+    def is_kept(self) -> bool:
+        return self.path.name.endswith("-kept")
+
+    def kept(self) -> "SpoolFolder":
+        """Renames the folder, which tells the children that still run to stop writing into it."""
+        with ignoring(OSError):
+            return self if self.is_kept else SpoolFolder(self.path.rename(f"{self.path}-kept"))
+        return self
+
+    def kept_for(self, target: Path) -> "SpoolFolder":
+        """Moves a recording that could not become `target` to where a report on that finds it."""
+        folder = self.kept()
+        with ignoring(OSError):
+            folder.update(target=target.name)
+            return folder.moved_to(target)
+        return folder
+
+    def moved_to(self, target: Path) -> "SpoolFolder":
+        name = f"{target.name}.spool-{self.path.name.rpartition('.spool-')[2]}"
+        try:
+            return SpoolFolder(Path(shutil.move(self.path, target.with_name(name))))
+        except OSError:
+            if self._main_parts():  # A copy to another disk has failed half way.
+                shutil.rmtree(target.with_name(name), ignore_errors=True)
+            raise
 
     def remove(self) -> None:
-        # Renamed first, so that no child can start a file in it meanwhile.
+        # Renamed first, so that the children stop, and none can start a file in it meanwhile.
         doomed = self.path.with_name(f".{self.path.name}.removing")
         with ignoring(OSError):
             self.path.rename(doomed)

@@ -18,6 +18,8 @@ class Chunk(enum.IntEnum):
 
 # Kinds of chunk up to here are for later releases. A higher number is damage.
 LAST_CHUNK_KIND = 255
+# The writer's largest chunk has 16 MiB of notes or samples.
+MAX_CHUNK_BYTES = 32 << 20
 
 
 # Events. In a spool the fourth is a change of thread, and a change to thread 0 is a gap.

@@ -7,7 +7,7 @@ from typing import TypeVar, cast
 
 import msgspec
 
-from gilmon.model import Natural
+from gilmon.model import Natural, Time
 
 
 class Note(msgspec.Struct, tag_field="note", tag=str.lower):
@@ -28,6 +28,7 @@ class Process(Note):
     calls: bool
     is_whole_program: bool = False
     records_pauses: bool = False
+    python: tuple[Natural, ...] = ()
     # The rest are set by whoever attached to it.
     is_attached: bool = False
     is_sampled: bool = False
@@ -204,10 +205,32 @@ class Freeze(Note):
     run_queue_ns: Natural
 
 
+class Cycle(Note):
+    """A run of torch.profiler for that recording has begun, or has ended."""
+
+    recording: str
+    began: Natural  # In ticks. They also name the file of its events.
+    has_ended: bool
+    wall_offset: Time  # How far Unix time was ahead of the monotonic clock.
+
+
+class Quota(Note):
+    """As in csrc/os/cpu_quota.h."""
+
+    ticks: Natural
+    quota_us: Natural
+    period_us: Natural
+    throttled_periods: Natural
+
+
+class Lost(Note):
+    """The file with all that came before was deleted."""
+
+
 _AnyNote = (
     Process | Rank | Stop | Notice | Thread | Exit | Scheduler | Team | Descriptors
     | Code | Stack | Columns | Symbol | Native | Call | Whereabouts | Fork | Muted | Hang
-    | Standstill | Missed | GilImport | Loop | Freeze
+    | Standstill | Missed | GilImport | Loop | Freeze | Cycle | Quota | Lost
 )  # fmt: skip
 _DECODER = msgspec.json.Decoder(_AnyNote)
 _KINDS = {kind.__name__.lower() for kind in Note.__subclasses__()}

@@ -1,6 +1,7 @@
 """Reads one process's spool in batches, in order of time. The file may still be growing."""
 
 import heapq
+import mmap
 import os
 import struct
 from collections.abc import Iterator
@@ -48,9 +49,16 @@ _RECORDS = {
     ),
 }
 _TIMED = (Chunk.EVENTS, Chunk.MARKS, Chunk.SAMPLES, Chunk.BLOCKS, Chunk.PAUSES)
+_HEARTBEAT_HEADER = _CHUNK_HEADER.pack(Chunk.HEARTBEAT, _RECORDS[Chunk.HEARTBEAT].itemsize)
+# The events of a gap, and what a file system leaves where it has lost a block.
+_GAP_WORD, _HOLE = struct.pack("<I", layout.GAP), bytes(16)
 _CENTURY_NS = 100 * 365 * 86400 * 10**9
 # A wait that is still open at some time may have begun this much earlier.
 _LEAD_IN_NS = 10**9
+
+
+class EmptyError(UnreadableError):
+    """The process ended before it had written anything."""
 
 
 @dataclass(frozen=True)
@@ -127,7 +135,7 @@ class _Unread(NamedTuple):
     earliest_ticks: int
     part: int
     offset: int
-    size: int
+    size: int  # Zero for a gap that stands for damaged data.
     kind: int
 
 
@@ -137,9 +145,18 @@ class Clock:
     It follows the monotonic clock, so a step of the wall clock cannot reorder events.
     """
 
-    def __init__(self, heartbeats: npt.NDArray[Any]) -> None:
+    def __init__(self, heartbeats: npt.NDArray[Any], like: "Clock | None") -> None:
+        """The processes of one recording must agree, so a later one's clock is `like` the first's,
+        even if the wall clock was changed in between."""
         self._first_ticks = int(heartbeats["ticks"][0])
-        self.start = int(heartbeats["unix"][0]) // GRID_NS * GRID_NS
+        # How far Unix time is ahead of the monotonic clock: as taken here, and as it was in the
+        # end.
+        self.offset = int(heartbeats["unix"][0]) - int(heartbeats["monotonic"][0])
+        self.last_offset = int(heartbeats["unix"][-1]) - int(heartbeats["monotonic"][-1])
+        start = int(heartbeats["unix"][0])
+        if like is not None and 0 < start - self.offset + like.offset < _CENTURY_NS:
+            start, self.offset = start - self.offset + like.offset, like.offset
+        self.start = start // GRID_NS * GRID_NS
         ticks = np.maximum.accumulate(heartbeats["ticks"] - self._first_ticks).astype(np.float64)
         elapsed = heartbeats["monotonic"] - heartbeats["monotonic"][0]
         elapsed = np.maximum.accumulate(np.clip(elapsed, 0, _CENTURY_NS)).astype(np.float64)
@@ -155,13 +172,13 @@ class Clock:
 
 
 class Spool:
-    """Keeps the notes, the clock and an index of the rest. It reads up to the first chunk that is
-    cut short or damaged."""
+    """Keeps the notes, the clock and an index of the rest. What is damaged reads as a gap."""
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.notes = path, Notes()
-        earlier = Path(f"{path}.old")
-        self._parts = [earlier, path] if earlier.exists() else [path]
+    def __init__(self, path: Path, like: Clock | None = None) -> None:
+        self.path, self.notes, self._like = path, Notes(), like
+        self._parts = [part for part in (Path(f"{path}.old"), path) if part.is_file()] or [path]
+        # Whether the last bytes are no whole chunk.
+        self.is_cut_off = False
         self._indexed_bytes = [0] * len(self._parts)
         self._heartbeats = bytearray()
         self._unread: list[_Unread] = []  # A heap.
@@ -189,44 +206,73 @@ class Spool:
             with path.open("rb") as file:
                 self._index(part, file)
         heartbeats = np.frombuffer(bytes(self._heartbeats), _RECORDS[Chunk.HEARTBEAT])
-        if not len(heartbeats) or not 0 < heartbeats["unix"][0] < _CENTURY_NS:
-            raise UnreadableError(self.path, "the recording ended before its first event")
-        if (identity := self.notes.last(Process)) is None:
+        if not len(heartbeats):
+            raise EmptyError(self.path, "the recording ended before its first event")
+        identity = self.notes.last(Process)
+        if identity is None or not 0 < heartbeats["unix"][0] < _CENTURY_NS:
             raise UnreadableError(self.path, "its beginning is damaged")
-        self.identity, self.clock = identity, Clock(heartbeats)
+        self.identity, self.clock = identity, Clock(heartbeats, self._like)
         self.dropped = max(int(heartbeats["dropped"][-1]) - int(heartbeats["dropped"][0]), 0)
 
     def _index(self, part: int, file: BinaryIO) -> None:
         header = file.read(_FILE_HEADER_BYTES)
+        if not header:
+            return  # It has only just been made.
         if not header.startswith(layout.MAGIC):
             raise UnreadableError(self._parts[part], "it is not a gilmon recording")
         if int.from_bytes(header[-2:], "little") > layout.VERSION:
             raise UnreadableError(self._parts[part], "a newer gilmon recorded it; upgrade gilmon")
-        offset = file.seek(self._indexed_bytes[part] or _FILE_HEADER_BYTES)
+        offset = self._indexed_bytes[part] or _FILE_HEADER_BYTES
         file_size = os.fstat(file.fileno()).st_size
+        # The chunks since the last heartbeat, which has to vouch for their times.
+        turn: list[_Unread] = []
         while offset + _CHUNK_HEADER.size <= file_size:
+            file.seek(offset)
             kind, size = _CHUNK_HEADER.unpack(file.read(_CHUNK_HEADER.size))
-            offset += _CHUNK_HEADER.size
-            if not _is_sound(kind, size) or offset + size > file_size:
-                return
+            data_at = offset + _CHUNK_HEADER.size
+            if not _is_sound(kind, size) or data_at + size > file_size:
+                if (resumed := _next_heartbeat(file, offset + 1)) is None:
+                    break
+                self._add_turn([*turn, _Unread(0, part, offset, 0, Chunk.EVENTS)])
+                offset, turn = resumed, []
+                continue
+            if size > layout.MAX_CHUNK_BYTES:
+                reason = f"it has a chunk of over {layout.MAX_CHUNK_BYTES >> 20} MiB"
+                raise UnreadableError(self._parts[part], reason)
             if kind == Chunk.NOTES:
                 self.notes.add(file.read(size))
             elif kind == Chunk.HEARTBEAT:
                 self._heartbeats += file.read(size)
+                self._add_turn(turn, self._last_heartbeat_ticks())
+                turn = []
             elif kind in _TIMED:
-                earliest = self._earliest_ticks(kind, size, file)
-                heapq.heappush(self._unread, _Unread(earliest, part, offset, size, kind))
+                turn.append(_Unread(_earliest_ticks(kind, size, file), part, data_at, size, kind))
             else:
                 self._unknown.add(f"chunk {kind}")
-            offset = self._indexed_bytes[part] = file.seek(offset + size)
+            offset = data_at + size
+        self.is_cut_off = offset < file_size
+        if self.is_cut_off and part < len(self._parts) - 1:
+            turn.append(_Unread(0, part, offset, 0, Chunk.EVENTS))
+            offset = file_size
+        self._add_turn(turn)
+        self._indexed_bytes[part] = offset
 
-    def _earliest_ticks(self, kind: Chunk, size: int, file: BinaryIO) -> int:
-        if kind not in self._latest_ticks:  # Nothing orders its records.
-            return int(np.frombuffer(file.read(size), _RECORDS[kind])["ticks"].min())
-        # Events and marks are made under a lock, and their order counts for more than their times.
-        first = int.from_bytes(file.read(8), "little") % 2**62
-        self._latest_ticks[kind] = max(self._latest_ticks[kind], first)
-        return self._latest_ticks[kind]
+    def _add_turn(self, chunks: list[_Unread], latest_ticks: int = 2**62) -> None:
+        for chunk in chunks:
+            earliest, size = chunk.earliest_ticks, chunk.size
+            if chunk.kind == Chunk.EVENTS and earliest > latest_ticks:
+                earliest = size = 0
+            # Events and marks are made under a lock, and their order counts for more than their
+            # times.
+            if chunk.kind in self._latest_ticks:
+                kind = Chunk(chunk.kind)
+                earliest = self._latest_ticks[kind] = max(self._latest_ticks[kind], earliest)
+            heapq.heappush(self._unread, chunk._replace(earliest_ticks=earliest, size=size))
+
+    def _last_heartbeat_ticks(self) -> int:
+        record = _RECORDS[Chunk.HEARTBEAT]
+        last = bytes(self._heartbeats[-record.itemsize :])
+        return int(np.frombuffer(last, record)["ticks"].max(initial=0))
 
     def skip_events_before(self, time: int) -> None:
         """But for those that can still bear on that time."""
@@ -260,8 +306,7 @@ class Spool:
         for part, path in enumerate(self._parts):
             with path.open("rb") as file:
                 for chunk in (chunk for chunk in chunks if chunk.part == part):
-                    file.seek(chunk.offset)
-                    data[chunk.kind].append(file.read(chunk.size))
+                    data[chunk.kind].append(_read(chunk, file))
         events = Events.join([self._early.events, self._events(data[Chunk.EVENTS])])
         marks = Marks.join([self._early.marks, self._marks(data[Chunk.MARKS])])
         np.maximum.accumulate(marks.time, out=marks.time)
@@ -329,6 +374,29 @@ class Spool:
     def _are_known(self, what: str, kinds: Ints, highest: int) -> npt.NDArray[np.bool_]:
         self._unknown.update(f"{what} {kind}" for kind in set(kinds[kinds > highest].tolist()))
         return kinds <= highest
+
+
+def _next_heartbeat(file: BinaryIO, offset: int) -> int | None:
+    """After damage, reading goes on from there."""
+    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        found = data.find(_HEARTBEAT_HEADER, offset)
+    return found if found >= 0 else None
+
+
+def _earliest_ticks(kind: int, size: int, file: BinaryIO) -> int:
+    if kind in (Chunk.EVENTS, Chunk.MARKS):
+        return int.from_bytes(file.read(8), "little") % 2**62
+    return int(np.frombuffer(file.read(size), _RECORDS[Chunk(kind)])["ticks"].min())
+
+
+def _read(chunk: _Unread, file: BinaryIO) -> bytes:
+    if not chunk.size:
+        return struct.pack("<Q", chunk.earliest_ticks) + _GAP_WORD
+    file.seek(chunk.offset)
+    data = file.read(chunk.size)
+    if chunk.kind == Chunk.EVENTS and (hole := data.find(_HOLE, 8)) >= 0:
+        return data[: hole // 4 * 4] + _GAP_WORD
+    return data
 
 
 def _is_sound(kind: int, size: int) -> bool:

@@ -30,7 +30,7 @@ CALL_ROW, GC_ROW, STEP_ROW, ACTIVITY_ROW, MUTED_ROW, FOLDED_ROW = (
     n * 100_000_000 for n in range(15, 21)
 )
 BLOCKED_ROW, FOLDED_BLOCKS_ROW, ASLEEP_ROW = (n * 10_000_000 for n in range(210, 213))
-PAUSE_ROW, PAUSING_ROW, FREEZE_ROW = (n * 10_000_000 for n in range(151, 154))
+PAUSE_ROW, PAUSING_ROW, FREEZE_ROW, GAP_ROW = (n * 10_000_000 for n in range(151, 155))
 Args = dict[str, Any]
 
 

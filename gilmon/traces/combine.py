@@ -14,6 +14,7 @@ from gilmon.traces.canvas import Drawn, Metadata
 from gilmon.traces.chrome.reader import JsonTrace
 from gilmon.traces.contents import TraceFile, ranks_in_file, reading
 from gilmon.traces.drawing import Drawing
+from gilmon.traces.earlier_runs import KEEP_KEY, Reason
 from gilmon.traces.events import Pid, Whole, lane_id
 from gilmon.traces.torch_reader import joined
 
@@ -28,10 +29,14 @@ Part = Drawn | list[Whole] | JsonTrace
 
 class Timeline:
     def __init__(
-        self, ranks: list[Rank], files: list[TraceFile], shifts: dict[int | None, int]
+        self,
+        ranks: list[Rank],
+        files: list[TraceFile],
+        shifts: dict[int | None, int],
+        keep: Reason | None = None,
     ) -> None:
         """`shifts` has, by rank, what must be added to its clock to make it the job's."""
-        self._first_rank, self._files = ranks[0], files
+        self._first_rank, self._files, self._keep = ranks[0], files, keep
         self._has_several = len({rank.number for rank in ranks}) > 1
         self._shifts = {number: shift // GRID_NS * GRID_NS for number, shift in shifts.items()}
         self._pids: dict[tuple[int | None, Pid], Pid] = {}
@@ -79,7 +84,7 @@ class Timeline:
         header: dict[str, Any] = {events.BASE_KEY: self._base_ns}
         for file in self._files:
             header = file.source.header | header
-        for key in (events.SUMMARY_KEY, events.CHECKSUM_KEY):
+        for key in (events.SUMMARY_KEY, events.CHECKSUM_KEY, KEEP_KEY):
             header.pop(key, None)
         if not self._base_ns:
             header.pop(events.BASE_KEY, None)
@@ -88,7 +93,7 @@ class Timeline:
             header.pop(events.RANK_KEY, None)
         elif rank.number is not None:
             header.setdefault(events.RANK_KEY, {"rank": rank.number, "world_size": rank.world_size})
-        return header
+        return {KEEP_KEY: self._keep} | header if self._keep else header
 
     def ranks(self, path: Path) -> list[Rank]:
         """As they will be read from the file at this path."""
@@ -137,6 +142,7 @@ class Timeline:
             and not file.rank_of_pid
             and own_base + self._shifts.get(file.rank, 0) == self._base_ns
             and not first_flow
+            and file.correction is None
         )
         if untouched and isinstance(source, JsonTrace):
             yield source
@@ -159,6 +165,8 @@ class Timeline:
             number = file.rank_of(lane_id(pid))
             if (moved_pid := self._pid(number, lane_id(pid))) != lane_id(pid):
                 event["pid"] = moved_pid
+        if file.correction is not None:
+            file.correction.apply_to_event(event, own_base)
         shift_ns = own_base + self._shifts.get(number, 0) - self._base_ns
         if shift_ns and isinstance(ts := event.get("ts"), int | float):
             whole_us, rest_ns = divmod(shift_ns, 1000)

@@ -13,18 +13,25 @@ import msgspec
 
 from gilmon.blame.recording import Window, read_folder
 from gilmon.errors import UnreadableError, pass_on_interruption, reason_of
-from gilmon.model import Process, Rank, TorchEvents
+from gilmon.model import Process, Rank, TorchEvents, tables_of
 from gilmon.paths import rank_in_name
+from gilmon.spool import notes
 from gilmon.spool.folder import SpoolFolder
+from gilmon.spool.reader import Spool
 from gilmon.traces import events
 from gilmon.traces.byte_stream import read_blocks
 from gilmon.traces.chrome.reader import JsonTrace, Share, UnsharableError
 from gilmon.traces.events import Event, EventSource, Pid, lane_id, lenient_arguments
 from gilmon.traces.gil_reader import GilReader
 from gilmon.traces.torch_reader import TorchReader, by_rank, joined, torch_edges
+from gilmon.traces.wall_clock import Correction
 
 # A share that is smaller takes less time to read than a process to start.
 SHARE_BYTES = 16 << 20
+_NOT_EXPORTED = (
+    "torch's events{} are missing. torch.profiler keeps them in memory until it stops, and either "
+    "it never stopped, or their file was lost to a full disk or deleted."
+)
 
 
 class _RankInfo(msgspec.Struct):
@@ -43,6 +50,8 @@ class TraceFile:
     # Only in a file of several ranks; otherwise `rank` is everyone's.
     rank_of_pid: dict[Pid, int | None] = field(default_factory=dict)
     rank: int | None = None
+    # `torch` has had it already, and the events that are read again still need it.
+    correction: Correction | None = None
 
     def rank_of(self, pid: Pid) -> int | None:
         return self.rank_of_pid.get(pid, self.rank)
@@ -84,6 +93,10 @@ def read_contents(source: Path | SpoolFolder, cores: int = 1) -> Contents:
         notice = ("incomplete", f"{source} is cut off; this is what it had up to there.")
         for _, process in processes[:1]:
             process.facts.notices.append(notice)
+        # In JSON the GIL's events come first, so they are whole if any of torch's follow.
+        has_torch = any(map(len, tables_of(file.torch).values()))
+        for _, process in processes:
+            process.facts.is_partial |= not (has_torch and isinstance(file.source, JsonTrace))
     ranks = ranks_in_file(processes, file.torch, file.rank_of_pid, file.source.header, source)
     file.rank = None if file.rank_of_pid else ranks[0].number
     return Contents(ranks, [file])
@@ -92,22 +105,47 @@ def read_contents(source: Path | SpoolFolder, cores: int = 1) -> Contents:
 def read_recording(
     folder: SpoolFolder, torch_traces: list[Path], window: Window | None = None
 ) -> Contents:
-    files, notices = [], []
+    folder.checked_manifest()
+    with reading(folder.path):
+        spool = Spool(folder.main)
+    files, notices, errors = [], [], _wall_clock_errors(folder, spool)
     for path in torch_traces:
         try:
             with reading(path):
-                files.append(_read_file(path)[0])
+                file = _read_file(path)[0]
         except UnreadableError as error:
             notices.append(("incomplete", f"torch's events are missing: {error}"))
+            continue
+        file.correction = Correction.of(file.torch, *errors.get(path, (0, 0)))
+        file.torch = file.correction.applied_to(file.torch) if file.correction else file.torch
+        files.append(file)
+    if window is None and (missing := errors.keys() - set(torch_traces)):
+        some = f" of {len(missing)} of its {len(errors)} cycles" * (len(missing) < len(errors))
+        notices.append(("incomplete", _NOT_EXPORTED.format(some)))
     torch = joined([file.torch for file in files])
     with reading(folder.path):
-        processes = read_folder(folder, window, torch_edges(torch))
+        processes = read_folder(folder, spool, window, torch_edges(torch))
     processes[0].facts.notices += notices
     ranks = ranks_of(processes)
     ranks[0].torch = torch
     for file in files:
         file.rank = ranks[0].number
     return Contents(ranks, files)
+
+
+def _wall_clock_errors(folder: SpoolFolder, spool: Spool) -> dict[Path, tuple[int, int]]:
+    """For the file of each of torch.profiler's cycles, how far the wall clock was ahead of the
+    recording's clock when it began and when it ended."""
+    cycles = [c for c in spool.notes.of(notes.Cycle) if c.recording == spool.identity.recording]
+    ends = {cycle.began: cycle.wall_offset for cycle in cycles if cycle.has_ended}
+    return {
+        folder.torch_trace(cycle.began): (
+            cycle.wall_offset - spool.clock.offset,
+            ends.get(cycle.began, spool.clock.last_offset) - spool.clock.offset,
+        )
+        for cycle in cycles
+        if not cycle.has_ended
+    }
 
 
 def ranks_of(processes: list[Process]) -> list[Rank]:

@@ -32,6 +32,7 @@ from gilmon.traces.canvas import (
     CALL_ROW,
     FOLDED_BLOCKS_ROW,
     FREEZE_ROW,
+    GAP_ROW,
     GC_ROW,
     GIL_ROW,
     MUTED_ROW,
@@ -78,8 +79,7 @@ class Drawing(Canvas):
 
     def __iter__(self) -> Iterator[Drawn]:
         process = self._process
-        version = events.FORMAT_VERSION if len(process.folded_waits) else 1
-        stored = msgspec.to_builtins(StoredProcess.of(process, self._rows.tolist(), version))
+        stored = msgspec.to_builtins(StoredProcess.of(process, self._rows.tolist()))
         yield Metadata(self._pid, 0, events.PROCESS_EVENT, stored, process.start)
         yield from self._row_names(np.arange(len(self._rows)), self._rows, "GIL")
         yield from Stretches(process, self._pid)
@@ -266,6 +266,7 @@ class Drawing(Canvas):
                 "profiler",
                 {int(Activity.MUTED): "torch.profiler muted"},
             ),
+            (events.ACTIVITY, GAP_ROW, "gaps", {int(Activity.UNRECORDED): "not recorded"}),
         ):
             spans = process.activities.of_kind(*names)
             yield from draw(

@@ -11,7 +11,6 @@ import numpy as np
 
 from gilmon.model import Floats, Ints
 
-# A process without folded waits is still written as format 1, so that older releases read it.
 FORMAT_VERSION = 2
 
 # The categories and metadata events that gilmon adds. docs/formats.md describes them.

@@ -6,6 +6,7 @@ from msgspec.structs import astuple, replace
 from gilmon.blame.names import readable
 from gilmon.model import Natural, Process, ProcessFacts, Thread
 from gilmon.sites import Cause, Frame, Manner, NativeFrame, Role, Site
+from gilmon.traces.events import FORMAT_VERSION
 
 # The numbers that a slice of folded waits lists for each row of the model's two tables.
 FOLDED_WAIT_COLUMNS = ("site", "count", "waited", "longest", "longest_kept", "of_one_interval")
@@ -67,7 +68,7 @@ class StoredProcess(Struct):
     sites: list[StoredSite]
 
     @classmethod
-    def of(cls, process: Process, rows: list[int], version: int) -> "StoredProcess":
+    def of(cls, process: Process, rows: list[int]) -> "StoredProcess":
         frames: dict[Frame, int] = {}
         native: dict[NativeFrame, int] = {}
         sites = [
@@ -80,7 +81,9 @@ class StoredProcess(Struct):
         ]
         threads = [thread.shifted(-process.start) for thread in process.threads]
         duration = process.end - process.start
-        return cls(version, process.facts, duration, threads, rows, [*frames], [*native], sites)
+        return cls(
+            FORMAT_VERSION, process.facts, duration, threads, rows, [*frames], [*native], sites
+        )
 
     def restore_sites(self) -> list[Site]:
         # gilmon 0.1 left Rust's names mangled.

@@ -2,12 +2,13 @@
 
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gilmon.errors import GilmonError, UnreadableError, pass_on_interruption, reason_of
-from gilmon.paths import SUFFIXES, split_suffix
+from gilmon.paths import SUFFIXES, split_earlier, split_suffix, without_rank
 from gilmon.spool.folder import SpoolFolder
 
 
@@ -18,6 +19,8 @@ class Source:
     incidental: bool = False
     # An older trace at the path that the user named, which is passed over for this.
     superseded: Path | None = None
+    # What other runs to the same path have left beside it, the oldest first.
+    earlier: tuple[Path, ...] = ()
 
     @property
     def modified_ns(self) -> int:
@@ -54,43 +57,64 @@ def find_sources(paths: Iterable[str | os.PathLike[str]]) -> list[Source]:
 
 def _find(path: Path) -> list[Source]:
     if path.is_dir():
-        if spool := SpoolFolder.at(path):
-            return [Source(spool)]
-        files = [file for file in path.iterdir() if file.name.endswith((*SUFFIXES, ".gz"))]
-        if found := _newest(
-            [file for file in files if file.is_file()], SpoolFolder.all_in(path), True
-        ):
-            return found
-        raise UnreadableError(path, "the folder has no traces in it")
+        return _in_folder(path)
     if path.exists() and not path.is_file():
         raise UnreadableError(path, "it is not a regular file")
-
     try:
         siblings, spools = os.listdir(path.parent), SpoolFolder.all_in(path.parent)
     except OSError:
         siblings, spools = [], []
-    own = [spool for spool in spools if spool.target.name == path.name]
+    targets = {spool: spool.target.name for spool in spools}
+    own = [spool for spool in spools if targets[spool] == path.name]
     single = _newest([path] if path.exists() else [], own, False)
     # The path that a job of several ranks was given.
     stem, suffix = split_suffix(path)
     ranked = re.compile(rf"{re.escape(stem)}\.rank\d+{re.escape(suffix)}").fullmatch
     files = [path.with_name(name) for name in siblings if ranked(name)]
-    job = _newest(files, [spool for spool in spools if ranked(spool.target.name)], True)
-    if not single and not job:
-        raise UnreadableError(path, "there is no such file")
+    job = _newest(files, [spool for spool in spools if ranked(targets[spool])], True)
+    earlier = [
+        path.with_name(name)
+        for name in (*siblings, *targets.values())
+        if without_rank(split_earlier(name)[0]) == path.name and split_earlier(name)[1]
+    ]
     if single and job and single[0].modified_ns < max(source.modified_ns for source in job):
-        return [replace(job[0], superseded=path), *job[1:]]
-    return single or job
+        return _with_earlier([replace(job[0], superseded=path), *job[1:]], earlier)
+    if single or job:
+        return _with_earlier(single or job, earlier)
+    raise UnreadableError(path, "there is no such file")
+
+
+def _in_folder(folder: Path) -> list[Source]:
+    if spool := SpoolFolder.at(folder):
+        return [Source(spool)]
+    files = [file for file in folder.iterdir() if file.name.endswith((*SUFFIXES, ".gz"))]
+    found = _newest([file for file in files if file.is_file()], SpoolFolder.all_in(folder), True)
+    if not found:
+        raise UnreadableError(folder, "the folder has no traces in it")
+    current = [source for source in found if not split_earlier(source.path.name)[1]]
+    earlier = [source.path for source in found if split_earlier(source.path.name)[1]]
+    return _with_earlier(current, earlier) if current else found
+
+
+def _with_earlier(sources: list[Source], files: list[Path]) -> list[Source]:
+    jobs = {file.with_name(without_rank(file.name)) for file in files}
+    earlier = (*sorted(jobs, key=lambda job: _natural_order(job.name)), *sources[0].earlier)
+    return [replace(sources[0], earlier=earlier), *sources[1:]]
 
 
 def _newest(files: list[Path], spools: list[SpoolFolder], incidental: bool) -> list[Source]:
     """For each trace, the file or, if it is newer, a recording that never became one."""
     sources = {file.name: Source(file, incidental) for file in files}
-    for spool in sorted(spools, key=lambda spool: spool.modified_ns):
+    passed_over: dict[str, list[Path]] = defaultdict(list)
+    for spool in sorted(spools, key=lambda spool: -spool.modified_ns):
         target = spool.target
-        if not target.is_file() or target.stat().st_mtime_ns < spool.modified_ns:
-            sources[target.name] = Source(spool, incidental, target if target.is_file() else None)
-    return [sources[name] for name in sorted(sources, key=_natural_order)]
+        known = sources.get(target.name)
+        if known is None or known.modified_ns < spool.modified_ns:
+            sources[target.name] = Source(spool, incidental, target if known else None)
+        elif not spool.is_kept:
+            passed_over[target.name].insert(0, spool.path)
+    names = sorted(sources, key=_natural_order)
+    return [replace(sources[name], earlier=tuple(passed_over[name])) for name in names]
 
 
 def _natural_order(name: str) -> str:

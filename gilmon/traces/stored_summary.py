@@ -17,6 +17,7 @@ from gilmon.traces.byte_stream import MAX_PIECE_BYTES, read_blocks
 from gilmon.traces.events import CHECKSUM_KEY, SUMMARY_KEY
 
 _MAX_BYTES = 256 << 20
+_HEAD_BYTES = 128
 _END = b',"%b":"%%08x"}\n' % CHECKSUM_KEY.encode()
 _END_LENGTH = len(_END % 0)
 
@@ -38,14 +39,16 @@ def _code_checksum() -> int:
 
 def _start(name: str) -> bytes:
     """A trace that does not say which rank it is takes that from its name."""
-    return f'{{"{SUMMARY_KEY}":"{_code_checksum():08x} {rank_in_name(Path(name))} '.encode()
+    return f'"{SUMMARY_KEY}":"{_code_checksum():08x} {rank_in_name(Path(name))} '.encode()
 
 
-def enclosing(members: Iterable[bytes], summary: bytes, name: str) -> Iterator[bytes]:
-    """The JSON object of these members, for a file of this name."""
+def enclosing(first: bytes, members: Iterable[bytes], summary: bytes, name: str) -> Iterator[bytes]:
+    """The JSON object of these members, for a file of this name. `first` is a brief member that
+    goes before the summary, or is empty."""
     packed = base64.b64encode(zlib.compress(summary, 1))
-    # The reader of the events would refuse a longer head.
-    head = b'%b%b",\n' % (_start(name), packed) if len(packed) <= MAX_PIECE_BYTES // 2 else b"{"
+    head = b"{" + first
+    if len(packed) <= MAX_PIECE_BYTES // 2:  # The reader of the events would refuse a longer head.
+        head += b'%b%b",\n' % (_start(name), packed)
     yield head
     checksum = zlib.crc32(head)
     for piece in members:
@@ -58,9 +61,10 @@ def read_summary(path: Path) -> bytes | None:
     blocks, start, head = read_blocks(path), _start(path.name), b""
     for block in blocks:
         head += block
-        if not head.startswith(start[: len(head)]) or len(head) > MAX_PIECE_BYTES:
+        offset = head.find(start, 0, _HEAD_BYTES)
+        if (offset < 0 and len(head) >= _HEAD_BYTES) or len(head) > MAX_PIECE_BYTES:
             return None
-        if packed := re.compile(rb'([^"]*)"').match(head, len(start)):
+        if offset >= 0 and (packed := re.compile(rb'([^"]*)"').match(head, offset + len(start))):
             break
     else:
         return None

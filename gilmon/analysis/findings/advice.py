@@ -4,6 +4,7 @@ import re
 import sys
 
 from gilmon.analysis.findings import words
+from gilmon.model import ProcessFacts
 from gilmon.sites import FORKS, Frame, NativeFrame, Site, entry_point, last_name
 
 # By package and function: a call that does the same job without keeping the GIL.
@@ -34,8 +35,7 @@ ON_A_FORK = (
 )
 ON_A_LARGE_HEAP = (
     "The time goes into walking the live objects. If most date from set-up, call `gc.freeze()` "
-    "after it. If they are made later, `gc.set_threshold(700, 10, 1000)` makes full collections "
-    "rare."
+    "after it. If they are made later, `gc.set_threshold({})` makes such collections rarer."
 )
 ON_BRIEF_COLLECTIONS = (
     "They are of new objects, so the program makes many lists, dicts, tuples or instances. Make "
@@ -114,13 +114,25 @@ def on_an_import(site: Site) -> str:
     )
 
 
-def on_collections(at: Frame | None, walks_the_heap: bool, is_free_threaded: bool) -> str:
+def on_collections(at: Frame | None, walks_the_heap: bool, facts: ProcessFacts) -> str:
+    is_free_threaded = facts.gil_disabled or facts.gil_import is not None
     if at and "gc.collect(" in at.source:
         fact = f"The program calls `gc.collect()` at {words.place(at)}."
         return f"{fact} Call it less often.{_ON_FREEZING * (not is_free_threaded)}"
     if is_free_threaded and walks_the_heap:
         return ON_A_HEAP_WITHOUT_GENERATIONS
-    return ON_A_LARGE_HEAP if walks_the_heap else ON_BRIEF_COLLECTIONS
+    if not walks_the_heap:
+        return ON_BRIEF_COLLECTIONS
+    return ON_A_LARGE_HEAP.format(_thresholds_for(facts.python))
+
+
+def _thresholds_for(python: tuple[int, ...]) -> str:
+    """Raising the third leaves the brief collections as they are, but the first must stay at that
+    version's default. An incremental collector ignores the third. Raising the first helps on
+    all."""
+    if not python or (3, 14) <= python < (3, 14, 5):
+        return "50_000"
+    return f"{700 if python < (3, 13) else 2000}, 10, 1000"
 
 
 def on_a_finalizer(frame: Frame) -> str:

@@ -18,9 +18,30 @@ _TEAMS = {"OpenMP": re.compile(r"lib[gi]?omp"), "BLAS": re.compile(r"lib\w*(open
 
 def core_findings(job: Job) -> Iterator[Finding]:
     shared = next(_shared_cores(job), None)
+    if throttled := _throttled(job):
+        yield from filter(None, (shared, throttled))
+        return
     yield from filter(
         None, (shared, _starved_victim(job), None if shared else _starved_workers(job))
     )
+
+
+def _throttled(job: Job) -> Finding | None:
+    """The kernel may show throttled time as a wait for a core, or as sleep."""
+    rank = max(job.ranks, key=lambda rank: rank.main.facts.throttled_share)
+    facts = rank.main.facts
+    if facts.throttled_share < _LEAST_SHARE:
+        return None
+    remedy = _on_teams(rank.main) or "Raise the limit, or run fewer threads and processes."
+    message = (
+        f"The process was throttled: its container may use {words.cores(facts, 'CPU')} of the "
+        f"{len(facts.cpus)} that it sees, and reached that limit in "
+        f"{words.percent(facts.throttled_share)} of the kernel's periods. All its threads then "
+        f"stop until the next period{', also one that holds the GIL' * (not job.has_no_gil)}. "
+        f"{remedy}"
+    )
+    queued_ns = max((victim.thread.run_queue_ns for victim in job.victims), default=0)
+    return Finding("cpu_starved", words.of_rank(job, rank.rank, message), queued_ns)
 
 
 def _is_starved(job: Job, member: Member) -> bool:
@@ -94,7 +115,7 @@ def _starved_victim(job: Job) -> Finding | None:
         )
     else:
         remedy = (
-            f"The process may use {words.counted(len(process.facts.cpus), 'CPU')}: give it more, "
+            f"The process may use {words.cores(process.facts, 'CPU')}: give it more, "
             "or run fewer threads and processes on them."
         )
     message = f"{_queued(job, member)} {_on_teams(process) or remedy}"
@@ -140,7 +161,7 @@ def _process_of(job: Job, member: Member) -> ProcessSummary:
 
 def _on_teams(process: ProcessSummary) -> str:
     """Empty unless native threads and the busy ones of Python's outnumber the cores together."""
-    counts, cpus = process.facts.native_threads, len(process.facts.cpus)
+    counts, cpus = process.facts.native_threads, process.facts.cores
     busy = sum(
         t.cpu_ns + t.run_queue_ns >= _BUSY_SHARE * process.counted_ns for t in process.threads
     )
@@ -148,7 +169,7 @@ def _on_teams(process: ProcessSummary) -> str:
         return ""
     seen = (
         f"{words.counted(threads, 'native thread')} competed with Python's for "
-        f"{words.counted(cpus, 'CPU')}"
+        f"{words.cores(process.facts, 'CPU')}"
     )
     known = sorted(filter(None, counts), key=lambda library: -counts[library])
     runtimes = [name for name, fits in _TEAMS.items() if any(map(fits.match, known))]

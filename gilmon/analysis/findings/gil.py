@@ -120,7 +120,7 @@ def on_collections(job: Job, site: Site, longest_ns: float) -> str:
     if site.native:
         return advice.ON_FREEING_GARBAGE
     is_long = bool(site.generation) and longest_ns >= LONG_COLLECTION_NS
-    return advice.on_collections(next(iter(site.stack), None), is_long, job.is_free_threaded_build)
+    return advice.on_collections(next(iter(site.stack), None), is_long, job.ranks[0].main.facts)
 
 
 def _delays_its_workers_batches(culprit: Culprit) -> bool:

@@ -23,6 +23,8 @@ def headline(job: Job) -> str:
 def _on_the_gil(job: Job) -> str:
     if job.has_no_gil and not (job.victims and job.ranks[0].main.facts.records_pauses):
         return "This interpreter ran with the GIL disabled, and its pauses were not recorded."
+    if not job.is_contended and job.missing.could_hide_contention:
+        return _cannot_tell(job)
     if not job.victims and (worker := unfollowed_worker(job)):
         return _only_in(worker)
     if not job.victims:
@@ -54,6 +56,21 @@ def _on_the_gil(job: Job) -> str:
         f"up to {words.duration(top.max_hold_ns)} at a time."
         f"{_detour(job, top)}{_paced(job)}{_doubt(job)}"
     )
+
+
+def _cannot_tell(job: Job) -> str:
+    missing = job.missing
+    if missing.missed_share and not missing.is_unbounded:
+        return (
+            f"Sampling saw little waiting for the GIL, but that does not clear it: for "
+            f"{words.percent(missing.missed_share)} of the time it could not keep up or tell who "
+            "waited."
+        )
+    part = "a part of it"
+    if not missing.is_unbounded:
+        part = f"{words.duration(missing.gap_ns)} of it ({words.percent(missing.gap_share)})"
+    question = "pauses are" if job.has_no_gil else "the GIL is"
+    return f"This recording cannot tell whether {question} the problem: {part} is missing."
 
 
 def _hardly_paused(job: Job, name: str) -> str:
@@ -90,12 +107,6 @@ def _all_clear(job: Job, name: str) -> str:
         )
     if worker := unfollowed_worker(job):
         return _only_in(worker)
-    missed = max(rank.main.facts.missed_ns / rank.main.counted_ns for rank in job.ranks)
-    if missed >= NOTABLE_SHARE:
-        return (
-            f"Sampling saw little waiting for the GIL, but that does not clear it: for "
-            f"{words.percent(min(missed, 1))} of the time it could not keep up or tell who waited."
-        )
     when = " after start-up" * any(finding.kind == "start_up" for finding in job.findings)
     if has_frozen(job):
         return "Waiting for the GIL is not the cause."

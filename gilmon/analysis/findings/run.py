@@ -46,6 +46,12 @@ def caveats(job: Job, outside: Set[int | None]) -> list[Finding]:
             f"{job.dropped_events:,} events were lost to a full buffer, so the figures are too low."
         )
         findings.append(Finding("dropped_events", message))
+    if job.missing.gap_ns:
+        message = (
+            f"The recording has gaps of {words.duration(job.missing.gap_ns)} in all, from a full "
+            "disk, a full buffer or damage. That time, and the steps in it, are left out."
+        )
+        findings.append(Finding("incomplete", message))
     findings += _cut_short(job)
     findings += _sampled(job)
     size = min(max(rank.world_size or 0 for rank in job.ranks), _MAX_WORLD_SIZE)
@@ -156,7 +162,7 @@ def _on_workers(job: Job) -> str:
     if not any(process.worker for process in rank.processes):
         return ""
     used = sum(h.cores for h in rank.helpers) + rank.time.running / max(rank.time.total, 1)
-    if used * hosts[rank.main.facts.host] > _SPARE_CORES_BELOW * len(rank.main.facts.cpus):
+    if used * hosts[rank.main.facts.host] > _SPARE_CORES_BELOW * rank.main.facts.cores:
         return " The cores are busy, so make the dataset do less for each item."
     return " Cores are idle meanwhile, so more workers may help."
 
@@ -170,7 +176,7 @@ def _own_collections(job: Job) -> Iterator[Finding]:
         remedy = advice.on_a_finalizer(steps.finalizer)
     else:
         remedy = advice.on_collections(
-            steps.collects_at, steps.walks_the_heap, job.is_free_threaded_build
+            steps.collects_at, steps.walks_the_heap, job.ranks[0].main.facts
         )
     message = (
         f"{words.percent(min(job.steps.gc_share, 1))} of the step time went to the training "

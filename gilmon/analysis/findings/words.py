@@ -9,7 +9,7 @@ from gilmon.analysis.job.results import MINOR_SHARE, Job
 from gilmon.analysis.job.thread_roles import Member
 from gilmon.analysis.roles import common_name
 from gilmon.analysis.summary import BlockedPlace
-from gilmon.model import is_pin_memory
+from gilmon.model import ProcessFacts, is_pin_memory
 from gilmon.sites import Frame, Site, entry_point, last_name
 
 _LONGEST_NAME = 60
@@ -248,3 +248,8 @@ def position(site: Site) -> str:
         return f"{place(innermost)}, under {loop}"
     inner = f", inside {brief(innermost.function)} ({place(innermost)})" * (innermost != site.frame)
     return f"{place(site.frame)}{inner}"
+
+
+def cores(facts: ProcessFacts, noun: str) -> str:
+    """What a process may use, which under a quota need not be a whole number."""
+    return f"{round(facts.cores, 2):g} {noun}{'s' * (facts.cores != 1)}"

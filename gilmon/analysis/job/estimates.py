@@ -13,7 +13,7 @@ from gilmon.analysis.job.stragglers import step_matrix
 from gilmon.analysis.job.thread_roles import role_key
 from gilmon.analysis.roles import thread_role
 from gilmon.analysis.summary import Helper, RankSummary
-from gilmon.model import Floats, Ints
+from gilmon.model import Floats, Ints, Machine
 from gilmon.sites import stage_frame
 
 _PROJECTED_SIZES = (8, 64, 512, 4096)
@@ -171,11 +171,11 @@ def _limited(
             bool(holder.worker),
         )
 
-    used: dict[tuple[str, tuple[int, ...]], float] = defaultdict(float)
+    used: dict[Machine, float] = defaultdict(float)
     for rank, own in zip(ranks, running.tolist(), strict=True):
         cores = own + sum(helper.cores for helper in rank.helpers if not goes_away(helper))
-        used[rank.main.facts.host, tuple(rank.main.facts.cpus)] += cores
-    on_cores = max((cores / len(cpus) for (_, cpus), cores in used.items() if cpus), default=0)
+        used[rank.main.facts.machine] += cores
+    on_cores = max((cores / m.cores for m, cores in used.items() if m.cores), default=0)
     floor = step * min(on_cores, 1)
     best = max(path.best, floor)
     limit = "cores" if floor > path.best else path.limit

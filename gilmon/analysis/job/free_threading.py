@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 
 from gilmon.analysis.summary import LONG_COLLECTION_NS, Holder, Part, RankSummary
+from gilmon.model import Machine
 from gilmon.sites import FORKS
 
 
@@ -49,17 +50,17 @@ def on_the_cores(path: float, step: float, ranks: list[RankSummary], running: li
 
     `step` is the recorded one, and `running` the cores that each rank's trainer used in it.
     """
-    needed: dict[tuple[str, tuple[int, ...]], float] = defaultdict(float)
-    others: dict[tuple[str, tuple[int, ...]], float] = defaultdict(float)
+    needed: dict[Machine, float] = defaultdict(float)
+    others: dict[Machine, float] = defaultdict(float)
     for rank, own in zip(ranks, running, strict=True):
-        cpus = rank.main.facts.host, tuple(rank.main.facts.cpus)
+        cpus = rank.main.facts.machine
         needed[cpus] += step * (own + sum(h.cores for h in rank.helpers if h.is_needed))
         others[cpus] += sum(h.unhindered_cores for h in rank.helpers if not h.is_needed)
 
-    def slowed(work: float, other_cores: float, cores: int) -> float:
+    def slowed(work: float, other_cores: float, cores: float) -> float:
         # The scheduler shares the cores evenly among the threads that are ready to run.
         busy = min(work, path)
         at_once = work / max(busy, 1)
         return path + busy * max((at_once + other_cores) / cores - 1, 0)
 
-    return max((slowed(needed[k], others[k], len(k[1])) for k in needed if k[1]), default=path)
+    return max((slowed(needed[k], others[k], k.cores) for k in needed if k.cores), default=path)

@@ -10,6 +10,7 @@ from gilmon.analysis.job.clocks import ClockFix, align_clocks
 from gilmon.analysis.job.culprits import Culprit, find_culprits
 from gilmon.analysis.job.estimates import Estimates, estimate
 from gilmon.analysis.job.exclusions import without_others_pauses
+from gilmon.analysis.job.missing import Missing, find_missing
 from gilmon.analysis.job.step_statistics import StepStatistics, step_statistics
 from gilmon.analysis.job.stragglers import LateEnding, Straggler, find_stragglers, late_ending
 from gilmon.analysis.job.thread_roles import Member, Role, find_roles, find_victims, role_key
@@ -66,6 +67,7 @@ class Job:
     time: TimeSpent
     places: list[BlockedPlace]
     dropped_events: int
+    missing: Missing
     steps: StepStatistics | None
     estimates: Estimates | None
     stragglers: list[Straggler]
@@ -117,6 +119,11 @@ class Job:
     @property
     def is_incomplete(self) -> bool:
         return any(finding.kind in ("incomplete", "dropped_events") for finding in self.findings)
+
+    @property
+    def most_lost_percent(self) -> float:
+        """If all that the recording lacks was lost too."""
+        return self.lost_percent + (100 - self.lost_percent) * self.missing.share
 
     @property
     def lost_ns(self) -> int:
@@ -201,7 +208,9 @@ def _verdict(ranks: list[RankSummary], victims: list[Member], culprits: list[Cul
             return "gil_disabled" if _paused_share(culprits) > 0.5 else "contended"
         if all(rank.main.facts.never_had_a_gil for rank in ranks):
             return "gil_disabled"
-    return "contended" if is_contended else "not_contended"
+    if is_contended:
+        return "contended"
+    return "unknown" if find_missing(ranks).could_hide_contention else "not_contended"
 
 
 def analyze(ranks: list[RankSummary]) -> Job:
@@ -228,6 +237,7 @@ def analyze(ranks: list[RankSummary]) -> Job:
         places=place_totals(ranks),
         wait_percent=100 * share_of_lives(victims, sum(v.thread.waited_ns for v in victims)),
         dropped_events=sum(process.facts.dropped_events for _, process in processes),
+        missing=find_missing(ranks),
         steps=step_statistics(ranks),
         estimates=estimate(ranks, culprits),
         stragglers=stragglers,

@@ -31,7 +31,8 @@ class WaitPieces(Waits):
 
 
 class Contention:
-    """Leaves out the time in which gilmon or torch.profiler did work of its own."""
+    """Leaves out the time in which gilmon or torch.profiler did work of its own, and the time
+    that was not recorded."""
 
     def __init__(self, process: Process, victims: Mask, team: Mask) -> None:
         """The `team` is the threads that train, or without steps autograd's alone."""
@@ -40,7 +41,7 @@ class Contention:
         self.hidden = np.array(list(map(does_own_work, names)), bool)
         self.victims = victims & ~np.array(list(map(is_helper, names)), bool)
         self._team = team & self.victims
-        marked = process.activities.of_kind(Activity.OWN_WORK)
+        marked = process.activities.of_kind(Activity.OWN_WORK, Activity.UNRECORDED)
         self.own_work = union(
             Spans.join([marked, process.holds[self.hidden[process.holds.thread]]])
         )
@@ -105,10 +106,13 @@ class Contention:
             team.is_stand_in = bool(victims) and all(map(is_autograd, kernel_names))
             victims.append(team)
         threads = list(compress(threads, ~self.hidden))
-        own_ns = int(self.own_work.duration.sum())
+        unrecorded = union(process.activities.of_kind(Activity.UNRECORDED))
+        unrecorded_ns = int(unrecorded.duration.sum())
+        own_ns = int(self.own_work.duration.sum()) - unrecorded_ns
         summary = ProcessSummary(
             process.facts, process.start, process.end, threads, own_ns, victims
         )
+        summary.unrecorded_ns = unrecorded_ns
         summary.full_collections = len(
             self._outside_own_work(process.activities.of_kind(Activity.GC_2))
         )

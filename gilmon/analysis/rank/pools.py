@@ -64,7 +64,7 @@ def find_pools(indirect: Indirect) -> list[Pool]:
         # A holder that has lost its core would not, with fewer threads.
         own_gil = np.minimum(held[group], (cpu + asleep)[group]).sum()
         by_gil = busy / max(own_gil + (held * share[:count])[needed[:count]].sum(), 1)
-        cores = max(len(process.facts.cpus), 1)
+        cores = process.facts.cores or 1
         by_cores = cores * busy / max(own_cpu + (cpu * share)[needed].sum(), 1)
         pools.append(
             Pool(

@@ -6,6 +6,7 @@ from itertools import compress
 import numpy as np
 from msgspec.structs import replace
 
+from gilmon.activities import Activity
 from gilmon.analysis.rank import collectives, ops
 from gilmon.analysis.rank.clipping import clipped, with_facts_of, within
 from gilmon.analysis.rank.collectives import Losses
@@ -35,7 +36,7 @@ from gilmon.analysis.summary import (
     StepFigures,
     identity_of,
 )
-from gilmon.intervals import FOREVER
+from gilmon.intervals import FOREVER, Coverage
 from gilmon.model import Mask, Process, Rank, Steps
 
 _PLACES_KEPT = 40
@@ -109,6 +110,7 @@ def _add_start_up(summary: RankSummary, early: RankSummary) -> None:
     for process in summary.processes:
         if first := before.pop(process.facts.pid, None):
             process.start, process.start_up_ns = first.start, first.counted_ns
+            process.unrecorded_ns += first.unrecorded_ns
             process.own_work_ns += first.own_work_ns
     # Workers that lived in start-up alone.
     summary.processes += (
@@ -138,6 +140,9 @@ def contentions_of(stretch: Stretch, selection: Selection) -> list[Contention]:
 
 def _summarize(stretch: Stretch, selection: Selection) -> RankSummary:
     rank, steps, training = stretch.rank, stretch.whole_steps, stretch.training
+    # A step with a gap in it would look calm, and may be several steps.
+    unrecorded = rank.processes[0].activities.of_kind(Activity.UNRECORDED)
+    steps = steps[Coverage(unrecorded).within(steps) == 0]
     contentions = contentions_of(stretch, selection)
     main, indirect = contentions[0], Indirect(contentions, stretch.steps)
     found = [find_holders(indirect, index) for index in range(len(contentions))]

@@ -1,7 +1,6 @@
 """Runs a torch.profiler.profile that the user handed over, and adds the GIL to all it exports."""
 
 import os
-import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -16,13 +15,19 @@ from gilmon.record.extension import native, own_work
 from gilmon.record.faults import contained
 from gilmon.record.patches import patched
 from gilmon.record.torch import own_profiler
-from gilmon.spool.folder import SpoolFolder
+from gilmon.record.torch.cycles import Cycle, check_export
 
 _EVENTS = "torch's events"
 
 
 class GivenProfiler:
-    def __init__(self, profile: Any, folder: SpoolFolder, trace_path: Callable[[], Path]) -> None:
+    def __init__(
+        self,
+        profile: Any,
+        new_cycle: Callable[[], Cycle],
+        now_ns: Callable[[], int],
+        trace_path: Callable[[], Path],
+    ) -> None:
         if not isinstance(profile, torch.profiler.profile):
             raise GilmonError('profiler must be "auto", None or a torch.profiler.profile.')
         if profile.profiler is not None:
@@ -30,13 +35,14 @@ class GivenProfiler:
                 "the profiler has been started already; hand gilmon an unstarted one."
             )
         self._profile: Any = profile
-        self._folder, self._pid = folder, os.getpid()
+        self._new_cycle, self._now_ns, self._pid = new_cycle, now_ns, os.getpid()
         self._trace_path = trace_path
         self._cleanup = ExitStack()
         self._recording = True
-        # The latest cycle: when it began and ended, and where torch's export of it lies.
+        # The latest cycle, when it began and ended, and whether torch has exported it.
+        self._cycle: Cycle | None = None
         self._began_ns = self._ended_ns = 0
-        self._exported: Path | None = None
+        self._is_exported = False
         self._export: Callable[..., None] = profile.export_chrome_trace
 
     def start(self) -> None:
@@ -86,11 +92,14 @@ class GivenProfiler:
         def wrapper(previous: Any, current: Any) -> None:
             if not self._profile.action_map.get((previous, current)):
                 return
-            self._ended_ns = time.time_ns()
+            self._ended_ns = self._now_ns()
+            if previous in recording and self._cycle is not None:
+                self._cycle.end()
             with own_work():
                 transit(previous, current)
             if current in recording:
-                self._began_ns, self._exported = time.time_ns(), None
+                self._began_ns, self._is_exported = self._now_ns(), False
+                self._cycle = self._new_cycle()
 
         return wrapper
 
@@ -104,12 +113,13 @@ class GivenProfiler:
         return on_trace_ready
 
     def _torch_export(self, *args: Any, **kwargs: Any) -> Path:
-        if self._exported is None:
-            path = self._folder.next_torch_trace()
+        self._cycle = self._cycle or self._new_cycle()
+        path = self._cycle.path
+        if not self._is_exported:
             self._export(str(path), *args, **kwargs)
-            own_profiler.check_export(self._folder, path)
-            self._exported = path
-        return self._exported
+            check_export(path)
+            self._is_exported = True
+        return path
 
     def _export_with_gil(self, path: str, *args: Any, **kwargs: Any) -> None:
         exported = self._torch_export(*args, **kwargs)
@@ -118,7 +128,7 @@ class GivenProfiler:
                 native.flush()
             writer_process.write(
                 "export_cycle",
-                folder=self._folder.path,
+                folder=exported.parent,
                 torch_trace=exported,
                 began_ns=self._began_ns,
                 ended_ns=self._ended_ns,

@@ -13,12 +13,10 @@ import threading
 from _thread import RLock  # gevent's locks do not keep real threads apart.
 from collections.abc import Callable
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 
-from gilmon.errors import ignoring
 from gilmon.messages import notify
 from gilmon.record import broadcasts
 from gilmon.record.extension import native, note, notice, own_work
@@ -26,7 +24,7 @@ from gilmon.record.faults import contained, degrade
 from gilmon.record.patches import patched
 from gilmon.record.torch import devices
 from gilmon.record.torch.budget import SET_UP_OPS, Budget
-from gilmon.spool.folder import SpoolFolder
+from gilmon.record.torch.cycles import Cycle, check_export
 
 _EVENTS = "torch's events"
 _MUTED = (
@@ -53,8 +51,9 @@ class OwnProfiler:
     # torch has room for one profiler: a second one stops the first, whose export then crashes.
     current: ClassVar["OwnProfiler | None"] = None
 
-    def __init__(self, folder: SpoolFolder) -> None:
-        self._folder, self._pid = folder, os.getpid()
+    def __init__(self, new_cycle: Callable[[], Cycle]) -> None:
+        self._new_cycle, self._pid = new_cycle, os.getpid()
+        self._cycle: Cycle | None = None
         self._lock = RLock()
         self._watching, self._waiting_for_gpu = ExitStack(), ExitStack()
         self._budget: Budget | None = None  # From when it runs.
@@ -155,6 +154,7 @@ class OwnProfiler:
             except BaseException:
                 self._end()
                 raise
+            self._cycle = self._new_cycle()
             _describe_job()
 
     def _note_muting(self) -> None:
@@ -172,18 +172,21 @@ class OwnProfiler:
         with self._lock:
             if OwnProfiler.current is not self:
                 return
-            path = self._folder.next_torch_trace()
             try:
                 if self._budget is not None:
                     _describe_job()
             finally:
-                self._export(path)
+                self._export()
 
-    def _export(self, path: Path) -> None:
+    def _export(self) -> None:
         try:
             with contained(_EVENTS):
-                if native.stop_profiler(_kineto._disable_profiler, str(path)):
-                    check_export(self._folder, path)
+                if self._budget is not None:
+                    cycle = self._cycle or self._new_cycle()
+                    path = cycle.path
+                    cycle.end()
+                    if native.stop_profiler(_kineto._disable_profiler, str(path)):
+                        check_export(path)
         finally:
             self._step_aside()
 
@@ -207,22 +210,6 @@ def _describe_job() -> None:
     with contained("torch's description of the process groups"):
         if job := profile._get_distributed_info(None):
             _kineto._add_metadata_json("distributedInfo", json.dumps(job, default=int))
-
-
-def check_export(folder: SpoolFolder, path: Path) -> bool:
-    """torch says nothing when its export fails. What it left is removed, to leave room for the
-    rest of the trace."""
-    with ignoring(OSError), path.open("rb") as file:
-        file.seek(max(path.stat().st_size - 4096, 0))
-        if b'"traceName"' in (tail := file.read()) and tail.rstrip().endswith(b"}"):
-            return True
-    for remnant in path.parent.glob(f"{path.name}*"):
-        remnant.unlink(missing_ok=True)
-    message = f"torch could not write its events to {folder.path.parent}, whose disk may be full."
-    notify(f"{message} The trace has the GIL without them.")
-    with ignoring(OSError):
-        folder.update(lost=message)
-    return False
 
 
 def _giving_way(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,8 +1,6 @@
 """Reads Chrome JSON a block at a time, so that memory does not grow with the file."""
 
-import codecs
 import contextlib
-import itertools
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -10,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
+import webencodings
 
 from gilmon.errors import UnreadableError
 from gilmon.messages import progress
@@ -55,11 +54,7 @@ def _decoded(text: bytes) -> _Batch:
 
 
 def _utf8_blocks(path: Path, advance: Callable[[int], None] = lambda size: None) -> Iterator[bytes]:
-    blocks = read_blocks(path, advance)
-    first = next(blocks, b"")
-    texts = codecs.iterdecode(
-        itertools.chain([first], blocks), json.detect_encoding(first), "replace"
-    )
+    texts, _ = webencodings.iter_decode(read_blocks(path, advance), "utf-8")
     return map(str.encode, texts)
 
 

@@ -17,6 +17,7 @@ from gilmon.traces import events, stored_summary
 from gilmon.traces.canvas import Arrows, Metadata, Slices, WaiterCounts
 from gilmon.traces.chrome.reader import JsonTrace
 from gilmon.traces.combine import Part
+from gilmon.traces.earlier_runs import KEEP_KEY
 
 # This far from the base, a double resolves only whole microseconds reliably.
 _COARSE_NS = 2**43 * 1000
@@ -42,13 +43,19 @@ def write_json(
         file: io.BufferedIOBase = stack.enter_context(path.open("wb"))
         if name.endswith(".gz"):
             file = stack.enter_context(gzip.GzipFile("", "wb", compresslevel=2, fileobj=file))
-        file.writelines(stored_summary.enclosing(_members(header, parts), summary, name))
+        others = {key: value for key, value in header.items() if key != KEEP_KEY}
+        first = _member(KEEP_KEY, header[KEEP_KEY]) if KEEP_KEY in header else b""
+        file.writelines(stored_summary.enclosing(first, _members(others, parts), summary, name))
+
+
+def _member(key: str, value: object) -> bytes:
+    return f"{json.dumps(key)}: {json.dumps(value)},\n".encode()
 
 
 def _members(header: dict[str, Any], parts: Iterable[Part]) -> Iterator[bytes]:
     """The text between the file's braces."""
     for key, value in header.items():
-        yield f"{json.dumps(key)}: {json.dumps(value)},\n".encode()
+        yield _member(key, value)
     yield b'"traceEvents": ['
     separator, base_ns = b"\n", events.base_time(header)
     for part in parts:

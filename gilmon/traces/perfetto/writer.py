@@ -150,18 +150,18 @@ class _Writer:
 
     def serialize(self, header: dict[str, Any]) -> Iterator[bytes]:
         placed = {uuid: self._lay_out(uuid, row) for uuid, row in self._rows.items() if row.slices}
-        for descriptor in self._tracks.descriptors():
-            self._builder.add_packet().track_descriptor.CopyFrom(descriptor)
         # Events that have no time of their own must not stretch the timeline back to the base.
         first = min((self._rows[uuid].slices[0].start for uuid in placed), default=0)
+        if placed:  # The header leads, so that its first key is quick to find.
+            uuid, carrier = process_of(next(iter(placed))), _carrier(HEADER_EVENT, header)
+            self._describe(self._packet(first, uuid, TrackEvent.TYPE_INSTANT), carrier)
+        for descriptor in self._tracks.descriptors():
+            self._builder.add_packet().track_descriptor.CopyFrom(descriptor)
         for time, uuid, label in self._instants:
             timeless = label.name == events.RANK_EVENT
             self._describe(
                 self._packet(first if timeless else time, uuid, TrackEvent.TYPE_INSTANT), label
             )
-        if placed:
-            uuid, carrier = process_of(next(iter(placed))), _carrier(HEADER_EVENT, header)
-            self._describe(self._packet(first, uuid, TrackEvent.TYPE_INSTANT), carrier)
         for time, uuid, value in self._counts:
             self._packet(time, uuid, TrackEvent.TYPE_COUNTER).double_counter_value = value
         with progress("Writing", sum(map(len, placed.values()))) as advance:

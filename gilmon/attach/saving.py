@@ -1,0 +1,65 @@
+"""Writes a followed job's trace. It replaces no other, and if it fails its recording is kept."""
+
+import contextlib
+import os
+import tempfile
+from pathlib import Path
+
+from gilmon.attach.following import Follower
+from gilmon.attach.reading import NothingRecordedError, described_spools, read_job
+from gilmon.blame.recording import Window
+from gilmon.errors import GilmonError, reason_of
+from gilmon.merging import write_recording
+from gilmon.messages import notify
+from gilmon.model import Rank
+from gilmon.paths import Rivalry, prepare_output, tagged
+from gilmon.spool.folder import SpoolFolder
+from gilmon.traces.contents import Contents
+from gilmon.traces.earlier_runs import reason_to_keep, recordings_for, set_aside
+
+
+def save(
+    follower: Follower, target: Path, began_ns: int, window: Window | None = None
+) -> tuple[list[Rank], Path]:
+    """Returns the job, and where its trace is. With a `window`, the recording goes on."""
+    try:
+        job = read_job(follower, window)
+        prepare_output(target)  # The job may have deleted the folder.
+        is_taken = _is_anothers(target, follower, began_ns)
+        for notice in () if is_taken else set_aside(target, with_the_file=True):
+            notify(notice)
+        elsewhere = tagged(target, f"attached{follower.root.pid}")
+        # Whatever is still there then is another's.
+        rivalry = Rivalry(0, elsewhere, is_taken)
+        return job, write_recording(Contents(job, []), target, rivalry, "attached")[1]
+    except NothingRecordedError:
+        raise
+    except Exception as error:
+        kept = _keep(follower, target)
+        raise GilmonError(
+            f"{reason_of(error)}. The recording is in {kept.path}; `gilmon report` and "
+            "`gilmon merge` read that folder."
+        ) from error
+
+
+def _is_anothers(target: Path, follower: Follower, began_ns: int) -> bool:
+    """Whether the job or another visitor has written this path, or a program is going to."""
+    if any(not folder.is_abandoned() for folder in recordings_for(target)):
+        return True
+    is_a_visitors = reason_to_keep(target) == "attached"
+    since_ns = began_ns if is_a_visitors else follower.root.started_ns
+    return target.is_file() and target.stat().st_size > 0 and target.stat().st_mtime_ns > since_ns
+
+
+def _keep(follower: Follower, target: Path) -> SpoolFolder:
+    """It stays among the temporary files if there is no room for it beside the target."""
+    folder = SpoolFolder(Path(tempfile.mkdtemp(prefix=f"{target.name}.spool-")))
+    visited: dict[str, object] = {}
+    for number, (spool, description) in enumerate(described_spools(follower).items()):
+        path = folder.child(number, is_plain_fork=False) if visited else folder.main
+        with contextlib.suppress(OSError):
+            os.link(spool, path)
+            visited[path.name] = description
+    with contextlib.suppress(OSError):
+        folder.update(visited=visited)
+    return folder.kept_for(target)

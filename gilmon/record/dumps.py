@@ -1,0 +1,134 @@
+"""Turns the last seconds of a monitor's recording into traces, and keeps its folder small."""
+
+import os
+import shutil
+import time
+from collections import deque
+from contextlib import ExitStack
+from pathlib import Path
+
+from gilmon.errors import GilmonError, ignoring, pass_on_interruption, reason_of
+from gilmon.messages import notify
+from gilmon.paths import writing
+from gilmon.record import writer_process
+from gilmon.record.extension import native
+from gilmon.record.spooling import Spooling
+from gilmon.spool.folder import SpoolFolder
+
+_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.5, 60.0
+
+
+class _UnwrittenError(GilmonError):
+    """There is no trace, but its recording has been kept."""
+
+    def __init__(self, message: str, kept: SpoolFolder) -> None:
+        super().__init__(message)
+        self.kept = kept
+
+
+class Dumps:
+    def __init__(
+        self, spooling: Spooling, keep_seconds: float, min_interval: float, max_dumps: int
+    ) -> None:
+        self._spooling, self._folder = spooling, spooling.folder.path.parent
+        self._keep_seconds, self._min_interval = keep_seconds, min_interval
+        self._max_dumps = max_dumps
+        self._written: deque[Path | SpoolFolder] = deque()
+        self._next_allowed = 0.0
+        # When the stall was seen that has yet to be dumped, and how long to wait after a failure.
+        self._owed_since: float | None = None
+        self._retry_seconds = 0.0
+
+    def look(self, saw_long_wait: bool) -> float | None:
+        """Dumps if that is due. A dump that fails stays due, and then this returns the seconds
+        after which to look again."""
+        now = time.monotonic()
+        if saw_long_wait and self._owed_since is None and now >= self._next_allowed:
+            self._owed_since, self._retry_seconds = now, 0
+        if self._owed_since is None:
+            return None
+        try:
+            self._dump_a_stall(now - self._owed_since)
+        except Exception as error:
+            if not self._retry_seconds:
+                notify(f"{reason_of(error)}. The monitor will try that dump again.")
+            doubled = max(2 * self._retry_seconds, _FIRST_RETRY_SECONDS)
+            self._retry_seconds = min(doubled, _LAST_RETRY_SECONDS)
+            return self._retry_seconds
+        self._owed_since, self._next_allowed = None, now + self._min_interval
+        while len(self._written) > self._max_dumps:
+            oldest = self._written.popleft()
+            with ignoring(OSError):
+                oldest.unlink() if isinstance(oldest, Path) else oldest.remove()
+        return None
+
+    def _dump_a_stall(self, seconds_ago: float) -> None:
+        rank = self._spooling.rank.info
+        stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{time.time_ns() // 10**6 % 1000:03}"
+        name = f"stall-{stamp}.{f'rank{rank.rank}' if rank else f'pid{os.getpid()}'}.json.gz"
+        path = self._spooling.locate().destination(self._folder / name)
+        try:
+            self._written.append(self.write(path, seconds_ago))
+        except _UnwrittenError as error:
+            self._written.append(error.kept)
+            notify(str(error))
+            return
+        has_no_gil = native.capabilities()["gil_disabled"]
+        what = "was paused for long" if has_no_gil else "waited long for the GIL"
+        notify(f"a thread {what}; see `gilmon report {path}`.")
+
+    def write(self, path: Path, more_seconds: float = 0) -> Path:
+        native.flush()
+        rolling = self._spooling.locate()
+        if not self._spooling.has_caught_up:
+            raise GilmonError(f"cannot write {path}: the disk is not taking the recording.")
+        keep_ns = int((self._keep_seconds + more_seconds) * 1e9)
+        with writing(path):
+            snapshot = SpoolFolder.create(rolling.path / "snapshot", keep_ns=keep_ns)
+            try:
+                _copy_spool(rolling.main, snapshot.main)
+                _convert(snapshot, path)
+            finally:
+                snapshot.remove()
+        return path
+
+
+def _convert(snapshot: SpoolFolder, path: Path) -> None:
+    try:
+        writer_process.write("convert", source=snapshot.path, path=path)
+    except GilmonError as error:
+        pass_on_interruption(error)
+        kept = snapshot.kept_for(path)
+        if kept.path.parent != path.parent:
+            kept.remove()
+            raise
+        message = f"{error} Its recording is in {kept.path}; `gilmon report` reads that folder."
+        raise _UnwrittenError(message, kept) from error
+
+
+def _copy_spool(source: Path, target: Path) -> None:
+    """The writer may be rotating the two files meanwhile."""
+    with ExitStack() as stack:
+        files = []
+        for name in (str(source), f"{source}.old"):
+            with ignoring(FileNotFoundError):
+                files.append(stack.enter_context(open(name, "rb")))
+        if len(files) == 2 and os.path.sameopenfile(files[0].fileno(), files[1].fileno()):
+            files.pop()
+        for file, name in zip(files, (str(target), f"{target}.old"), strict=False):
+            with open(name, "wb") as copy:
+                shutil.copyfileobj(file, copy)
+
+
+def clear_killed_monitors(folder: Path, rank: int | None, most: int) -> None:
+    """Of this rank's killed monitors, the latest stay. So does the one that ran longest, which a
+    job that keeps failing at its start would otherwise push out."""
+    ends: dict[SpoolFolder, int] = {}
+    with ignoring(OSError):
+        for spool in SpoolFolder.all_in(folder, "monitor-"):
+            with ignoring(OSError, ValueError):  # Another process has just cleared it away.
+                if spool.manifest().get("rank") == rank and spool.is_abandoned():
+                    ends[spool] = spool.modified_ns
+    older = sorted(ends, key=ends.__getitem__)[: -max(most, 1)]
+    for spool in sorted(older, key=lambda spool: ends[spool] - spool.began_ns)[:-1]:
+        spool.remove()
