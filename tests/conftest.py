@@ -27,3 +27,8 @@ def module_box(tmp_path_factory):
 @pytest.fixture(scope="session")
 def misbehaving(tmp_path_factory):
     return build_library(tmp_path_factory.mktemp("native") / "libmisbehaving.so", "misbehaving.cpp")
+
+
+@pytest.fixture(scope="session")
+def shifted_clocks(tmp_path_factory):
+    return build_library(tmp_path_factory.mktemp("native") / "libclocks.so", "shifted_clocks.cpp")

@@ -91,7 +91,8 @@ class Running:
 
     def shares(self, namespace: str) -> bool:
         """True also if we may not know."""
-        return self.link(f"ns/{namespace}") in ("", os.readlink(f"/proc/self/ns/{namespace}"))
+        theirs = self.link(f"ns/{namespace}")
+        return not theirs or theirs == os.readlink(f"/proc/self/ns/{namespace}")
 
 
 def _stat(pid: int) -> list[bytes]:

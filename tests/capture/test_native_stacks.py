@@ -78,7 +78,7 @@ def test_the_programs_own_handler_is_neither_lost_nor_called(box, misbehaving, w
     assert result.json == [0, 1]
     report = box.report("trace.json", "--victim", "victim")
     assert reports.share(report) >= 0.9
-    assert "SIGURG" in reports.message(report, "degraded")
+    assert reports.native_names(report["holders"][0]).endswith("engine::crunch spin")
 
 
 def test_no_signal_is_left_pending_on_a_thread_that_blocks_it(box, misbehaving):

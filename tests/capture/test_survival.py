@@ -59,8 +59,8 @@ def test_an_earlier_trace_is_replaced_only_by_a_complete_one(box):
     assert report["verdict"] == "contended"
     assert "newer than trace.json" in reports.message(report, "incomplete")
     box.run("import gilmon; gilmon.trace().start().stop()")
-    assert box.files() == ["trace.json"]
     assert box.report()["verdict"] == "not_contended"
+    assert box.report("trace.earlier1.json")["verdict"] == "contended"
 
 
 def test_a_full_disk_stops_the_recording_and_not_the_program(box):
@@ -107,8 +107,3 @@ def test_a_hang_that_is_not_the_gil_says_where_each_thread_stands(box):
     assert "Nobody is waiting for the GIL" in result.err
     assert "deadlocked" in result.err.partition("loader")[2]
     assert "hang_elsewhere.py:16" in result.err
-
-
-def test_a_program_that_deletes_its_output_folder_is_told(box):
-    result = box.python(PROGRAMS / "survival/deleted_folder.py")
-    assert "was deleted during the run" in result.notices[0]

@@ -281,5 +281,9 @@ def test_nothing_is_paired_across_lost_events(tmp_path, monkeypatch):
         chunks = [made_up_spool.events(events[i : i + size]) for i in range(0, 6, size)]
         data = b"".join([made_up_spool.beginning(THREADS), *chunks, made_up_spool.stop(8000)])
         process = read_process(reader.Spool(made_up_spool.folder(tmp_path, data) / "main.gil"))
-        assert [thread.tid for thread in process.threads] == [2]
-        assert (process.holds.held.tolist(), len(process.waits)) == ([800], 0)
+        # What was open lasts until the gap, which begins at the last event or at its own time.
+        (gap,) = zip(process.activities.start, process.activities.end, strict=True)
+        assert gap[1] == process.start + 3200
+        assert process.holds.end.tolist() == [gap[0], process.start + 4800]
+        assert process.holds.held[1] == 800
+        assert (process.waits.end < gap[0]).all()

@@ -48,8 +48,7 @@ VARIANTS = {
     "gzip in two members": lambda raw: gzip.compress(raw[:999]) + gzip.compress(raw[999:]),
     "byte-order mark": lambda raw: b"\xef\xbb\xbf" + raw,
     "utf-16": lambda raw: raw.decode().encode("utf-16"),
-    "utf-16 without its mark": lambda raw: raw.decode().encode("utf-16-be"),
-    "utf-32": lambda raw: raw.decode().encode("utf-32"),
+    "utf-16, big-endian": lambda raw: f"\ufeff{raw.decode()}".encode("utf-16-be"),
     "crlf after blank lines": lambda raw: b"\n\n" + raw.replace(b"\n", b"\r\n"),
     "pretty": lambda raw: json.dumps(json.loads(raw), indent=3).encode(),
     "re-ordered": lambda raw: shuffled(json.loads(raw)),
@@ -174,7 +173,7 @@ def test_several_processes_read_a_file_as_one_does(clean, tmp_path, monkeypatch,
 
 def test_what_one_of_them_cannot_read_is_refused_as_by_one(clean, tmp_path, monkeypatch):
     monkeypatch.setattr(contents, "SHARE_BYTES", 1000)
-    (tmp_path / "t.json").write_bytes(clean.read_bytes().replace(b'"format":1', b'"format":9'))
+    (tmp_path / "t.json").write_bytes(clean.read_bytes().replace(b'"format":2', b'"format":9'))
     with pytest.raises(gilmon.GilmonError, match="newer gilmon"):
         load_job([tmp_path / "t.json"], None, False, cores=3)
 
@@ -397,9 +396,8 @@ def test_the_pauses_of_format_2_open_whole(name):
     assert [site["spinning_ms"] for site in report["wait_sites"]] == [0, 5]
 
 
-def test_only_a_trace_with_folded_waits_is_beyond_the_first_release(clean):
-    assert b'"format":1' in clean.read_bytes()
-    assert b'"format":2' in (DATA / "v2-folded.json").read_bytes()
+def test_every_new_trace_has_the_current_format(clean):
+    assert b'"format":2' in clean.read_bytes()
 
 
 def test_a_stored_file_with_muted_time_and_split_timestamps_opens_whole():

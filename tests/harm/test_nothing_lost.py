@@ -43,8 +43,8 @@ def test_a_job_killed_beside_another_is_not_cleared_away(box):
     box.run("import gilmon, os, time\nwith gilmon.trace(): time.sleep(0.1), os._exit(0)")
     (box / "killed").touch()
     notice = box.finish(survivor).notices[0]
-    (folder,) = box.folder.glob("trace.json.spool-*")
-    assert str(folder) in notice
+    assert str(box / "trace.earlier1.json") in notice
+    assert "terminated" in reports.message(box.report("trace.earlier1.json"), "incomplete")
 
 
 def test_the_programs_own_trace_to_the_path_of_gilmon_run(box):

@@ -142,11 +142,20 @@ def timed_out_by_another_thread():
     say(arrived)
 
 
+def children():
+    """Of all threads, and of any kind."""
+    found = ""
+    for path in pathlib.Path("/proc/self/task").glob("*/children"):
+        with contextlib.suppress(OSError):
+            found += path.read_text()
+    return found
+
+
 def interrupted_while_writing():
     alarm = Alarm(TimeoutError)
 
     def once_the_writer_runs():
-        while not pathlib.Path(f"/proc/self/task/{os.getpid()}/children").read_text():
+        while not children():
             time.sleep(0.001)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGALRM)
 
@@ -160,12 +169,11 @@ def interrupted_while_writing():
 
 def interrupted_as_the_writer_starts(calls_later):
     """The alarm comes so many calls and returns after the writer process first exists."""
-    children = pathlib.Path(f"/proc/self/task/{os.getpid()}/children")
     try:
         with gilmon.trace():
-            Alarm(TimeoutError).set_in_calls(int(calls_later), 0, children.read_text)
+            Alarm(TimeoutError).set_in_calls(int(calls_later), 0, children)
     except TimeoutError:
-        say([os.listdir(), children.read_text()])
+        say([os.listdir(), children()])
 
 
 def green():

@@ -19,7 +19,7 @@ def names(events):
 
 @pytest.mark.per_version
 def test_torchs_events_are_all_there_unchanged_and_on_our_clock(box):
-    box.python(PROGRAMS / "profiler/export_kept.py")
+    stamps = box.python(PROGRAMS / "profiler/export_kept.py").json
     merged, original = (
         json.loads((box / name).read_text()) for name in ("trace.json", "torch.json")
     )
@@ -27,15 +27,8 @@ def test_torchs_events_are_all_there_unchanged_and_on_our_clock(box):
     first = events.index(torchs[0])
     assert events[first : first + len(torchs)] == torchs
     assert original.items() <= merged.items()
-    # An op runs with the GIL released, so it lies between two holds.
-    ops = [event for event in torchs if event["name"] == "aten::add_"]
-    holds = [h for h in reports.gil_slices(events, "GIL held") if h["args"]["tid"] == ops[0]["tid"]]
-    assert len(ops) == 300
-    for op in ops:
-        overlap = max(
-            min(h["ts"] + h["dur"], op["ts"] + op["dur"]) - max(h["ts"], op["ts"]) for h in holds
-        )
-        assert overlap < 5
+    assert len(stamps) == 300
+    assert reports.worst_misplacement_us(merged | {"traceEvents": events}, stamps) < 5
 
 
 def test_a_profiler_that_was_handed_over_is_freed_with_its_events(box):
@@ -158,3 +151,20 @@ def test_the_events_give_the_stored_report_with_this_torchs_clock(box, name):
     box.python(PROGRAMS / "profiler/stalled_ops.py")
     box.gilmon("merge", "trace.json", "-o", f"again/{name}")
     assert box.report(f"again/{name}", "--victim", "") == box.report()
+
+
+@pytest.mark.per_version
+def test_a_change_of_the_wall_clock_moves_nothing(box, shifted_clocks):
+    box.env["LD_PRELOAD"] = str(shifted_clocks)
+    stamps = box.python(PROGRAMS / "profiler/clock_change.py", shifted_clocks).json
+    assert list(stamps) == ["forwards", "backwards", "earlier"]
+    for name, own in stamps.items():
+        trace = json.loads((box / f"{name}.json").read_bytes())
+        # Uncorrected, the least of these is 100,000.
+        assert reports.worst_misplacement_us(trace, own) < 10_000
+    assert len(box.report("forwards.json")["processes"]) == 2
+
+
+def test_a_killed_run_says_that_torchs_events_are_lost(box):
+    box.run("import gilmon, os, time, torch\nwith gilmon.trace(): time.sleep(0.3), os._exit(0)")
+    assert "torch's events are missing" in reports.message(box.report(), "incomplete")

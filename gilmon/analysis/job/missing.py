@@ -34,9 +34,15 @@ def find_missing(ranks: list[RankSummary]) -> Missing:
     missed = max(rank.main.facts.missed_ns / rank.main.counted_ns for rank in ranks)
     # Lost blocks and marks leave no gap, and neither did lost events before gilmon 0.4.
     has_dropped = any(p.facts.dropped_events and not p.facts.has_gaps for p in processes)
+    # Starting and ending a trace both take the GIL, so one with no thread has lost all its events.
+    is_blank = any(
+        not (main.threads or main.facts.is_attached or main.facts.gil_disabled)
+        for main in (rank.main for rank in ranks)
+    )
+    is_partial = any(process.facts.is_partial for process in processes)
     return Missing(
         max(process.unrecorded_ns for process in processes),
         max(p.unrecorded_ns / (p.unrecorded_ns + p.counted_ns) for p in processes),
         min(missed, 1) if missed >= _NOTABLY_MISSED else 0,
-        any(process.facts.is_partial for process in processes) or has_dropped,
+        is_partial or has_dropped or is_blank,
     )
