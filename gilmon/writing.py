@@ -7,6 +7,7 @@ import base64
 import contextlib
 import gc
 import json
+import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -163,3 +164,4 @@ def main(request: str) -> None:
         _say(result=next(job for job in jobs if job.__name__ == name)(**arguments))
     except Exception as error:
         _say(error=str(error) if isinstance(error, GilmonError) else f"{reason_of(error)}.")
+    os._exit(0)  # The program is waiting, and freeing those objects would only take time.

@@ -1,13 +1,31 @@
+import os
+from collections import Counter
+
 import pytest
 from support.compiler import build_library
 from support.sandbox import Sandbox
 
 
-def pytest_collection_modifyitems(items):
-    """A crash or a hang raises ProgramError or TimeoutExpired, and is never tried again."""
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="also run the tests marked thorough")
+
+
+def pytest_configure(config):
+    if config.getoption("--thorough"):
+        os.environ["GILMON_TEST_THOROUGH"] = "1"
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--thorough"):
+        return
+    seen, left_out = Counter(), []
     for item in items:
-        if item.get_closest_marker("timing"):
-            item.add_marker(pytest.mark.flaky(reruns=2, only_rerun=["^AssertionError"]))
+        if marker := item.get_closest_marker("thorough"):
+            seen[item.function] += 1
+            if seen[item.function] > marker.kwargs.get("after", 0):
+                left_out.append(item)
+    items[:] = [item for item in items if item not in left_out]
+    config.hook.pytest_deselected(items=left_out)
 
 
 @pytest.fixture

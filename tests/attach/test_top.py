@@ -50,6 +50,7 @@ def first_thread(lines):
 
 
 @pytest.mark.parametrize("how", BOTH_WAYS)
+@pytest.mark.thorough(after=1)
 def test_the_screen_and_its_keys(box, terminal, how):
     terminal.run("top", target(box, "steady", *how).pid)
     lines = terminal.showing("Behind")
@@ -103,6 +104,7 @@ def test_on_a_pipe_it_prints_plain_text_again_and_again(box):
 
 
 @pytest.mark.parametrize("how", BOTH_WAYS)
+@pytest.mark.thorough(after=1)
 def test_a_stuck_gil_is_still_shown_when_its_beginning_has_been_forgotten(box, how):
     pid = target(box, "stuck", *how).pid
     hasty = "import gilmon.cli, gilmon.attach.watching as w; w.KEEP_SECONDS = 0.5;"

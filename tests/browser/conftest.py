@@ -18,7 +18,7 @@ def site():
         yield address
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def ui(browser, site):
     perfetto = browsers.Perfetto(browser, site)
     yield perfetto

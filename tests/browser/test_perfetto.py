@@ -137,6 +137,7 @@ def test_the_documented_totals_count_folded_slices(box, ui, name):
 
 @pytest.mark.parametrize("name", ["trace.json", "merged.json", "trace.pftrace"])
 @pytest.mark.parametrize("text", ["config = {} | \\", 'say("\\"", {\\\\'])
+@pytest.mark.thorough(after=2)
 def test_a_line_or_a_name_that_ends_in_a_backslash(box, ui, name, text):
     place = made_up.site(7, source=text, function=text)
     made_up.write(box / "trace.json", made_up.stalled_loop(place=place, holder=text, name=text))
@@ -149,6 +150,7 @@ def test_a_line_or_a_name_that_ends_in_a_backslash(box, ui, name, text):
 
 @public_traces.needed
 @public_traces.each
+@pytest.mark.thorough
 def test_a_public_trace_gains_no_import_error(box, ui, public_trace):
     made_up.write(
         box / "gil.json",

@@ -28,7 +28,6 @@ def stalls(box, *arguments):
     ],
 )
 @pytest.mark.parametrize("mode", ["samples", "calls"])
-@pytest.mark.timing
 def test_the_line_the_cause_and_the_finding(box, case, cause, finding, mode):
     _, report = stalls(box, case, mode)
     top = report["holders"][0]
@@ -38,7 +37,6 @@ def test_the_line_the_cause_and_the_finding(box, case, cause, finding, mode):
     assert reports.kinds(report)[0] == finding
 
 
-@pytest.mark.timing
 def test_holds_shorter_than_the_sampling_interval_are_not_left_unknown(box):
     _, report = stalls(box, "holds_between_samples")
     assert reports.is_culprit(report["holders"][0])
@@ -46,7 +44,6 @@ def test_holds_shorter_than_the_sampling_interval_are_not_left_unknown(box):
 
 
 @pytest.mark.per_version
-@pytest.mark.timing
 def test_rank_is_by_wait_caused_not_by_time_held(box):
     result, report = stalls(box, "decoy")
     assert reports.thread(report, "decoy")["held_ms"] > reports.thread(report, "worker")["held_ms"]
@@ -70,7 +67,6 @@ def test_a_collection_has_its_generation_and_its_own_slices(box):
     assert any(event["name"] == "GC, generation 2" for event in box.events())
 
 
-@pytest.mark.timing
 def test_the_victims_side_counts_reacquires_by_line(box):
     _, report = stalls(box, "convoy")
     site = report["wait_sites"][0]
@@ -80,14 +76,12 @@ def test_the_victims_side_counts_reacquires_by_line(box):
 
 
 @pytest.mark.emulated
-@pytest.mark.timing
 def test_an_ordinary_lock_is_not_the_gil(box):
     box.python(PROGRAMS / "stalls.py", "ordinary_lock")
     assert box.report()["verdict"] == "not_contended"
     assert box.gilmon("report", "trace.json").out.startswith("The GIL is not the problem")
 
 
-@pytest.mark.timing
 def test_the_run_queue_is_not_the_gil(box):
     box.python(PROGRAMS / "stalls.py", "one_core")
     report = box.report()

@@ -19,7 +19,6 @@ def test_every_acquisition_is_counted(box):
 
 
 @pytest.mark.emulated
-@pytest.mark.timing
 def test_threads_that_ran_before_start_later_or_are_made_by_cpp(box, misbehaving):
     box.python(PROGRAMS / "events/threads_of_every_origin.py", misbehaving)
     report = box.report()
@@ -70,7 +69,6 @@ def test_one_long_wait_is_one_wait_not_one_for_each_switch_interval(box):
     assert victim["waits"] < 10
 
 
-@pytest.mark.timing
 def test_the_clock_is_time_ns(box):
     result = box.python(PROGRAMS / "events/clock_readings.py")
     base, stamps = result.json

@@ -10,6 +10,7 @@ from support.sandbox import PROGRAMS
 
 
 @pytest.mark.emulated
+@pytest.mark.sanitized
 def test_a_listener_gets_each_event_in_order(box):
     result = box.python(PROGRAMS / "live/listener_order.py")
     events, count, main, began, ended = result.json
@@ -55,7 +56,6 @@ def test_the_listeners_own_use_of_the_gil_dies_down(box):
     assert result.json <= 12
 
 
-@pytest.mark.timing
 def test_a_monitors_figures_agree_with_a_trace_beside_it(box):
     result = box.python(PROGRAMS / "live/monitor_beside_trace.py")
     first, second = result.json
@@ -83,6 +83,7 @@ def test_only_the_latest_dumps_are_kept(box):
     assert len(list((box / "gilmon-dumps").iterdir())) == 2
 
 
+@pytest.mark.sanitized
 def test_a_monitors_disk_is_bounded_and_a_dump_still_has_names_and_stacks(box):
     result = box.python(PROGRAMS / "live/bounded_disk.py")
     assert result.json <= 1 << 20
@@ -94,6 +95,7 @@ def test_a_monitors_disk_is_bounded_and_a_dump_still_has_names_and_stacks(box):
 
 
 @pytest.mark.emulated
+@pytest.mark.sanitized
 def test_calls_are_exact(box):
     box.python(PROGRAMS / "live/exact_calls.py")
     names = [event["name"] for event in box.events() if event.get("cat") == "gil_call"]
@@ -102,7 +104,6 @@ def test_calls_are_exact(box):
     assert names.count("len") >= 202
 
 
-@pytest.mark.timing
 def test_calls_blame_what_is_too_brief_to_sample(box):
     box.python(PROGRAMS / "live/brief_calls.py")
     report = box.report("trace.json", "--victim", "victim")

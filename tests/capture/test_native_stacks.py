@@ -24,6 +24,7 @@ def top_holder(box, library, *arguments):
 
 @only_x86
 @pytest.mark.parametrize("flag", ["-fomit-frame-pointer", "-fno-omit-frame-pointer"])
+@pytest.mark.sanitized
 def test_a_blocked_holder_through_a_local_symbol(box, flag):
     library = build_library(box / "libnap.so", "misbehaving.cpp", flag)
     holder, report = top_holder(box, library, "nap", LONG_US)
@@ -59,7 +60,6 @@ def test_a_stripped_function_is_an_offset_and_not_its_neighbour(box, misbehaving
 
 
 @pytest.mark.per_version
-@pytest.mark.timing
 def test_a_destructor_has_no_call_and_is_found_all_the_same(box):
     box.python(PROGRAMS / "stalls.py", "large_free")
     report = box.report("trace.json", "--victim", "victim")

@@ -82,6 +82,7 @@ def test_a_failed_merge_keeps_the_recording(box):
 
 
 @pytest.mark.per_version
+@pytest.mark.sanitized
 def test_a_hold_that_hangs_is_diagnosed_once_without_the_gil(box):
     result = box.python(PROGRAMS / "survival/hanging_hold.py")
     assert len(result.notices) == 1

@@ -5,9 +5,10 @@ import random
 from collections import Counter, defaultdict
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from support import made_up, made_up_spool
+from support.fuzzing import fuzzing
 
 import gilmon
 from gilmon.activities import Activity
@@ -148,7 +149,7 @@ def check_totals(path, history):
     return caused
 
 
-@settings(deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
+@fuzzing
 @given(
     seed=st.integers(0, 10**6),
     count=st.integers(1, 300),

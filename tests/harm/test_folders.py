@@ -41,6 +41,7 @@ def test_the_trace_has_all_from_before_and_after(box, temporary, how, folder):
 @pytest.mark.parametrize(
     ("how", "folder"), [("renamed", "final"), ("remade", "out"), ("deleted", "tmp")]
 )
+@pytest.mark.sanitized
 def test_and_so_has_a_killed_runs_recording(box, temporary, how, folder):
     result = box.python(FAULTS, "changes_its_folder", how, "kill", status=-9)
     assert stalls_by_process(box, f"{folder}/trace.json") == [2, 2, 2]
@@ -72,6 +73,7 @@ def test_a_monitor_outlasts_a_fault_and_dumps_the_stall(box, temporary, fault, w
     assert list(temporary.iterdir()) == []
 
 
+@pytest.mark.sanitized
 def test_a_disk_that_is_full_for_a_moment_costs_nothing(box):
     assert len(box.python(FAULTS, "trace_meets_a_full_disk", 0).notices) == 1
     assert stalls_by_process(box, "trace.json") == [1]

@@ -152,6 +152,7 @@ def test_no_attach_replaces_another(box):
 
 
 @pytest.mark.parametrize("launcher", [[], ["--armed"]])
+@pytest.mark.sanitized
 def test_an_attach_that_cannot_write_leaves_its_recording(box, launcher):
     job = start_job(box, *launcher)
     visitor = box.start("-m", "gilmon", "attach", job.pid, "-o", "look.json")

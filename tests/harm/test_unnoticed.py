@@ -13,6 +13,7 @@ def test_a_job_that_locks_its_own_folder_gets_its_trace(box):
 
 
 @pytest.mark.per_version
+@pytest.mark.sanitized
 def test_a_supervisor_meets_none_of_our_processes(box):
     assert box.python(FAULTS, "supervises").json == [[], []]
     assert reports.is_culprit(box.report("gilmon-dumps")["holders"][0])
@@ -21,6 +22,7 @@ def test_a_supervisor_meets_none_of_our_processes(box):
 
 @pytest.mark.parametrize("how", ["position", "keyword"])
 @pytest.mark.per_version
+@pytest.mark.sanitized
 def test_no_thread_runs_after_os_exit_and_the_child_is_recorded_to_its_end(box, how):
     assert box.python(FAULTS, "exits_at_once", how).json == [3] * 8
     report = box.report()
@@ -41,6 +43,7 @@ def test_libc_still_gets_its_own_signal(box):
 
 @pytest.mark.parametrize(("what", "started"), [("monitor", 1), ("listener", 4)])
 @pytest.mark.per_version
+@pytest.mark.sanitized
 def test_threads_that_start_together(box, what, started):
     result = box.python(FAULTS, "starts_together", what, timeout=30)
     assert (result.json, result.err, box.files()) == (started, "", [])
@@ -53,6 +56,7 @@ def test_an_interrupted_stop_leaves_nothing_behind(box):
 
 
 @pytest.mark.per_version
+@pytest.mark.sanitized
 def test_a_timeout_for_a_thread_that_forks_arrives_in_that_thread(box):
     result = box.python("-W", "ignore", FAULTS, "timed_out_in_a_fork")
     assert (result.json, result.err) == (["_add_warning_filter", "_before", "_in_parent"], "")

@@ -15,7 +15,7 @@ from staging import holding, say
 import gilmon
 
 SCENARIO, OPTIONS = sys.argv[1], sys.argv[2:]
-STEPS, DELAY = 15, 0.06
+STEPS, DELAY = 15, 0.15
 
 
 class Batches(torch.utils.data.Dataset):

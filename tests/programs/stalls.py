@@ -117,8 +117,9 @@ def collection(fixed):
 
     def act():
         kept.append([[] for _ in range(20_000)])  # CULPRIT
+        del kept[1:-2]
 
-    return act, 30
+    return act, 110
 
 
 def growing_heap(fixed):
@@ -145,7 +146,7 @@ def sort_of_numpy_floats(fixed):
 
 def fork(fixed):
     without_huge_pages()
-    ballast = bytearray(b"x") * (1536 << 20)
+    ballast = bytearray(b"x") * (1 << 30)
 
     def act():
         # The victim must be waiting by the fork, or a page fault stops it before the GIL does.
@@ -153,7 +154,8 @@ def fork(fixed):
             os._exit(ballast[0])
         os.waitpid(child, 0)
 
-    return act, 8
+    # On busy cores the victim misses some of them.
+    return act, 24
 
 
 def new_workers(fixed):

@@ -56,10 +56,12 @@ def install_and_use(box, requirement):
     assert "<style>" in (box / "page.html").read_text()
 
 
+@pytest.mark.thorough
 def test_from_a_git_url(box, repository):
     install_and_use(box, f"git+file://{repository}")
 
 
+@pytest.mark.thorough
 def test_from_a_wheel_that_auditwheel_has_passed(box, dist):
     (wheel,) = dist.glob("*.whl")
     box.shell(f"auditwheel repair --wheel-dir repaired {wheel}")
@@ -67,8 +69,9 @@ def test_from_a_wheel_that_auditwheel_has_passed(box, dist):
     install_and_use(box, repaired)
 
 
-def test_where_it_cannot_record_it_installs_without_a_compiler(box, dist):
-    with tarfile.open(next(dist.glob("*.tar.gz"))) as archive:
+def test_where_it_cannot_record_it_installs_without_a_compiler(box, repository):
+    run(sys.executable, "-m", "build", "--sdist", "--outdir", box / "dist", repository)
+    with tarfile.open(next((box / "dist").glob("*.tar.gz"))) as archive:
         archive.extractall(box.folder, filter="data")
     (source,) = box.folder.glob("gilmon-*")
     pretend = (

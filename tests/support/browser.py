@@ -18,6 +18,7 @@ _FLAGS = [
     "--no-proxy-server",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
+_FAILURE = "document.querySelector('.pf-modal-dialog')?.innerText"
 _QUERY = """async (sql) => {
   const result = await app.trace.engine.query(sql), rows = [];
   for (const row = result.iter({}); row.valid(); row.next()) {
@@ -75,19 +76,20 @@ class Perfetto:
         self.page = self._context.new_page()
 
     def open(self, path):
-        self.page.goto("about:blank")
-        self.page.goto(f"{self._site}/?testing=1#!/viewer?hideSidebar=true")
-        self.page.wait_for_function("() => window.app && window.waitForPerfettoIdle")
-        self.page.evaluate("waitForPerfettoIdle()")
+        """The UI takes seconds to start, so one page opens file after file."""
+        if not self.page.url.startswith(self._site) or self.page.evaluate(_FAILURE):
+            self.page.goto("about:blank")
+            self.page.goto(f"{self._site}/?testing=1#!/viewer?hideSidebar=true")
+            self.page.wait_for_function("() => window.app && window.waitForPerfettoIdle")
+            self.page.evaluate("waitForPerfettoIdle()")
+        self.page.evaluate("() => { window.previousTrace = app.trace }")
         self.page.locator("input.trace_file").set_input_files(path)
         return self.loaded()
 
     def loaded(self):
-        failed = "document.querySelector('.pf-modal-dialog')?.innerText"
-        self.page.wait_for_function(
-            f"() => window.app?.trace && !app.isLoadingTrace || {failed}", polling=100
-        )
-        assert self.page.evaluate(failed) is None
+        is_new = "window.app?.trace && app.trace !== window.previousTrace && !app.isLoadingTrace"
+        self.page.wait_for_function(f"() => {is_new} || {_FAILURE}", polling=100)
+        assert self.page.evaluate(_FAILURE) is None
         return self
 
     def rows(self, sql):

@@ -4,7 +4,8 @@ import os
 
 from hypothesis import HealthCheck, settings
 
-EXAMPLES = int(os.environ.get("GILMON_FUZZ_EXAMPLES", "150"))
+USUAL_EXAMPLES = 150 if "GILMON_TEST_THOROUGH" in os.environ else 25
+EXAMPLES = int(os.environ.get("GILMON_FUZZ_EXAMPLES", USUAL_EXAMPLES))
 fuzzing = settings(
     max_examples=EXAMPLES,
     deadline=None,

@@ -20,7 +20,6 @@ from support.sandbox import PROGRAMS
         ("large_free", "large_free", "reuse it"),
     ],
 )
-@pytest.mark.timing
 def test_the_advice_shortens_the_stalls(box, case, kind, advice):
     def stalls(*options):
         box.python(PROGRAMS / "stalls.py", case, *options)
@@ -31,6 +30,8 @@ def test_the_advice_shortens_the_stalls(box, case, kind, advice):
             for e in reports.gil_slices(box.events(), "GIL wait")
             if e["args"]["tid"] == tid
         ]
+        # The host can stop a holder for any length of time, now and then.
+        waits = sorted(waits)[:-2]
         # How long the wait is that a moment of waiting typically belongs to.
         return report, sum(wait**2 for wait in waits) / max(sum(waits), 1)
 

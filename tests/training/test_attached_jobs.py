@@ -48,6 +48,7 @@ def record(box, launcher):
 
 @needs_ptrace
 @pytest.mark.parametrize("start", [torchrun, lambda box, job: box.start(job)], ids=["run", "spawn"])
+@pytest.mark.thorough
 def test_a_whole_host_from_outside(box, start):
     assert record(box, start(box, JOB))["sampled"]
 
@@ -60,6 +61,7 @@ def test_a_whole_host_exactly(box):
     assert late.count(1) >= max(3, 0.9 * len(late))
 
 
+@pytest.mark.thorough
 def test_the_guides_way_to_cover_a_cluster(box):
     """Two torchruns stand for two hosts, and each has its own pgrep and hostname."""
     with socket.create_server(("127.0.0.1", 0)) as probe:

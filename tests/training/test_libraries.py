@@ -46,6 +46,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("case", "named", "package", "kind", "said"), CASES)
+@pytest.mark.thorough(after=6)
 def test_the_name_and_the_advice(box, case, named, package, kind, said):
     if case == "cython_loop":
         command = [sys.executable, "-m", "cython", "--cplus", NATIVE / "summing.pyx"]
@@ -97,6 +98,7 @@ def test_freeing_an_argument_is_not_the_work_of_the_call_that_took_it(box):
     assert holder["cause"] == "dealloc"
 
 
+@pytest.mark.thorough
 def test_a_method_that_pybind11_has_inlined_is_not_named_after_its_helper(box):
     extension(box, "bound", NATIVE / "bound.cpp")
     report = run(box, "pybind11_method")

@@ -51,13 +51,12 @@ def test_under_torchrun_each_rank_has_a_file_and_a_cause(job):
 
 
 @pytest.mark.parametrize("options", [["gil-only"], ["gil-only", "unmarked"]])
-@pytest.mark.timing
+@pytest.mark.thorough(after=1)
 def test_under_spawn_and_without_torchs_profiler(box, options):
     box.python(DDP, "mixed", *options)
     assert_stragglers_are_told_apart(box.report("out"))
 
 
-@pytest.mark.timing
 def test_a_rank_without_a_core(box):
     box.python(DDP, "starved", "gil-only")
     found = {
@@ -107,6 +106,7 @@ def test_a_missing_or_broken_rank_is_named_and_the_rest_reported(job, box, damag
 
 
 @pytest.mark.parametrize("options", [[], ["gil-only"], ["catch", "gil-only"]])
+@pytest.mark.thorough(after=1)
 def test_a_rank_that_leaves_and_exits(box, options):
     box.python(DDP, "leave", *options)
     text = reports.message(box.report("out"), "rank_stopped")
@@ -116,6 +116,7 @@ def test_a_rank_that_leaves_and_exits(box, options):
 
 
 @pytest.mark.parametrize("options", [[], ["gil-only"]])
+@pytest.mark.thorough(after=1)
 def test_a_rank_that_leaves_through_ddps_join_stops_nobody(box, options):
     box.python(DDP, "leave", "join", *options)
     report = box.report("out")
@@ -139,13 +140,13 @@ def test_a_report_gathered_without_a_shared_disk(box):
     assert torchrun(box, DDP, "gather").json == box.report("host0", "host1")
 
 
+@pytest.mark.thorough
 def test_gathering_gives_up_on_a_rank_that_never_comes(box):
     assert "rank 1" in reports.message(
         torchrun(box, DDP, "gather", "absent", "gil-only").json, "incomplete"
     )
 
 
-@pytest.mark.timing
 def test_ranks_spawned_by_an_unchanged_program(box):
     program = PROGRAMS / "ranks/spawning.py"
     box.gilmon("run", "--no-profiler", program)

@@ -24,7 +24,7 @@ from support.sandbox import PROGRAMS, ROOT
         ("torch_save", "python", [], 0.9),
     ],
 )
-@pytest.mark.timing
+@pytest.mark.thorough(after=3)
 def test_stalls_in_real_libraries(box, case, cause, functions, least):
     box.python(PROGRAMS / "stalls.py", case)
     report = box.report("trace.json", "--victim", "victim")
@@ -38,7 +38,7 @@ def test_stalls_in_real_libraries(box, case, cause, functions, least):
 
 @pytest.mark.parametrize("marks", ["step()", "optimizer"])
 @pytest.mark.parametrize("profiler", ["auto", None])
-@pytest.mark.timing
+@pytest.mark.thorough(after=2)
 def test_some_steps_are_slow(box, marks, profiler):
     box.python(PROGRAMS / "symptoms/slow_steps.py", profiler, marks)
     report = box.report()
@@ -65,7 +65,6 @@ def test_the_programs_own_schedule_does_not_cut_the_steps_short(box):
     assert [step["step"] for step in box.report("both.json")["steps"]] == [3, 4, 5]
 
 
-@pytest.mark.timing
 def test_a_timed_op_is_slow_because_of_the_wait_that_follows_it(box):
     result = box.python(PROGRAMS / "symptoms/timed_op.py")
     report = box.report()
@@ -79,6 +78,7 @@ def test_a_timed_op_is_slow_because_of_the_wait_that_follows_it(box):
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.thorough(after=1)
 def test_workers_that_share_one_core(box, method):
     box.python(PROGRAMS / "symptoms/shared_core.py", method)
     report = box.report()
@@ -129,7 +129,7 @@ def test_persistent_workers_from_before_the_trace(box):
         ("checkpoint", "checkpoint", "torch.save"),
     ],
 )
-@pytest.mark.timing
+@pytest.mark.thorough(after=1)
 def test_an_example_shows_its_problem_and_its_fix(box, example, thread, words):
     script = ROOT / "examples" / f"{example}.py"
     printed = box.python(script, "-o", "before.json").out

@@ -14,6 +14,7 @@ def counts(events, category="cpu_op"):
 
 
 @pytest.mark.parametrize("loop", ["stepping", "no steps", "on a thread", "in one native call"])
+@pytest.mark.thorough(after=2)
 def test_an_endless_loop_of_tiny_ops_keeps_to_the_budget(box, loop):
     result = box.python(PROFILED, "endless", loop)
     events, report = box.events(), box.report("trace.json", "--victim", "victim")
@@ -50,6 +51,7 @@ def test_with_checkpointing_it_has_all_that_torch_alone_records(box):
 
 @pytest.mark.parametrize("what", ["stop", "profile"])
 @pytest.mark.parametrize("where", ["forward", "backward", "pack hook", "another thread"])
+@pytest.mark.thorough(after=3)
 def test_it_can_end_inside_an_op(box, where, what):
     box.env["MALLOC_PERTURB_"] = "165"
     result = box.python(PROFILED, "inside_an_op", where, what)
@@ -60,6 +62,7 @@ def test_it_can_end_inside_an_op(box, where, what):
 
 @pytest.mark.per_version
 @pytest.mark.lengthy
+@pytest.mark.sanitized
 def test_it_can_start_and_end_while_other_threads_run_ops(box):
     box.env["MALLOC_PERTURB_"] = "165"
     assert box.python(PROFILED, "ops_on_other_threads_while_it_stops").notices == []
@@ -82,7 +85,7 @@ def test_an_export_that_fills_the_disk_is_mentioned_and_the_gil_is_kept(box):
     report = box.report()
     assert (result.json, box.files(), report["verdict"]) == ("trained", ["trace.json"], "contended")
     assert "torch could not write" in result.notices[0]
-    assert "torch could not write" in reports.message(report, "incomplete")
+    assert "torch's events are missing" in reports.message(report, "incomplete")
 
 
 @pytest.mark.per_version
@@ -94,6 +97,7 @@ def test_gilmon_run_imports_nothing_of_torchs_and_changes_no_setting(box):
 @pytest.mark.parametrize(
     "how", ["one group at a time", "one partition at a time", "new parameters"]
 )
+@pytest.mark.thorough(after=1)
 def test_an_optimizer_stepped_in_parts_ends_one_step(box, how):
     box.python(PROFILED, "stepped_by_group", how)
     assert len(box.report()["steps"]) == 6

@@ -14,12 +14,13 @@ from pathlib import Path
 import torch
 import uvicorn
 from fastapi import FastAPI, Response
+from fastapi.concurrency import run_in_threadpool
 from staging import busy
 
 library, fault = sys.argv[1:]
 torch.set_num_threads(1)
 model = torch.nn.Sequential(torch.nn.Linear(256, 1024), torch.nn.GELU(), torch.nn.Linear(1024, 256))
-history = torch.rand(300_000).tolist()
+history = torch.rand(600_000).tolist()
 
 
 @contextlib.asynccontextmanager
@@ -29,6 +30,8 @@ async def lifespan(_):
         loader.start()
     for loader in loaders:
         loader.join()
+    # The first request would import the thread pool's modules, and freeze the loop for that.
+    await run_in_threadpool(predict)
     yield
 
 
@@ -62,7 +65,7 @@ def listing():
 @app.get("/lookup")
 async def lookup():
     if fault == "lookup":
-        time.sleep(0.15)  # CULPRIT: lookup
+        time.sleep(0.3)  # CULPRIT: lookup
     return {}
 
 
