@@ -9,7 +9,7 @@ PACKAGE := $(shell find gilmon -name '*.py' -o -name '*.css') pyproject.toml
 INTERPRETERS := 3.10-oldest 3.12-torch 3.11-debian 3.13-shared 3.14 3.15 \
     3.13-free-threaded 3.14-free-threaded $(if $(QUICK),,3.10-shared)
 
-.PHONY: demo test lint tidy format bench stress environments interpreters aarch64
+.PHONY: demo test test-all sanitizers lint tidy format bench stress environments interpreters aarch64
 
 demo: .venv/gilmon
 	$(BIN)/python examples/train.py
@@ -19,9 +19,17 @@ test: .venv/tools
 ifdef ARGS
 	$(BIN)/python -m pytest $(ARGS)
 else
-	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not timing"
-	$(BIN)/python -m pytest -m timing
+	$(BIN)/python -m pytest -n 2 --dist worksteal
 endif
+
+test-all:
+	$(MAKE) test ARGS="-n 2 --dist worksteal --thorough"
+	$(MAKE) --jobs 2 --output-sync=target lint tidy sanitizers aarch64 interpreters
+
+sanitizers: sanitize-address sanitize-thread
+
+sanitize-%: .venv/tools
+	bash .ci/sanitizers $*
 
 lint: .venv/tools
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import math
 import os
 from collections import Counter
 
@@ -8,6 +9,9 @@ from support.sandbox import Sandbox
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="also run the tests marked thorough")
+    parser.addoption(
+        "--brief", action="store_true", help="run each test with one set of parameters"
+    )
 
 
 def pytest_configure(config):
@@ -20,10 +24,11 @@ def pytest_collection_modifyitems(config, items):
         return
     seen, left_out = Counter(), []
     for item in items:
-        if marker := item.get_closest_marker("thorough"):
-            seen[item.function] += 1
-            if seen[item.function] > marker.kwargs.get("after", 0):
-                left_out.append(item)
+        marker = item.get_closest_marker("thorough")
+        most = marker.kwargs.get("after", 0) if marker else math.inf
+        seen[item.function] += 1
+        if seen[item.function] > min(most, 1 if config.getoption("--brief") else math.inf):
+            left_out.append(item)
     items[:] = [item for item in items if item not in left_out]
     config.hook.pytest_deselected(items=left_out)
 

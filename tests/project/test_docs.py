@@ -13,7 +13,10 @@ from support.sandbox import PROGRAMS, ROOT
 
 import gilmon
 
-PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+PAGES = {
+    path.name: path
+    for path in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+}
 REFERENCE = PAGES["reference.md"].read_text()
 SCRAPING = """
 import http.client, json

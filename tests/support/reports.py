@@ -47,7 +47,7 @@ def worst_misplacement_us(trace, stamps):
     start of the hold in which the second was. Other holds prove nothing: torch takes the GIL for
     some nanoseconds inside the op, and an interrupt can make that any length.
     """
-    events, base = trace["traceEvents"], trace["baseTimeNanoseconds"]
+    events, base = trace["traceEvents"], trace.get("baseTimeNanoseconds", 0)
     ops = [event for event in events if event["name"] == "aten::add_"]
     own = (h for h in gil_slices(events, "GIL held") if h["args"]["tid"] == ops[0]["tid"])
     holds = sorted((hold["ts"], hold["ts"] + hold["dur"]) for hold in own)
