@@ -213,22 +213,26 @@ void end_childs_spools(Recorder& recorder, const py::list& farewells) {
       stop_note(ticks(), read_gil(memory).value_or(GilState{}).switch_interval_ns);
   recorder.with_writer([&](Writer& writer) { writer.encoder.add_to_childs_spools(stop); });
   for (const py::handle farewell : farewells) {
-    const std::string manifest = read_file(farewell[py::int_(0)].cast<std::string>());
-    // A process that has ended has no command line, even before it is reaped.
-    const Target owner{farewell[py::int_(1)].cast<pid_t>()};
-    if (manifest.find("is_orphaned") != std::string::npos ||
-        (!manifest.empty() && read_file(owner.path("cmdline")).empty())) {
-      HiddenChild().start(to_command(farewell[py::int_(2)]), -1);
+    std::string folder;
+    const auto name = farewell[py::int_(0)].cast<std::string>();
+    recorder.with_writer([&](Writer& writer) { folder = writer.encoder.locate(name).path; });
+    if (folder.empty()) continue;
+    folder.resize(folder.rfind('/'));
+    if (has_ended(farewell[py::int_(1)].cast<pid_t>()) ||
+        read_file(folder + "/manifest").find("is_orphaned") != std::string::npos) {
+      Command command = to_command(farewell[py::int_(2)]);
+      command.environment.push_back("GILMON_SPOOL_FOLDER=" + folder);
+      HiddenChild().start(command, -1);
     }
   }
 }
 
 void bind_spools(py::module_& module) {
   module.def("open_spool", [](const std::string& path, const std::string& preamble, uint64_t limit,
-                              const std::string& refuge, const std::string& manifest) {
+                              const std::string& refuge, const std::string& manifest, pid_t owner) {
     with_recorder([&](Recorder& recorder) {
-      recorder.open_spool(path,
-                          std::make_unique<Spool>(path, preamble, limit, Rescue{refuge, manifest}));
+      recorder.open_spool(
+          path, std::make_unique<Spool>(path, preamble, limit, Rescue{refuge, manifest, owner}));
     });
   });
   module.def("locate_spool", [](const std::string& name) {

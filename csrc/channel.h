@@ -27,9 +27,11 @@ class Channel {
     // It gets the mask that a thread of the program's would have inherited, and also blocks what
     // the main thread has come to block since.
     mask = makers_mask_;
-    const uint64_t by_main = status_field(read_file("/proc/self/status"), "SigBlk:", 16);
+    const uint64_t now = status_field(read_file("/proc/self/status"), "SigBlk:", 16);
+    // A thread blocks all signals for a moment whenever it starts a thread or a process.
+    if ((now >> (SIGSEGV - 1) & 1) == 0) blocked_by_main_ = now;
     for (int number = 1; number <= 64; ++number) {
-      if ((by_main >> (number - 1) & 1) != 0) sigaddset(&mask, number);
+      if ((blocked_by_main_ >> (number - 1) & 1) != 0) sigaddset(&mask, number);
     }
     pthread_sigmask(SIG_SETMASK, &mask, nullptr);
   }
@@ -39,6 +41,7 @@ class Channel {
  private:
   bool runs_users_code_;
   sigset_t makers_mask_{};
+  uint64_t blocked_by_main_ = 0;
 };
 
 }  // namespace gilmon

@@ -22,9 +22,10 @@ def print_uncaught(error: BaseException) -> None:
 
 def capabilities() -> Capabilities: ...
 def open_spool(
-    path: bytes, preamble: bytes, size_limit: int, refuge: bytes, manifest: bytes
+    path: bytes, preamble: bytes, size_limit: int, refuge: bytes, manifest: bytes, owner: int
 ) -> None:
-    """csrc/output/spool_file.h explains the last two. The path is the spool's name from then on."""
+    """csrc/output/spool_file.h explains the last three. The path is the spool's name from then
+    on."""
 
 def locate_spool(name: bytes) -> tuple[bytes, bool]:
     """Returns where the file is now, and whether it has all of its data so far."""
@@ -43,8 +44,8 @@ def exit_recorded(
     **kwargs: Any,
 ) -> Any:
     """Ends the spools that this child writes for its ancestors, and calls `exit`. No other Python
-    code runs meanwhile. Each farewell has the path of a manifest, the pid of that recording's
-    owner, and a command to start if the owner has left."""
+    code runs meanwhile. Each farewell has the name of a spool, the pid of that recording's
+    owner, and a command to start if the owner has left. That gets GILMON_SPOOL_FOLDER."""
 
 def wall_offset() -> int:
     """How far Unix time is ahead of the monotonic clock now."""

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import re
+import stat
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -46,10 +47,14 @@ def split_earlier(name: str) -> tuple[str, int]:
     return (_EARLIER.sub("", name), int(match[1])) if match else (name, 0)
 
 
-def last_earlier(path: Path) -> int:
-    """The highest number under which a trace or a recording of this path has been set aside."""
-    names = (name.partition(".spool-")[0] for name in os.listdir(path.parent))
-    return max((n for name, n in map(split_earlier, names) if name == path.name), default=0)
+def earlier_runs(path: Path) -> dict[int, list[Path]]:
+    """By number, the traces and recordings that have been set aside for any rank of this path."""
+    found: dict[int, list[Path]] = {}
+    for entry in os.listdir(path.parent):
+        name, number = split_earlier(entry.partition(".spool-")[0])
+        if number and without_rank(name) == without_rank(path.name):
+            found.setdefault(number, []).append(path.with_name(entry))
+    return found
 
 
 def without_rank(name: str) -> str:
@@ -154,19 +159,22 @@ def _copy_permissions(path: Path, draft: Path) -> None:
     """Nobody who could not read the last file at this path may read the next."""
     import shutil
 
-    model = path if path.exists() else as_earlier(path, last_earlier(path))
-    if not model.is_file():
+    real = Path(os.path.realpath(path)).with_name(path.name)
+    numbers = [] if path.exists() else sorted(earlier_runs(real), reverse=True)
+    models = (path, *(as_earlier(real, number) for number in numbers))
+    if (model := next(filter(Path.is_file, models), None)) is None:
         return
     status = model.stat()
     # Some file systems have no permissions to copy.
     with contextlib.suppress(OSError):
         shutil.copystat(model, draft)  # This includes an access control list.
         os.utime(draft)
+        draft.chmod(status.st_mode | stat.S_IWUSR)
     if draft.stat().st_gid != status.st_gid:
         try:
             os.chown(draft, -1, status.st_gid)
         except OSError:
-            draft.chmod(status.st_mode & 0o707)
+            draft.chmod(draft.stat().st_mode & ~stat.S_IRWXG)
 
 
 @contextlib.contextmanager

@@ -49,7 +49,7 @@ def finish(
         _say(notice=f"{path} was not written: its recording, in {folder}, was deleted.")
         return {"kept": folder}
     with contextlib.suppress(OSError):
-        spool.update(target=target.name)
+        spool.update(target=target.name, has_failed=has_failed)
     if not is_whole and target.exists():
         return {"kept": str(spool.kept().path)}
     _wait_for_children(spool, ended_ns)
@@ -58,9 +58,13 @@ def finish(
         contents = read_recording(spool, spool.torch_traces())
         facts = contents.ranks[0].processes[0].facts
         facts.is_partial |= not is_whole
-        for message in _unrecorded_children(spool, is_exiting, children):
+        deleted = children - len(spool.children()) if spool.manifest().get("is_remade") else 0
+        facts.is_partial |= deleted > 0
+        for message in _unrecorded_children(spool, is_exiting, deleted):
             facts.notices.append(("unrecorded_workers", message))
             _say(notice=message)
+        for notice in set_aside(target, with_the_file=False, own=spool):
+            _say(notice=notice)
         elsewhere = tagged(target, f"pid{spool.manifest().get('pid', 0)}")
         summary, written = write_recording(
             contents, target, Rivalry(spool.began_ns, elsewhere), "failed" if has_failed else None
@@ -88,8 +92,6 @@ def finish(
         _say(notice=f"some of torch's events could not be merged; they are in {kept}.")
     else:
         spool.remove()
-        for notice in set_aside(target, with_the_file=False):
-            _say(notice=notice)
     return {
         "path": str(written),
         "identity": identity,
@@ -97,26 +99,33 @@ def finish(
     }
 
 
-def finish_if_last(folder: str, beside: str, pid: int) -> dict[str, Any]:
+def finish_if_last(
+    beside: str, pid: int, folder: str = "", has_failed: bool = False
+) -> dict[str, Any]:
     """The process `pid` is leaving a recording whose owner has gone. If it is the last, as a daemon
     is, this writes the trace, which was meant for the folder `beside`."""
+    folder = folder or os.environ["GILMON_SPOOL_FOLDER"]
     spool = SpoolFolder(Path(folder))
+    # An owner that never said how it ended was killed.
+    has_failed = has_failed or spool.manifest().get("has_failed", True)
     if not spool.is_orphaned() or set(spool.running_forks()) - {pid}:
         return {}
     with contextlib.suppress(OSError):
         spool.update(is_orphaned=True, last_pid=pid)
-    return finish(folder, str(Path(beside, spool.target.name)), time.time_ns())
+    return finish(
+        folder, str(Path(beside, spool.target.name)), time.time_ns(), has_failed=has_failed
+    )
 
 
-def _unrecorded_children(spool: SpoolFolder, is_exiting: bool, invited: int) -> Iterator[str]:
+def _unrecorded_children(spool: SpoolFolder, is_exiting: bool, deleted: int) -> Iterator[str]:
     if not is_exiting and (forks := spool.running_forks()):
         yield (
             f"The forked {_processes(forks)} outlived the trace, and went on unrecorded. To "
             "follow a daemon, use `gilmon run`, or start the trace after the fork."
         )
-    if spool.manifest().get("is_remade") and (missing := invited - len(spool.children())) > 0:
+    if deleted > 0:
         yield (
-            f"The recording's folder was deleted during the run, and what {missing} of its child "
+            f"The recording's folder was deleted during the run, and what {deleted} of its child "
             "processes had recorded went with it."
         )
 

@@ -63,6 +63,11 @@ bool thread_exists(uint32_t tid, const Target& target) {
   return access(thread_path(tid, "", target).c_str(), F_OK) == 0;
 }
 
+bool has_ended(pid_t process) {
+  struct stat program{};
+  return stat(Target{process}.path("exe").c_str(), &program) != 0 && errno == ENOENT;
+}
+
 uint32_t ThreadIds::outer(uint32_t inner) {
   if (!target_.is_nested) return inner;
   if (by_inner_.count(inner) == 0 || !thread_exists(by_inner_[inner], target_)) {

@@ -17,6 +17,8 @@ std::string read_file(const std::string& path);
 std::string read_thread_file(uint32_t tid, const char* name, const Target& target = {});
 std::vector<uint32_t> thread_ids(const Target& target = {});
 bool thread_exists(uint32_t tid, const Target& target);
+// True also for a process that has not been reaped yet.
+bool has_ended(pid_t process);
 
 // A thread in a container knows itself by one id, and we know it by another.
 class ThreadIds {

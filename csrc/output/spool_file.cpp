@@ -1,9 +1,12 @@
 #include "output/spool_file.h"
 
+#include <dirent.h>
+
 #include <climits>
 #include <cstdio>
 #include <system_error>
 
+#include "os/procfs.h"
 #include "worker.h"
 
 namespace gilmon {
@@ -42,6 +45,15 @@ bool copy_contents(int from, int to) {
   }
 }
 
+int entries_in(const std::string& folder) {
+  DIR* listing = opendir(folder.c_str());
+  if (listing == nullptr) return 0;
+  int count = 0;
+  while (const dirent* entry = readdir(listing)) count += entry->d_name[0] != '.' ? 1 : 0;
+  closedir(listing);
+  return count;
+}
+
 // Anyone can make a folder, or a link, of a known name in /tmp.
 bool is_our_folder(const std::string& path) {
   struct stat status{};
@@ -71,8 +83,14 @@ int SpoolFile::open_if_closed() {
 }
 
 int SpoolFile::write(std::string& bytes) {
-  const int error = open_if_closed();
-  return error != 0 ? error : write_all(file_.get(), bytes);
+  int error = open_if_closed();
+  if (error == 0) error = write_all(file_.get(), bytes);
+  if (is_behind_ != (error != 0)) {
+    is_behind_ = error != 0;
+    const std::string mark = path_ + ".behind";
+    is_behind_ ? mknod(mark.c_str(), S_IFREG | 0600, 0) : unlink(mark.c_str());
+  }
+  return error;
 }
 
 void SpoolFile::retire() {
@@ -107,8 +125,13 @@ bool SpoolFile::first_folder_is_safe_to_make() const {
          (parent.st_ino != first_parent_.st_ino || parent.st_dev != first_parent_.st_dev);
 }
 
+bool SpoolFile::may_make_folder() const {
+  return !rescue_.manifest.empty() && (!is_a_childs() || has_ended(rescue_.owner));
+}
+
 bool SpoolFile::move_into(const std::string& folder) {
-  if (!is_a_childs() && mkdir(folder.c_str(), 0700) == 0) {
+  if (may_make_folder() && mkdir(folder.c_str(), 0700) == 0) {
+    name_ = "/main.gil";  // A daemon takes the place of the parent whose file has gone.
     Descriptor manifest;
     manifest.reset(open((folder + "/manifest").c_str(), kFlags | O_CREAT, 0600));
     std::string text = rescue_.manifest;
@@ -125,30 +148,51 @@ bool SpoolFile::move_into(const std::string& folder) {
   }
   file_.reset(number);
   exists_ = true;
+  is_behind_ = false;
   path_ = path;
   return true;
 }
 
+bool SpoolFile::move_home() {
+  if (!first_folder_is_safe_to_make() || !move_into(first_folder_)) return false;
+  stat(parent_of(first_folder_).c_str(), &first_parent_);
+  return true;
+}
+
+// It fled at once, in case of a kill. But beside the trace is where the user will look for it.
+void SpoolFile::settle(bool is_urgent) {
+  const std::string file = path_, manifest = rescue_.refuge + "/manifest";
+  const bool is_alone = entries_in(rescue_.refuge) == 2;
+  if (is_alone && move_home()) {
+    unlink(file.c_str());
+    unlink(manifest.c_str());
+    rmdir(rescue_.refuge.c_str());
+  } else if (is_urgent || monotonic_ns() - fled_ns_ >= kTimeToRemake) {
+    print_to_stderr("gilmon: " + first_folder_ + " was deleted, so the recording goes on in " +
+                    rescue_.refuge + ".\n");
+  } else {
+    return;
+  }
+  fled_ns_ = 0;
+}
+
 bool SpoolFile::follow(bool is_urgent) {
+  bool has_lost_data = false;
   if (!is_lost(is_urgent)) {
     lost_ns_ = 0;
-    return false;
-  }
-  if (lost_ns_ == 0) lost_ns_ = monotonic_ns();
-  if (!is_wanted()) return false;
-  const bool has_data = file_.get() >= 0 || !exists_;
-  const std::string deleted = parent_of(path_);
-  bool has_moved = first_folder_is_safe_to_make() && move_into(first_folder_);
-  if (has_moved) stat(parent_of(first_folder_).c_str(), &first_parent_);
-  if (!has_moved && (is_urgent || monotonic_ns() - lost_ns_ >= kTimeToRemake)) {
-    has_moved = move_into(rescue_.refuge);
-    if (has_moved && !is_a_childs()) {
-      print_to_stderr("gilmon: " + deleted + " was deleted, so the recording goes on in " +
-                      rescue_.refuge + ".\n");
+  } else if (is_wanted()) {
+    if (lost_ns_ == 0) lost_ns_ = monotonic_ns();
+    const bool has_data = file_.get() >= 0 || !exists_, leads = may_make_folder();
+    const bool may_flee = leads || is_urgent || monotonic_ns() - lost_ns_ >= kTimeToRemake;
+    if (!move_home()) {
+      if (!may_flee || !move_into(rescue_.refuge)) return false;
+      if (leads) fled_ns_ = monotonic_ns();
     }
+    lost_ns_ = 0;
+    has_lost_data = !has_data;
   }
-  if (has_moved) lost_ns_ = 0;
-  return has_moved && !has_data;
+  if (fled_ns_ != 0) settle(is_urgent);
+  return has_lost_data;
 }
 
 bool SpoolFile::is_wanted() const {

@@ -16,7 +16,7 @@ from gilmon.blame.threads import parse_cpu_list
 from gilmon.errors import UnreadableError
 from gilmon.intervals import FOREVER
 from gilmon.messages import progress
-from gilmon.model import GRID_NS, Ints, Process, ProcessFacts, Standstill
+from gilmon.model import GRID_NS, Ints, Process, ProcessFacts, Standstill, Time
 from gilmon.spool import notes
 from gilmon.spool.folder import SpoolFolder
 from gilmon.spool.reader import EmptyError, Spool
@@ -41,9 +41,14 @@ def read_folder(
     manifest = folder.checked_manifest()
     if isinstance(visited := manifest.get("visited"), dict):
         return _read_visit(folder, visited, spool)
-    if window is None and isinstance(keep_ns := manifest.get("keep_ns"), int):
-        window = Window(min(max(spool.clock.end - keep_ns, 0), FOREVER))
+    since = until = 0
+    with contextlib.suppress(KeyError, msgspec.ValidationError):
+        wanted = msgspec.convert(manifest["wanted_ns"], tuple[Time, Time])
+        since, until = (time + spool.clock.offset for time in wanted)
+        window = window or Window(min(max(since, 0), FOREVER))
     main = read_process(spool, window, torch_edges)
+    # The stall for which a monitor made this dump has rolled out of its recording.
+    main.facts.is_partial |= 0 < until < spool.clock.start
     if isinstance(lost := manifest.get("lost"), str):
         main.facts.notices.append(("incomplete", lost))
     if not main.facts.complete:
@@ -67,7 +72,7 @@ def read_folder(
             main.facts.notices.append(("incomplete", f"A child process is left out: {error}"))
             main.facts.is_partial = True
             continue
-        if child.end > child.start:
+        if child.end > child.start or child.facts.is_partial:
             children.append(child)
     return [main, *sorted(children, key=lambda process: process.start)]
 
@@ -93,7 +98,9 @@ def read_process(
     stop = spool.notes.last(notes.Stop)
     facts = process_facts(spool)
     facts.complete = stop is not None or window is not None
-    facts.is_partial = spool.is_cut_off and not facts.complete
+    # A spool that is still being written may end inside a chunk, but not long before the window.
+    lacks_time = window is None or spool.clock.end + _OUTLIVES_NS < window.end < FOREVER
+    facts.is_partial = stop is None and (spool.is_behind or (spool.is_cut_off and lacks_time))
     window = window or Window()
     facts.is_partial |= bool(spool.notes.of(notes.Lost)) and window.start < spool.clock.start
     start = max(spool.clock.start, window.start // GRID_NS * GRID_NS)

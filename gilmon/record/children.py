@@ -47,6 +47,7 @@ class Invitation:
     # The path that the parent was given, which a child's own trace must not overwrite.
     target: Path
     refuge: Path
+    manifest: str
     owner_pid: int
 
 
@@ -138,27 +139,32 @@ class _Family:
         with contained(_CHILDREN), ignoring(GilmonError), ExitStack() as stack:
             stack.enter_context(recorder.use(self.leave))
             stack.enter_context(broadcasts.forked.connected(self._abandon))
-            for invitation in invitations:
+            spoolings = [
                 self._accept_one(invitation, name, stack.enter_context(ExitStack()))
+                for invitation in invitations
+            ]
             # multiprocessing ends a forked child with os._exit, which skips atexit.
             farewells = [
-                (os.fsencode(each.folder.manifest_path), each.owner_pid, _farewell(each))
-                for each in (invitations if self._is_plain_fork else ())
+                (spooling.name, invitation.owner_pid, _farewell(invitation))
+                for invitation, spooling in zip(invitations, spoolings, strict=True)
+                if self._is_plain_fork
             ]
             exiting = passed_to(native.exit_recorded, farewells)
             stack.enter_context(patched(os, "_exit", exiting, _CHILDREN))
             self._as_child = stack.pop_all()
 
-    def _accept_one(self, invitation: Invitation, name: str, until: ExitStack) -> None:
-        spooling = Spooling(
-            invitation.folder, invitation.recording, child=Child(name, invitation.refuge)
-        )
+    def _accept_one(self, invitation: Invitation, name: str, until: ExitStack) -> Spooling:
+        child = Child(name, invitation.refuge, invitation.manifest, invitation.owner_pid)
+        # A spawned child takes a while to get here, and the folder may have been moved meanwhile.
+        folder = invitation.folder.as_seen_by(invitation.owner_pid)
+        spooling = Spooling(folder, invitation.recording, child=child)
         until.callback(spooling.close)
         self._accepted[invitation.recording] = invitation, spooling, until
         self._own_spools.append(spooling)
         until.enter_context(self.inviting(lambda: replace(invitation, folder=spooling.locate())))
+        return spooling
 
-    def leave_recording(self, recording: str) -> Any:
+    def leave_recording(self, recording: str, has_failed: bool = False) -> Any:
         """If this process is the last in it, as a daemon is, it has the trace written, and returns
         the writer's result."""
         if recording not in self._accepted:
@@ -168,7 +174,9 @@ class _Family:
         if not self._is_plain_fork or not spooling.folder.is_orphaned():
             return {}
         beside = invitation.target.parent
-        return writer_process.finish(_LAST_JOB, spooling.folder, beside=beside, pid=os.getpid())
+        return writer_process.finish(
+            _LAST_JOB, spooling.folder, beside=beside, pid=os.getpid(), has_failed=has_failed
+        )
 
     def leave(self) -> None:
         with self._as_child:
@@ -183,8 +191,7 @@ class _Family:
 
 
 def _farewell(invitation: Invitation) -> "native.Command":
-    folder, beside = invitation.folder.path, invitation.target.parent
-    return writer_process.command(_LAST_JOB, folder=folder, beside=beside, pid=os.getpid())
+    return writer_process.command(_LAST_JOB, beside=invitation.target.parent, pid=os.getpid())
 
 
 family = _Family()

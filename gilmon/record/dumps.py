@@ -16,6 +16,7 @@ from gilmon.record.spooling import Spooling
 from gilmon.spool.folder import SpoolFolder
 
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.5, 60.0
+_PINNED = "pinned.gil"
 
 
 class _UnwrittenError(GilmonError):
@@ -48,27 +49,54 @@ class Dumps:
         if self._owed_since is None:
             return None
         try:
-            self._dump_a_stall(now - self._owed_since)
+            self._dump_a_stall(self._owed_since)
         except Exception as error:
             if not self._retry_seconds:
                 notify(f"{reason_of(error)}. The monitor will try that dump again.")
+                self._pin()
             doubled = max(2 * self._retry_seconds, _FIRST_RETRY_SECONDS)
             self._retry_seconds = min(doubled, _LAST_RETRY_SECONDS)
             return self._retry_seconds
         self._owed_since, self._next_allowed = None, now + self._min_interval
+        for part in _parts_of(self._spooling.folder.path / _PINNED):
+            with ignoring(OSError):
+                part.unlink()
         while len(self._written) > self._max_dumps:
             oldest = self._written.popleft()
             with ignoring(OSError):
                 oldest.unlink() if isinstance(oldest, Path) else oldest.remove()
         return None
 
-    def _dump_a_stall(self, seconds_ago: float) -> None:
+    def keep_if_owed(self) -> bool:
+        """For a monitor that has stopped. Its recording is then the only copy of that stall."""
+        if self._owed_since is None:
+            return False
+        folder = self._spooling.folder
+        if (folder.path / _PINNED).exists():
+            for link, part in zip(
+                _parts_of(folder.path / _PINNED), _parts_of(folder.main), strict=True
+            ):
+                with ignoring(OSError):
+                    link.replace(part) if link.exists() else part.unlink()
+        notify(f"a stall could not be dumped; see `gilmon report {folder.kept().path}`.")
+        return True
+
+    def _pin(self) -> None:
+        """Links keep the stall from rolling out meanwhile. They need no room and no descriptor."""
+        folder = self._spooling.folder
+        for part, link in zip(
+            _parts_of(folder.main), _parts_of(folder.path / _PINNED), strict=True
+        ):
+            with ignoring(OSError):
+                os.link(part, link)
+
+    def _dump_a_stall(self, seen_at: float) -> None:
         rank = self._spooling.rank.info
         stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{time.time_ns() // 10**6 % 1000:03}"
         name = f"stall-{stamp}.{f'rank{rank.rank}' if rank else f'pid{os.getpid()}'}.json.gz"
         path = self._spooling.locate().destination(self._folder / name)
         try:
-            self._written.append(self.write(path, seconds_ago))
+            self._written.append(self.write(path, seen_at))
         except _UnwrittenError as error:
             self._written.append(error.kept)
             notify(str(error))
@@ -77,16 +105,19 @@ class Dumps:
         what = "was paused for long" if has_no_gil else "waited long for the GIL"
         notify(f"a thread {what}; see `gilmon report {path}`.")
 
-    def write(self, path: Path, more_seconds: float = 0) -> Path:
+    def write(self, path: Path, stall_seen_at: float | None = None) -> Path:
         native.flush()
         rolling = self._spooling.locate()
         if not self._spooling.has_caught_up:
             raise GilmonError(f"cannot write {path}: the disk is not taking the recording.")
-        keep_ns = int((self._keep_seconds + more_seconds) * 1e9)
+        until, source = stall_seen_at or time.monotonic(), rolling.main
+        if stall_seen_at and (rolling.path / _PINNED).exists():
+            source = rolling.path / _PINNED
+        window = [int((until - self._keep_seconds) * 1e9), int(until * 1e9)]
         with writing(path):
-            snapshot = SpoolFolder.create(rolling.path / "snapshot", keep_ns=keep_ns)
+            snapshot = SpoolFolder.create(rolling.path / "snapshot", wanted_ns=window)
             try:
-                _copy_spool(rolling.main, snapshot.main)
+                _copy_spool(source, snapshot.main)
                 _convert(snapshot, path)
             finally:
                 snapshot.remove()
@@ -106,16 +137,20 @@ def _convert(snapshot: SpoolFolder, path: Path) -> None:
         raise _UnwrittenError(message, kept) from error
 
 
+def _parts_of(spool: Path) -> tuple[Path, Path]:
+    return spool, Path(f"{spool}.old")
+
+
 def _copy_spool(source: Path, target: Path) -> None:
     """The writer may be rotating the two files meanwhile."""
     with ExitStack() as stack:
         files = []
-        for name in (str(source), f"{source}.old"):
+        for name in _parts_of(source):
             with ignoring(FileNotFoundError):
                 files.append(stack.enter_context(open(name, "rb")))
         if len(files) == 2 and os.path.sameopenfile(files[0].fileno(), files[1].fileno()):
             files.pop()
-        for file, name in zip(files, (str(target), f"{target}.old"), strict=False):
+        for file, name in zip(files, _parts_of(target), strict=False):
             with open(name, "wb") as copy:
                 shutil.copyfileobj(file, copy)
 

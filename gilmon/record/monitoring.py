@@ -71,6 +71,7 @@ class monitor:  # noqa: N801
             self._take_the_place()
             self._record(Path(folder), int(max_bytes), max_dumps)
             self._dumps = Dumps(self._spooling, keep_seconds, min_interval, max_dumps)
+            self._running.callback(self._close_spool)
             if hang_after is not None:
                 self._running.enter_context(recorder.watchdog(hang_after))
             self._read_at = time.monotonic_ns()
@@ -100,11 +101,11 @@ class monitor:  # noqa: N801
         stack.enter_context(recorder.use(self.stop))
         stack.enter_context(broadcasts.forked.connected(self.stop))
         self._spooling = Spooling(spool, os.urandom(8).hex(), rank=rank, size_limit=max_bytes // 2)
-        stack.callback(self._close_spool)
 
     def _close_spool(self) -> None:
         self._spooling.close()
-        self._in_own_process(self._spooling.folder.remove)  # The program may have moved it.
+        if self._pid == os.getpid() and not self._dumps.keep_if_owed():
+            self._spooling.folder.remove()  # The program may have moved it.
 
     def __enter__(self) -> monitor:
         return self

@@ -15,7 +15,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from gilmon.errors import ignoring
+from gilmon.errors import ignoring, is_interruption
 from gilmon.messages import notify
 from gilmon.paths import prepare_output, tagged
 from gilmon.record import broadcasts, call_hooks, ranks, writer_process
@@ -96,7 +96,9 @@ class Session:
     def _invite(self, spooling: Spooling) -> Invitation:
         self._children += 1
         folder = spooling.locate()
-        return Invitation(folder, self._recording, self.target, spooling.refuge, self._pid)
+        return Invitation(
+            folder, self._recording, self.target, spooling.refuge, spooling.manifest, self._pid
+        )
 
     def _begin(self, stack: ExitStack) -> None:
         """Set up in this order, so that the stack undoes it in the right one."""
@@ -141,8 +143,10 @@ class Session:
         self._ending = {"error": kind.__name__, "tid": tid, "traceback": frames[::-1][:100]}
 
     def note_ending(self, error: BaseException) -> None:
-        """Ctrl-C and a successful exit are no failures."""
+        """Ctrl-C and a successful exit are no failures, but an exit from a signal handler is: a
+        scheduler ends a job in that way."""
         is_success = isinstance(error, SystemExit) and error.code in (0, None)
+        is_success = is_success and not is_interruption(error)
         self._has_failed |= not is_success and not isinstance(error, KeyboardInterrupt)
 
     def stop(self, is_exiting: bool = False) -> None:
@@ -150,7 +154,7 @@ class Session:
         running, self._running = self._running, None
         if running is None:
             if self._pid != os.getpid() and not self.has_ended:
-                self._note_result(family.leave_recording(self._recording))
+                self._note_result(family.leave_recording(self._recording, self._ends_badly()))
             return
         ended_ns = time.time_ns()
         try:
@@ -158,10 +162,13 @@ class Session:
         finally:
             self._write(ended_ns, is_exiting)
 
-    def _write(self, ended_ns: int, is_exiting: bool) -> None:
+    def _ends_badly(self) -> bool:
         for error in _current_errors():
             if id(error) not in self._earlier_errors:
                 self.note_ending(error)
+        return self._has_failed or recorder.is_terminating
+
+    def _write(self, ended_ns: int, is_exiting: bool) -> None:
         folder = self._folder()
         self.kept = folder.path
         with own_work():
@@ -172,7 +179,7 @@ class Session:
                 ended_ns=ended_ns,
                 is_whole=self._spooling is not None and self._spooling.has_caught_up,
                 is_exiting=is_exiting,
-                has_failed=self._has_failed or recorder.is_terminating,
+                has_failed=self._ends_badly(),
                 children=self._children,
             )
         self._note_result(result)

@@ -22,6 +22,8 @@ class Child(NamedTuple):
 
     name: str
     refuge: Path
+    manifest: str
+    owner_pid: int
 
 
 def limitations() -> Iterator[str]:
@@ -142,11 +144,17 @@ class Spooling:
         size_limit: int = 0,
     ) -> None:
         self.folder, self.rank, self._pid = folder, NotedRank(rank), os.getpid()
-        self.refuge = child.refuge if child else folder.refuge
-        path, manifest = folder.main, json.dumps(folder.manifest() | {"is_remade": True})
-        if child is not None:
-            path, manifest = folder.child(self._pid, child.name == layout.PLAIN_FORK), ""
-        self._name, self._file_name = os.fsencode(path), path.name
+        if child is None:
+            self.refuge, owner = folder.refuge, 0
+            self.manifest = manifest = json.dumps(folder.manifest() | {"is_remade": True})
+            path = folder.main
+        else:
+            self.refuge, self.manifest, owner = child.refuge, child.manifest, child.owner_pid
+            # Only a plain fork may be a daemon, and carry on after its parent has gone.
+            is_plain_fork = child.name == layout.PLAIN_FORK
+            manifest = child.manifest if is_plain_fork else ""
+            path = folder.child(self._pid, is_plain_fork)
+        self.name, self._file_name = os.fsencode(path), path.name
         # As the last `locate` or `close` found it. False if the disk had not taken all its data.
         self.has_caught_up = self._is_open = True
         first_notes = preamble(
@@ -155,7 +163,7 @@ class Spooling:
         self._wall_offset = native.wall_offset()
         try:
             refuge = os.fsencode(self.refuge)
-            native.open_spool(self._name, first_notes, size_limit, refuge, manifest.encode())
+            native.open_spool(self.name, first_notes, size_limit, refuge, manifest.encode(), owner)
         except (RuntimeError, UnicodeDecodeError) as error:
             pass_on_interruption(error)
             raise GilmonError(f"cannot write {reason_of(error)}.") from error
@@ -172,7 +180,7 @@ class Spooling:
 
     def locate(self) -> SpoolFolder:
         if self._is_open and self._pid == os.getpid():
-            self._note_whereabouts(*native.locate_spool(self._name))
+            self._note_whereabouts(*native.locate_spool(self.name))
         return self.folder
 
     def close(self, **ending: object) -> None:
@@ -184,10 +192,11 @@ class Spooling:
         last = note(
             "stop", ticks=native.ticks(), switch_interval_ns=_switch_interval_ns(), **ending
         )
-        self._note_whereabouts(*native.close_spool(self._name, _limitation_notes() + last))
+        self._note_whereabouts(*native.close_spool(self.name, _limitation_notes() + last))
 
     def _note_whereabouts(self, path: bytes, has_caught_up: bool) -> None:
         self.has_caught_up = has_caught_up
         # The kernel's path has no symbolic links, so the user's own is kept while it holds.
         if path and os.fsencode(os.path.realpath(self.path)) != path:
-            self.folder = SpoolFolder(Path(os.fsdecode(path)).parent)
+            found = Path(os.fsdecode(path))
+            self.folder, self._file_name = SpoolFolder(found.parent), found.name

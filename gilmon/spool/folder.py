@@ -19,6 +19,8 @@ _PLAIN_FORK = ".fork.gil"
 # A recording is written to every 50 ms. But NFS may show another host's file as it was a minute
 # ago.
 _SILENCE_OF_THE_DEAD_NS = 90 * 10**9
+# A program that restarts itself with exec keeps its pid, but not this.
+_IMAGE = os.urandom(8).hex()
 _TMPDIR = os.environ.get("TMPDIR", "")
 
 
@@ -76,6 +78,7 @@ class SpoolFolder:
                     pid_namespace=_pid_namespace(),
                     pid=os.getpid(),
                     started=_started(os.getpid()),
+                    image=_IMAGE,
                     began_ns=began_ns,
                     **manifest,
                 )
@@ -108,6 +111,16 @@ class SpoolFolder:
     def refuge(self) -> Path:
         """Where the recording goes on if the program deletes this folder."""
         return Path(_TMPDIR if os.path.isabs(_TMPDIR) else "/tmp", self.path.name)
+
+    def as_seen_by(self, owner_pid: int) -> "SpoolFolder":
+        """If it is no longer here, the owner's open file shows where it has gone."""
+        with ignoring(OSError):
+            for number in () if self.path.is_dir() else os.listdir(f"/proc/{owner_pid}/fd"):
+                with ignoring(OSError):
+                    file = Path(os.readlink(f"/proc/{owner_pid}/fd/{number}"))
+                    if file.parts[-2:] == self.main.parts[-2:]:
+                        return SpoolFolder(file.parent)
+        return self
 
     def destination(self, path: Path) -> Path:
         """Where to write a file that was meant for `path`, beside this folder's first place. If the
@@ -196,6 +209,8 @@ class SpoolFolder:
         pid, started = manifest.get("pid"), manifest.get("started")
         if not isinstance(pid, int) or not self._is_of_this_machine():
             return False
+        if pid == os.getpid():
+            return manifest.get("image") != _IMAGE
         return not is_alive(pid) or started not in (None, _started(pid))
 
     def _is_of_this_machine(self) -> bool:

@@ -179,6 +179,8 @@ class Spool:
         self._parts = [part for part in (Path(f"{path}.old"), path) if part.is_file()] or [path]
         # Whether the last bytes are no whole chunk.
         self.is_cut_off = False
+        # Whether the disk refused the last write.
+        self.is_behind = Path(f"{path}.behind").exists()
         self._indexed_bytes = [0] * len(self._parts)
         self._heartbeats = bytearray()
         self._unread: list[_Unread] = []  # A heap.

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Literal
 
 from gilmon.errors import GilmonError, ignoring
-from gilmon.paths import as_earlier, last_earlier, without_rank
+from gilmon.paths import as_earlier, earlier_runs, rank_in_name, without_rank
 from gilmon.spool.folder import SpoolFolder
 from gilmon.traces.byte_stream import read_blocks
 
@@ -47,34 +47,53 @@ def recordings_for(path: Path) -> list[SpoolFolder]:
     return [f for f in SpoolFolder.all_in(path.parent, prefixes) if f.target.name == path.name]
 
 
-def set_aside(path: Path, with_the_file: bool) -> Iterator[str]:
-    """Renames the abandoned recordings for this path, the oldest first. Yields a notice for
-    each."""
+def set_aside(path: Path, with_the_file: bool, own: SpoolFolder | None = None) -> Iterator[str]:
+    """Renames the abandoned recordings for this path, the oldest first, and yields a notice for
+    each. The file goes too if it belongs to a run of which another rank has been set aside."""
     left: dict[Path | SpoolFolder, int] = {}
     with ignoring(OSError):
-        if with_the_file and path.is_file() and path.stat().st_size:
-            left[path] = path.stat().st_mtime_ns
+        status = path.stat()
+        is_a_trace = path.is_file() and status.st_size > 0
+        if is_a_trace and (with_the_file or _number_for(path, status.st_mtime_ns)[1]):
+            left[path] = status.st_mtime_ns
     with ignoring(OSError):
-        left |= {f: f.modified_ns for f in recordings_for(path) if f.is_abandoned()}
+        left |= {f: f.modified_ns for f in recordings_for(path) if f != own and f.is_abandoned()}
     for earlier in sorted(left, key=left.__getitem__):
         name = None
         with ignoring(OSError):
-            name = _rename(earlier, path)
+            name = _rename(earlier, path, left[earlier])
         if name is not None:
             job = shlex.quote(str(name.with_name(without_rank(name.name))))
             yield f"an earlier run to {path.name} is kept; see `gilmon report {job}`."
 
 
-def _rename(earlier: Path | SpoolFolder, path: Path) -> Path:
+def _number_for(path: Path, written_ns: int) -> tuple[int, bool]:
+    """Also whether other ranks have that number already.
+
+    The ranks cannot ask one another. But a run is set aside after it has ended and before the next
+    one writes, so this rank's part belongs with the first that was renamed after it was written.
+    """
+    runs = earlier_runs(path)
+    for number in sorted(runs):
+        name = as_earlier(path, number).name
+        has_this_rank = any(other.name.partition(".spool-")[0] == name for other in runs[number])
+        is_of_a_job = None not in (rank_in_name(path), rank_in_name(runs[number][0]))
+        if is_of_a_job and not has_this_rank and runs[number][0].stat().st_ctime_ns >= written_ns:
+            return number, True
+    return max(runs, default=0) + 1, False
+
+
+def _rename(earlier: Path | SpoolFolder, path: Path, written_ns: int) -> Path:
     if isinstance(earlier, SpoolFolder):
-        name = as_earlier(path, last_earlier(path) + 1)
+        name = as_earlier(path, _number_for(path, written_ns)[0])
         earlier.update(target=name.name)
         earlier.moved_to(name)
         return name
     file = earlier.resolve() if earlier.is_symlink() else earlier
+    beside = file.with_name(path.name)
     # The name is taken first, since a rename would replace what another run has just put there.
     while True:
-        name = as_earlier(file.with_name(path.name), last_earlier(file.with_name(path.name)) + 1)
+        name = as_earlier(beside, _number_for(beside, written_ns)[0])
         with ignoring(FileExistsError):
             name.touch(exist_ok=False)
             break

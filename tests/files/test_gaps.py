@@ -4,6 +4,7 @@ import os
 import struct
 
 import pytest
+from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import Trace
 from support import made_up, made_up_spool, reports
 from support.made_up_spool import events, heartbeat
 
@@ -119,3 +120,14 @@ def test_a_deeply_nested_note_costs_only_itself(tmp_path):
 
 def test_a_recording_with_no_event_at_all_has_lost_them(tmp_path):
     assert report_of(tmp_path, heartbeat(100 * MS))["verdict"] == "unknown"
+
+
+def test_a_pftrace_that_is_cut_between_two_packets(tmp_path):
+    data = made_up.write(tmp_path / "whole.pftrace", made_up.stalled_loop()).read_bytes()
+    assert "incomplete" not in reports.kinds(gilmon.load(tmp_path / "whole.pftrace").to_dict())
+    packets = Trace.FromString(data).packet
+    for count in range(len(packets) // 2, len(packets), 7):
+        (tmp_path / "cut.pftrace").write_bytes(Trace(packet=packets[:count]).SerializeToString())
+        report = gilmon.load(tmp_path / "cut.pftrace").to_dict()
+        assert report["verdict"] != "not_contended"
+        assert "cut off" in reports.message(report, "incomplete")

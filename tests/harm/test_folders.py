@@ -50,7 +50,37 @@ def test_and_so_has_a_killed_runs_recording(box, temporary, how, folder):
 
 def test_what_was_deleted_for_good_is_mentioned(box):
     assert "1 of its child" in box.python(FAULTS, "loses_a_finished_worker").notices[0]
-    assert "1 of its child" in reports.message(box.report("out"), "unrecorded_workers")
+    report = box.report("out")
+    assert "1 of its child" in reports.message(report, "unrecorded_workers")
+    assert report["verdict"] == "unknown"
+
+
+@pytest.mark.parametrize(("how", "folder"), [("remade", "out"), ("renamed", "final")])
+def test_a_daemon_that_changes_its_folder(box, temporary, how, folder):
+    box.gilmon("run", "-o", "out/trace.json", FAULTS, "daemon_changes_its_folder", how)
+    assert [path.name for path in (box / folder).iterdir()] == ["trace.json"]
+    assert stalls_by_process(box, folder) == [1]
+
+
+def test_a_kill_just_after_a_deletion(box, temporary):
+    box.python(FAULTS, "killed_just_after_a_deletion", status=-9)
+    assert stalls_by_process(box, temporary) == [1]
+
+
+def test_a_child_that_is_still_starting_finds_the_renamed_folder(box):
+    box.python(FAULTS, "renames_its_folder_under_a_new_child")
+    assert stalls_by_process(box, "final") == [1]
+
+
+def test_a_child_whose_disk_is_full_acquits_nobody(box):
+    box.python(FAULTS, "child_meets_a_full_disk")
+    assert box.report("trace.json", "--workers")["verdict"] == "unknown"
+
+
+@pytest.mark.parametrize("ending", ["stop", "go on"])
+def test_a_stall_that_could_not_be_dumped_at_once_is_not_lost(box, ending):
+    box.python(FAULTS, "monitor_owes_a_dump", ending, timeout=60)
+    assert stalls_by_process(box, "gilmon-dumps") == [2]
 
 
 def test_a_recording_that_lost_its_beginning_does_not_acquit(box, temporary):

@@ -22,7 +22,14 @@ def has_the_stall(report):
 
 @pytest.mark.parametrize(
     ("ending", "suffix"),
-    [("kill", ".json"), ("status", ".json"), ("error", ".json.gz"), ("error", ".pftrace")],
+    [
+        *(
+            (ending, ".json")
+            for ending in ("kill", "status", "pre-empted", "kill with a fork", "error with a fork")
+        ),
+        ("error", ".json.gz"),
+        ("error", ".pftrace"),
+    ],
 )
 def test_a_run_that_ended_badly_is_kept_beside_the_next(box, ending, suffix):
     box.python(FAULTS, "attempt", ending, f"trace{suffix}", status=None)
@@ -51,6 +58,26 @@ def test_each_attempt_of_a_job_that_keeps_failing_has_its_number(box):
         "trace.json",
     ]
     assert has_the_stall(box.report("trace.earlier1.json"))
+
+
+def test_the_ranks_of_each_attempt_stay_together(box):
+    for endings in (("error", "return"), ("kill", "kill"), ("return", "return")):
+        for rank, ending in enumerate(endings):
+            box.env |= {"RANK": str(rank), "WORLD_SIZE": "2"}
+            box.python(FAULTS, "attempt", ending, status=None)
+    assert [name.partition("-")[0] for name in box.files()] == [
+        "trace.earlier1.rank0.json",
+        "trace.earlier1.rank1.json",
+        "trace.earlier2.rank0.json.spool",
+        "trace.earlier2.rank1.json.spool",
+        "trace.rank0.json",
+        "trace.rank1.json",
+    ]
+
+
+def test_monitors_of_a_program_that_restarts_by_exec_do_not_pile_up(box):
+    box.python(FAULTS, "restarts_by_exec", 5)
+    assert len(list((box / "gilmon-dumps").iterdir())) == 2
 
 
 def test_torchruns_failed_attempt_stays_one_job(box):
@@ -105,9 +132,10 @@ def test_a_private_trace_stays_private(box, ending):
     box.gilmon("report", "trace.json", "--html", "page.html")
     for name in ("trace.json", "page.html"):
         (box / name).chmod(0o600)
+    box.python(FAULTS, "attempt", "kill", status=None)
     box.run(CALM)
     box.gilmon("report", "trace.json", "--html", "page.html")
-    assert {stat.S_IMODE((box / name).stat().st_mode) for name in box.files()} == {0o600}
+    assert {stat.S_IMODE((box / name).stat().st_mode) & 0o077 for name in box.files()} == {0}
 
 
 @pytest.mark.parametrize(("age_seconds", "written"), [(0, "other.json"), (600, "trace.json")])

@@ -18,6 +18,7 @@ import time
 from staging import LONG_US, beside, busy, holding, say, stall
 
 import gilmon
+from gilmon.spool.folder import is_alive
 
 getpid = ctypes.CDLL(None).getpid  # Each call releases the GIL.
 
@@ -184,16 +185,23 @@ def timed_out_in_a_fork():
 
 def listener_starts_a_process():
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
-    outputs, command = [], ["grep", "SigBlk", "/proc/self/status"]
-    gilmon.listen(lambda *_: outputs or outputs.append(subprocess.check_output(command)))
-    until(lambda: outputs)
+    masks, command = [], ["grep", "SigBlk", "/proc/self/status"]
+    gilmon.listen(lambda *_: len(masks) >= 20 or masks.append(subprocess.check_output(command)))
+    while len(masks) < 20:
+        usual = subprocess.check_output(command)  # This blocks all signals for a moment.
     gilmon.listen(None)
-    say([outputs[0].decode(), subprocess.check_output(command).decode()])
+    say([sorted({mask.decode() for mask in masks}), [usual.decode()]])
 
 
 def attempt(ending, path="trace.json"):
     """A run that stalls and then ends in this way."""
     with gilmon.trace(path):
+        if ending.endswith("with a fork"):
+            ending, (reader, writer) = ending.split()[0], os.pipe()
+            if os.fork() == 0:  # It leaves last, and so has the trace written.
+                os.close(writer)
+                os.read(reader, 1)
+                os._exit(0)
         long_stall()
         if ending == "kill":
             killed()
@@ -203,6 +211,9 @@ def attempt(ending, path="trace.json"):
             raise KeyboardInterrupt
         elif ending == "error":
             raise ValueError
+        elif ending == "pre-empted":
+            signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+            signal.raise_signal(signal.SIGTERM)
 
 
 def elastic():
@@ -255,6 +266,42 @@ def changes_its_folder(how, ending):
         if ending == "kill":
             killed()
     say(os.path.relpath(t.path))
+
+
+def daemon_changes_its_folder(how):
+    parent = os.getpid()
+    if os.fork():
+        return
+    until(lambda: not is_alive(parent))
+    _change_folder(how)
+    long_stall()
+    os._exit(0)
+
+
+def killed_just_after_a_deletion():
+    with gilmon.trace("out/trace.json"):
+        _change_folder("emptied")
+        long_stall()
+        killed()
+
+
+def renames_its_folder_under_a_new_child():
+    with gilmon.trace("out/trace.json"):
+        child = multiprocessing.get_context("spawn").Process(target=long_stall)
+        child.start()
+        _change_folder("renamed")
+        child.join()
+
+
+def child_meets_a_full_disk():
+    def child():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1, 1))
+        long_stall()
+
+    with gilmon.trace():
+        worker = multiprocessing.get_context("fork").Process(target=child)
+        worker.start()
+        worker.join()
 
 
 def loses_a_finished_worker():
@@ -317,6 +364,26 @@ def monitor_meets(fault, when):
         if when == "after":
             long_stall(400_000)
         until(lambda: glob.glob("gilmon-dumps/stall-*.gz"))
+
+
+def monitor_owes_a_dump(ending):
+    """The stall has rolled out of the recording by the time that the fault is over."""
+    monitor = gilmon.monitor(threshold=0.3, max_bytes=1 << 20)
+    monitor.dump("first.json")  # This loads all the code, which the fault would prevent.
+    with FAULTS["no descriptors"]():
+        long_stall(400_000)
+        until(lambda: os.path.exists(monitor._spooling.folder.path / "pinned.gil"))
+        if ending == "stop":
+            monitor.stop()
+            return
+    churn(400_000)
+    until(lambda: glob.glob("gilmon-dumps/stall-*.gz"))
+
+
+def restarts_by_exec(times):
+    gilmon.monitor(max_dumps=1)
+    if int(times):
+        os.execv(sys.executable, [sys.executable, *sys.argv[:2], str(int(times) - 1)])
 
 
 def trace_meets_a_full_disk(releases):

@@ -15,7 +15,7 @@ from gilmon.messages import progress
 from gilmon.traces import events
 from gilmon.traces.byte_stream import MAX_PIECE_BYTES, read_blocks
 from gilmon.traces.perfetto.tracks import lane_of
-from gilmon.traces.perfetto.writer import HEADER_EVENT, METADATA
+from gilmon.traces.perfetto.writer import END_EVENT, END_KEY, HEADER_EVENT, METADATA
 
 _PACKET_TAG = 0x0A
 
@@ -67,13 +67,14 @@ class PerfettoTrace:
             except (DecodeError, ValueError, RecursionError) as error:
                 pass_on_interruption(error)
                 raise UnreadableError(self.path, "it is not a trace, or is damaged") from None
-        self.truncated = bool(pending) or any(translator.begun.values())
+        self.truncated = bool(pending) or translator.lacks_end or any(translator.begun.values())
         self.header = translator.header | {events.BASE_KEY: translator.base_ns or 0}
 
 
 class _Translator:
     def __init__(self) -> None:
         self.header: dict[str, Any] = {}
+        self.lacks_end = False
         self.base_ns: int | None = None
         self.begun: dict[int, list[tuple[int, dict[str, Any]]]] = defaultdict(list)
         self._counter_names: dict[int, str] = {}
@@ -129,7 +130,10 @@ class _Translator:
             yield event | {"ph": "i", "s": "t"}
         elif isinstance(carried := json.loads(str(event["args"].get("json"))), dict):
             if source.name == HEADER_EVENT:
+                self.lacks_end = bool(carried.pop(END_KEY, False))
                 self.header = carried
+            elif source.name == END_EVENT:
+                self.lacks_end = False
             else:
                 yield event | {"ph": "M", "cat": "", "args": carried}
 

@@ -25,6 +25,8 @@ from gilmon.traces.torch_reader import DEVICE_CATEGORIES
 
 # The category of the instants that carry what Chrome JSON keeps in metadata events and its header.
 METADATA, HEADER_EVENT = "gil_metadata", "gilmon_header"
+# A file that is cut between two packets looks whole, so this key of its header promises that event.
+END_KEY, END_EVENT = "gilmonHasEnd", "gilmon_end"
 _PACKETS_PER_WRITE = 10_000
 
 
@@ -153,7 +155,10 @@ class _Writer:
         # Events that have no time of their own must not stretch the timeline back to the base.
         first = min((self._rows[uuid].slices[0].start for uuid in placed), default=0)
         if placed:  # The header leads, so that its first key is quick to find.
-            uuid, carrier = process_of(next(iter(placed))), _carrier(HEADER_EVENT, header)
+            uuid, carrier = (
+                process_of(next(iter(placed))),
+                _carrier(HEADER_EVENT, header | {END_KEY: True}),
+            )
             self._describe(self._packet(first, uuid, TrackEvent.TYPE_INSTANT), carrier)
         for descriptor in self._tracks.descriptors():
             self._builder.add_packet().track_descriptor.CopyFrom(descriptor)
@@ -177,6 +182,9 @@ class _Writer:
                         yield self._builder.serialize()
                         self._builder = TraceProtoBuilder()
                         advance(_PACKETS_PER_WRITE)
+        if placed:
+            end = self._packet(first, process_of(next(iter(placed))), TrackEvent.TYPE_INSTANT)
+            self._describe(end, _carrier(END_EVENT, {}))
         yield self._builder.serialize()
 
     def _lay_out(self, uuid: int, row: _Row) -> list[tuple[int, int, _Slice | None]]:

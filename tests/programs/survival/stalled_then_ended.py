@@ -16,6 +16,6 @@ ENDINGS = {
 }
 
 with gilmon.trace():
-    stall(lambda: holding.usleep(LONG_US), 3)  # CULPRIT
+    stall(lambda: holding.usleep(2 * LONG_US), 3)  # CULPRIT
     time.sleep(0.25)
     ENDINGS[sys.argv[1]]()
