@@ -91,6 +91,13 @@ def test_a_pause_is_a_slice_of_the_thread_that_waits_and_of_the_one_in_its_way(u
     assert ui.rows(query.format("gil_pausing"))[0] == ("Laggard: train.py:2", 35)
 
 
+@pytest.mark.parametrize("name", ["v2-gaps.json", "v2-gaps.pftrace"])
+def test_a_gap_is_a_slice(ui, name):
+    assert ui.open(ROOT / "tests/data" / name).import_errors() == {}
+    query = "select name, round(dur / 1e6) from slice where category = 'gil_activity'"
+    assert ui.rows(query) == [("not recorded", 90)]
+
+
 @pytest.mark.parametrize("name", ["v2-loops.json", "v2-loops.pftrace"])
 def test_a_freeze_is_a_slice(ui, name):
     assert ui.open(ROOT / "tests/data" / name).import_errors() == {}

@@ -81,7 +81,7 @@ def test_the_programs_own_handler_is_neither_lost_nor_called(box, misbehaving, w
     assert reports.native_names(report["holders"][0]).endswith("engine::crunch spin")
 
 
-def test_no_signal_is_left_pending_on_a_thread_that_blocks_it(box, misbehaving):
+def test_no_signal_is_left_pending_on_a_thread_that_blocks_them_all(box, misbehaving):
     result = box.python(PROGRAMS / "native_stacks/blocked_signal.py", misbehaving)
     assert result.json == []
 

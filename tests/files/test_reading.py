@@ -396,6 +396,25 @@ def test_the_pauses_of_format_2_open_whole(name):
     assert [site["spinning_ms"] for site in report["wait_sites"]] == [0, 5]
 
 
+@pytest.mark.parametrize("name", ["v2-gaps.json", "v2-gaps.pftrace", "v2-gaps.json.spool-1"])
+def test_the_gaps_and_quotas_of_format_2_open_whole(name):
+    report = gilmon.load(DATA / name).to_dict()
+    (process,) = report["processes"]
+    assert (process["cpu_quota"], process["throttled_percent"]) == (0.5, 25)
+    assert process["unrecorded_ms"] == pytest.approx(90, abs=0.001)
+    assert report["holders"][0]["caused_wait_ms"] == pytest.approx(80, abs=0.001)
+    assert any("torch's events are missing" in f["message"] for f in report["findings"])
+
+
+@pytest.mark.parametrize("name", ["v2-gaps.json", "v2-gaps.pftrace"])
+def test_a_stored_trace_of_a_failed_run_outlasts_the_next_run(box, name):
+    stored = Path(shutil.copy(DATA / name, box.folder))
+    box.run(f"import gilmon\nwith gilmon.trace({name!r}): pass")
+    assert (
+        stored.with_suffix(f".earlier1{stored.suffix}").read_bytes() == (DATA / name).read_bytes()
+    )
+
+
 def test_every_new_trace_has_the_current_format(clean):
     assert b'"format":2' in clean.read_bytes()
 

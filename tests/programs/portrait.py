@@ -39,7 +39,7 @@ def surroundings():
     timers = pathlib.Path("/proc/self/timers")
     return {
         "threads": [line for line in status if line.startswith("Threads")],
-        "SIGURG": [line for line in status if line.startswith(("SigBlk", "SigIgn", "SigCgt"))],
+        "signals": [line for line in status if line.startswith(("SigBlk", "SigIgn", "SigCgt"))],
         "descriptors": os.listdir("/proc/self/fd"),
         "protection": [m for m in maps if m.rpartition("/")[2].startswith(("python", "libpython"))],
         "timers": timers.exists() and timers.read_text(),
