@@ -1,5 +1,6 @@
 import math
 import os
+import signal
 from collections import Counter
 
 import pytest
@@ -15,6 +16,11 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # Under nohup or in the background these are ignored, and the programs that the tests signal
+    # would inherit that. They do not inherit a handler.
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
     if config.getoption("--thorough"):
         os.environ["GILMON_TEST_THOROUGH"] = "1"
 
