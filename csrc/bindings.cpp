@@ -3,8 +3,8 @@
 
 #include <utility>
 
-#include "attach/door.h"
 #include "attach/outside_recorder.h"
+#include "attach/server.h"
 #include "channel.h"
 #include "cpython/callbacks.h"
 #include "cpython/calls.h"
@@ -24,8 +24,8 @@ namespace {
 struct Running {
   std::mutex mutex;
   std::shared_ptr<Recorder> recorder;  // Calls in flight hold a copy.
-  std::atomic<Door*> door{nullptr};
-  int door_users = 0;
+  std::atomic<AttachServer*> server{nullptr};
+  int server_users = 0;
 };
 // Never destroyed at exit, when joining threads is no longer safe.
 Running* g_running = new Running;
@@ -44,7 +44,7 @@ void if_recording(Work work) {
 
 void after_fork_in_child() {
   const Running* parents = std::exchange(g_running, new Running);
-  if (Door* door = parents->door) door->abandon_after_fork();
+  if (AttachServer* server = parents->server) server->abandon_after_fork();
   forget_interruption();
   reset_lock_hooks_after_fork();
   g_marks.clear_after_fork();
@@ -206,21 +206,21 @@ Command to_command(const py::handle& pair) {
 }
 
 // This keeps the GIL and runs no bytecode, so no other thread and no signal handler gets a turn.
-void end_childs_spools(Recorder& recorder, const py::list& farewells) {
+void end_childs_spools(Recorder& recorder, const py::list& final_writes) {
   recorder.flush();
   SafeMemory memory;
   const std::string stop =
       stop_note(ticks(), read_gil(memory).value_or(GilState{}).switch_interval_ns);
   recorder.with_writer([&](Writer& writer) { writer.encoder.add_to_childs_spools(stop); });
-  for (const py::handle farewell : farewells) {
+  for (const py::handle final_write : final_writes) {
     std::string folder;
-    const auto name = farewell[py::int_(0)].cast<std::string>();
+    const auto name = final_write[py::int_(0)].cast<std::string>();
     recorder.with_writer([&](Writer& writer) { folder = writer.encoder.locate(name).path; });
     if (folder.empty()) continue;
     folder.resize(folder.rfind('/'));
-    if (has_ended(farewell[py::int_(1)].cast<pid_t>()) ||
+    if (has_ended(final_write[py::int_(1)].cast<pid_t>()) ||
         read_file(folder + "/manifest").find("is_orphaned") != std::string::npos) {
-      Command command = to_command(farewell[py::int_(2)]);
+      Command command = to_command(final_write[py::int_(2)]);
       command.environment.push_back("GILMON_SPOOL_FOLDER=" + folder);
       HiddenChild().start(command, -1);
     }
@@ -247,12 +247,12 @@ void bind_spools(py::module_& module) {
     return py::make_tuple(py::bytes(closed.path), closed.has_caught_up);
   });
   module.def("flush", [] { with_checked_recorder([](Recorder& recorder) { recorder.flush(); }); });
-  module.def("exit_recorded", [](const py::object& exit, const py::list& farewells,
+  module.def("exit_recorded", [](const py::object& exit, const py::list& final_writes,
                                  const py::args& arguments, const py::kwargs& keywords) {
     // With no GIL, a second thread could otherwise end the process with its own status.
     static std::atomic<pid_t> exiting{0};
     while (exiting.exchange(getpid()) == getpid()) without_gil([] { usleep(1000); });
-    if (const auto recorder = running_recorder()) end_childs_spools(*recorder, farewells);
+    if (const auto recorder = running_recorder()) end_childs_spools(*recorder, final_writes);
     PyObject* result = PyObject_Call(exit.ptr(), arguments.ptr(), keywords.ptr());
     exiting = 0;
     if (result == nullptr) throw py::error_already_set();
@@ -286,7 +286,7 @@ void bind_records(py::module_& module) {
     if (g_marks.is_heard) {
       g_marks.record(kCpuTime, static_cast<uint32_t>(read_clock(CLOCK_THREAD_CPUTIME_ID) / 1000));
     }
-    if (g_running->door != nullptr) g_marks.record(kStepNumber, static_cast<uint32_t>(number));
+    if (g_running->server != nullptr) g_marks.record(kStepNumber, static_cast<uint32_t>(number));
     g_marks.record(static_cast<MarkKind>(kind), value);
   });
   module.def("mark_run_queue", [] {
@@ -422,25 +422,26 @@ void bind_live_data(py::module_& module) {
 }
 
 void bind_attaching(py::module_& module) {
-  module.def("open_door", [](const std::string& address, const std::string& preamble) {
+  module.def("open_attach_server", [](const std::string& address, const std::string& preamble) {
     Running& running = *g_running;
     const std::lock_guard lock(running.mutex);
     if (running.recorder == nullptr) throw std::runtime_error("not recording");
-    if (running.door == nullptr) running.door = new Door(running.recorder, address, preamble);
-    ++running.door_users;
+    if (running.server == nullptr)
+      running.server = new AttachServer(running.recorder, address, preamble);
+    ++running.server_users;
   });
-  module.def("set_door_preamble", [](const std::string& preamble) {
+  module.def("set_attach_preamble", [](const std::string& preamble) {
     const std::lock_guard lock(g_running->mutex);
-    if (Door* door = g_running->door) door->set_preamble(preamble);
+    if (AttachServer* server = g_running->server) server->set_preamble(preamble);
   });
-  module.def("close_door", [] {
+  module.def("close_attach_server", [] {
     std::unique_lock lock(g_running->mutex);
-    int& users = g_running->door_users;
+    int& users = g_running->server_users;
     if (users > 0) --users;  // A forked child closes what it inherited.
     if (users > 0) return;
-    Door* door = g_running->door.exchange(nullptr);
+    AttachServer* server = g_running->server.exchange(nullptr);
     lock.unlock();
-    without_gil([&] { delete door; });
+    without_gil([&] { delete server; });
   });
   module.def("interpreter_address",
              [] { return reinterpret_cast<uintptr_t>(kCPython.address_in_module); });

@@ -53,7 +53,7 @@ void Recorder::abandon_after_fork() {
 }
 
 int64_t Recorder::writer_turn() {
-  const int64_t pause = writer_.turn();
+  const int64_t delay = writer_.turn();
   // An armed process that nobody has asked pays for no events. Nor does a worker that outlives its
   // parent's trace.
   const bool has_consumers = writer_.has_consumers();
@@ -65,15 +65,15 @@ int64_t Recorder::writer_turn() {
     g_events.wait_wakeup.send();
     inspector_wakeup_.send();
   }
-  if (has_consumers) return pause;
+  if (has_consumers) return delay;
   writer_.encoder.forget_who_holds_and_waits();
-  return kRestingPause;
+  return kRestingInterval;
 }
 
 int64_t Recorder::inspector_turn() {
   if (has_consumers_) return inspector_.turn();
   inspector_.forget_ended_threads();
-  return kRestingPause;
+  return kRestingInterval;
 }
 
 void Recorder::with_sampler(const std::function<void()>& job) { sampler_thread_->call(job); }
@@ -122,17 +122,17 @@ void Recorder::set_hang_after(int64_t nanoseconds) {
   with_sampler([&] { sampler_.watchdog().set_hang_after(nanoseconds); });
 }
 
-void Recorder::begin_visit() {
+void Recorder::on_client_attached() {
   const uint32_t leader = g_marks.last_step_ns != 0 ? g_marks.trainer_tid.load() : getpid();
   with_sampler([&] { sampler_.standstill().begin(leader); });
 }
 
-void Recorder::conclude_visit() {
+void Recorder::on_client_leaving() {
   with_writer([](Writer&) {});  // Which threads have been active.
-  with_sampler([&] { sampler_.conclude_visit(); });
+  with_sampler([&] { sampler_.conclude_standstill(); });
 }
 
-void Recorder::end_visits() {
+void Recorder::on_last_client_left() {
   with_sampler([&] { sampler_.standstill().end(); });
 }
 

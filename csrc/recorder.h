@@ -25,9 +25,9 @@ class Recorder {
   std::vector<Symbol> names_of(const std::vector<NativeFrame>& frames);
   void set_hang_after(int64_t nanoseconds);
   // Someone looks in, is about to leave, and was the last to.
-  void begin_visit();
-  void conclude_visit();
-  void end_visits();
+  void on_client_attached();
+  void on_client_leaving();
+  void on_last_client_left();
   // Runs `job` on the writer thread, after it has drained the rings.
   void with_writer(const std::function<void(Writer&)>& job);
 

@@ -43,13 +43,13 @@ void Worker::run(const char* name) {
       jobs.swap(jobs_);
     }
     for (auto& job : jobs) job();
-    int64_t pause = 100 * kMillisecond;
+    int64_t delay = 100 * kMillisecond;
     try {
-      pause = turn_();
+      delay = turn_();
     } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch)
       // Letting it out would abort the program. What this turn missed shows as unknown or dropped.
     }
-    wakeup_.wait(pause);
+    wakeup_.wait(delay);
   }
 }
 

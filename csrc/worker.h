@@ -30,7 +30,7 @@ class AllSignalsBlocked {
 };
 
 // Of a thread with nothing to do but to tidy up now and then.
-constexpr int64_t kRestingPause = 2 * kSecond;
+constexpr int64_t kRestingInterval = 2 * kSecond;
 
 class Worker {
  public:

@@ -38,13 +38,13 @@ Command = tuple[list[bytes], list[bytes]]
 
 def exit_recorded(
     exit: Callable[..., Any],
-    farewells: list[tuple[bytes, int, Command]],
+    final_writes: list[tuple[bytes, int, Command]],
     /,
     *args: Any,
     **kwargs: Any,
 ) -> Any:
     """Ends the spools that this child writes for its ancestors, and calls `exit`. No other Python
-    code runs meanwhile. Each farewell has the name of a spool, the pid of that recording's
+    code runs meanwhile. Each final_write has the name of a spool, the pid of that recording's
     owner, and a command to start if the owner has left. That gets GILMON_SPOOL_FOLDER."""
 
 def wall_offset() -> int:
@@ -196,12 +196,12 @@ def start_feed(listener_tid: int, ready: Channel) -> None: ...
 def take_feed(listener_tid: int, last: bool) -> tuple[bytes, int]:
     """Records of (Unix ns, tid, kind) as "qII", and the events dropped so far."""
 
-def open_door(address: bytes, preamble: bytes) -> None:
-    """Listens as csrc/attach/door.h describes, until each call has had its `close_door`. Raises
-    RuntimeError if it cannot."""
+def open_attach_server(address: bytes, preamble: bytes) -> None:
+    """Listens as csrc/attach/server.h describes, until each call has had its
+    `close_attach_server`. Raises RuntimeError if it cannot."""
 
-def set_door_preamble(preamble: bytes) -> None: ...
-def close_door() -> None: ...
+def set_attach_preamble(preamble: bytes) -> None: ...
+def close_attach_server() -> None: ...
 def interpreter_address() -> int:
     """Some address in the file that has this interpreter's code."""
 

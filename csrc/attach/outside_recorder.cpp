@@ -71,7 +71,7 @@ int64_t OutsideRecorder::contended_ns() const {
 }
 
 int64_t OutsideRecorder::turn() {
-  if (has_ended_ || !encoder_.has_spools()) return kRestingPause;
+  if (has_ended_ || !encoder_.has_spools()) return kRestingInterval;
   table_.renew();
   if (is_stopped()) {
     write();

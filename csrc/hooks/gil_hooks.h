@@ -29,13 +29,14 @@ struct Interpreter {
 };
 
 // With the GIL held. Throws, leaving nothing patched, if the hooks do not see this GIL.
-// They begin paused. The hooks on locks come, go and pause with them. `interpreter` must last.
+// They record nothing at first. The hooks on locks are installed, removed and switched on and off
+// with them. `interpreter` must outlive them.
 void install_hooks(const Interpreter& interpreter);
 
 // With the GIL held. When it returns, no hook is recording.
 void remove_hooks();
 
-// From any thread: pauses or resumes the recording while the hooks stay in.
+// From any thread: switches the recording off or on while the hooks stay in.
 void set_hooks_recording(bool recording);
 
 // Takes no lock, so it is safe in the child of a fork.

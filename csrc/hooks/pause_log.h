@@ -73,7 +73,7 @@ class PauseLog {
   // Its lock is only a signal. False if it has already left.
   bool dismiss(const PausedThread& thread);
 
-  // Pauses are followed even while this is off, so that a visitor finds those that never end.
+  // Pauses are followed even while this is off, so that a client finds those that never end.
   std::atomic<bool> recording{false};
 
  private:

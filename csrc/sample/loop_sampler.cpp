@@ -33,14 +33,14 @@ bool is_held_up(uint32_t tid) {
 int64_t LoopSampler::turn() {
   g_loops.wake_on_turn = true;
   end_turns();
-  int64_t pause = kRound;
+  int64_t delay = kRound;
   for (LoopThread& loop : g_loops.threads) {
-    if (const uint32_t tid = loop.tid) pause = std::min(pause, follow(loop, watch_of(tid)));
+    if (const uint32_t tid = loop.tid) delay = std::min(delay, follow(loop, watch_of(tid)));
   }
   // A busy loop is looked at from time to time, and only an idle one wakes the sampler.
-  if (pause <= kFirstLook) g_loops.wake_on_turn = false;
+  if (delay <= kFirstLook) g_loops.wake_on_turn = false;
   if (monotonic_ns() >= next_round_ns_) catch_up();
-  return pause;
+  return delay;
 }
 
 void LoopSampler::end_turns() {

@@ -8,7 +8,7 @@
 namespace gilmon {
 namespace {
 
-constexpr int64_t kLongestPause = 8 * kSecond;
+constexpr int64_t kLongestCountInterval = 8 * kSecond;
 // A thread is busy if it is ready to run for one part in so many of the time.
 constexpr uint64_t kBusyParts = 20;
 constexpr int kMostTries = 5;
@@ -22,9 +22,9 @@ bool is_libc(const std::string& library) {
 
 void NativeThreads::count() {
   const int64_t now = monotonic_ns();
-  if (now - counted_ns_ < pause_ns_) return;
+  if (now - counted_ns_ < interval_ns_) return;
   const auto elapsed_ns = static_cast<uint64_t>(now - std::exchange(counted_ns_, now));
-  pause_ns_ = std::min(pause_ns_ * 3 / 2, kLongestPause);
+  interval_ns_ = std::min(interval_ns_ * 3 / 2, kLongestCountInterval);
 
   const std::vector<uint32_t> known = known_.tids();
   std::map<uint32_t, Seen> earlier = std::exchange(seen_, {});

@@ -27,7 +27,7 @@ class NativeThreads {
   const ThreadRegistry& known_;
   std::map<uint32_t, Seen> seen_;
   int64_t counted_ns_ = 0;
-  int64_t pause_ns_ = 100 * kMillisecond;
+  int64_t interval_ns_ = 100 * kMillisecond;
 };
 
 }  // namespace gilmon

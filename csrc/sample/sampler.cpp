@@ -35,7 +35,7 @@ int64_t Sampler::turn() {
   const bool contended = g_events.anyone_waits();
   if (contended) sample_holder();
   const std::optional<int64_t> paused_ns = pauses_.turn();
-  const int64_t loops_pause = loops_.turn();
+  const int64_t loops_delay = loops_.turn();
   const CpuSnapshot* snapshot = timer_.take();
   holder_.offer(snapshot);
   pauses_.offer(snapshot);
@@ -51,24 +51,24 @@ int64_t Sampler::turn() {
     sample_waiters();
   }
   if (!contended) pauses_.request_snapshot();
-  const int64_t longest_pause = std::min(blocks_.turn(), loops_pause);
+  const int64_t longest_delay = std::min(blocks_.turn(), loops_delay);
   watchdog_.check(contended_ns(), [&] { return contenders(); });
   if (standstill_.is_due()) standstill_.check(contenders(), contended_ns());
 
   was_contended_ = contended;
-  if (contended) return std::min(interval_after(contended_ns()), loops_pause);
+  if (contended) return std::min(interval_after(contended_ns()), loops_delay);
   if (paused_ns) {
     // Another pause may begin beside one that is long.
     listens_ = !was_woken && interval_after(*paused_ns) > kInterval;
     g_events.wake_on_wait = listens_;
     const int64_t interval = listens_ ? interval_after(*paused_ns) : kInterval;
-    return std::min(std::max(interval, pauses_.least_interval()), longest_pause);
+    return std::min(std::max(interval, pauses_.least_interval()), longest_delay);
   }
   if (!loops_.request_snapshot()) timer_.cancel();
   // Spins that are over before they can be seen would otherwise wake the sampler without end.
   if (was_woken && gil_is_disabled()) return kInterval;
   g_events.wake_on_wait = listens_ = true;
-  return g_events.anyone_waits() || g_pauses.anyone_waits() ? 0 : longest_pause;
+  return g_events.anyone_waits() || g_pauses.anyone_waits() ? 0 : longest_delay;
 }
 
 Contenders Sampler::contenders() const {
@@ -85,12 +85,12 @@ int64_t Sampler::contended_ns() const {
 
 int64_t Sampler::rest() {
   timer_.cancel();
-  if (!watchdog_.is_on()) return kRestingPause;
+  if (!watchdog_.is_on()) return kRestingInterval;
   watchdog_.check(0, [&] { return contenders(); });
   return kLongestInterval;
 }
 
-void Sampler::conclude_visit() {
+void Sampler::conclude_standstill() {
   turn();
   standstill_.conclude(contenders(), contended_ns());
 }

@@ -23,7 +23,7 @@ class Sampler {
   int64_t turn();
   // In place of a turn, while nothing takes the records.
   int64_t rest();
-  void conclude_visit();
+  void conclude_standstill();
   void catch_up() {
     turn();
     blocks_.note_open_blocks(ticks());

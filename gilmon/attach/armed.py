@@ -1,4 +1,4 @@
-"""Asks an armed process for its recording. csrc/attach/door.h is the other end."""
+"""Asks an armed process for its recording. csrc/attach/server.h is the other end."""
 
 import contextlib
 import os
@@ -11,9 +11,9 @@ from pathlib import Path
 from gilmon.attach.processes import Running
 from gilmon.errors import GilmonError, reason_of
 from gilmon.messages import notify
-from gilmon.record.door import address_prefix
+from gilmon.record.attach_server import address_prefix
 
-_ANSWER_SECONDS, _FAREWELL_SECONDS = 3, 10
+_ANSWER_SECONDS, _STOP_SECONDS = 3, 10
 _PEER = struct.Struct("iII")
 
 
@@ -67,7 +67,7 @@ class _Stream:
     def end(self, can_answer: bool) -> None:
         with contextlib.suppress(OSError):
             self._socket.sendall(b"stop\n")
-        self.copier.join(_FAREWELL_SECONDS * can_answer)
+        self.copier.join(_STOP_SECONDS * can_answer)
         self._hang_up()
         self.copier.join()
         self._socket.close()

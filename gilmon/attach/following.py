@@ -16,10 +16,10 @@ from gilmon.errors import GilmonError
 
 SCAN_SECONDS = 0.25
 # So young a process may not have loaded Python yet.
-_INFANT_SECONDS = 1.0
+_LOADING_SECONDS = 1.0
 # So young a process may still be importing, and has yet to arm itself or to begin its work.
 _STARTING_SECONDS = 120
-_BOOKKEEPERS = ("multiprocessing.resource_tracker", "multiprocessing.forkserver")
+_MULTIPROCESSING_SERVICES = ("multiprocessing.resource_tracker", "multiprocessing.forkserver")
 
 
 @dataclass(eq=False)
@@ -59,12 +59,12 @@ class Follower:
         self._tree = FamilyTree(root)
         self._latest: dict[Running, Member] = {}
         self._retry_at: dict[Running, float] = {}
-        self._tried_doors: set[tuple[Running, str]] = set()
+        self._tried_addresses: set[tuple[Running, str]] = set()
         self._numbers = itertools.count()
 
     def __enter__(self) -> "Follower":
         self.scan()
-        while not self.members and self.root.age_seconds < _INFANT_SECONDS:
+        while not self.members and self.root.age_seconds < _LOADING_SECONDS:
             time.sleep(0.02)
             self.scan()
         if not self.members:
@@ -130,52 +130,58 @@ class Follower:
             return
         member.has_execed = member.source.is_sampled or process.image != member.image
         member.has_outlived_it = True
-        if member.parent and process.age_seconds < _INFANT_SECONDS:
+        if member.parent and process.age_seconds < _LOADING_SECONDS:
             self.drop(member)  # It was forked only to exec.
 
     def _forget_the_dead(self) -> None:
         living = {*self._tree.parents, self.root}
         self._latest = {p: member for p, member in self._latest.items() if p in living}
         self._retry_at = {p: when for p, when in self._retry_at.items() if p in living}
-        self._tried_doors = {pair for pair in self._tried_doors if pair[0] in living}
+        self._tried_addresses = {pair for pair in self._tried_addresses if pair[0] in living}
 
     def _take_on(self, process: Running, addresses: list[str]) -> None:
-        doors = addresses_of(process, addresses)
-        if self._knock(process, doors) or time.monotonic() < self._retry_at.get(process, 0):
+        own_addresses = addresses_of(process, addresses)
+        if self._add_if_armed(process, own_addresses):
+            return
+        if time.monotonic() < self._retry_at.get(process, 0):
             return
         self._retry_at[process] = time.monotonic() + process.age_seconds / 2
-        if self._keeps_books(process):
+        if self._is_multiprocessing_service(process):
             return
         try:
-            self._add(process, Outside(process, self._command, is_armed=bool(doors)))
+            self._add(process, Outside(process, self._command, is_armed=bool(own_addresses)))
         except GilmonError as error:
             is_news = process == self.root or not isinstance(error, refusals.UnknownError)
             if is_news and process.is_alive:
                 self.refused[process] = error
 
-    def _knock(self, process: Running, doors: list[str]) -> bool:
-        """Each door is tried once, since one that does not answer takes seconds to tell."""
-        doors = [door for door in doors if (process, door) not in self._tried_doors]
-        if not doors or process.is_stopped:
+    def _add_if_armed(self, process: Running, addresses: list[str]) -> bool:
+        """Each address is tried once, since one that does not answer takes seconds to tell."""
+        untried = [
+            address for address in addresses if (process, address) not in self._tried_addresses
+        ]
+        if not untried or process.is_stopped:
             return False
-        self._tried_doors.update((process, door) for door in doors)
+        self._tried_addresses.update((process, address) for address in untried)
         with contextlib.suppress(GilmonError):
-            self._add(process, Armed(process, doors))
+            self._add(process, Armed(process, untried))
             return True
         return False
 
-    def _keeps_books(self, process: Running) -> bool:
+    def _is_multiprocessing_service(self, process: Running) -> bool:
         """multiprocessing's helpers. What the fork server forks has the same command line."""
         parent, command = self._tree.parents[process], process.command
-        is_helper = any(name in word for word in command for name in _BOOKKEEPERS)
-        return is_helper and parent is not None and parent.command != command
+        has_service_command = any(
+            name in word for word in command for name in _MULTIPROCESSING_SERVICES
+        )
+        return has_service_command and parent is not None and parent.command != command
 
     def _look_again(self, member: Member, addresses: list[str]) -> None:
         process = member.process
-        if self._knock(process, addresses_of(process, addresses)):
+        if self._add_if_armed(process, addresses_of(process, addresses)):
             self._end(member)
             if process.age_seconds < _STARTING_SECONDS:
-                self.drop(member, heir=self._latest[process])
+                self.drop(member, replacement=self._latest[process])
         elif process.age_seconds < _STARTING_SECONDS:
             _read_role(member)
 
@@ -210,12 +216,12 @@ class Follower:
         member.source.close()
         member.ended_at = time.monotonic()
 
-    def drop(self, member: Member, heir: Member | None = None) -> None:
+    def drop(self, member: Member, replacement: Member | None = None) -> None:
         self.members.remove(member)
         for spool in member.spools:
             spool.unlink(missing_ok=True)
-        for child in (other for other in self.members if heir and other.parent is member):
-            child.parent = heir
+        for child in (other for other in self.members if replacement and other.parent is member):
+            child.parent = replacement
 
     def renew(self, keep_seconds: float) -> None:
         """Called so often, it keeps at least the last `keep_seconds`, and at most twice that."""

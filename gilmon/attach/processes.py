@@ -107,15 +107,15 @@ class FamilyTree:
     only the new processes have to be read."""
 
     def __init__(self, root: Running) -> None:
-        self._strangers: set[int] = set()
+        self._unrelated_pids: set[int] = set()
         # In order of descent.
         self.parents: dict[Running, Running | None] = {root: None}
 
     def update(self) -> None:
         pids = {int(name) for name in os.listdir("/proc") if name.isdecimal()}
-        self._strangers &= pids
+        self._unrelated_pids &= pids
         living = [process for process in self.parents if process.pid in pids]
-        new = pids - self._strangers - {process.pid for process in living} - {os.getpid()}
+        new = pids - self._unrelated_pids - {process.pid for process in living} - {os.getpid()}
         children = defaultdict(list)
         for pid in sorted(new):
             if fields := _stat(pid):
@@ -125,4 +125,4 @@ class FamilyTree:
             for child in children.pop(parent.pid, ()):
                 self.parents[child] = parent
                 living.append(child)
-        self._strangers |= {process.pid for rest in children.values() for process in rest}
+        self._unrelated_pids |= {process.pid for rest in children.values() for process in rest}

@@ -43,23 +43,23 @@ def save(
 
 
 def _is_anothers(target: Path, follower: Follower, began_ns: int) -> bool:
-    """Whether the job or another visitor has written this path, or a program is going to."""
+    """Whether the job or another `gilmon attach` wrote this path, or a program is going to."""
     if any(not folder.is_abandoned() for folder in recordings_for(target)):
         return True
-    is_a_visitors = reason_to_keep(target) == "attached"
-    since_ns = began_ns if is_a_visitors else follower.root.started_ns
+    was_attached = reason_to_keep(target) == "attached"
+    since_ns = began_ns if was_attached else follower.root.started_ns
     return target.is_file() and target.stat().st_size > 0 and target.stat().st_mtime_ns > since_ns
 
 
 def _keep(follower: Follower, target: Path) -> SpoolFolder:
     """It stays among the temporary files if there is no room for it beside the target."""
     folder = SpoolFolder(Path(tempfile.mkdtemp(prefix=f"{target.name}.spool-")))
-    visited: dict[str, object] = {}
+    descriptions: dict[str, object] = {}
     for number, (spool, description) in enumerate(described_spools(follower).items()):
-        path = folder.child(number, is_plain_fork=False) if visited else folder.main
+        path = folder.child(number, is_plain_fork=False) if descriptions else folder.main
         with contextlib.suppress(OSError):
             os.link(spool, path)
-            visited[path.name] = description
+            descriptions[path.name] = description
     with contextlib.suppress(OSError):
-        folder.update(visited=visited)
+        folder.update(visited=descriptions)
     return folder.kept_for(target)

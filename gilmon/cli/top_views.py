@@ -35,7 +35,7 @@ def once(follower: Follower, signals: list[int], is_json: bool) -> None:
         terminal.show(Screen(follower.root.pid, *Watch(follower).digest(ranks)).plain())
 
 
-def _turns(
+def _screens(
     watch: Watch, signals: list[int], is_wanted: Callable[[], bool]
 ) -> Iterator[Screen | None]:
     """A new screen when one is due and at the end, and None in between."""
@@ -50,8 +50,8 @@ def _turns(
                 screen = Screen(follower.root.pid, *watch.look())
             # The first analysis is slow for loading its code.
             costs = [costs[-1], time.thread_time() - began]
-            pause = _PARTS_OF_A_CORE * min(costs)
-            due = time.monotonic() + min(max(pause, _REFRESH_SECONDS), _SLOWEST_REFRESH_SECONDS)
+            delay = _PARTS_OF_A_CORE * min(costs)
+            due = time.monotonic() + min(max(delay, _REFRESH_SECONDS), _SLOWEST_REFRESH_SECONDS)
         yield screen
 
 
@@ -62,7 +62,7 @@ def _say_if_over(follower: Follower) -> None:
 
 def on_a_pipe(follower: Follower, signals: list[int]) -> None:
     with follower:
-        for screen in _turns(Watch(follower), signals, lambda: True):
+        for screen in _screens(Watch(follower), signals, lambda: True):
             if screen is not None:
                 print(terminal.plain_text(screen.plain()), end="\n\n", flush=True)
             time.sleep(SCAN_SECONDS)
@@ -116,7 +116,7 @@ def on_a_terminal(follower: Follower, signals: list[int]) -> None:
             Live(opening, console=console, screen=True, auto_refresh=False) as live,
         ):
             live.refresh()
-            for fresh in _turns(watch, signals, lambda: not viewer.is_paused):
+            for fresh in _screens(watch, signals, lambda: not viewer.is_paused):
                 screen = fresh or screen
                 if screen and (fresh or drawn != (viewer.settings, console.size)):
                     drawn = viewer.settings, console.size

@@ -3,11 +3,11 @@
 from contextlib import ExitStack
 
 from gilmon.record import broadcasts
+from gilmon.record.attach_server import AttachServer
 from gilmon.record.children import family
-from gilmon.record.door import Door
 from gilmon.record.recorder import recorder
 
-_armed: list[tuple[Door, ExitStack]] = []
+_armed: list[tuple[AttachServer, ExitStack]] = []
 
 
 def arm() -> None:
@@ -28,9 +28,9 @@ def _arm_as(worker_name: str | None) -> None:
     with ExitStack() as stack:
         stack.enter_context(recorder.use(_disarm))
         stack.enter_context(broadcasts.forked.connected(_disarm))
-        stack.enter_context((door := Door(worker_name)).opened())
-        stack.enter_context(family.bequeathing(_arm_as))
-        _armed.append((door, stack.pop_all()))
+        stack.enter_context((server := AttachServer(worker_name)).opened())
+        stack.enter_context(family.calling_in_children(_arm_as))
+        _armed.append((server, stack.pop_all()))
 
 
 def _disarm() -> None:

@@ -36,8 +36,8 @@ class Check:
 def check_everything() -> list[Check]:
     """The first check says whether recording works at all."""
     try:
-        able = native.capabilities()
-        holders = _stage_stalls(able["gil_disabled"])
+        capabilities = native.capabilities()
+        holders = _stage_stalls(capabilities["gil_disabled"])
     except GilmonError as error:
         return [Check(_CAPTURE, False, str(error))]
     caused = sum(holder["caused_wait_ms"] for holder in holders)
@@ -48,9 +48,11 @@ def check_everything() -> list[Check]:
         functions = [frame["function"] for frame in holder.get("native", [])][::-1]
         return Check(subject, bool(functions), " > ".join(functions[:3]) or "none was seen")
 
-    saw = "the GIL is disabled; in pauses, saw" if able["gil_disabled"] else "saw"
+    saw = "the GIL is disabled; in pauses, saw" if capabilities["gil_disabled"] else "saw"
     clock = (
-        "the CPU's cycle counter" if able["cycle_counter"] else "clock_gettime, which costs more"
+        "the CPU's cycle counter"
+        if capabilities["cycle_counter"]
+        else "clock_gettime, which costs more"
     )
     return [
         Check(_CAPTURE, caused > 30, f"{saw} {caused:.0f} ms of staged waiting, timed by {clock}"),

@@ -24,24 +24,24 @@ from gilmon.spool.folder import SpoolFolder, is_alive
 
 T = TypeVar("T")
 # A function that a child calls with its own name. It is pickled for a child that is spawned.
-Bequest = Callable[[str], None]
+ChildCallback = Callable[[str], None]
 
 _CHILDREN = "child processes"
 _LAST_JOB = "finish_if_last"
 # A spawned child may have another path or interpreter, and must run even if gilmon is not there.
-_ACCEPT_IF_ABLE = """
+_SET_UP_IF_ABLE = """
 try:
-    from gilmon.record.children import accept_ticket
+    from gilmon.record.children import set_up_child
 except (ImportError, AttributeError) as error:
     import sys
     print(f"gilmon: a child process goes unrecorded: {error}.", file=sys.stderr)
 else:
-    accept_ticket(ticket)
+    set_up_child(setup)
 """
 
 
 @dataclass(frozen=True)
-class Invitation:
+class SharedRecording:
     folder: SpoolFolder
     recording: str
     # The path that the parent was given, which a child's own trace must not overwrite.
@@ -54,23 +54,23 @@ class Invitation:
 class _Family:
     def __init__(self) -> None:
         # Each says what a child that starts now is to record into.
-        self._inviters: list[Callable[[], Invitation]] = []
-        self._bequests: list[Bequest] = []
+        self._sharers: list[Callable[[], SharedRecording]] = []
+        self._callbacks: list[ChildCallback] = []
         self.ancestors_targets: set[Path] = set()
-        # By thread, the ticket of the multiprocessing.Process that it is starting.
-        self._starting: dict[int, _Ticket] = {}
+        # By thread, the setup of the multiprocessing.Process that it is starting.
+        self._starting: dict[int, _ChildSetup] = {}
         self._hooks = ExitStack()
         self._as_child = ExitStack()
-        self._accepted: dict[str, tuple[Invitation, Spooling, ExitStack]] = {}
+        self._joined: dict[str, tuple[SharedRecording, Spooling, ExitStack]] = {}
         self._own_spools: list[Spooling] = []
         self._is_plain_fork = False
         forks.plan_for_child = self._before_fork
 
-    def inviting(self, invite: Callable[[], Invitation]) -> AbstractContextManager[None]:
-        return self._passing_on(self._inviters, invite)
+    def sharing(self, share: Callable[[], SharedRecording]) -> AbstractContextManager[None]:
+        return self._passing_on(self._sharers, share)
 
-    def bequeathing(self, bequest: Bequest) -> AbstractContextManager[None]:
-        return self._passing_on(self._bequests, bequest)
+    def calling_in_children(self, callback: ChildCallback) -> AbstractContextManager[None]:
+        return self._passing_on(self._callbacks, callback)
 
     @contextlib.contextmanager
     def _passing_on(self, items: list[T], item: T) -> Iterator[None]:
@@ -86,101 +86,103 @@ class _Family:
 
     @property
     def _has_plans(self) -> bool:
-        return bool(self._inviters or self._bequests)
+        return bool(self._sharers or self._callbacks)
 
-    def _ticket(self, name: str) -> "_Ticket":
-        return _Ticket(tuple(invite() for invite in self._inviters), tuple(self._bequests), name)
+    def _setup_for(self, name: str) -> "_ChildSetup":
+        return _ChildSetup(tuple(share() for share in self._sharers), tuple(self._callbacks), name)
 
     def _wrap_start(self) -> None:
-        def carrying_ticket(start: Callable[[Any], None]) -> Callable[[Any], None]:
+        def carrying_setup(start: Callable[[Any], None]) -> Callable[[Any], None]:
             @functools.wraps(start)
             def wrapper(process: Any) -> None:
                 try:
                     with contained(_CHILDREN):
                         if self._has_plans:
-                            ticket = self._ticket(_describe(process))
-                            self._starting[native.thread_ident()] = ticket
-                            vars(process)["_gilmon_ticket"] = ticket
+                            setup = self._setup_for(_describe(process))
+                            self._starting[native.thread_ident()] = setup
+                            vars(process)["_gilmon_setup"] = setup
                     start(process)
                 finally:
-                    vars(process).pop("_gilmon_ticket", None)
+                    vars(process).pop("_gilmon_setup", None)
                     self._starting.pop(native.thread_ident(), None)
 
             return wrapper
 
         base = sys.modules["multiprocessing.process"].BaseProcess
-        self._hooks.enter_context(patched(base, "start", carrying_ticket, _CHILDREN))
+        self._hooks.enter_context(patched(base, "start", carrying_setup, _CHILDREN))
 
     def _before_fork(self) -> Action | None:
         if not self._has_plans or _is_about_to_exec():
             return None
-        ticket = self._starting.get(native.thread_ident()) or self._ticket(layout.PLAIN_FORK)
-        return functools.partial(self.accept, ticket.invitations, ticket.bequests, ticket.name)
+        setup = self._starting.get(native.thread_ident()) or self._setup_for(layout.PLAIN_FORK)
+        return functools.partial(self.set_up, setup.recordings, setup.callbacks, setup.name)
 
     def _abandon(self) -> None:
         """In the child of a child, where these spools belong to its parent."""
-        self._own_spools, self._accepted = [], {}
+        self._own_spools, self._joined = [], {}
         self._as_child.close()
 
-    def accept(
-        self, invitations: tuple[Invitation, ...], bequests: tuple[Bequest, ...], name: str
+    def set_up(
+        self,
+        recordings: tuple[SharedRecording, ...],
+        callbacks: tuple[ChildCallback, ...],
+        name: str,
     ) -> None:
         self._starting.clear()  # A forked child never returns from `start`.
-        for bequest in bequests:
+        for callback in callbacks:
             with contained(_CHILDREN):
-                bequest(name)
-        if invitations:
-            self._record_for(invitations, name)
+                callback(name)
+        if recordings:
+            self._record_for(recordings, name)
 
-    def _record_for(self, invitations: tuple[Invitation, ...], name: str) -> None:
+    def _record_for(self, recordings: tuple[SharedRecording, ...], name: str) -> None:
         self._is_plain_fork = name == layout.PLAIN_FORK
-        self.ancestors_targets.update(invitation.target for invitation in invitations)
+        self.ancestors_targets.update(shared.target for shared in recordings)
         # A GilmonError says that the parent's trace has ended meanwhile. The child just runs.
         with contained(_CHILDREN), ignoring(GilmonError), ExitStack() as stack:
             stack.enter_context(recorder.use(self.leave))
             stack.enter_context(broadcasts.forked.connected(self._abandon))
             spoolings = [
-                self._accept_one(invitation, name, stack.enter_context(ExitStack()))
-                for invitation in invitations
+                self._join(shared, name, stack.enter_context(ExitStack())) for shared in recordings
             ]
             # multiprocessing ends a forked child with os._exit, which skips atexit.
-            farewells = [
-                (spooling.name, invitation.owner_pid, _farewell(invitation))
-                for invitation, spooling in zip(invitations, spoolings, strict=True)
+            final_writes = [
+                (spooling.name, shared.owner_pid, _final_write_command(shared))
+                for shared, spooling in zip(recordings, spoolings, strict=True)
                 if self._is_plain_fork
             ]
-            exiting = passed_to(native.exit_recorded, farewells)
+            exiting = passed_to(native.exit_recorded, final_writes)
             stack.enter_context(patched(os, "_exit", exiting, _CHILDREN))
             self._as_child = stack.pop_all()
 
-    def _accept_one(self, invitation: Invitation, name: str, until: ExitStack) -> Spooling:
-        child = Child(name, invitation.refuge, invitation.manifest, invitation.owner_pid)
+    def _join(self, shared: SharedRecording, name: str, until: ExitStack) -> Spooling:
+        child = Child(name, shared.refuge, shared.manifest, shared.owner_pid)
         # A spawned child takes a while to get here, and the folder may have been moved meanwhile.
-        folder = invitation.folder.as_seen_by(invitation.owner_pid)
-        spooling = Spooling(folder, invitation.recording, child=child)
+        folder = shared.folder.as_seen_by(shared.owner_pid)
+        spooling = Spooling(folder, shared.recording, child=child)
         until.callback(spooling.close)
-        self._accepted[invitation.recording] = invitation, spooling, until
+        self._joined[shared.recording] = shared, spooling, until
         self._own_spools.append(spooling)
-        until.enter_context(self.inviting(lambda: replace(invitation, folder=spooling.locate())))
+        until.enter_context(self.sharing(lambda: replace(shared, folder=spooling.locate())))
         return spooling
 
     def leave_recording(self, recording: str, has_failed: bool = False) -> Any:
         """If this process is the last in it, as a daemon is, it has the trace written, and returns
         the writer's result."""
-        if recording not in self._accepted:
+        if recording not in self._joined:
             return {}
-        invitation, spooling, until = self._accepted.pop(recording)
+        shared, spooling, until = self._joined.pop(recording)
         until.close()
         if not self._is_plain_fork or not spooling.folder.is_orphaned():
             return {}
-        beside = invitation.target.parent
+        beside = shared.target.parent
         return writer_process.finish(
             _LAST_JOB, spooling.folder, beside=beside, pid=os.getpid(), has_failed=has_failed
         )
 
     def leave(self) -> None:
         with self._as_child:
-            for recording in list(self._accepted):
+            for recording in list(self._joined):
                 self.leave_recording(recording)
 
     def take_over(self) -> None:
@@ -190,28 +192,28 @@ class _Family:
             self._own_spools.pop().path.unlink(missing_ok=True)
 
 
-def _farewell(invitation: Invitation) -> "native.Command":
-    return writer_process.command(_LAST_JOB, beside=invitation.target.parent, pid=os.getpid())
+def _final_write_command(shared: SharedRecording) -> "native.Command":
+    return writer_process.command(_LAST_JOB, beside=shared.target.parent, pid=os.getpid())
 
 
 family = _Family()
 
 
 @dataclass(frozen=True)
-class _Ticket:
+class _ChildSetup:
     """Travels with a spawned child's Process object, and starts its recording when unpickled."""
 
-    invitations: tuple[Invitation, ...]
-    bequests: tuple[Bequest, ...]
+    recordings: tuple[SharedRecording, ...]
+    callbacks: tuple[ChildCallback, ...]
     name: str
 
     def __reduce__(self) -> tuple[Any, ...]:
-        ticket = pickle.dumps((self.invitations, self.bequests, self.name))
-        return exec, (_ACCEPT_IF_ABLE, {"ticket": ticket})
+        setup = pickle.dumps((self.recordings, self.callbacks, self.name))
+        return exec, (_SET_UP_IF_ABLE, {"setup": setup})
 
 
-def accept_ticket(ticket: bytes) -> None:
-    family.accept(*pickle.loads(ticket))
+def set_up_child(pickled: bytes) -> None:
+    family.set_up(*pickle.loads(pickled))
 
 
 def _is_about_to_exec() -> bool:

@@ -37,19 +37,19 @@ class Dumps:
         self._written: deque[Path | SpoolFolder] = deque()
         self._next_allowed = 0.0
         # When the stall was seen that has yet to be dumped, and how long to wait after a failure.
-        self._owed_since: float | None = None
+        self._due_since: float | None = None
         self._retry_seconds = 0.0
 
     def look(self, saw_long_wait: bool) -> float | None:
         """Dumps if that is due. A dump that fails stays due, and then this returns the seconds
         after which to look again."""
         now = time.monotonic()
-        if saw_long_wait and self._owed_since is None and now >= self._next_allowed:
-            self._owed_since, self._retry_seconds = now, 0
-        if self._owed_since is None:
+        if saw_long_wait and self._due_since is None and now >= self._next_allowed:
+            self._due_since, self._retry_seconds = now, 0
+        if self._due_since is None:
             return None
         try:
-            self._dump_a_stall(self._owed_since)
+            self._dump_a_stall(self._due_since)
         except Exception as error:
             if not self._retry_seconds:
                 notify(f"{reason_of(error)}. The monitor will try that dump again.")
@@ -57,7 +57,7 @@ class Dumps:
             doubled = max(2 * self._retry_seconds, _FIRST_RETRY_SECONDS)
             self._retry_seconds = min(doubled, _LAST_RETRY_SECONDS)
             return self._retry_seconds
-        self._owed_since, self._next_allowed = None, now + self._min_interval
+        self._due_since, self._next_allowed = None, now + self._min_interval
         for part in _parts_of(self._spooling.folder.path / _PINNED):
             with ignoring(OSError):
                 part.unlink()
@@ -67,9 +67,9 @@ class Dumps:
                 oldest.unlink() if isinstance(oldest, Path) else oldest.remove()
         return None
 
-    def keep_if_owed(self) -> bool:
+    def keep_if_due(self) -> bool:
         """For a monitor that has stopped. Its recording is then the only copy of that stall."""
-        if self._owed_since is None:
+        if self._due_since is None:
             return False
         folder = self._spooling.folder
         if (folder.path / _PINNED).exists():

@@ -29,12 +29,12 @@ class _Watch:
         with contained(_LOSS):
             if not self._is_news():
                 return
-            needy = (
+            needing_gil = (
                 name
                 for name, module in sys.modules.copy().items()
                 if native.needs_gil(module) and _is_extension(module)
             )
-            self._note(next(needy, ""), [])
+            self._note(next(needing_gil, ""), [])
 
     def _is_news(self) -> bool:
         return not self._is_noted and not native.capabilities()["gil_disabled"]

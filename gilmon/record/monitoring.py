@@ -13,7 +13,7 @@ from typing import Any
 from gilmon.errors import GilmonError, ignoring, pass_on_interruption, positive
 from gilmon.paths import prepare_output
 from gilmon.record import broadcasts, ranks
-from gilmon.record.door import Door
+from gilmon.record.attach_server import AttachServer
 from gilmon.record.dumps import Dumps, clear_killed_monitors
 from gilmon.record.extension import native
 from gilmon.record.faults import contained
@@ -68,7 +68,7 @@ class monitor:  # noqa: N801
         self._helper = HelperThread(self._dump_if_due, self._end)
         self._running = ExitStack()
         try:
-            self._take_the_place()
+            self._become_the_only_monitor()
             self._record(Path(folder), int(max_bytes), max_dumps)
             self._dumps = Dumps(self._spooling, keep_seconds, min_interval, max_dumps)
             self._running.callback(self._close_spool)
@@ -78,13 +78,13 @@ class monitor:  # noqa: N801
             self._running.callback(self._in_own_process, native.stop_tally)
             native.start_tally(threading.get_native_id(), threshold_ns, self._helper.channel)
             with contained("the way in for `gilmon attach`"):
-                self._running.enter_context(Door().opened())
+                self._running.enter_context(AttachServer().opened())
             self._helper.start("gilmon-dump")
         except BaseException:
             self.stop()
             raise
 
-    def _take_the_place(self) -> None:
+    def _become_the_only_monitor(self) -> None:
         while (other := _monitors.setdefault(self._pid, self)) is not self:
             if not other._helper.is_stopping:
                 raise GilmonError("a monitor is already running in this process.")
@@ -104,7 +104,7 @@ class monitor:  # noqa: N801
 
     def _close_spool(self) -> None:
         self._spooling.close()
-        if self._pid == os.getpid() and not self._dumps.keep_if_owed():
+        if self._pid == os.getpid() and not self._dumps.keep_if_due():
             self._spooling.folder.remove()  # The program may have moved it.
 
     def __enter__(self) -> monitor:

@@ -19,7 +19,7 @@ from gilmon.errors import ignoring, is_interruption
 from gilmon.messages import notify
 from gilmon.paths import prepare_output, tagged
 from gilmon.record import broadcasts, call_hooks, ranks, writer_process
-from gilmon.record.children import Invitation, family, note_earlier_children
+from gilmon.record.children import SharedRecording, family, note_earlier_children
 from gilmon.record.extension import native, own_work, places
 from gilmon.record.faults import MARKING_STEP, contained
 from gilmon.record.patches import when_imported
@@ -93,10 +93,10 @@ class Session:
     def _folder(self) -> SpoolFolder:
         return self._spooling.locate() if self._spooling else self._first_folder
 
-    def _invite(self, spooling: Spooling) -> Invitation:
+    def _share(self, spooling: Spooling) -> SharedRecording:
         self._children += 1
         folder = spooling.locate()
-        return Invitation(
+        return SharedRecording(
             folder, self._recording, self.target, spooling.refuge, spooling.manifest, self._pid
         )
 
@@ -120,9 +120,7 @@ class Session:
         with own_work():
             if options.children:
                 note_earlier_children()
-                stack.enter_context(
-                    family.inviting(functools.partial(self._invite, self._spooling))
-                )
+                stack.enter_context(family.sharing(functools.partial(self._share, self._spooling)))
             if options.hang_after is not None:
                 stack.enter_context(recorder.watchdog(options.hang_after))
             if options.calls and call_hooks.can_run_beside(options.profiler):

@@ -28,22 +28,22 @@ class Child(NamedTuple):
 
 def limitations() -> Iterator[str]:
     """What cannot be seen on this machine, in sentences."""
-    able = native.capabilities()
-    if able["pause_obstacle"]:
+    capabilities = native.capabilities()
+    if obstacle := capabilities["pause_obstacle"]:
         yield (
-            f"The pauses of this free-threaded Python are not recorded: {able['pause_obstacle']}. "
+            f"The pauses of this free-threaded Python are not recorded: {obstacle}. "
             "A newer gilmon may know its layout."
         )
-    if able["cpu_stack_obstacle"]:
-        yield f"A holder on the CPU has no native stack: {able['cpu_stack_obstacle']}."
-    if not able["syscalls"]:
+    if obstacle := capabilities["cpu_stack_obstacle"]:
+        yield f"A holder on the CPU has no native stack: {obstacle}."
+    if not capabilities["syscalls"]:
         yield (
             "A blocked holder has no native stack or system call: "
             "/proc/self/task/*/syscall is unreadable."
         )
-    if not able["scheduler"]:
+    if not capabilities["scheduler"]:
         yield "There are no CPU or run-queue times: /proc/self/task/*/schedstat is unreadable."
-    if able["subinterpreters"]:
+    if capabilities["subinterpreters"]:
         yield "Subinterpreters that have a GIL of their own are not recorded."
 
 
@@ -72,7 +72,7 @@ def preamble(
     with ignoring(OSError):
         cwd = os.getcwd()
     script = os.path.basename(str(next(iter(getattr(sys, "argv", [])), "")))
-    able = native.capabilities()
+    capabilities = native.capabilities()
     process = note(
         "process",
         pid=os.getpid(),
@@ -81,8 +81,8 @@ def preamble(
         host=os.uname().nodename,
         recording=recording,
         is_worker=worker_name is not None,
-        gil_disabled=able["gil_disabled"],
-        records_pauses=able["gil_disabled"] and not able["pause_obstacle"],
+        gil_disabled=capabilities["gil_disabled"],
+        records_pauses=capabilities["gil_disabled"] and not capabilities["pause_obstacle"],
         switch_interval_ns=_switch_interval_ns(),
         cwd=cwd,
         package=PACKAGE,

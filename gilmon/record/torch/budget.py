@@ -16,7 +16,7 @@ class Budget:
         # The ops recorded by the end of each step.
         self._ends: list[int] = []
         self._optimizers: list[int] = []
-        self._ender: int | None = None
+        self._last_optimizer: int | None = None
         self._has_marked_steps = False
 
     @property
@@ -42,8 +42,8 @@ class Budget:
             self._has_marked_steps, self._ends = True, []
         if optimizer is None or self._has_marked_steps:
             return optimizer is None
-        if self._ender is None and optimizer in self._optimizers:
-            self._ender = self._optimizers[-1]
-        elif self._ender is None:
+        if self._last_optimizer is None and optimizer in self._optimizers:
+            self._last_optimizer = self._optimizers[-1]
+        elif self._last_optimizer is None:
             self._optimizers.append(optimizer)
-        return not self._ends or optimizer == self._ender
+        return not self._ends or optimizer == self._last_optimizer

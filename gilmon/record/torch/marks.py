@@ -68,7 +68,7 @@ def _timed(owner: Any, name: str, kind: int, loss: str) -> contextlib.AbstractCo
     return _through(native.call_timed, int(kind), owner, name, loss)
 
 
-def _owing_worker(batches: Any) -> int:
+def _awaited_worker(batches: Any) -> int:
     with contained(_WORKERS):
         # Persistent workers are also waited for between epochs, when no batch is owed.
         if task := batches._task_info.get(batches._rcvd_idx):
@@ -81,7 +81,7 @@ def _workers_marked() -> Iterator[None]:
     data: Any = torch.utils.data
     batches = data.dataloader._MultiProcessingDataLoaderIter
     with (
-        _through(native.call_awaiting, _owing_worker, batches, "_get_data", _WORKERS),
+        _through(native.call_awaiting, _awaited_worker, batches, "_get_data", _WORKERS),
         # For the rest of its time the pin-memory thread waits for the workers.
         _timed(data._utils.pin_memory, "pin_memory", Activity.PINNING, _WORKERS),
     ):

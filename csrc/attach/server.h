@@ -1,7 +1,7 @@
 // The socket on which an armed process gives its recording to `gilmon attach` and `gilmon top`.
 //
-// A visitor says "record\n" and is sent a spool, until it says "stop\n". Anything else ends the
-// visit. None of this needs the GIL, which may be stuck for good.
+// A client says "record\n" and is sent a spool, until it says "stop\n". Anything else ends the
+// connection. None of this needs the GIL, which may be stuck for good.
 #pragma once
 
 #include <array>
@@ -10,43 +10,43 @@
 
 namespace gilmon {
 
-class Door {
+class AttachServer {
  public:
   // `address` is abstract: there is no file to outlive a killed process. Throws std::system_error.
-  Door(std::shared_ptr<Recorder> recorder, std::string address, std::string preamble);
-  ~Door();
-  Door(const Door&) = delete;
-  Door& operator=(const Door&) = delete;
+  AttachServer(std::shared_ptr<Recorder> recorder, std::string address, std::string preamble);
+  ~AttachServer();
+  AttachServer(const AttachServer&) = delete;
+  AttachServer& operator=(const AttachServer&) = delete;
 
   void set_preamble(const std::string& preamble);
-  // Takes no lock. With the child's copies open, a visitor would not see its host end.
+  // Takes no lock. With the child's copies open, a client would not see its host end.
   void abandon_after_fork();
 
  private:
-  // Filled by the writer, so that no visitor can hold that up.
+  // Filled by the writer, so that no client can hold that up.
   struct Backlog {
     std::mutex mutex;
     std::string bytes;
     bool has_overflowed = false;
   };
   class Stream;
-  struct Visit {
+  struct Client {
     enum class Stage { kNone, kArriving, kRecording, kLeaving } stage = Stage::kNone;
     Descriptor socket;
-    std::string said;
+    std::string request;
     std::shared_ptr<Backlog> backlog;
     int64_t deadline_ns = 0;
   };
 
   void listen();
   void turn();
-  void admit();
-  bool hear(Visit& visit);
-  bool send(Visit& visit);
-  void start(Visit& visit);
-  void stop(Visit& visit);
-  void dismiss(Visit& visit);
-  std::string name_of(const Visit& visit) const;
+  void accept_client();
+  bool receive(Client& client);
+  bool send(Client& client);
+  void start(Client& client);
+  void stop(Client& client);
+  void disconnect(Client& client);
+  std::string name_of(const Client& client) const;
 
   const std::shared_ptr<Recorder> recorder_;
   const std::string address_;
@@ -54,7 +54,7 @@ class Door {
   std::string preamble_;
   Descriptor listener_;
   int64_t lost_ns_ = 0;
-  std::array<Visit, 8> visits_;
+  std::array<Client, 8> clients_;
   std::atomic<bool> is_closing_{false};
   Wakeup wakeup_;
   std::unique_ptr<Worker> thread_;

@@ -15,7 +15,7 @@ def address_prefix(pid: int) -> str:
     return f"gilmon/{pid}/"
 
 
-class Door:
+class AttachServer:
     """What a visitor is told of the process is written ahead, since the GIL may be stuck then."""
 
     def __init__(self, worker_name: str | None = None) -> None:
@@ -27,7 +27,7 @@ class Door:
         """The recorder must be running throughout. All that are open share one socket."""
         address = address_prefix(os.getpid()) + os.urandom(8).hex()
         try:
-            native.open_door(address.encode(), self._preamble())
+            native.open_attach_server(address.encode(), self._preamble())
         except RuntimeError as error:
             pass_on_interruption(error)
             raise GilmonError(f"cannot listen for `gilmon attach`: {reason_of(error)}.") from error
@@ -35,7 +35,7 @@ class Door:
             with self._rank.followed():
                 yield
         finally:
-            native.close_door()
+            native.close_attach_server()
 
     def rename(self, worker_name: str) -> None:
         self._worker_name, self._rank.info = worker_name, None
@@ -45,4 +45,4 @@ class Door:
         return preamble("", self._worker_name, self._rank.info)
 
     def _update_preamble(self) -> None:
-        native.set_door_preamble(self._preamble())
+        native.set_attach_preamble(self._preamble())
