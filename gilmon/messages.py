@@ -29,7 +29,9 @@ class _Bar:
     """One bar at a time, drawn on a terminal once the work has proved slow."""
 
     def __init__(self, description: str, total: int) -> None:
-        self._description, self._total, self._done = description, total, 0
+        self._description = description
+        self._total = total
+        self._done = 0
         self._due = time.monotonic() + _QUIET_SECONDS
         self._draw: Callable[[int], None] | None = None
         self.cleanup = contextlib.ExitStack()

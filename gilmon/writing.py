@@ -44,7 +44,8 @@ def finish(
     from gilmon.merging import write_recording
     from gilmon.traces.contents import read_recording
 
-    spool, target = SpoolFolder(Path(folder)), Path(path)
+    spool = SpoolFolder(Path(folder))
+    target = Path(path)
     if not spool.main.exists():
         _say(notice=f"{path} was not written: its recording, in {folder}, was deleted.")
         return {"kept": folder}
@@ -153,7 +154,8 @@ def export_cycle(folder: str, torch_trace: str, began_ns: int, ended_ns: int, pa
     from gilmon.merging import write_recording
     from gilmon.traces.contents import read_recording
 
-    spool, window = SpoolFolder(Path(folder)), Window(began_ns, ended_ns)
+    spool = SpoolFolder(Path(folder))
+    window = Window(began_ns, ended_ns)
     write_recording(read_recording(spool, [Path(torch_trace)], window), Path(path))
 
 

@@ -13,7 +13,8 @@ from gilmon.errors import GilmonError, reason_of
 from gilmon.messages import notify
 from gilmon.record.attach_server import address_prefix
 
-_ANSWER_SECONDS, _STOP_SECONDS = 3, 10
+_ANSWER_SECONDS = 3
+_STOP_SECONDS = 10
 _PEER = struct.Struct("iII")
 
 
@@ -67,7 +68,7 @@ class _Stream:
     def end(self, can_answer: bool) -> None:
         with contextlib.suppress(OSError):
             self._socket.sendall(b"stop\n")
-        self.copier.join(_STOP_SECONDS * can_answer)
+        self.copier.join(_STOP_SECONDS if can_answer else 0)
         self._hang_up()
         self.copier.join()
         self._socket.close()
@@ -77,7 +78,8 @@ class Armed:
     is_sampled = False
 
     def __init__(self, process: Running, addresses: list[str]) -> None:
-        self._process, self._addresses = process, addresses
+        self._process = process
+        self._addresses = addresses
         self._streams: dict[Path, _Stream] = {}
 
     @property

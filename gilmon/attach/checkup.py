@@ -45,7 +45,9 @@ def check_attaching() -> list[Check]:
 @contextlib.contextmanager
 def _staged_process(is_armed: bool) -> Iterator[int]:
     """It ends when its input is closed."""
-    command = [sys.executable, "-I", "-c", _PROGRAM, *[os.path.dirname(PACKAGE)] * is_armed]
+    command = [sys.executable, "-I", "-c", _PROGRAM]
+    if is_armed:
+        command.append(os.path.dirname(PACKAGE))
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         assert child.stdout is not None
         if not (line := child.stdout.readline().strip()).isdigit():

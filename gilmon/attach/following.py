@@ -52,7 +52,9 @@ class Follower:
         root = found and Running.find([pid, *found.status("Tgid")][-1])
         if root is None or root.pid == os.getpid():
             raise refusals.no_such_process(pid)
-        self.root, self._folder, self._command = root, folder, command
+        self.root = root
+        self._folder = folder
+        self._command = command
         self.recording = os.urandom(8).hex()
         self.members: list[Member] = []
         self.refused: dict[Running, GilmonError] = {}
@@ -96,7 +98,8 @@ class Follower:
             "partly by sampling" if len(how) > 1 else "by sampling" if True in how else "exactly"
         )
         others = sum(member.process != self.root for member in self.members)
-        return f"process {self.root.pid}{f' and {others} under it' * bool(others)} ({manner})"
+        descendants = f" and {others} under it" if others else ""
+        return f"process {self.root.pid}{descendants} ({manner})"
 
     def follow(self, seconds: float, signals: list[int]) -> None:
         """For so long, or until the job is over or a signal has come."""
@@ -170,7 +173,8 @@ class Follower:
 
     def _is_multiprocessing_service(self, process: Running) -> bool:
         """multiprocessing's helpers. What the fork server forks has the same command line."""
-        parent, command = self._tree.parents[process], process.command
+        parent = self._tree.parents[process]
+        command = process.command
         has_service_command = any(
             name in word for word in command for name in _MULTIPROCESSING_SERVICES
         )

@@ -56,7 +56,8 @@ class Outside:
     is_sampled = True
 
     def __init__(self, process: Running, command: list[str], is_armed: bool) -> None:
-        self._process, self._memory = process, -1
+        self._process = process
+        self._memory = -1
         try:
             self._recorder: native.OutsideRecorder | None = self._start(command)
         except (GilmonError, OSError, RuntimeError) as error:

@@ -70,7 +70,8 @@ def described_spools(follower: Follower) -> dict[Path, dict[str, Any]]:
         roles = {m: process.facts for m, process in _read_members(follower, Window()).items()}
     described = {}
     for member, facts in roles.items():
-        process, rank = _identity(member, follower.recording), None
+        process = _identity(member, follower.recording)
+        rank = None
         if facts is not None:
             process |= {key: getattr(facts, key) for key in ("name", "is_worker", "parent_pid")}
         if facts is not None and facts.rank is not None:
@@ -100,7 +101,8 @@ def _read(member: Member, spool: Spool, recording: str, window: Window | None) -
         if member.parent is None or not member.has_execed:
             message = f"The recording of process {member.process.pid} ends early: it {why}."
             facts.notices.append(("incomplete", message))
-        facts.complete, facts.terminated = True, False
+        facts.complete = True
+        facts.terminated = False
     return process
 
 
@@ -109,7 +111,8 @@ def _assign_roles(processes: dict[Member, Process]) -> set[Member]:
     those that have handed out ranks."""
     launchers = set()
     for member in sorted(processes, key=_depth):
-        facts, parent = processes[member].facts, member.parent
+        facts = processes[member].facts
+        parent = member.parent
         while parent is not None and parent not in processes:
             parent = parent.parent
         if parent is not None and not _has_own_rank(member, facts, parent, processes[parent].facts):
@@ -128,7 +131,10 @@ def _make_worker(member: Member, facts: ProcessFacts, parent: ProcessFacts) -> N
         facts.name = f"DataLoader worker {member.worker_number}"
     elif not facts.is_worker:  # It has no name from multiprocessing.
         facts.name = f"{facts.name} (process {facts.pid})"
-    facts.is_worker, facts.parent_pid, facts.rank, facts.world_size = True, parent.pid, None, None
+    facts.is_worker = True
+    facts.parent_pid = parent.pid
+    facts.rank = None
+    facts.world_size = None
 
 
 def _depth(member: Member) -> int:

@@ -88,7 +88,8 @@ def other_build(process: Running, version: str, command: list[str]) -> GilmonErr
 
 def _interpreter(process: Running) -> str:
     """By the name that it was started with, which unlike /proc/PID/exe keeps its virtualenv."""
-    started_as, real = process.command[0], process.link("exe")
+    started_as = process.command[0]
+    real = process.link("exe")
     if "/" in started_as:
         path = os.path.normpath(os.path.join(process.link("cwd"), started_as))
     else:

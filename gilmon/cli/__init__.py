@@ -22,7 +22,8 @@ _COMMANDS = {
     "open": open_ui,
     "doctor": doctor,
 }
-_BAD_INPUT, _INTERRUPTED = 2, 130
+_BAD_INPUT = 2
+_INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -34,7 +34,8 @@ def main(arguments: argparse.Namespace) -> int:
     from gilmon.attach.following import Follower
     from gilmon.paths import drafting, prepare_output
 
-    target, began_ns = prepare_output(arguments.output), time.time_ns()
+    target = prepare_output(arguments.output)
+    began_ns = time.time_ns()
     with drafting(target):
         pass  # A folder that cannot be written should fail now, and not after the recording.
     # Not beside the trace, where the job could rename or delete it.

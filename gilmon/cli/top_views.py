@@ -19,7 +19,8 @@ from gilmon.paths import prepare_output
 from gilmon.render import as_json, terminal
 from gilmon.render.live import ORDERS, Screen
 
-_REFRESH_SECONDS, _SLOWEST_REFRESH_SECONDS = 1.0, 8.0
+_REFRESH_SECONDS = 1.0
+_SLOWEST_REFRESH_SECONDS = 8.0
 # A large job is analysed less often, so that this takes one part in so many of a core.
 _PARTS_OF_A_CORE = 25
 _MESSAGE_SECONDS = 4
@@ -39,7 +40,8 @@ def _screens(
     watch: Watch, signals: list[int], is_wanted: Callable[[], bool]
 ) -> Iterator[Screen | None]:
     """A new screen when one is due and at the end, and None in between."""
-    follower, due = watch.follower, time.monotonic() + _REFRESH_SECONDS
+    follower = watch.follower
+    due = time.monotonic() + _REFRESH_SECONDS
     costs = [0.0]
     while not signals and not follower.is_over:
         watch.keep_up()
@@ -74,10 +76,12 @@ class _Viewer:
 
     def __init__(self, watch: Watch) -> None:
         self._watch = watch
-        self.is_paused = self.has_quit = False
+        self.is_paused = False
+        self.has_quit = False
         self.saved: list[str] = []
         self._orders = list(ORDERS)
-        self._message, self._message_until = "", 0.0
+        self._message = ""
+        self._message_until = 0.0
 
     def press(self, key: str) -> None:
         self._message = ""
@@ -102,13 +106,16 @@ class _Viewer:
 
     @property
     def settings(self) -> tuple[str, bool, str]:
-        message = self._message * (time.monotonic() < self._message_until)
+        message = self._message if time.monotonic() < self._message_until else ""
         return self._orders[0], self.is_paused, message
 
 
 def on_a_terminal(follower: Follower, signals: list[int]) -> None:
-    console, watch = Console(), Watch(follower)
-    viewer, screen, drawn = _Viewer(watch), None, None
+    console = Console()
+    watch = Watch(follower)
+    viewer = _Viewer(watch)
+    screen = None
+    drawn = None
     with follower:
         opening = Text(f"Looking at {follower.describe()}…")
         with (

@@ -17,7 +17,9 @@ class TraceServer(HTTPServer):
         if parts.scheme not in ("http", "https") or not parts.netloc:
             raise GilmonError(f"{ui} is not the address of a Perfetto UI.")
         super().__init__(("127.0.0.1", port), _Handler)
-        self.trace, self.origin, self.fetched = trace, f"{parts.scheme}://{parts.netloc}", False
+        self.trace = trace
+        self.origin = f"{parts.scheme}://{parts.netloc}"
+        self.fetched = False
         # Other users of this machine can connect and claim any origin, but cannot guess this.
         name = "".join(
             c if c.isascii() and (c.isalnum() or c in "._-") else "_" for c in trace.name

@@ -28,7 +28,8 @@ def _arm_as(worker_name: str | None) -> None:
     with ExitStack() as stack:
         stack.enter_context(recorder.use(_disarm))
         stack.enter_context(broadcasts.forked.connected(_disarm))
-        stack.enter_context((server := AttachServer(worker_name)).opened())
+        server = AttachServer(worker_name)
+        stack.enter_context(server.opened())
         stack.enter_context(family.calling_in_children(_arm_as))
         _armed.append((server, stack.pop_all()))
 

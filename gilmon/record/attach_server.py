@@ -38,7 +38,8 @@ class AttachServer:
             native.close_attach_server()
 
     def rename(self, worker_name: str) -> None:
-        self._worker_name, self._rank.info = worker_name, None
+        self._worker_name = worker_name
+        self._rank.info = None
         self._update_preamble()
 
     def _preamble(self) -> bytes:

@@ -81,7 +81,8 @@ def recorded() -> Iterator[None]:
             stack.enter_context(when_imported("torch", lambda: _make_way_for_torch(patches)))
             regain_hook()
         else:
-            tool, events = stack.enter_context(_monitoring_tool("gilmon")), sys.monitoring.events
+            tool = stack.enter_context(_monitoring_tool("gilmon"))
+            events = sys.monitoring.events
             callbacks = {
                 **dict.fromkeys(
                     (events.PY_START, events.PY_RESUME, events.PY_THROW), native.on_python_enter

@@ -42,7 +42,8 @@ def check_everything() -> list[Check]:
         return [Check(_CAPTURE, False, str(error))]
     caused = sum(holder["caused_wait_ms"] for holder in holders)
     seen = {h["stack"][0]["function"]: h for h in reversed(holders) if h["stack"]}
-    blocked, running = seen.get("blocked", {}), seen.get("running", {})
+    blocked = seen.get("blocked", {})
+    running = seen.get("running", {})
 
     def native_check(subject: str, holder: dict[str, Any]) -> Check:
         functions = [frame["function"] for frame in holder.get("native", [])][::-1]

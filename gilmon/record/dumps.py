@@ -15,7 +15,8 @@ from gilmon.record.extension import native
 from gilmon.record.spooling import Spooling
 from gilmon.spool.folder import SpoolFolder
 
-_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.5, 60.0
+_FIRST_RETRY_SECONDS = 0.5
+_LAST_RETRY_SECONDS = 60.0
 _PINNED = "pinned.gil"
 
 
@@ -31,8 +32,10 @@ class Dumps:
     def __init__(
         self, spooling: Spooling, keep_seconds: float, min_interval: float, max_dumps: int
     ) -> None:
-        self._spooling, self._folder = spooling, spooling.folder.path.parent
-        self._keep_seconds, self._min_interval = keep_seconds, min_interval
+        self._spooling = spooling
+        self._folder = spooling.folder.path.parent
+        self._keep_seconds = keep_seconds
+        self._min_interval = min_interval
         self._max_dumps = max_dumps
         self._written: deque[Path | SpoolFolder] = deque()
         self._next_allowed = 0.0
@@ -45,7 +48,8 @@ class Dumps:
         after which to look again."""
         now = time.monotonic()
         if saw_long_wait and self._due_since is None and now >= self._next_allowed:
-            self._due_since, self._retry_seconds = now, 0
+            self._due_since = now
+            self._retry_seconds = 0
         if self._due_since is None:
             return None
         try:
@@ -57,14 +61,18 @@ class Dumps:
             doubled = max(2 * self._retry_seconds, _FIRST_RETRY_SECONDS)
             self._retry_seconds = min(doubled, _LAST_RETRY_SECONDS)
             return self._retry_seconds
-        self._due_since, self._next_allowed = None, now + self._min_interval
+        self._due_since = None
+        self._next_allowed = now + self._min_interval
         for part in _parts_of(self._spooling.folder.path / _PINNED):
             with ignoring(OSError):
                 part.unlink()
         while len(self._written) > self._max_dumps:
             oldest = self._written.popleft()
             with ignoring(OSError):
-                oldest.unlink() if isinstance(oldest, Path) else oldest.remove()
+                if isinstance(oldest, Path):
+                    oldest.unlink()
+                else:
+                    oldest.remove()
         return None
 
     def keep_if_due(self) -> bool:
@@ -77,7 +85,10 @@ class Dumps:
                 _parts_of(folder.path / _PINNED), _parts_of(folder.main), strict=True
             ):
                 with ignoring(OSError):
-                    link.replace(part) if link.exists() else part.unlink()
+                    if link.exists():
+                        link.replace(part)
+                    else:
+                        part.unlink()
         notify(f"a stall could not be dumped; see `gilmon report {folder.kept().path}`.")
         return True
 
@@ -110,7 +121,8 @@ class Dumps:
         rolling = self._spooling.locate()
         if not self._spooling.has_caught_up:
             raise GilmonError(f"cannot write {path}: the disk is not taking the recording.")
-        until, source = stall_seen_at or time.monotonic(), rolling.main
+        until = stall_seen_at or time.monotonic()
+        source = rolling.main
         if stall_seen_at and (rolling.path / _PINNED).exists():
             source = rolling.path / _PINNED
         window = [int((until - self._keep_seconds) * 1e9), int(until * 1e9)]

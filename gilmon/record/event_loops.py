@@ -14,7 +14,8 @@ _LOSS = "the freezes of event loops"
 def _watch_asyncio() -> None:
     with contained(_LOSS):
         # gevent and eventlet replace names in these modules, but not the modules.
-        select, socket = sys.modules["select"], sys.modules["_socket"]
+        select = sys.modules["select"]
+        socket = sys.modules["_socket"]
         run_once = sys.modules["asyncio.base_events"].BaseEventLoop._run_once
         native.watch_asyncio(select, socket, run_once.__code__)
 

@@ -42,7 +42,8 @@ class _Forks:
         self._leave_recording: Action | None = None
         self._under_way: dict[int, _Fork] = {}
         self._last_handler: Action | None = None
-        self._last_registered = self._last_called = self._resenders = 0
+        self._last_registered = self._last_called = 0
+        self._resenders = 0
 
     @contextlib.contextmanager
     def watched(self, leave_recording: Action) -> Iterator[None]:
@@ -100,7 +101,8 @@ class _Forks:
                 native.add_notes(b'%b, "ended": %d}\n' % (fork.opening, native.ticks()))
 
     def _first_in_child(self) -> None:
-        self._last_called, ident = 0, native.thread_ident()
+        ident = native.thread_ident()
+        self._last_called = 0
         self._under_way = {key: fork for key, fork in self._under_way.items() if key == ident}
         if self._leave_recording is not None:
             with contained("a forked child"):

@@ -21,7 +21,8 @@ _rounds = itertools.count()
 
 def gather(info: RankInfo, summary: bytes, timeout: float) -> dict[int, bytes]:
     """On rank 0, the summaries that arrived in time. The other ranks only send."""
-    prefix, deadline = f"gilmon/{next(_rounds)}", time.monotonic() + timeout
+    prefix = f"gilmon/{next(_rounds)}"
+    deadline = time.monotonic() + timeout
     received = {0: summary} if info.rank == 0 else {}
     errors: list[Exception] = []
 
@@ -52,7 +53,8 @@ def _send(store: Any, key: str, data: bytes) -> None:
 
 
 def _receive(info: RankInfo, prefix: str, deadline: float, received: dict[int, bytes]) -> None:
-    store, missing = info.store, set(range(1, info.world_size or 1))
+    store = info.store
+    missing = set(range(1, info.world_size or 1))
     while missing and time.monotonic() < deadline:
         for rank in sorted(missing):
             key = f"{prefix}/{rank}"
@@ -62,4 +64,4 @@ def _receive(info: RankInfo, prefix: str, deadline: float, received: dict[int, b
                 missing.remove(rank)
                 for used in (*keys, key):
                     store.delete_key(used)
-        time.sleep(_POLL_SECONDS * bool(missing))
+        time.sleep(_POLL_SECONDS if missing else 0)

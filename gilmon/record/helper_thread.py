@@ -26,8 +26,11 @@ class HelperThread:
         """`on_wakeup` may return the seconds after which it wants to run again."""
         self.channel = native.Channel(runs_users_code)
         self.tid = 0
-        self.is_stopping = self._has_ended = False
-        self._on_wakeup, self._on_end, self._pid = on_wakeup, on_end, os.getpid()
+        self.is_stopping = False
+        self._has_ended = False
+        self._on_wakeup = on_wakeup
+        self._on_end = on_end
+        self._pid = os.getpid()
 
     def start(self, name: str) -> None:
         self.tid = native.start_thread(name, self._run)
@@ -35,7 +38,8 @@ class HelperThread:
 
     def _run(self) -> None:
         try:
-            is_last, seconds = False, None
+            is_last = False
+            seconds = None
             while not is_last:
                 self.channel.wait(seconds or _LONG_SECONDS)
                 is_last = self.is_stopping
@@ -51,6 +55,7 @@ class HelperThread:
         self.is_stopping = True
         if self.tid and self._pid == os.getpid():
             self.channel.wake()
-            deadline, is_caller = time.monotonic() + timeout, threading.get_native_id() == self.tid
+            deadline = time.monotonic() + timeout
+            is_caller = threading.get_native_id() == self.tid
             while not (is_caller or self._has_ended or time.monotonic() > deadline):
                 native.sleep(_POLL_SECONDS)

@@ -63,7 +63,9 @@ class monitor:  # noqa: N801
         if positive("max_bytes", max_bytes) < _MIN_BYTES:
             raise GilmonError(f"max_bytes must be at least {_MIN_BYTES}.")
         hang_after = None if hang_after is None else positive("hang_after", hang_after)
-        self._pid, self._dropped, self._totals = os.getpid(), 0, Totals()
+        self._pid = os.getpid()
+        self._dropped = 0
+        self._totals = Totals()
         # The helper takes the monitor down, because no signal handler can interrupt that thread.
         self._helper = HelperThread(self._dump_if_due, self._end)
         self._running = ExitStack()
@@ -91,7 +93,9 @@ class monitor:  # noqa: N801
             native.sleep(_POLL_SECONDS)
 
     def _record(self, folder: Path, max_bytes: int, max_killed: int) -> None:
-        stack, rank, is_folder_ours = self._running, ranks.of_job(), not folder.exists()
+        stack = self._running
+        rank = ranks.of_job()
+        is_folder_ours = not folder.exists()
         target = prepare_output(folder / f"monitor-{self._pid}.json")
         if is_folder_ours:
             stack.callback(self._in_own_process, lambda: _remove_if_empty(target.parent))

@@ -66,7 +66,8 @@ def passed_to(caller: Callable[..., Any], *more: object) -> Callable[[Any], Any]
 
 class _ImportWatcher:
     def __init__(self, name: str, callback: Callable[[], None]) -> None:
-        self._name, self._callback = name, callback
+        self._name = name
+        self._callback = callback
         self._searching = False
         self.active = True
 

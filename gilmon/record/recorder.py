@@ -26,7 +26,8 @@ class _Recorder:
         self._stops_at_exit = False
         self._hang_limits: list[float] = []
         self._step_counts: dict[int | None, int] = {}
-        self.is_distributed = self.is_terminating = False
+        self.is_distributed = False
+        self.is_terminating = False
 
     @contextlib.contextmanager
     def use(self, stop: Callable[[], None]) -> Iterator[None]:

@@ -55,12 +55,14 @@ class Session:
         self.summary: bytes | None = None
         self.identity: list[int] | None = None
         self.kept: Path | None = None
-        self._options, self._pid = options, os.getpid()
+        self._options = options
+        self._pid = os.getpid()
         self._profiler: OwnProfiler | GivenProfiler | None = None
         self._spooling: Spooling | None = None
         self._running: ExitStack | None = None
         self._ending: dict[str, Any] = {}
-        self._recording, self._children = os.urandom(8).hex(), 0
+        self._recording = os.urandom(8).hex()
+        self._children = 0
         # Only their ids, since an exception keeps its frames and their tensors alive.
         self._earlier_errors = set(map(id, _current_errors()))
         self._has_failed = False

@@ -97,7 +97,8 @@ class NotedRank:
     """This process's rank, which is noted in the open spools as more becomes known of it."""
 
     def __init__(self, info: RankInfo | None, on_change: Callable[[], None] = lambda: None) -> None:
-        self.info, self._on_change = info, on_change
+        self.info = info
+        self._on_change = on_change
         self._has_stepped = False
 
     @contextlib.contextmanager
@@ -143,20 +144,27 @@ class Spooling:
         is_whole_program: bool = False,
         size_limit: int = 0,
     ) -> None:
-        self.folder, self.rank, self._pid = folder, NotedRank(rank), os.getpid()
+        self.folder = folder
+        self.rank = NotedRank(rank)
+        self._pid = os.getpid()
         if child is None:
-            self.refuge, owner = folder.refuge, 0
+            self.refuge = folder.refuge
+            owner = 0
             self.manifest = manifest = json.dumps(folder.manifest() | {"is_remade": True})
             path = folder.main
         else:
-            self.refuge, self.manifest, owner = child.refuge, child.manifest, child.owner_pid
+            self.refuge = child.refuge
+            self.manifest = child.manifest
+            owner = child.owner_pid
             # Only a plain fork may be a daemon, and carry on after its parent has gone.
             is_plain_fork = child.name == layout.PLAIN_FORK
             manifest = child.manifest if is_plain_fork else ""
             path = folder.child(self._pid, is_plain_fork)
-        self.name, self._file_name = os.fsencode(path), path.name
+        self.name = os.fsencode(path)
+        self._file_name = path.name
         # As the last `locate` or `close` found it. False if the disk had not taken all its data.
-        self.has_caught_up = self._is_open = True
+        self.has_caught_up = True
+        self._is_open = True
         first_notes = preamble(
             recording, child.name if child else None, rank, calls, is_whole_program
         )

@@ -45,7 +45,8 @@ def _histogram(counts: list[int]) -> list[_Json]:
 
 class Totals:
     def __init__(self) -> None:
-        self._began_ns, self._lock = time.monotonic_ns(), RLock()
+        self._began_ns = time.monotonic_ns()
+        self._lock = RLock()
         self._holders: TopHolders | None = None
         self._rows: list[HolderRow] = []
         self._is_adding = False

@@ -131,7 +131,8 @@ class trace:  # noqa: N801
         from gilmon.loading import build_job, decode_summaries
         from gilmon.traces.sources import Source, find_sources
 
-        session, choices = self._ended_session(), (victim, workers, steps, between)
+        session = self._ended_session()
+        choices = (victim, workers, steps, between)
         if session.kept is not None:
             # An interrupted `stop()` has not heard that the recording became a file.
             where = session.kept if session.kept.exists() else session.path

@@ -89,7 +89,8 @@ def _search_path() -> list[str]:
 def _ask(words: "native.Command", reader: int, writer: int) -> dict[str, Any]:
     """An exception from a signal handler waits for the file, as one in the block does. A second
     one leaves the writer to finish alone."""
-    output, child = bytearray(), native.HiddenChild()
+    output = bytearray()
+    child = native.HiddenChild()
     posix.set_blocking(reader, False)
     try:
         if error := child.start(words, writer):

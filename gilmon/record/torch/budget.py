@@ -5,7 +5,8 @@ from gilmon.record.extension import native
 # Until the first step ends, which in a program without steps is never.
 SET_UP_OPS = 100_000
 # After that it hears whole steps: enough of them to reach both of these,
-_STEADY_OPS, _STEADY_STEPS = 100_000, 3
+_STEADY_OPS = 100_000
+_STEADY_STEPS = 3
 # but never more ops than this in all.
 _MOST_OPS = 400_000
 
@@ -39,7 +40,8 @@ class Budget:
     def _ends_step(self, optimizer: int | None) -> bool:
         """Of several optimizers, the one before the first repeat is the last in a step."""
         if optimizer is None and not self._has_marked_steps:
-            self._has_marked_steps, self._ends = True, []
+            self._has_marked_steps = True
+            self._ends = []
         if optimizer is None or self._has_marked_steps:
             return optimizer is None
         if self._last_optimizer is None and optimizer in self._optimizers:

@@ -14,7 +14,8 @@ class Cycle:
     wall clock was changed meanwhile."""
 
     def __init__(self, folder: Callable[[], SpoolFolder], recording: str) -> None:
-        self._folder, self._recording = folder, recording
+        self._folder = folder
+        self._recording = recording
         self._began = native.ticks()
         # As a lasting note it also reaches a spool that has yet to open.
         native.add_lasting_notes(self._note(has_ended=False))

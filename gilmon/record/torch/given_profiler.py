@@ -35,7 +35,9 @@ class GivenProfiler:
                 "the profiler has been started already; hand gilmon an unstarted one."
             )
         self._profile: Any = profile
-        self._new_cycle, self._now_ns, self._pid = new_cycle, now_ns, os.getpid()
+        self._new_cycle = new_cycle
+        self._now_ns = now_ns
+        self._pid = os.getpid()
         self._trace_path = trace_path
         self._cleanup = ExitStack()
         self._recording = True
@@ -98,7 +100,8 @@ class GivenProfiler:
             with own_work():
                 transit(previous, current)
             if current in recording:
-                self._began_ns, self._is_exported = self._now_ns(), False
+                self._began_ns = self._now_ns()
+                self._is_exported = False
                 self._cycle = self._new_cycle()
 
         return wrapper

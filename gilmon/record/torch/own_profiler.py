@@ -52,10 +52,12 @@ class OwnProfiler:
     current: ClassVar["OwnProfiler | None"] = None
 
     def __init__(self, new_cycle: Callable[[], Cycle]) -> None:
-        self._new_cycle, self._pid = new_cycle, os.getpid()
+        self._new_cycle = new_cycle
+        self._pid = os.getpid()
         self._cycle: Cycle | None = None
         self._lock = RLock()
-        self._watching, self._waiting_for_gpu = ExitStack(), ExitStack()
+        self._watching = ExitStack()
+        self._waiting_for_gpu = ExitStack()
         self._budget: Budget | None = None  # From when it runs.
         self._notes = b""
 
@@ -69,7 +71,8 @@ class OwnProfiler:
         if program_has_profiler():
             self._notes = notice("profiler", _GAVE_WAY)
             return
-        OwnProfiler.current, autograd = self, torch.autograd
+        autograd = torch.autograd
+        OwnProfiler.current = self
         for module, name in (
             (autograd, "_prepare_profiler"),
             (autograd, "_enable_profiler"),
@@ -158,7 +161,8 @@ class OwnProfiler:
             _describe_job()
 
     def _note_muting(self) -> None:
-        switches, tid = native.profiler_switches(), threading.get_native_id()
+        switches = native.profiler_switches()
+        tid = threading.get_native_id()
         for began, ended in zip(switches[::2], [*switches[1::2], native.ticks()], strict=False):
             self._notes += note("muted", tid=tid, began=began, ended=ended)
         if switches:
