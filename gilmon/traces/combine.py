@@ -10,21 +10,19 @@ from typing import Any
 from gilmon.intervals import integers
 from gilmon.model import GRID_NS, Process, Rank, TorchEvents, tables_of
 from gilmon.traces import events
-from gilmon.traces.canvas import Drawn, Metadata
+from gilmon.traces.canvas import Metadata
 from gilmon.traces.chrome.reader import JsonTrace
 from gilmon.traces.contents import TraceFile, ranks_in_file, reading
 from gilmon.traces.drawing import Drawing
 from gilmon.traces.earlier_runs import KEEP_KEY, Reason
 from gilmon.traces.events import Pid, Whole, lane_id
+from gilmon.traces.parts import Part, UnchangedFile
 from gilmon.traces.torch_reader import joined
 
 # Above Linux's pids, for those that two ranks share: device numbers, or pids of different hosts.
 _FIRST_SPARE_PID = 1 << 22
 # Flow ids are global in Perfetto. Each file after the first gets a range, and so does gilmon.
 _FLOW_RANGE = 1 << 36
-
-# What a writer is given: gilmon's own drawing, others' events, or a file to pass on as it is.
-Part = Drawn | list[Whole] | JsonTrace
 
 
 class Timeline:
@@ -145,7 +143,7 @@ class Timeline:
             and file.correction is None
         )
         if untouched and isinstance(source, JsonTrace):
-            yield source
+            yield UnchangedFile(source.text, source.whole_events)
             return
         for batch in source.whole_events():
             moved = (self._moved(event, file, own_base, first_flow) for event in batch)

@@ -77,6 +77,7 @@ def open_events(path: Path) -> EventSource:
     start = next(read_blocks(path), b"")[:4096]
     # Every Perfetto trace begins with a line feed, its first field's tag; JSON may too.
     if start.startswith(b"\n") and any(byte < 9 for byte in start):
+        # The import is deferred because the perfetto package is slow to load.
         from gilmon.traces.perfetto.reader import PerfettoTrace
 
         return PerfettoTrace(path)

@@ -15,9 +15,8 @@ import numpy as np
 from gilmon.model import Ints
 from gilmon.traces import events, stored_summary
 from gilmon.traces.canvas import Arrows, Metadata, Slices, WaiterCounts
-from gilmon.traces.chrome.reader import JsonTrace
-from gilmon.traces.combine import Part
 from gilmon.traces.earlier_runs import KEEP_KEY
+from gilmon.traces.parts import Part, UnchangedFile
 
 # This far from the base, a double resolves only whole microseconds reliably.
 _COARSE_NS = 2**43 * 1000
@@ -69,7 +68,7 @@ def _members(header: dict[str, Any], parts: Iterable[Part]) -> Iterator[bytes]:
 
 
 def _text(part: Part, base_ns: int) -> Iterable[bytes]:
-    if isinstance(part, JsonTrace):
+    if isinstance(part, UnchangedFile):
         return part.text()
     lines = _ENCODER.encode_lines(part if isinstance(part, list) else _events(part, base_ns))
     # Perfetto 52 takes any quote after a backslash for an escaped one, so a source line that is

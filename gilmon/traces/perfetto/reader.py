@@ -14,8 +14,8 @@ from gilmon.errors import UnreadableError, pass_on_interruption
 from gilmon.messages import progress
 from gilmon.traces import events
 from gilmon.traces.byte_stream import MAX_PIECE_BYTES, read_blocks
+from gilmon.traces.perfetto.metadata import END_EVENT, END_KEY, HEADER_EVENT, METADATA
 from gilmon.traces.perfetto.tracks import lane_of
-from gilmon.traces.perfetto.writer import END_EVENT, END_KEY, HEADER_EVENT, METADATA
 
 _PACKET_TAG = 0x0A
 

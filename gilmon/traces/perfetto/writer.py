@@ -18,15 +18,11 @@ from gilmon.intervals import Numbering
 from gilmon.messages import progress
 from gilmon.traces import events
 from gilmon.traces.canvas import Args, Arrows, Metadata, Slices, WaiterCounts
-from gilmon.traces.chrome.reader import JsonTrace
-from gilmon.traces.combine import Part
+from gilmon.traces.parts import Part, UnchangedFile
+from gilmon.traces.perfetto.metadata import END_EVENT, END_KEY, HEADER_EVENT, METADATA
 from gilmon.traces.perfetto.tracks import MAX_LAYERS, Tracks, process_of
 from gilmon.traces.torch_reader import DEVICE_CATEGORIES
 
-# The category of the instants that carry what Chrome JSON keeps in metadata events and its header.
-METADATA, HEADER_EVENT = "gil_metadata", "gilmon_header"
-# A file that is cut between two packets looks whole, so this key of its header promises that event.
-END_KEY, END_EVENT = "gilmonHasEnd", "gilmon_end"
 _PACKETS_PER_WRITE = 10_000
 
 
@@ -81,7 +77,7 @@ class _Writer:
 
     def add(self, part: Part) -> None:
         tracks = self._tracks
-        if isinstance(part, JsonTrace):
+        if isinstance(part, UnchangedFile):
             for batch in part.whole_events():
                 self.add(batch)
         elif isinstance(part, list):
