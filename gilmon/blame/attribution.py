@@ -46,7 +46,8 @@ class Evidence(Spans):
 
 class Attribution:
     def __init__(self, clues: Clues, is_sampled: bool) -> None:
-        self._clues, self._is_sampled = clues, is_sampled
+        self._clues = clues
+        self._is_sampled = is_sampled
         # By thread, its last sample in a brief hold: the brief time since, and its clue.
         self._last_brief: dict[int, tuple[int, int]] = {}
 
@@ -67,10 +68,13 @@ class Attribution:
             return parts
         hold = containing(parts, samples.time)
         is_own = (hold >= 0) & (parts.thread[hold] == samples.tid)
-        samples, hold = samples[is_own], hold[is_own]
+        samples = samples[is_own]
+        hold = hold[is_own]
         clue = self._clues.of_samples(samples, hold)
         python = samples.kind != layout.CPU_STACK
-        samples, hold, clue = samples[python], hold[python], clue[python]
+        samples = samples[python]
+        hold = hold[python]
+        clue = clue[python]
         parts = replace(parts, site=self._between_samples(parts, samples.time, hold, clue))
 
         # Under heavy contention few holds have any evidence of their own, and only those are cut.
@@ -80,7 +84,8 @@ class Attribution:
         for name, evidence in exact.items():
             inside, _, rows = intersect(evidence, parts)
             is_own = inside.thread == parts.thread[rows]
-            covers[name], has_evidence[rows[is_own]] = inside[is_own].by_start(), True
+            covers[name] = inside[is_own].by_start()
+            has_evidence[rows[is_own]] = True
         pieces = detailed = parts[has_evidence]
         reach = _OUTSIDE_REACH_NS if self._is_sampled else _REACH_NS
         around = _around_samples(parts, samples, hold, clue, reach)
@@ -97,11 +102,13 @@ class Attribution:
         each sample stands for the time that a sample always stands for, however that time is
         chopped up.
         """
-        result, is_run = np.zeros(len(parts), np.int64), parts.held < parts.duration
+        result = np.zeros(len(parts), np.int64)
+        is_run = parts.held < parts.duration
         is_brief = is_run | (parts.held < _BRIEF_NS)
         rows = np.flatnonzero(is_brief)
         rows = rows[np.argsort(parts.thread[rows], kind="stable")]
-        length, is_first = parts.held[rows], run_starts(parts.thread[rows])
+        length = parts.held[rows]
+        is_first = run_starts(parts.thread[rows])
         # The threads' clocks lie one after another, out of one another's reach.
         ends = np.cumsum(length + is_first * (3 * _REACH_NS))
         position = np.zeros(len(parts), np.int64)
@@ -140,7 +147,8 @@ class Attribution:
 def _around_samples(
     parts: Blame, samples: Samples, hold: Ints, clue: Ints, least_reach: int
 ) -> Evidence:
-    time, first = samples.time, run_starts(hold)
+    time = samples.time
+    first = run_starts(hold)
     agrees_with_previous = ~run_starts(hold, samples.stack)
     middle = time - np.diff(time, prepend=time[:1]) // 2
     start = np.where(first, parts.start[hold], middle)
@@ -172,7 +180,8 @@ def _overlay(blame: Blame, cover: Evidence, combine: Callable[[int, int], int]) 
 def _cut(blame: Blame, windows: Spans) -> tuple[Blame, Ints, Ints]:
     """As `intersect`, sharing out the time held so that rounding loses none."""
     pieces, rows, window = intersect(blame, windows)
-    origin, density = blame.start[rows], blame.density[rows]
+    origin = blame.start[rows]
+    density = blame.density[rows]
     held = rounded((pieces.end - origin) * density) - rounded((pieces.start - origin) * density)
     return replace(pieces, held=held), rows, window
 
@@ -187,13 +196,15 @@ def condensed(blame: Blame, hold: Ints, boundaries: Ints) -> Blame:
     stretches = Spans.of(0, np.append(0, boundaries), np.append(boundaries, FOREVER))
     pieces, rows, stretch = _cut(blame, stretches[stretches.duration > 0])
     first, same = group(hold[rows], stretch, pieces.site)
-    hold, site = hold[rows][first], pieces.site[first]
+    hold = hold[rows][first]
+    site = pieces.site[first]
     held = rounded(sum_by(same, pieces.held, len(first)))
 
     # The pieces of a stretch cover it, so they can be laid end to end. In a folded hold they
     # share the time in which the thread did not hold the GIL.
     opens = run_starts(hold, stretch[first])
-    part, count = np.cumsum(opens) - 1, int(opens.sum())
+    part = np.cumsum(opens) - 1
+    count = int(opens.sum())
     begin = min_by(part[same], pieces.start, count)[part]
     total = rounded(sum_by(part, held, count))[part]
     idle = max_by(part[same], pieces.end, count)[part] - begin - total
@@ -203,13 +214,15 @@ def condensed(blame: Blame, hold: Ints, boundaries: Ints) -> Blame:
     )
 
     kept = np.flatnonzero(run_starts(hold, site))
-    end, held = np.maximum.reduceat(end, kept), np.add.reduceat(held, kept)
+    end = np.maximum.reduceat(end, kept)
+    held = np.add.reduceat(held, kept)
     return Blame(pieces.thread[first[kept]], start[kept], end, held, site[kept])[held > 0]
 
 
 def with_stacks(waits: Waits, samples: Samples) -> Waits:
     """Puts the number of each wait's stack into `site`."""
-    stacks, rows = np.zeros(len(waits), np.int64), np.searchsorted(waits.start, samples.time)
+    stacks = np.zeros(len(waits), np.int64)
+    rows = np.searchsorted(waits.start, samples.time)
     found = np.append(waits.start, FOREVER)[rows] - samples.time <= WAIT_SAMPLE_SLACK_NS
     stacks[rows[found]] = samples.stack[found]
     return replace(waits, site=stacks)

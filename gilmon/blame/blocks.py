@@ -28,15 +28,19 @@ _FIRST_BUCKET_NS = 1 << 25
 _RETRY_NS = 1_000_000
 # On busy cores it may be without one for some time slices too, as it gives the GIL up. Work without
 # the GIL looks the same, but then it takes the GIL more often, or is away for longer.
-_RETRY_HOLDS, _RETRY_AWAY_NS = 3, 20_000_000
+_RETRY_HOLDS = 3
+_RETRY_AWAY_NS = 20_000_000
 
 
 class BlockLog:
     def __init__(self, start: int) -> None:
-        self._start, self._bucket_ns = start, _FIRST_BUCKET_NS
-        self._whole, self._folded = Blocks.empty(), FoldedBlocks.empty()
+        self._start = start
+        self._bucket_ns = _FIRST_BUCKET_NS
+        self._whole = Blocks.empty()
+        self._folded = FoldedBlocks.empty()
         # Timeouts after which the thread may try again, and blocks that have not ended.
-        self._unanswered, self._open = Blocks.empty(), Blocks.empty()
+        self._unanswered = Blocks.empty()
+        self._open = Blocks.empty()
 
     def add(self, records: BlockRecords, holds: Spans, waits: Spans) -> tuple[Blocks, Blocks]:
         """Returns the blocks on locks that these records end, and the sightings of a thread
@@ -52,7 +56,8 @@ class BlockLog:
             waker=np.where(records.waker == 0, NOBODY, records.waker),
             lag=records.time - records.woken,
         )
-        is_open, is_asleep = blocks.waker == layout.STILL_BLOCKED, blocks.kind == Blocked.ASLEEP
+        is_open = blocks.waker == layout.STILL_BLOCKED
+        is_asleep = blocks.kind == Blocked.ASLEEP
         self._open = _last_of_each_thread(Blocks.join([self._open, blocks[~is_asleep]]))
         self._open = self._open[self._open.waker == layout.STILL_BLOCKED]
 
@@ -70,11 +75,13 @@ class BlockLog:
             return ended
         blocks = Blocks.join([self._unanswered, ended])
         blocks = blocks[np.argsort(blocks.thread, kind="stable")]
-        is_last, kind = np.roll(run_starts(blocks.thread), -1), blocks.kind.copy()
+        is_last = np.roll(run_starts(blocks.thread), -1)
+        kind = blocks.kind.copy()
         same_place = ~np.roll(run_starts(blocks.thread, blocks.site), -1) & (blocks.site != 0)
         if len(rows := np.flatnonzero(same_place & (blocks.waker == NOBODY))):
             between = Spans(blocks.thread[rows], blocks.end[rows], blocks.start[rows + 1])
-            (held, count), (waited, _) = _inside(between, holds), _inside(between, waits)
+            held, count = _inside(between, holds)
+            waited, _ = _inside(between, waits)
             spent = between.duration - waited
             is_idle = (count > 0) & (count <= _RETRY_HOLDS) & (held < _RETRY_NS)
             is_idle &= spent < np.minimum(blocks.duration[rows], _RETRY_AWAY_NS)

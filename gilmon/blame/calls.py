@@ -61,16 +61,19 @@ class CallLog:
 
     def _keep_calls(self, marks: Marks) -> None:
         # Nested calls must not share an instant, or rounding could make them overlap.
-        ramp, time = np.arange(1, len(marks) + 1) * GRID_NS, marks.time.copy()
+        ramp = np.arange(1, len(marks) + 1) * GRID_NS
+        time = marks.time.copy()
         firsts = np.flatnonzero(run_starts(marks.tid)).tolist()
         for first, last in zip(firsts, [*firsts[1:], len(marks)], strict=True):
-            tid, own = int(marks.tid[first]), ramp[: last - first]
+            tid = int(marks.tid[first])
+            own = ramp[: last - first]
             earliest = np.maximum(time[first:last] - own, self._last_times.get(tid, 0))
             time[first:last] = np.maximum.accumulate(earliest) + own
             self._last_times[tid] = int(time[last - 1])
         marks = _by_thread(Marks.join([self._entered, replace(marks, time=time)]))
 
-        enters, opens = marks.kind == Mark.CALL_ENTER, run_starts(marks.tid)
+        enters = marks.kind == Mark.CALL_ENTER
+        opens = run_starts(marks.tid)
         unbroken = np.cumsum((marks.kind == Mark.CALLS_LOST) | opens)
         depth = np.cumsum(np.where(enters, 1, -1)) + ~enters
         order = np.lexsort((depth, unbroken))
@@ -100,7 +103,8 @@ class CallTree:
     def __init__(self, spool_notes: notes.Notes, stacks: Stacks, log: CallLog) -> None:
         self._nodes = {call.id: call for call in spool_notes.of(notes.Call)}
         self._callers = {call.parent for call in self._nodes.values()}
-        self._stacks, self._log = stacks, log
+        self._stacks = stacks
+        self._log = log
         self._site = functools.cache(self._make_site)
 
     def refined(self, sampled: Site, node: int) -> Site:
@@ -109,7 +113,8 @@ class CallTree:
         if not exact.stack:
             return sampled
         if sampled.stack:
-            seen, known = sampled.stack[0], exact.stack[0]
+            seen = sampled.stack[0]
+            known = exact.stack[0]
             # In a C call the line is known, and a sample adds the native stack. In a Python
             # function only a sample can tell the line.
             if exact.native and seen == known and sampled.cause != "python":
@@ -127,7 +132,8 @@ class CallTree:
         native = () if node.file is not None else (NativeFrame(node.function, ""),)
         # One that calls back into Python, as sum() does for a generator, lets the GIL be taken.
         cause: Cause = "native" if native and node_id not in self._callers else "python"
-        places, line = [], node.first_line
+        places = []
+        line = node.first_line
         while node is not None:
             if node.file is not None:
                 places.append((node.file, line, node.function))

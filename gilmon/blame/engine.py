@@ -81,9 +81,15 @@ class Engine:
         self, spool: Spool, facts: ProcessFacts, start: int, torch_edges: dict[int, Ints]
     ) -> None:
         """It leaves out what came before `start`. `torch_edges` is as in `Landmarks`."""
-        self._spool, self._facts, self._start, self._torch_edges = spool, facts, start, torch_edges
-        self._pairing, self._marked, self._call_log = Pairing(start), Marked(start), CallLog(start)
-        self._blocks, self._sleeps = BlockLog(start), Sleeps()
+        self._spool = spool
+        self._facts = facts
+        self._start = start
+        self._torch_edges = torch_edges
+        self._pairing = Pairing(start)
+        self._marked = Marked(start)
+        self._call_log = CallLog(start)
+        self._blocks = BlockLog(start)
+        self._sleeps = Sleeps()
         self._seen_holding: Counter[tuple[int, int]] = Counter()
         self._seen_collecting: Counter[tuple[int, ...]] = Counter()
         self._seen_listening: Counter[tuple[int, bool]] = Counter()
@@ -93,14 +99,17 @@ class Engine:
         self._pauses = PauseLog(start, self._clues)
         self._freezes = freezes.FreezeLog(spool, start, self._clues)
         # Evidence about holds and waits that have not ended.
-        self._samples, self._activities = Samples.empty(), Activities.empty()
+        self._samples = Samples.empty()
+        self._activities = Activities.empty()
         self._innermost = Calls.empty()
         self._until = 0
 
         self._tables: list[Tables] = []
         self._barriers: list[Spans] = []
-        self._hold_count = self._size = 0
-        self._size_limit, self._buckets = SLICE_BUDGET, _BUCKETS
+        self._hold_count = 0
+        self._size = 0
+        self._size_limit = SLICE_BUDGET
+        self._buckets = _BUCKETS
         self._coarseness: Coarseness | None = None
         spool.skip_events_before(start)
 
@@ -125,7 +134,8 @@ class Engine:
         )
         evidence = batch.samples[batch.samples.kind < layout.UNCONTENDED]
         in_turn = evidence.signs & layout.IN_TURN != 0
-        evidence, of_loops = evidence[~in_turn], evidence[in_turn]
+        of_loops = evidence[in_turn]
+        evidence = evidence[~in_turn]
         self._samples = Samples.join([self._samples, evidence])
         activities = self._marked.add(batch.marks)
         self._activities = Activities.join([self._activities, activities])
@@ -137,7 +147,8 @@ class Engine:
         paused = self._add_pauses(batch, evidence, activities)
         self._add_blocks(batch, activities, holds, waits, paused)
         open_hold, open_waits = self._pairing.still_open(batch.until + GRID_NS)
-        complete_from, self._until = self._until, batch.until
+        complete_from = self._until
+        self._until = batch.until
         self._hold_count += len(holds)
         if self._coarseness is None and self._hold_count > HOLD_BUDGET:
             self._refold(Coarseness(), Spans.join([waits, open_waits]))
@@ -188,7 +199,8 @@ class Engine:
             [Spans(awaits.tid, awaits.time, awaits.time), activities.of_kind(Activity.PINNING)]
         )
         ran = Spans.join([holds, ran[ran.end < self._gil_returned()]])
-        named, sleeps = self._spool.notes.threads_named, self._sleeps
+        named = self._spool.notes.threads_named
+        sleeps = self._sleeps
         waiting = Spans.join([waits, paused])
         activities = Activities.join([activities, self._marked.still_open(batch.until)])
         sleeps.note(batch.marks, activities, *self._blocks.add(batch.blocks, holds, waiting))
@@ -201,10 +213,8 @@ class Engine:
         """Blames these holds, which follow those before, and adds them and the waits."""
         activities = Activities.join([self._activities, self._marked.still_open(self._until)])
         helpers = self._spool.notes.threads_named(does_own_work)
-        marked, by_helpers = (
-            activities.of_kind(Activity.OWN_WORK),
-            holds[np.isin(holds.thread, helpers)],
-        )
+        marked = activities.of_kind(Activity.OWN_WORK)
+        by_helpers = holds[np.isin(holds.thread, helpers)]
         reuses = self._spool.clock.times(self._spool.notes.reuse_ticks)
         reuses = reuses[reuses >= Spans.join([holds, waits]).start.min(initial=complete_from)]
         reuses = reuses[reuses <= self._until]
@@ -214,7 +224,8 @@ class Engine:
         self._barriers.append(barriers)
         all_waits = Spans.join([waits, open_waits])
         is_waiter = self._samples.kind == layout.WAITER
-        samples, boundaries = self._samples[~is_waiter], edges(all_waits, barriers)
+        samples = self._samples[~is_waiter]
+        boundaries = edges(all_waits, barriers)
         innermost = Calls.join([self._innermost, self._call_log.still_open(self._until)])
         exact = {
             "call": Evidence(*vars(innermost).values()),
@@ -239,7 +250,8 @@ class Engine:
         return self._spool.notes.of(kind)
 
     def _forks(self) -> Evidence:
-        forks, clock = self._notes(notes.Fork), self._spool.clock
+        forks = self._notes(notes.Fork)
+        clock = self._spool.clock
         began, ended = clock.times([f.began for f in forks]), clock.times([f.ended for f in forks])
         return Evidence.of([fork.tid for fork in forks], began, ended, np.arange(len(forks)))
 
@@ -272,13 +284,16 @@ class Engine:
             self._refold(Coarseness(), open_waits)
             if self._size <= SLICE_BUDGET // 2:
                 return
-        target, shrinks = SLICE_BUDGET // 6, True
+        target = SLICE_BUDGET // 6
+        shrinks = True
         while self._size > target and shrinks and self._coarseness is not None:
             self._tables = [tables := Tables.join(self._tables)]
-            how, before = self._coarseness, self._size
+            how = self._coarseness
+            before = self._size
             holds = tables.holds[distinct(hold_of(tables.holds, tables.blame))]
             # Those that are whole for their length, and not for where they lie.
-            held, waited = holds.held[holds.count == 1], tables.waits.duration
+            held = holds.held[holds.count == 1]
+            waited = tables.waits.duration
             lengths = held[held >= how.hold_ns], waited[waited >= how.wait_ns]
             whole = max(int(0.8 * target / before * max(map(len, lengths))), ALWAYS_WHOLE)
             hold_ns, wait_ns = (_shortest_of_the_longest(some, whole) for some in lengths)
@@ -294,9 +309,11 @@ class Engine:
 
     def process(self) -> Process:
         """All so far, as if whatever is open ended now. The engine can go on afterwards."""
-        end, spool = self._until, self._spool
+        end = self._until
+        spool = self._spool
         ending = copy.copy(self)
-        ending._tables, ending._barriers = list(self._tables), list(self._barriers)
+        ending._tables = list(self._tables)
+        ending._barriers = list(self._barriers)
         ending._clues = self._clues.copy()
         ending._attribution = self._attribution.copy(ending._clues)
         ending._settle(*self._pairing.still_open(end), Spans.empty(), end)
@@ -337,7 +354,8 @@ class Engine:
         folded_blame = FoldedBlame.join([folded_blame, pause_blame])
         folded_blame = replace(folded_blame, site=resolved(folded_blame.site, blamed_by))
         blame = condensed(blame, hold_of(holds, blame), edges(waits, *ending._barriers))
-        folded_waits, folded_blame = folding.totals([folded_waits]), folding.totals([folded_blame])
+        folded_waits = folding.totals([folded_waits])
+        folded_blame = folding.totals([folded_blame])
 
         readings = scheduler_readings(spool, self._marked.trainers)
         steps, explicit_steps = self._marked.steps(spool.clock.start, end, readings)
@@ -366,7 +384,8 @@ class Engine:
         threads.note_loops(self._notes(notes.Loop))
         holders = threads.index(folded_blame.holder, folded_blame.start)
         # A new thread is announced in the middle of its first hold, all of which is its own.
-        hold, holds = hold_of(holds, blame), threads.indexed(holds)
+        hold = hold_of(holds, blame)
+        holds = threads.indexed(holds)
         calls, call_names = tree.named(self._call_log.longest_calls())
         self._facts.explicit_steps = explicit_steps
         self._facts.imports_ns = max(imports_end(self._first_looks, stacks) - self._start, 0)
@@ -401,7 +420,8 @@ class Engine:
             self._facts.gil_import = GilImport(found[0].module, stack, after_ns)
 
     def _muted(self) -> Activities:
-        muted, clock = self._notes(notes.Muted), self._spool.clock
+        muted = self._notes(notes.Muted)
+        clock = self._spool.clock
         began, ended = (
             np.clip(clock.times(ticks), self._start, self._until)
             for ticks in ([note.began for note in muted], [note.ended for note in muted])

@@ -132,7 +132,8 @@ def fold(tables: Tables, how: Coarseness, landmarks: Landmarks) -> Tables:
 
 
 def _with_holds_folded(tables: Tables, how: Coarseness, landmarks: Landmarks) -> Tables:
-    holds, blame = tables.holds, tables.blame
+    holds = tables.holds
+    blame = tables.blame
     if not len(holds):
         return tables
     waits = Spans.join([tables.waits, landmarks.open_waits])
@@ -163,7 +164,8 @@ def _with_holds_folded(tables: Tables, how: Coarseness, landmarks: Landmarks) ->
 def _with_waits_folded(tables: Tables, how: Coarseness, landmarks: Landmarks) -> Tables:
     if not how.wait_ns:
         return tables
-    waits, barrier_edges = tables.waits, edges(landmarks.barriers)
+    waits = tables.waits
+    barrier_edges = edges(landmarks.barriers)
     is_brief = (waits.duration < how.wait_ns) & (waits.start > landmarks.complete_from)
     is_brief &= np.searchsorted(barrier_edges, waits.start, "right") >= np.searchsorted(
         barrier_edges, waits.end
@@ -172,7 +174,8 @@ def _with_waits_folded(tables: Tables, how: Coarseness, landmarks: Landmarks) ->
     brief = waits[is_brief]
 
     # Each thread's time is cut into stretches, and each stretch gets the totals of its waits.
-    old_waits, old_blame = tables.folded_waits, tables.folded_blame
+    old_waits = tables.folded_waits
+    old_blame = tables.folded_blame
     spans = Spans.join([brief, old_waits, old_blame])
     phase = np.zeros(len(spans), np.int64)
     trains = np.isin(spans.thread, landmarks.trainers)
@@ -217,7 +220,8 @@ def _blame_for(
 ) -> tuple[list[FoldedBlame], Ints]:
     """Who held the GIL during these waits, with each wait's stretch for `thread`. Also how long it
     was held during each."""
-    blame, kept = tables.blame, np.zeros(len(waits), np.int64)
+    blame = tables.blame
+    kept = np.zeros(len(waits), np.int64)
     if not len(waits) or not len(blame):
         return [], kept
     # The pieces of a row of holds share its count.

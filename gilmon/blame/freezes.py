@@ -13,18 +13,23 @@ from gilmon.spool.reader import Samples, Spool
 
 FREEZE_BUDGET = 50_000
 # How often csrc/sample/loop_sampler.cpp looks.
-_INTERVAL_NS, _SAMPLES_PER_LENGTH = 1_000_000, 300
+_INTERVAL_NS = 1_000_000
+_SAMPLES_PER_LENGTH = 300
 
 
 class FreezeLog:
     def __init__(self, spool: Spool, start: int, clues: Clues) -> None:
-        self._spool, self._start, self._clues = spool, start, clues
-        self._notes_read, self._freezes = 0, Freezes.empty()
+        self._spool = spool
+        self._start = start
+        self._clues = clues
+        self._notes_read = 0
+        self._freezes = Freezes.empty()
         self._seen: list[Freezes] = []
 
     def _noted(self) -> Freezes:
         """A freeze that goes on is noted again and again, and its last note counts."""
-        noted, clock = self._spool.notes.of(notes.Freeze), self._spool.clock
+        noted = self._spool.notes.of(notes.Freeze)
+        clock = self._spool.clock
         if len(noted) != self._notes_read:
             latest = {(note.tid, note.began): note for note in noted}.values()
             began = clock.times([note.began for note in latest])
@@ -44,7 +49,8 @@ class FreezeLog:
         freezes = self._noted()
         row = hold_of(freezes, Spans(samples.tid, samples.time, samples.time))
         order = np.argsort(row, kind="stable")[np.count_nonzero(row < 0) :]
-        samples, row = samples[order], row[order]
+        samples = samples[order]
+        row = row[order]
         if not len(samples):
             return
         clue = self._clues.of_samples(samples, row)

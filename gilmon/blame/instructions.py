@@ -22,7 +22,8 @@ def instruction_of(before: bytes, own: bytes, after: bytes) -> Instruction:
         return Instruction()
     if isinstance(expression, ast.Name):
         return Instruction("", bool(re.match(rb" *=[^=]", after) or re.search(rb"del +$", before)))
-    parts, node = [], expression.func if isinstance(expression, ast.Call) else None
+    parts = []
+    node = expression.func if isinstance(expression, ast.Call) else None
     while isinstance(node, ast.Attribute):
         parts.append(node.attr)
         node = node.value

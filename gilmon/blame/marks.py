@@ -64,7 +64,8 @@ class Marked:
         return spans[spans.duration > 0]
 
     def still_open(self, until: int) -> Activities:
-        tids, kinds = [tid for tid, _ in self._open], [kind for _, kind in self._open]
+        tids = [tid for tid, _ in self._open]
+        kinds = [kind for _, kind in self._open]
         spans = Activities.of(tids, [since for _, since in self._open.values()], until, kind=kinds)
         return spans[spans.duration > 0]
 
@@ -130,7 +131,8 @@ def _spent(steps: Spans, marks: Marks, readings: Marks) -> Ints:
     of the step's ends, and otherwise as the readings suggest."""
     spent = np.zeros(len(steps), np.int64)
     for tid in np.unique(steps.thread).tolist():
-        rows, own = np.flatnonzero(steps.thread == tid), marks[marks.tid == tid]
+        rows = np.flatnonzero(steps.thread == tid)
+        own = marks[marks.tid == tid]
         ends = np.stack((steps.start[rows], steps.end[rows] + GRID_NS))
         if len(read := readings[readings.tid == tid]):
             origin = read.time[0]

@@ -24,10 +24,12 @@ def _rust(symbol: str) -> str:
     """<tokenizers::PyTokenizer>::__pymethod_encode__ is tokenizers::PyTokenizer::encode."""
     import multi_demangle  # Most programs have no Rust in them.
 
-    name, before = multi_demangle.demangle_symbol(symbol), ""
+    name = multi_demangle.demangle_symbol(symbol)
+    before = ""
     name = re.sub(r"->|&(mut )?|\*(const|mut) |dyn ", "", name)
     while name != before:
-        before, name = name, _INNERMOST_GENERICS.sub("", _without_impl(name))
+        before = name
+        name = _INNERMOST_GENERICS.sub("", _without_impl(name))
         name = _INNERMOST_TYPE.sub(lambda found: found[1].partition(" as ")[0], name)
     parts = [part for part in name.split("::") if part and part != "_" and part[0] != "{"]
     return _PYO3_WRAPPER.sub(lambda found: found[1] or found[2], "::".join(parts))
@@ -43,7 +45,8 @@ def _cython(function: str) -> str:
     prefix = re.match(r"(__pyx_fuse_[\d_]+?)?__pyx_(pw|pf|f|gb)_(?=[1-9])", function)
     if prefix is None:
         return function
-    parts, rest = [], function[prefix.end() :]
+    parts = []
+    rest = function[prefix.end() :]
     while digits := re.match("[0-9]{1,3}", rest):
         end = digits.end() + int(digits[0])
         if rest[end : end + 1] != "_" or end + 1 == len(rest):

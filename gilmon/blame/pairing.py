@@ -28,7 +28,8 @@ class Pairing:
         waits, waiting = _pair_waits(events)
         # A gap lasts until the next event.
         gaps = np.flatnonzero(events.kind == GAP)
-        ended, goes_on = gaps[gaps < len(events) - 1], gaps[gaps == len(events) - 1]
+        ended = gaps[gaps < len(events) - 1]
+        goes_on = gaps[gaps == len(events) - 1]
         if len(ended):
             self._gaps.append(Spans.of(0, events.time[ended], events.time[ended + 1]))
         self._open = events[np.sort(np.concatenate((holding, waiting, goes_on)))]
@@ -37,7 +38,8 @@ class Pairing:
     def still_open(self, until: int) -> tuple[Holds, Waits]:
         """As if they ended then. A hold that never ends is the one that matters most."""
         spans = Waits.of(self._open.tid, self._open.time, until)
-        holds, waits = spans[self._open.kind == ACQUIRE], spans[self._open.kind == WAIT]
+        holds = spans[self._open.kind == ACQUIRE]
+        waits = spans[self._open.kind == WAIT]
         return _as_holds(self._clipped(holds)), self._clipped(waits)
 
     def gaps(self, until: int) -> Spans:
@@ -75,9 +77,11 @@ def _pair_waits(events: Events) -> tuple[Waits, Ints]:
         | (events.kind[:-1] != RELEASE)
         | (events.tid[1:] != events.tid[:-1])
     )
-    rows, gaps = np.flatnonzero(matters), np.flatnonzero(events.kind == GAP)
+    rows = np.flatnonzero(matters)
+    gaps = np.flatnonzero(events.kind == GAP)
     rows = rows[np.argsort(events.tid[rows], kind="stable")]
-    gaps_before, is_wait = np.searchsorted(gaps, rows), events.kind[rows] == WAIT
+    gaps_before = np.searchsorted(gaps, rows)
+    is_wait = events.kind[rows] == WAIT
     is_first = run_starts(events.tid[rows], gaps_before)
     follows_wait = np.roll(is_wait, 1) & ~is_first
     began = rows[np.maximum.accumulate(np.where(follows_wait, 0, np.arange(len(rows))))]

@@ -26,7 +26,8 @@ class Pieces(Spans):
 def pieces_of(pauses: PauseRecords, sightings: PauseRecords, of_sighting: Ints) -> Pieces:
     """They cover the pauses. `of_sighting` has the row of each sighting's pause."""
     order = np.lexsort((sightings.time, of_sighting))
-    sightings, pause = sightings[order], of_sighting[order]
+    sightings = sightings[order]
+    pause = of_sighting[order]
     is_named = sightings.culprit != 0
     is_at_lock = pauses.kind[pause] == PauseKind.AWAITS_LOCK
 
@@ -47,9 +48,11 @@ def pieces_of(pauses: PauseRecords, sightings: PauseRecords, of_sighting: Ints) 
         np.append(sightings.kind, 0)[np.minimum(first_named, len(pause))] == PauseKind.AWAITS_LOCK
     )
     counts = is_at_lock & ~(is_owner & (np.arange(len(pause)) < first_named))
-    sightings, pause = sightings[counts], pause[counts]
+    sightings = sightings[counts]
+    pause = pause[counts]
     opens = run_starts(pause, sightings.culprit, sightings.kind)
-    sightings, pause = sightings[opens], pause[opens]
+    sightings = sightings[opens]
+    pause = pause[opens]
     is_first = run_starts(pause)
     start = np.where(is_first, whole.start[pause], np.minimum(sightings.time, whole.end[pause]))
     end = np.where(np.roll(is_first, -1), whole.end[pause], np.roll(start, -1))
@@ -67,7 +70,8 @@ def _by_wakers(pieces: Pieces, pauses: PauseRecords) -> Pieces:
     # In reverse, so that `following` finds the latest that had ended.
     latest = int(pauses.time.max(initial=0))
     ends = Spans.of(at_locks.tid, latest - at_locks.time)
-    pieces, done = replace(pieces, culprit=pauses.culprit[pieces.pause]), []
+    pieces = replace(pieces, culprit=pauses.culprit[pieces.pause])
+    done = []
     for _ in range(_MOST_HOPS):
         rows = following(ends, pieces.culprit, latest - pieces.end + 1)
         resumed = np.append(at_locks.time, 0)[rows]

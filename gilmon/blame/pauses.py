@@ -58,15 +58,19 @@ Exact = dict[str, Evidence]
 
 class PauseLog:
     def __init__(self, start: int, clues: Clues) -> None:
-        self._start, self._clues = start, clues
+        self._start = start
+        self._clues = clues
         self._attribution = Attribution(clues, is_sampled=False)
         # Evidence about pauses that have not ended.
-        self._sightings, self._samples = PauseRecords.empty(), Samples.empty()
-        self._lags, self._collections = Pieces.empty(), Evidence.empty()
+        self._sightings = PauseRecords.empty()
+        self._samples = Samples.empty()
+        self._lags = Pieces.empty()
+        self._collections = Evidence.empty()
         # By thread, the `identity` of its last pause that is over.
         self._over: dict[int, int] = {}
         self._tables: list[Tables] = []
-        self._size_limit, self._bucket_ns = PAUSE_BUDGET, _FIRST_BUCKET_NS
+        self._size_limit = PAUSE_BUDGET
+        self._bucket_ns = _FIRST_BUCKET_NS
 
     def note(self, samples: Samples, collections: Evidence) -> None:
         self._samples = Samples.join([self._samples, samples])
@@ -117,7 +121,8 @@ class PauseLog:
         both = PauseRecords.join([pauses, sightings])
         first, same = group(both.tid, both.identity)
         pause = first[same[len(pauses) :]]
-        sightings, pause = sightings[pause < len(pauses)], pause[pause < len(pauses)]
+        sightings = sightings[pause < len(pauses)]
+        pause = pause[pause < len(pauses)]
         pieces = pieces_of(pauses, sightings, pause)
         lags = pieces[pieces.kind == PauseKind.AWAITS_LAGGARDS]
         lags = Pieces.join([self._lags, lags])
@@ -197,7 +202,8 @@ class PauseLog:
             if size <= PAUSE_BUDGET // 2 or self._bucket_ns > recorded_ns:
                 break
             self._bucket_ns *= 2
-        self._tables, self._size_limit = [(waits, blame)], max(PAUSE_BUDGET, 2 * size)
+        self._tables = [(waits, blame)]
+        self._size_limit = max(PAUSE_BUDGET, 2 * size)
 
 
 def _density(pauses: PauseRecords) -> Floats:
@@ -211,7 +217,8 @@ def _waits(pauses: PauseRecords, pieces: Pieces, stack: Ints, kept: Ints) -> Fol
     before, after = (rounded((time - own.began) * density) for time in (pieces.start, pieces.end))
     spun = np.clip(own.spun, before, after) - before
     manner = own.kind - PauseKind.STOPPED  # The other manners are in the order of the kinds.
-    is_first, site = run_starts(pieces.pause), stack[pieces.pause] * len(MANNERS)
+    is_first = run_starts(pieces.pause)
+    site = stack[pieces.pause] * len(MANNERS)
     longest = np.minimum(own.spent, own.time - own.began), kept[pieces.pause]
     stretch = pieces.thread, pieces.start, pieces.end
     rows = FoldedWaits.join(
@@ -235,7 +242,8 @@ def _folded(waits: FoldedWaits, blame: FoldedBlame, moments: Ints, bucket_ns: in
     is_whole[np.argsort(-length, kind="stable")[: PAUSE_BUDGET // 20]] = True
     period = stretches.start // bucket_ns + np.searchsorted(moments, stretches.start, "right")
     opens = run_starts(stretches.thread, period) | is_whole | np.roll(is_whole, 1)
-    run, count = (np.cumsum(opens) - 1)[stretch], int(opens.sum())
+    run = (np.cumsum(opens) - 1)[stretch]
+    count = int(opens.sum())
     start, end = min_by(run, both.start, count)[run], max_by(run, both.end, count)[run]
     split = len(waits)
     return (

@@ -124,7 +124,8 @@ def read_process(
 
 
 def process_facts(spool: Spool) -> ProcessFacts:
-    identity, stop = spool.identity, spool.notes.last(notes.Stop)
+    identity = spool.identity
+    stop = spool.notes.last(notes.Stop)
     facts = ProcessFacts(
         pid=identity.pid,
         name=identity.name,
@@ -146,7 +147,9 @@ def process_facts(spool: Spool) -> ProcessFacts:
         notices=list(dict.fromkeys((n.kind, n.message) for n in spool.notes.of(notes.Notice))),
     )
     if rank := spool.notes.last(notes.Rank):
-        facts.rank, facts.world_size, facts.backend = rank.rank, rank.world_size, rank.backend
+        facts.rank = rank.rank
+        facts.world_size = rank.world_size
+        facts.backend = rank.backend
         facts.is_worker = False
     readings = spool.notes.of(notes.Scheduler)
     if readings := [reading for reading in readings if reading.tid == facts.pid] or readings:

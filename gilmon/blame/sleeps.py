@@ -19,18 +19,23 @@ _SHORTEST_NS = 200_000
 _ROWS_REMEMBERED = 10_000
 # A sleeper that waits for a callback wakes within this of its end, or within this share of the
 # callbacks' waits.
-_PROMPT_NS, _PROMPT_SHARE = 2_000_000, 0.25
+_PROMPT_NS = 2_000_000
+_PROMPT_SHARE = 0.25
 # Or else the callbacks must stop when it wakes. See `_go_on_regardless`.
 _IN_STEP_SHARE = 0.15
-_FEWEST_SLEEPS, _MOST_REGARDLESS = 3, 1 / 3
+_FEWEST_SLEEPS = 3
+_MOST_REGARDLESS = 1 / 3
 
 
 class Sleeps:
     def __init__(self) -> None:
         self._active_until: dict[int, int] = {}
-        self._locks, self._sightings = Blocks.empty(), Blocks.empty()
-        self._awaits, self._pinning = Marks.empty(), Spans.empty()
-        self._callback_holds, self._callback_waits = Spans.empty(), Spans.empty()
+        self._locks = Blocks.empty()
+        self._sightings = Blocks.empty()
+        self._awaits = Marks.empty()
+        self._pinning = Spans.empty()
+        self._callback_holds = Spans.empty()
+        self._callback_waits = Spans.empty()
         # By sleeper: the sleeps in which a callback waited, that wait, and the part of it in those
         # after which the callbacks went on regardless.
         self._evidence: dict[int, Ints] = {}
@@ -53,7 +58,8 @@ class Sleeps:
         if not len(self._awaits) and not len(self._callback_waits):
             self._active_until.clear()
             return Blocks.empty()
-        found, watched = [], [*trainers, *pinners]
+        found = []
+        watched = [*trainers, *pinners]
         active = Spans.join([spans[np.isin(spans.thread, watched)] for spans in (holds, waits)])
         for tid in np.unique(active.thread).tolist():
             sleeps = self._sleeps(tid, active[active.thread == tid].by_start())
@@ -73,7 +79,8 @@ class Sleeps:
         sleeps = Blocks.of(tid, start, active.start, Blocked.WORKER)
         sleeps = sleeps[sleeps.duration >= _SHORTEST_NS]
         sleeps = sleeps[Coverage(self._locks[self._locks.thread == tid]).within(sleeps) == 0]
-        seen, site = self._sightings[self._sightings.thread == tid], np.zeros(len(sleeps), np.int64)
+        seen = self._sightings[self._sightings.thread == tid]
+        site = np.zeros(len(sleeps), np.int64)
         rows = containing(sleeps, seen.end)
         site[rows[rows >= 0]] = seen.site[rows >= 0]
         return replace(sleeps, site=site)
@@ -83,7 +90,9 @@ class Sleeps:
         holds = self._callback_holds
         last = np.searchsorted(holds.start, sleeps.end) - 1
         rows = np.flatnonzero((waited > 0) & (last >= 0))
-        sleeps, waited, last = sleeps[rows], waited[rows], last[rows]
+        sleeps = sleeps[rows]
+        waited = waited[rows]
+        last = last[rows]
         lag = np.maximum(sleeps.end - holds.end[last], 0)
         regardless = _go_on_regardless(holds, last, lag)
         tally = np.array([len(sleeps), waited.sum(), waited[regardless].sum()])

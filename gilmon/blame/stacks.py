@@ -19,7 +19,8 @@ _MAX_SOURCE_LINE = 160
 
 class Stacks:
     def __init__(self, spool: Spool) -> None:
-        self._process, spool_notes = spool.identity, spool.notes
+        self._process = spool.identity
+        spool_notes = spool.notes
         self._start = self._process.started_ns or spool.clock.start
         self._codes = {code.id: code for code in spool_notes.of(notes.Code)}
         self._stacks = {stack.id: stack.frames for stack in spool_notes.of(notes.Stack)}
@@ -49,13 +50,15 @@ class Stacks:
 
     def _instruction(self, stack_id: int, offset: int) -> Instruction:
         """That one of the innermost frame, as its source shows it."""
-        columns, stack = self._columns.get((stack_id, offset)), self.python(stack_id)
+        columns = self._columns.get((stack_id, offset))
+        stack = self.python(stack_id)
         # gilmon's own frames are not in the stack.
         if columns is None or not stack or stack[0].line != self._stacks[stack_id][1]:
             return Instruction()
         first = stack[0].line - 1
         lines = self._lines(stack[0].file)[first : first + columns.more_lines + 1]
-        text, end = "".join(lines).encode(), len("".join(lines[:-1]).encode()) + columns.end
+        text = "".join(lines).encode()
+        end = len("".join(lines[:-1]).encode()) + columns.end
         return instruction_of(text[: columns.start], text[columns.start : end], text[end:])
 
     def _make_frame(self, file: str, line: int, function: str) -> Frame:

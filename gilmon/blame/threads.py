@@ -26,7 +26,9 @@ class Threads:
     """The kernel reuses ids, so a thread is an id from the time that Python announced it."""
 
     def __init__(self, spool: Spool, tids: Ints, start: int, end: int) -> None:
-        self._clock, self._start, self._end = spool.clock, start, end
+        self._clock = spool.clock
+        self._start = start
+        self._end = end
         # From outside, a Python thread may be gone before its name is read.
         self._unnamed = "thread" if spool.identity.is_sampled else "native thread"
         self.threads: list[Thread] = []
@@ -60,7 +62,8 @@ class Threads:
             times = self._clock.times([reading.ticks for reading in readings])
             before = int(np.searchsorted(times, self._start, "right"))
             last = readings[min(int(np.searchsorted(times, self._end)), len(readings) - 1)]
-            thread.cpu_ns, thread.run_queue_ns = last.cpu_ns, last.run_queue_ns
+            thread.cpu_ns = last.cpu_ns
+            thread.run_queue_ns = last.run_queue_ns
             usage = np.array([(0, note.cpu_ns, note.run_queue_ns) for note in readings], np.int64)
             if before or not born:
                 first = readings[max(before - 1, 0)]
@@ -156,9 +159,11 @@ def _by_tid(items: Iterable[_N]) -> dict[int, list[_N]]:
 def announcements(spool: Spool, start: int, end: int) -> Spans:
     """When threads were named, and found to have ended. With no GIL, a thread may leave no other
     sign of its life."""
-    named, exits = spool.notes.of(notes.Thread), spool.notes.of(notes.Exit)
+    named = spool.notes.of(notes.Thread)
+    exits = spool.notes.of(notes.Exit)
     both: list[notes.Thread | notes.Exit] = [*named, *exits]
-    tids, times = np.array([n.tid for n in both]), spool.clock.times([n.ticks for n in both])
+    tids = np.array([n.tid for n in both])
+    times = spool.clock.times([n.ticks for n in both])
     is_exit = np.arange(len(both)) >= len(named)
     has_lived = np.isin(tids, tids[~is_exit & (times <= end)])
     has_lived &= ~np.isin(tids, tids[is_exit & (times < start)])

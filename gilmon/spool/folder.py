@@ -172,7 +172,8 @@ class SpoolFolder:
 
     def checked_manifest(self) -> dict[str, Any]:
         """A recording can do without its manifest, but one beyond the limits is not gilmon's."""
-        path, manifest = self.manifest_path, None
+        path = self.manifest_path
+        manifest = None
         try:
             with ignoring(OSError, ValueError):
                 if path.stat().st_size > MAX_MANIFEST_BYTES:
@@ -206,7 +207,8 @@ class SpoolFolder:
     def owner_has_died(self) -> bool:
         """Whether its first process is known to have ended."""
         manifest = self.manifest()
-        pid, started = manifest.get("pid"), manifest.get("started")
+        pid = manifest.get("pid")
+        started = manifest.get("started")
         if not isinstance(pid, int) or not self._is_of_this_machine():
             return False
         if pid == os.getpid():
@@ -214,7 +216,8 @@ class SpoolFolder:
         return not is_alive(pid) or started not in (None, _started(pid))
 
     def _is_of_this_machine(self) -> bool:
-        manifest, namespace = self.manifest(), _pid_namespace()
+        manifest = self.manifest()
+        namespace = _pid_namespace()
         is_ours = manifest.get("pid_namespace", namespace) == namespace
         return is_ours and manifest.get("host") == _host()
 

@@ -27,14 +27,18 @@ WAIT, ACQUIRE, RELEASE, GAP = range(4)
 
 # Samples.
 RUNNING, BLOCKED, CPU_STACK, WAITER, UNCONTENDED, LISTENING, NOT_LISTENING = range(7)
-# A sample's signs: the holder ran on while it was read, waited for pages, was in a finalizer, was
-# in a collection at all, or had hardly had a core since the sample before.
-MOVING, FAULTING, FINALIZING, COLLECTING, PREEMPTED = 1, 2, 4, 8, 16
-# It is of an event loop's thread instead, and that did not hold the GIL.
-IN_TURN, RELEASED = 32, 64
+# These are the bits of a sample's signs.
+MOVING = 1  # The holder ran on while it was read.
+FAULTING = 2  # The holder waited for pages.
+FINALIZING = 4  # The holder was in a finalizer.
+COLLECTING = 8  # The holder was in a collection, whether in a finalizer or not.
+PREEMPTED = 16  # The holder had hardly had a core since the sample before.
+IN_TURN = 32  # The sample is of an event loop's thread instead of the holder.
+RELEASED = 64  # That thread did not hold the GIL.
 
 # In a block, in place of the waker's id.
-STILL_BLOCKED, SEEN_ASLEEP = 2**32 - 1, 2**32 - 2
+STILL_BLOCKED = 2**32 - 1
+SEEN_ASLEEP = 2**32 - 2
 
 
 class PauseKind(enum.IntEnum):

@@ -50,8 +50,10 @@ _RECORDS = {
 }
 _TIMED = (Chunk.EVENTS, Chunk.MARKS, Chunk.SAMPLES, Chunk.BLOCKS, Chunk.PAUSES)
 _HEARTBEAT_HEADER = _CHUNK_HEADER.pack(Chunk.HEARTBEAT, _RECORDS[Chunk.HEARTBEAT].itemsize)
-# The events of a gap, and what a file system leaves where it has lost a block.
-_GAP_WORD, _HOLE = struct.pack("<I", layout.GAP), bytes(16)
+# Among the events, this word stands for a gap.
+_GAP_WORD = struct.pack("<I", layout.GAP)
+# A file system leaves zeros where it has lost a block.
+_HOLE = bytes(16)
 _CENTURY_NS = 100 * 365 * 86400 * 10**9
 # A wait that is still open at some time may have begun this much earlier.
 _LEAD_IN_NS = 10**9
@@ -155,13 +157,15 @@ class Clock:
         self.last_offset = int(heartbeats["unix"][-1]) - int(heartbeats["monotonic"][-1])
         start = int(heartbeats["unix"][0])
         if like is not None and 0 < start - self.offset + like.offset < _CENTURY_NS:
-            start, self.offset = start - self.offset + like.offset, like.offset
+            start = start - self.offset + like.offset
+            self.offset = like.offset
         self.start = start // GRID_NS * GRID_NS
         ticks = np.maximum.accumulate(heartbeats["ticks"] - self._first_ticks).astype(np.float64)
         elapsed = heartbeats["monotonic"] - heartbeats["monotonic"][0]
         elapsed = np.maximum.accumulate(np.clip(elapsed, 0, _CENTURY_NS)).astype(np.float64)
         self.end = self.start + int(elapsed[-1]) // GRID_NS * GRID_NS
-        self._ticks, self._elapsed = ticks, elapsed / GRID_NS
+        self._ticks = ticks
+        self._elapsed = elapsed / GRID_NS
 
     def times(self, ticks: Any) -> Ints:
         steps = np.interp(np.asarray(ticks) - self._first_ticks, self._ticks, self._elapsed)
@@ -175,7 +179,9 @@ class Spool:
     """Keeps the notes, the clock and an index of the rest. What is damaged reads as a gap."""
 
     def __init__(self, path: Path, like: Clock | None = None) -> None:
-        self.path, self.notes, self._like = path, Notes(), like
+        self.path = path
+        self.notes = Notes()
+        self._like = like
         self._parts = [part for part in (Path(f"{path}.old"), path) if part.is_file()] or [path]
         # Whether the last bytes are no whole chunk.
         self.is_cut_off = False
@@ -213,7 +219,8 @@ class Spool:
         identity = self.notes.last(Process)
         if identity is None or not 0 < heartbeats["unix"][0] < _CENTURY_NS:
             raise UnreadableError(self.path, "its beginning is damaged")
-        self.identity, self.clock = identity, Clock(heartbeats, self._like)
+        self.identity = identity
+        self.clock = Clock(heartbeats, self._like)
         self.dropped = max(int(heartbeats["dropped"][-1]) - int(heartbeats["dropped"][0]), 0)
 
     def _index(self, part: int, file: BinaryIO) -> None:
@@ -236,7 +243,8 @@ class Spool:
                 if (resumed := _next_heartbeat(file, offset + 1)) is None:
                     break
                 self._add_turn([*turn, _Unread(0, part, offset, 0, Chunk.EVENTS)])
-                offset, turn = resumed, []
+                offset = resumed
+                turn = []
                 continue
             if size > layout.MAX_CHUNK_BYTES:
                 reason = f"it has a chunk of over {layout.MAX_CHUNK_BYTES >> 20} MiB"
@@ -261,7 +269,8 @@ class Spool:
 
     def _add_turn(self, chunks: list[_Unread], latest_ticks: int = 2**62) -> None:
         for chunk in chunks:
-            earliest, size = chunk.earliest_ticks, chunk.size
+            earliest = chunk.earliest_ticks
+            size = chunk.size
             if chunk.kind == Chunk.EVENTS and earliest > latest_ticks:
                 earliest = size = 0
             # Events and marks are made under a lock, and their order counts for more than their
@@ -291,7 +300,8 @@ class Spool:
         """Goes on from where the last call ended. Each batch comes with the bytes read for it."""
         complete = 0
         while complete < until:
-            chunks, size = [], 0
+            chunks = []
+            size = 0
             while size < BATCH_BYTES and self._complete_until(until) < until:
                 chunks.append(heapq.heappop(self._unread))
                 size += chunks[-1].size
@@ -327,7 +337,8 @@ class Spool:
         if not chunks:
             return Events.empty()
         words = np.frombuffer(b"".join(memoryview(chunk)[8:] for chunk in chunks), "<u4")
-        kind, payload = (words & 3).astype(np.int8), (words >> 2).astype(np.int64)
+        kind = (words & 3).astype(np.int8)
+        payload = (words >> 2).astype(np.int64)
         is_event = kind != layout.GAP
         switches = np.flatnonzero(~is_event)
         tids = payload[switches]
@@ -345,7 +356,8 @@ class Spool:
 
     def _marks(self, chunks: list[bytes]) -> Marks:
         records = np.frombuffer(b"".join(chunks), _RECORDS[Chunk.MARKS])
-        time, packed = self.clock.times(records["ticks"]), records["tid_and_kind"]
+        time = self.clock.times(records["ticks"])
+        packed = records["tid_and_kind"]
         marks = Marks.of(time, packed >> 8, packed & 255, records["value"])
         return marks[self._are_known("mark", marks.kind, max(layout.Mark))]
 
@@ -364,7 +376,8 @@ class Spool:
 
     def _pauses(self, chunks: list[bytes]) -> PauseRecords:
         records = np.frombuffer(b"".join(chunks), _RECORDS[Chunk.PAUSES])
-        time, began = self.clock.times(records["ticks"]), self.clock.times(records["began"])
+        time = self.clock.times(records["ticks"])
+        began = self.clock.times(records["began"])
         names = "spent", "spun", "lag"
         lengths = (time - self.clock.times(records["ticks"] - records[name]) for name in names)
         ids = (

@@ -34,7 +34,9 @@ def _plain(file: BinaryIO, advance: Callable[[int], None]) -> Iterator[bytes]:
 
 def _inflated(path: Path, file: BinaryIO, advance: Callable[[int], None]) -> Iterator[bytes]:
     """Ends quietly where the data is cut off or damaged; the parser then finds it truncated."""
-    inflater, produced, data = zlib.decompressobj(_GZIP_WINDOW), 0, b""
+    inflater = zlib.decompressobj(_GZIP_WINDOW)
+    produced = 0
+    data = b""
     while True:
         if not data:
             data = file.read(BLOCK_BYTES // 16)
@@ -52,4 +54,5 @@ def _inflated(path: Path, file: BinaryIO, advance: Callable[[int], None]) -> Ite
             yield block
         data = inflater.unconsumed_tail
         if inflater.eof:  # Another member may follow, as after `cat a.gz b.gz`.
-            data, inflater = inflater.unused_data, zlib.decompressobj(_GZIP_WINDOW)
+            data = inflater.unused_data
+            inflater = zlib.decompressobj(_GZIP_WINDOW)

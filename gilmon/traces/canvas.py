@@ -25,12 +25,22 @@ _FRAMES_SHOWN = 12
 _BATCH = 10_000
 
 # Partly overlapping slices on one tid are dropped, so each kind has a row of its own.
-GIL_ROW, REUSED_TID_STEP = events.FIRST_ROW, 10_000_000
-CALL_ROW, GC_ROW, STEP_ROW, ACTIVITY_ROW, MUTED_ROW, FOLDED_ROW = (
-    n * 100_000_000 for n in range(15, 21)
-)
-BLOCKED_ROW, FOLDED_BLOCKS_ROW, ASLEEP_ROW = (n * 10_000_000 for n in range(210, 213))
-PAUSE_ROW, PAUSING_ROW, FREEZE_ROW, GAP_ROW = (n * 10_000_000 for n in range(151, 155))
+GIL_ROW = events.FIRST_ROW
+REUSED_TID_STEP = 10_000_000
+CALL_ROW = 1_500_000_000
+PAUSE_ROW = 1_510_000_000
+PAUSING_ROW = 1_520_000_000
+FREEZE_ROW = 1_530_000_000
+GAP_ROW = 1_540_000_000
+GC_ROW = 1_600_000_000
+STEP_ROW = 1_700_000_000
+ACTIVITY_ROW = 1_800_000_000
+MUTED_ROW = 1_900_000_000
+FOLDED_ROW = 2_000_000_000
+BLOCKED_ROW = 2_100_000_000
+FOLDED_BLOCKS_ROW = 2_110_000_000
+ASLEEP_ROW = 2_120_000_000
+
 Args = dict[str, Any]
 
 
@@ -112,19 +122,23 @@ def main_sites_of(owner: Ints, site: Ints, weight: Ints, count: int) -> Ints:
     """The site with the most weight for each of `count` owners."""
     first, same = group(owner, site)
     ranked = first[np.lexsort((-sum_by(same, weight, len(first)), owner[first]))]
-    ranked, result = ranked[run_starts(owner[ranked])], np.zeros(count, np.int64)
+    ranked = ranked[run_starts(owner[ranked])]
+    result = np.zeros(count, np.int64)
     result[owner[ranked]] = site[ranked]
     return result
 
 
 class Canvas:
     def __init__(self, process: Process, pid: int) -> None:
-        self._process, self._pid = process, pid
+        self._process = process
+        self._pid = pid
         self._tids = np.array([thread.tid for thread in process.threads], np.int64)
 
     def _row_names(self, threads: Ints, rows: Ints, title: str) -> Iterator[Metadata]:
         for index in threads.tolist():
-            thread, row, time = self._process.threads[index], int(rows[index]), self._process.start
+            thread = self._process.threads[index]
+            row = int(rows[index])
+            time = self._process.start
             # Perfetto before v53 ignores the sort index, so the name has to say whose row it is.
             yield Metadata(self._pid, row, "thread_name", {"name": f"{thread.name} {title}"}, time)
             yield Metadata(self._pid, row, "thread_sort_index", {"sort_index": thread.tid}, time)

@@ -34,7 +34,9 @@ class Timeline:
         keep: Reason | None = None,
     ) -> None:
         """`shifts` has, by rank, what must be added to its clock to make it the job's."""
-        self._first_rank, self._files, self._keep = ranks[0], files, keep
+        self._first_rank = ranks[0]
+        self._files = files
+        self._keep = keep
         self._has_several = len({rank.number for rank in ranks}) > 1
         self._shifts = {number: shift // GRID_NS * GRID_NS for number, shift in shifts.items()}
         self._pids: dict[tuple[int | None, Pid], Pid] = {}
@@ -124,7 +126,9 @@ class Timeline:
     def _labels(self) -> Iterator[Metadata]:
         torch_pids = {(file.rank, pid) for file in self._files for pid in file.pids}
         for number, pid, process in self._processes:
-            name = process.facts.name + " (sampled)" * process.facts.is_sampled
+            name = process.facts.name
+            if process.facts.is_sampled:
+                name += " (sampled)"
             if self._has_several and number is not None:
                 name = f"rank {number}: {name}"
             if self._has_several or (number, pid) not in torch_pids:
@@ -133,7 +137,8 @@ class Timeline:
             yield Metadata(merged_pid, 0, events.RANK_EVENT, {"rank": number})
 
     def _torch_events(self, file: TraceFile, first_flow: int) -> Iterator[Part]:
-        source, own_base = file.source, events.base_time(file.source.header)
+        source = file.source
+        own_base = events.base_time(file.source.header)
         untouched = (
             all(self._pid(file.rank_of(pid), pid) == pid for pid in file.pids)
             and not file.has_gil_events
@@ -151,7 +156,8 @@ class Timeline:
 
     def _moved(self, event: Whole, file: TraceFile, own_base: int, first_flow: int) -> Whole | None:
         """The event in its new place, or None for one of gilmon's, which are drawn afresh."""
-        tid, pid = event.get("tid"), event.get("pid")
+        tid = event.get("tid")
+        pid = event.get("pid")
         if file.has_gil_events and event.get("cat") in events.OWN_CATEGORIES:
             return None
         on_own_row = isinstance(tid, int) and events.FIRST_ROW <= tid <= events.LAST_ROW

@@ -109,7 +109,9 @@ def read_recording(
     folder.checked_manifest()
     with reading(folder.path):
         spool = Spool(folder.main)
-    files, notices, errors = [], [], _wall_clock_errors(folder, spool)
+    files = []
+    notices = []
+    errors = _wall_clock_errors(folder, spool)
     for path in torch_traces:
         try:
             with reading(path):
@@ -121,7 +123,9 @@ def read_recording(
         file.torch = file.correction.applied_to(file.torch) if file.correction else file.torch
         files.append(file)
     if window is None and (missing := errors.keys() - set(torch_traces)):
-        some = f" of {len(missing)} of its {len(errors)} cycles" * (len(missing) < len(errors))
+        some = (
+            f" of {len(missing)} of its {len(errors)} cycles" if len(missing) < len(errors) else ""
+        )
         notices.append(("incomplete", _NOT_EXPORTED.format(some)))
     torch = joined([file.torch for file in files])
     with reading(folder.path):
@@ -154,7 +158,8 @@ def ranks_of(processes: list[Process]) -> list[Rank]:
 
 
 def _read_file(path: Path, cores: int = 1) -> tuple[TraceFile, list[tuple[Pid, Process]]]:
-    source, readers = open_events(path), min(cores, path.stat().st_size // SHARE_BYTES)
+    source = open_events(path)
+    readers = min(cores, path.stat().st_size // SHARE_BYTES)
     shares = _scan_together(path, readers) if readers > 1 and isinstance(source, JsonTrace) else []
     (file, gil), *others = shares or [_scan(source)]
     for other, other_gil in others:
@@ -188,7 +193,9 @@ def _die_quietly_on_ctrl_c() -> None:
 
 
 def _scan(source: EventSource) -> tuple[TraceFile, GilReader]:
-    file, gil, torch = TraceFile(source), GilReader(source), TorchReader(source)
+    file = TraceFile(source)
+    gil = GilReader(source)
+    torch = TorchReader(source)
     for batch in source.batches():
         slices: dict[str | None, list[Event]] = defaultdict(list)
         for event in batch:

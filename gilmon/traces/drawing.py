@@ -95,9 +95,11 @@ class Drawing(Canvas):
         yield from self._marked()
 
     def _holds(self) -> Iterator[Slices]:
-        process, holds = self._process, self._process.holds
+        process = self._process
+        holds = self._process.holds
         hold = hold_of(holds, process.blame)
-        blame, hold = process.blame[np.argsort(hold, kind="stable")], np.sort(hold)
+        blame = process.blame[np.argsort(hold, kind="stable")]
+        hold = np.sort(hold)
         contended = np.flatnonzero(np.bincount(hold))
         is_detailed = np.zeros(len(holds), bool)
         is_detailed[contended[longest(holds[contended], STACK_BUDGET)]] = True
@@ -108,7 +110,8 @@ class Drawing(Canvas):
         numbers = blame.start - holds.start[hold], blame.duration, blame.held, blame.site
 
         def describe(some: slice) -> tuple[list[str], list[Args]]:
-            own, args = holds[some], self._args(holds, some)
+            own = holds[some]
+            args = self._args(holds, some)
             names = [events.HELD] * len(own)
             folded = np.flatnonzero(own.count != 1)
             for row, count, held in tuples(folded, own.count[folded], own.held[folded]):
@@ -121,7 +124,8 @@ class Drawing(Canvas):
             for (row, site, detailed), text in zip(chosen, texts, strict=True):
                 if detailed:
                     args[row].update(details[site])
-                names[row], args[row]["blame"] = titles[site], text
+                names[row] = titles[site]
+                args[row]["blame"] = text
             return names, args
 
         return self._slices(events.GIL, holds, self._rows, describe)
@@ -143,13 +147,16 @@ class Drawing(Canvas):
 
         Perfetto would reverse an arrow that ended in the wait, which starts earlier.
         """
-        holds, blame = self._process.holds, self._process.blame
+        holds = self._process.holds
+        blame = self._process.blame
         first = np.searchsorted(blame.start, waits.start - GRID_NS)
         first -= (first > 0) & (np.append(blame.end, 0)[first - 1] > waits.start)
         last = np.searchsorted(blame.start, waits.end)
         woken = Spans(waits.thread, waits.end + GRID_NS, waits.end + GRID_NS)
         usable = (last > first) & (hold_of(holds, woken) >= 0)
-        woken, since, duration = woken[usable], waits.start[usable], blame.duration
+        woken = woken[usable]
+        since = waits.start[usable]
+        duration = blame.duration
         ranges = tuples(first[usable], last[usable])
         causes = blame[np.array([a + duration[a:b].argmax() for a, b in ranges], np.int64)]
         middle = (np.maximum(causes.start, since) + np.minimum(causes.end, woken.start)) // 2
@@ -181,31 +188,36 @@ class Drawing(Canvas):
         columns = {"label": blocks.site, "kind": blocks.kind, "lag_ns": blocks.lag}
         if isinstance(blocks, FoldedBlocks):
             columns |= {"blocks": blocks.count, "blocked_ns": blocks.blocked}
-        names, args = [], self._args(blocks, some, **columns)
+        names = []
+        args = self._args(blocks, some, **columns)
         for one, waker in zip(args, blocks.waker[some].tolist(), strict=True):
             name = "Asleep" if one["kind"] == Blocked.ASLEEP else "Blocked"
             if frame := self._process.sites[one["label"]].frame:
                 one["at"] = frame.place
                 name += f" at {frame.place}"
             if waker != NOBODY:
-                is_worker, threads = one["kind"] == Blocked.WORKER, self._process.threads
+                is_worker = one["kind"] == Blocked.WORKER
+                threads = self._process.threads
                 one["waker"] = waker
                 one["woken_by"] = f"worker {waker}" if is_worker else threads[waker].name
-                name += f" for {one['woken_by']}" + " (inferred)" * (
-                    one["kind"] == Blocked.CALLBACK
-                )
+                name += f" for {one['woken_by']}"
+                if one["kind"] == Blocked.CALLBACK:
+                    name += " (inferred)"
             names.append(name)
         return names, args
 
     def _wakes(self) -> Arrows:
         """From the hold in which a thread released a lock to the woken thread's next slice."""
-        holds, blocks = self._process.holds, self._process.blocks
+        holds = self._process.holds
+        blocks = self._process.blocks
         blocks = blocks[(blocks.kind == Blocked.LOCK) & (blocks.waker != NOBODY)]
         blocks = blocks[longest(blocks, WAKE_BUDGET)]
-        posts, slices = blocks.end - blocks.lag, Spans.join([holds, self._process.waits])
+        posts = blocks.end - blocks.lag
+        slices = Spans.join([holds, self._process.waits])
         resumed = following(slices, blocks.thread, blocks.end)
         usable = (resumed >= 0) & (hold_of(holds, Spans(blocks.waker, posts, posts)) >= 0)
-        blocks, arrival = blocks[usable], slices.start[resumed[usable]] + GRID_NS // 2
+        blocks = blocks[usable]
+        arrival = slices.start[resumed[usable]] + GRID_NS // 2
         ids = [next(self._flow_ids) for _ in range(len(blocks))]
         from_row, to_row = self._rows[blocks.waker], self._rows[blocks.thread]
         return Arrows(self._pid, events.WAKE, "wake", ids, from_row, posts[usable], to_row, arrival)
@@ -214,7 +226,8 @@ class Drawing(Canvas):
         """Each is named after the site at which its thread was seen most, if it was seen to run."""
         rows = self._process.freezes
         first, freeze = group(rows.start, rows.thread)
-        freezes, order = rows[first], np.argsort(freeze, kind="stable")
+        freezes = rows[first]
+        order = np.argsort(freeze, kind="stable")
         texts = listed(freeze[order], len(first), *(vars(rows)[c][order] for c in FREEZE_COLUMNS))
         main_sites = main_sites_of(freeze, rows.site, rows.seen, len(first))
         seen = np.bincount(freeze, rows.seen, len(first))
@@ -272,7 +285,8 @@ class Drawing(Canvas):
             yield from draw(
                 category, spans, row, title, spans.kind, names.__getitem__, label=spans.kind
             )
-        steps, calls = process.steps, process.calls
+        steps = process.steps
+        calls = process.calls
         figures = {"label": steps.number, "run_queue_ns": steps.run_queue, "cpu_ns": steps.cpu}
         yield from draw(
             events.STEP, steps, STEP_ROW, "steps", steps.number, "step {}".format, **figures

@@ -14,24 +14,31 @@ from gilmon.model import Floats, Ints
 FORMAT_VERSION = 2
 
 # The categories and metadata events that gilmon adds. docs/formats.md describes them.
-GIL, FOLDED, HANDOFF, GC, ACTIVITY, STEP, CALL, WAITERS, BLOCKED, WAKE = _GIL_CATEGORIES = (
-    "gil",
-    "gil_folded",
-    "gil_handoff",
-    "gil_gc",
-    "gil_activity",
-    "gil_step",
-    "gil_call",
-    "gil_waiters",
-    "gil_blocked",
-    "gil_wake",
-)
-PAUSE, PAUSING, FREEZE = "gil_pause", "gil_pausing", "gil_freeze"
-OWN_CATEGORIES = (*_GIL_CATEGORIES, PAUSE, PAUSING, FREEZE)
-HELD, WAIT = "GIL held", "GIL wait"
-PROCESS_EVENT, RANK_EVENT = "gilmon_process", "gilmon_rank"
-BASE_KEY, RANK_KEY = "baseTimeNanoseconds", "distributedInfo"
-SUMMARY_KEY, CHECKSUM_KEY = "gilmonSummary", "gilmonChecksum"
+GIL = "gil"
+FOLDED = "gil_folded"
+HANDOFF = "gil_handoff"
+GC = "gil_gc"
+ACTIVITY = "gil_activity"
+STEP = "gil_step"
+CALL = "gil_call"
+WAITERS = "gil_waiters"
+BLOCKED = "gil_blocked"
+WAKE = "gil_wake"
+PAUSE = "gil_pause"
+PAUSING = "gil_pausing"
+FREEZE = "gil_freeze"
+OWN_CATEGORIES = (
+    GIL, FOLDED, HANDOFF, GC, ACTIVITY, STEP, CALL, WAITERS, BLOCKED, WAKE, PAUSE, PAUSING, FREEZE,
+)  # fmt: skip
+
+HELD = "GIL held"
+WAIT = "GIL wait"
+PROCESS_EVENT = "gilmon_process"
+RANK_EVENT = "gilmon_rank"
+BASE_KEY = "baseTimeNanoseconds"
+RANK_KEY = "distributedInfo"
+SUMMARY_KEY = "gilmonSummary"
+CHECKSUM_KEY = "gilmonChecksum"
 # Thread ids from here up are rows of gilmon's; Linux's own end at 2^22.
 FIRST_ROW = 1_000_000_000
 LAST_ROW = 2**31 - 1

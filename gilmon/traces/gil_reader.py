@@ -79,7 +79,8 @@ class GilReader:
     """For one file. Slices of other origin, with no process event, are read as far as they go."""
 
     def __init__(self, source: EventSource) -> None:
-        self._source, self._path = source, source.path
+        self._source = source
+        self._path = source.path
         self._owners: Numbering[_Owner] = Numbering()
         self._call_names: Numbering[str] = Numbering()
         self._tables: dict[str, list[Spans]] = defaultdict(list)
@@ -122,7 +123,8 @@ class GilReader:
             self._tables["activities"].append(Activities.of(**spans, kind=[a.label for a in args]))
         elif category == events.STEP:
             spans, args = self._spans(slices)
-            numbers, queued = [a.label for a in args], [a.run_queue_ns for a in args]
+            numbers = [a.label for a in args]
+            queued = [a.run_queue_ns for a in args]
             steps = Steps.of(
                 **spans, number=numbers, run_queue=queued, cpu=[a.cpu_ns for a in args]
             )
@@ -240,13 +242,15 @@ class GilReader:
     def _slices_by_pid(self, base_ns: int) -> dict[int | str, _Slices]:
         result: dict[int | str, _Slices] = defaultdict(_Slices)
         pids: Numbering[int | str] = Numbering()
-        parts, indexes = [], []
+        parts = []
+        indexes = []
         for pid, row, tid in self._owners.in_order():
             owners = result[lane_id(pid)].owners
             parts.append(pids.number(lane_id(pid)))
             indexes.append(len(owners))
             owners.append((lane_id(row), tid))
-        part_of_owner, index_of_owner = integers(parts), integers(indexes)
+        part_of_owner = integers(parts)
+        index_of_owner = integers(indexes)
         for name in list(self._tables):
             batches = self._tables.pop(name)
             spans = type(batches[0]).join(batches).shifted(base_ns)

@@ -61,9 +61,11 @@ def _find(path: Path) -> list[Source]:
     if path.exists() and not path.is_file():
         raise UnreadableError(path, "it is not a regular file")
     try:
-        siblings, spools = os.listdir(path.parent), SpoolFolder.all_in(path.parent)
+        siblings = os.listdir(path.parent)
+        spools = SpoolFolder.all_in(path.parent)
     except OSError:
-        siblings, spools = [], []
+        siblings = []
+        spools = []
     targets = {spool: spool.target.name for spool in spools}
     own = [spool for spool in spools if targets[spool] == path.name]
     single = _newest([path] if path.exists() else [], own, False)

@@ -58,7 +58,9 @@ def enclosing(first: bytes, members: Iterable[bytes], summary: bytes, name: str)
 
 
 def read_summary(path: Path) -> bytes | None:
-    blocks, start, head = read_blocks(path), _start(path.name), b""
+    blocks = read_blocks(path)
+    start = _start(path.name)
+    head = b""
     for block in blocks:
         head += block
         offset = head.find(start, 0, _HEAD_BYTES)
@@ -68,12 +70,14 @@ def read_summary(path: Path) -> bytes | None:
             break
     else:
         return None
-    checksum, last = 0, head
+    checksum = 0
+    last = head
     for block in blocks:
         if len(block) < _END_LENGTH:
             last += block
         else:
-            checksum, last = zlib.crc32(last, checksum), block
+            checksum = zlib.crc32(last, checksum)
+            last = block
     if last[-_END_LENGTH:] != _END % zlib.crc32(last[:-_END_LENGTH], checksum):
         return None
     try:

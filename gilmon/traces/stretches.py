@@ -38,7 +38,8 @@ from gilmon.traces.schema import FOLDED_BLAME_COLUMNS, FOLDED_WAIT_COLUMNS
 class Stretches(Canvas):
     def __iter__(self) -> Iterator[Drawn]:
         process = self._process
-        waits, blame = process.folded_waits, process.folded_blame
+        waits = process.folded_waits
+        blame = process.folded_blame
         is_pause = process.in_pause(waits.site)
         first, stretch = group(
             *(np.append(vars(waits)[c], vars(blame)[c]) for c in ("start", "thread"))
@@ -59,7 +60,8 @@ class Stretches(Canvas):
         spans = layout.moved_back(Spans(thread, joined.start, joined.end))
         sites = main_sites_of(owner, blame.site, blame.caused, len(joined))
         order = np.argsort(spans.start, kind="stable")
-        spans, sites = spans[order], sites[order]
+        spans = spans[order]
+        sites = sites[order]
         details = {site: details_of(self._process.sites[site]) for site in set(sites.tolist())}
 
         def describe(some: slice) -> tuple[list[str], list[Args]]:
@@ -77,7 +79,9 @@ class Stretches(Canvas):
         """A slice for each stretch, named after the site that caused the most of its waiting."""
         both = Spans.join([waits, blame])
         first, stretch = group(both.start, both.thread)
-        stretches, of_waits, of_blame = both[first], stretch[: len(waits)], stretch[len(waits) :]
+        stretches = both[first]
+        of_waits = stretch[: len(waits)]
+        of_blame = stretch[len(waits) :]
         count = len(stretches)
         main_sites = main_sites_of(of_blame, blame.site, blame.caused, count)
         culprits = {site: culprit(self._process.sites[site]) for site in set(main_sites.tolist())}

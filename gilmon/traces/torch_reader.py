@@ -76,7 +76,8 @@ def joined(parts: list[TorchEvents]) -> TorchEvents:
     lanes: Numbering[Lane] = Numbering()
     tables: dict[str, list[Calls]] = {name: [] for name in tables_of(TorchEvents())}
     for part in parts:
-        lane, name = lanes.of(part.lanes), names.of(part.names)
+        lane = lanes.of(part.lanes)
+        name = names.of(part.names)
         for key, table in tables_of(part).items():
             tables[key].append(replace(table, thread=lane[table.thread], name=name[table.name]))
     whole = {key: type(empty).join(tables[key]) for key, empty in tables_of(TorchEvents()).items()}
@@ -100,10 +101,8 @@ def by_rank(
 def torch_edges(torch: TorchEvents) -> dict[int, Ints]:
     """By thread id, when its ops, regions and launches began and ended. For a thread that
     launches kernels, also when those did."""
-    spans, launching = (
-        Spans.join([torch.ops, torch.regions, torch.launches]),
-        distinct(torch.launches.thread),
-    )
+    spans = Spans.join([torch.ops, torch.regions, torch.launches])
+    launching = distinct(torch.launches.thread)
     by_lane = enumerate(zip(torch.lanes, split(spans, spans.thread, len(torch.lanes)), strict=True))
     return {
         tid: edges(own, torch.kernels) if lane in launching else edges(own)

@@ -44,7 +44,8 @@ class _Batch(NamedTuple):
 
 def _decoded(text: bytes) -> _Batch:
     """Raises msgspec.DecodeError unless `text` is JSON."""
-    array, events = b"".join((b"[", text, b"]")), list[Any]()
+    array = b"".join((b"[", text, b"]"))
+    events: list[Any] = []
     with contextlib.suppress(msgspec.ValidationError):
         return _Batch(text, _EVENTS.decode(array))  # type: ignore[arg-type]
     for raw in msgspec.json.decode(array, type=list[msgspec.Raw]):
@@ -74,7 +75,8 @@ WHOLE = Share()
 
 class JsonTrace:
     def __init__(self, path: Path, share: Share = WHOLE) -> None:
-        self.path, self._share = path, share
+        self.path = path
+        self._share = share
         self._cuts = 0
         self.header: dict[str, Any] = {}
         self.truncated = False
@@ -99,7 +101,7 @@ class JsonTrace:
         """The events of a file that has been read, separated by commas, in any number of pieces."""
         if self._mended:
             for index, batch in enumerate(self._batches()):
-                yield b",\n" * bool(index) + batch.text
+                yield b",\n" + batch.text if index else batch.text
             return
         start, end = self._extent
         for block in _utf8_blocks(self.path):
@@ -119,7 +121,9 @@ class JsonTrace:
     def _parse(self, blocks: Iterator[bytes]) -> Iterator[_Batch]:
         buffer, in_object = self._read_head(blocks)
         first = self._consumed
-        needed, at_end, closed = 0, False, False
+        needed = 0
+        at_end = False
+        closed = False
         while not closed and not at_end:
             block = next(blocks, None)
             at_end = block is None
@@ -153,7 +157,8 @@ class JsonTrace:
 
     def _read_head(self, blocks: Iterator[bytes]) -> tuple[bytearray, bool]:
         """Reads up to the first event. Also says whether the events are inside an object."""
-        buffer, opening = bytearray(), b""
+        buffer = bytearray()
+        opening = b""
         for block in blocks:
             searched = max(len(buffer) - 64, 0)
             buffer += block
@@ -209,7 +214,9 @@ class JsonTrace:
     def _take_events_one_by_one(self, buffer: bytearray, at_end: bool) -> tuple[_Batch, bool]:
         """For the last block and for invalid JSON. Also says whether the array has ended."""
         text = buffer.decode()
-        pieces, position, closed = [], 0, False
+        pieces = []
+        position = 0
+        closed = False
         while (position := _skip_separator(text, position)) < len(text):
             if closed := text[position] == "]":
                 break

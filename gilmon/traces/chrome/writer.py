@@ -56,13 +56,15 @@ def _members(header: dict[str, Any], parts: Iterable[Part]) -> Iterator[bytes]:
     for key, value in header.items():
         yield _member(key, value)
     yield b'"traceEvents": ['
-    separator, base_ns = b"\n", events.base_time(header)
+    separator = b"\n"
+    base_ns = events.base_time(header)
     for part in parts:
         begun = False
         for piece in _text(part, base_ns):
             if not begun and piece.strip():
                 yield separator
-                begun, separator = True, b",\n"
+                begun = True
+                separator = b",\n"
             yield piece
     yield b"\n]"
 

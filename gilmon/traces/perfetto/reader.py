@@ -26,7 +26,8 @@ def _whole_packets(data: bytes) -> int:
     while end < len(data):
         if data[end] != _PACKET_TAG:
             raise DecodeError
-        size, position = 0, end + 1
+        size = 0
+        position = end + 1
         for shift, byte in zip(range(0, 35, 7), data[position : position + 5], strict=False):
             size |= (byte & 127) << shift
             position += 1
@@ -54,13 +55,15 @@ class PerfettoTrace:
         return msgspec.convert(args, list[kind], strict=False)  # type: ignore[valid-type]
 
     def whole_events(self) -> Iterator[list[events.Whole]]:
-        translator, pending = _Translator(), b""
+        translator = _Translator()
+        pending = b""
         with progress(f"Reading {self.path.name}", self.path.stat().st_size) as advance:
             try:
                 for block in read_blocks(self.path, advance):
                     pending += block
                     end = _whole_packets(pending)
-                    packets, pending = Trace.FromString(pending[:end]).packet, pending[end:]
+                    packets = Trace.FromString(pending[:end]).packet
+                    pending = pending[end:]
                     if len(pending) > MAX_PIECE_BYTES:
                         raise DecodeError
                     yield list(translator.translate(packets))

@@ -10,8 +10,11 @@ from gilmon.traces.events import FIRST_ROW, LAST_ROW, lane_id
 
 # A track's uuid is its layer, pid and tid side by side. Slices that overlap without nesting go to
 # further layers.
-_TID_BITS, _PID_BITS = 32, 24
-_MAX_PID, _SPARE_PIDS, _SPARE_TIDS = (1 << 23) - 1, 1 << 23, 1 << 31
+_TID_BITS = 32
+_PID_BITS = 24
+_MAX_PID = (1 << 23) - 1
+_SPARE_PIDS = 1 << 23
+_SPARE_TIDS = 1 << 31
 MAX_LAYERS = 256
 _ROW_STEP = 10_000_000
 
@@ -32,10 +35,8 @@ class Tracks:
     def __init__(self) -> None:
         self._pids: dict[Any, int] = {}
         self._tids: dict[tuple[int, Any], int] = {}
-        self._spare_pids, self._spare_tids = (
-            itertools.count(_SPARE_PIDS),
-            itertools.count(_SPARE_TIDS),
-        )
+        self._spare_pids = itertools.count(_SPARE_PIDS)
+        self._spare_tids = itertools.count(_SPARE_TIDS)
         self._names: dict[int, str] = {}
         self._counters: set[int] = set()
         self._layers: set[tuple[int, int]] = set()
@@ -55,7 +56,8 @@ class Tracks:
         return _uuid(self.pid(pid), 0)
 
     def row(self, pid: int | str, tid: int | str) -> int:
-        number, tid = self.pid(pid), lane_id(tid)
+        number = self.pid(pid)
+        tid = lane_id(tid)
         if (number, tid) not in self._tids:
             usable = isinstance(tid, int) and 0 < tid <= LAST_ROW
             self._tids[number, tid] = int(tid) if usable else next(self._spare_tids)
@@ -80,7 +82,8 @@ class Tracks:
     def descriptors(self) -> Iterator[Any]:
         for pid in self._pids.values():
             track = TrackDescriptor(uuid=_uuid(pid, 0))
-            track.process.pid, track.process.process_name = pid, self._names[track.uuid]
+            track.process.pid = pid
+            track.process.process_name = self._names[track.uuid]
             yield track
         rows = {uuid for uuid in self._used if lane_of(uuid)[1]}
         own_rows = {uuid for uuid in rows if FIRST_ROW <= lane_of(uuid)[1] <= LAST_ROW}
@@ -98,9 +101,12 @@ class Tracks:
         pid, tid = lane_of(uuid)
         track = TrackDescriptor(uuid=uuid)
         if tid < _SPARE_TIDS and pid < _SPARE_PIDS and pid not in self.device_pids:
-            track.thread.pid, track.thread.tid, track.thread.thread_name = pid, tid, name
+            track.thread.pid = pid
+            track.thread.tid = tid
+            track.thread.thread_name = name
         else:
-            track.parent_uuid, track.name = _uuid(pid, 0), name
+            track.parent_uuid = _uuid(pid, 0)
+            track.name = name
         if uuid in self._counters:
             track.counter.SetInParent()
         return track

@@ -103,7 +103,8 @@ class _Writer:
 
     def _add_foreign(self, event: _Event) -> None:
         rest, _ = event.rest_ns or (0, 0)
-        time, tracks = max(self._base_ns + self._time(event.ts) + rest, 0), self._tracks
+        time = max(self._base_ns + self._time(event.ts) + rest, 0)
+        tracks = self._tracks
         label = _Label(event.cat, event.name, event.args if isinstance(event.args, dict) else {})
         if event.ph == "M":
             self._add_metadata(Metadata(event.pid, event.tid, event.name, label.args, time))
@@ -138,7 +139,8 @@ class _Writer:
     def _add_metadata(self, metadata: Metadata) -> None:
         tracks = self._tracks
         if metadata.name in (events.PROCESS_EVENT, events.RANK_EVENT):
-            carrier, time = _carrier(metadata.name, metadata.args), max(metadata.time or 0, 0)
+            carrier = _carrier(metadata.name, metadata.args)
+            time = max(metadata.time or 0, 0)
             self._instants.append((time, tracks.process(metadata.pid), carrier))
         elif isinstance(name := metadata.args.get("name"), str):
             if metadata.name == "process_name":
@@ -151,10 +153,8 @@ class _Writer:
         # Events that have no time of their own must not stretch the timeline back to the base.
         first = min((self._rows[uuid].slices[0].start for uuid in placed), default=0)
         if placed:  # The header leads, so that its first key is quick to find.
-            uuid, carrier = (
-                process_of(next(iter(placed))),
-                _carrier(HEADER_EVENT, header | {END_KEY: True}),
-            )
+            uuid = process_of(next(iter(placed)))
+            carrier = _carrier(HEADER_EVENT, header | {END_KEY: True})
             self._describe(self._packet(first, uuid, TrackEvent.TYPE_INSTANT), carrier)
         for descriptor in self._tracks.descriptors():
             self._builder.add_packet().track_descriptor.CopyFrom(descriptor)
@@ -193,7 +193,8 @@ class _Writer:
             for layer in range(MAX_LAYERS):
                 if layer == len(layers):
                     layers.append([])
-                stack, track = layers[layer], self._tracks.use(uuid, layer)
+                stack = layers[layer]
+                track = self._tracks.use(uuid, layer)
                 while stack and row.slices[stack[-1]].end <= piece.start:
                     edges.append((row.slices[stack.pop()].end, track, None))
                 if not stack or piece.end <= row.slices[stack[-1]].end:
@@ -208,9 +209,11 @@ class _Writer:
 
     def _packet(self, time: int, uuid: int, kind: int) -> Any:
         packet = self._builder.add_packet()
-        packet.timestamp, packet.trusted_packet_sequence_id = time, 1
+        packet.timestamp = time
+        packet.trusted_packet_sequence_id = 1
         event = packet.track_event
-        event.track_uuid, event.type = uuid, kind
+        event.track_uuid = uuid
+        event.type = kind
         return event
 
     @staticmethod
