@@ -39,7 +39,7 @@ class BlockLog:
         self._whole = Blocks.empty()
         self._folded = FoldedBlocks.empty()
         # Timeouts after which the thread may try again, and blocks that have not ended.
-        self._unanswered = Blocks.empty()
+        self._timed_out = Blocks.empty()
         self._open = Blocks.empty()
 
     def add(self, records: BlockRecords, holds: Spans, waits: Spans) -> tuple[Blocks, Blocks]:
@@ -65,15 +65,15 @@ class BlockLog:
         asleep = blocks[is_asleep & (blocks.duration > 0)]
         asleep = replace(asleep, waker=np.full(len(asleep), NOBODY))
         self._fold(asleep)
-        self.keep(self._answered(ended, holds, waits))
+        self.keep(self._with_retries_resolved(ended, holds, waits))
         return ended, asleep
 
-    def _answered(self, ended: Blocks, holds: Spans, waits: Spans) -> Blocks:
+    def _with_retries_resolved(self, ended: Blocks, holds: Spans, waits: Spans) -> Blocks:
         """Gives a block that timed out and was tried again the waker of the last try, and holds
         back those for which that is not known yet."""
         if not len(ended):
             return ended
-        blocks = Blocks.join([self._unanswered, ended])
+        blocks = Blocks.join([self._timed_out, ended])
         blocks = blocks[np.argsort(blocks.thread, kind="stable")]
         is_last = np.roll(run_starts(blocks.thread), -1)
         kind = blocks.kind.copy()
@@ -89,11 +89,11 @@ class BlockLog:
         tries = np.flatnonzero((kind != Blocked.RETRIED) | is_last)
         last_try = tries[np.searchsorted(tries, np.arange(len(blocks)))]
         blocks = replace(blocks, kind=kind, waker=blocks.waker[last_try])
-        is_unanswered = is_last[last_try] & (blocks.waker == NOBODY)
-        if is_unanswered.sum() > BLOCK_BUDGET // 4:
-            is_unanswered &= is_last
-        self._unanswered = blocks[is_unanswered]
-        return blocks[~is_unanswered]
+        is_undecided = is_last[last_try] & (blocks.waker == NOBODY)
+        if is_undecided.sum() > BLOCK_BUDGET // 4:
+            is_undecided &= is_last
+        self._timed_out = blocks[is_undecided]
+        return blocks[~is_undecided]
 
     def keep(self, blocks: Blocks) -> None:
         self._whole = Blocks.join([self._whole, blocks])
@@ -118,7 +118,7 @@ class BlockLog:
         goes_on = following(activity, self._open.thread, self._open.start + GRID_NS) >= 0
         still = self._open[~goes_on]
         still = Blocks.of(still.thread, still.start, until, Blocked.LOCK, still.site, NOBODY)
-        return Blocks.join([self._whole, self._unanswered, still[still.duration > 0]]), self._folded
+        return Blocks.join([self._whole, self._timed_out, still[still.duration > 0]]), self._folded
 
 
 def _inside(gaps: Spans, spans: Spans) -> tuple[Floats, Ints]:

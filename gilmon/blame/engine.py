@@ -24,8 +24,8 @@ from gilmon.blame.attribution import (
 from gilmon.blame.blocks import BlockLog
 from gilmon.blame.calls import CallLog, CallTree
 from gilmon.blame.causes import Clues
-from gilmon.blame.folding import Coarseness, Landmarks, Tables
-from gilmon.blame.marks import Marked
+from gilmon.blame.folding import Coarseness, FoldConstraints, Tables
+from gilmon.blame.marks import MarkLog
 from gilmon.blame.pairing import Pairing
 from gilmon.blame.pauses import MANNERS, PauseLog
 from gilmon.blame.sleeps import Sleeps
@@ -73,27 +73,27 @@ ALWAYS_WHOLE = 100
 # At first a folded slice spans about this fraction of the recording. It widens as fewer stay whole.
 _BUCKETS = 20_000
 _WHOLE_PER_BUCKET = 20
-_FIRST_LOOKS = 1000
+_FIRST_SAMPLES = 1000
 
 
 class Engine:
     def __init__(
         self, spool: Spool, facts: ProcessFacts, start: int, torch_edges: dict[int, Ints]
     ) -> None:
-        """It leaves out what came before `start`. `torch_edges` is as in `Landmarks`."""
+        """It leaves out what came before `start`. `torch_edges` is as in `FoldConstraints`."""
         self._spool = spool
         self._facts = facts
         self._start = start
         self._torch_edges = torch_edges
         self._pairing = Pairing(start)
-        self._marked = Marked(start)
+        self._mark_log = MarkLog(start)
         self._call_log = CallLog(start)
         self._blocks = BlockLog(start)
         self._sleeps = Sleeps()
         self._seen_holding: Counter[tuple[int, int]] = Counter()
         self._seen_collecting: Counter[tuple[int, ...]] = Counter()
         self._seen_listening: Counter[tuple[int, bool]] = Counter()
-        self._first_looks = Samples.empty()
+        self._first_samples = Samples.empty()
         self._clues = Clues()
         self._attribution = Attribution(self._clues, facts.is_sampled)
         self._pauses = PauseLog(start, self._clues)
@@ -105,7 +105,7 @@ class Engine:
         self._until = 0
 
         self._tables: list[Tables] = []
-        self._barriers: list[Spans] = []
+        self._separators: list[Spans] = []
         self._hold_count = 0
         self._size = 0
         self._size_limit = SLICE_BUDGET
@@ -120,27 +120,29 @@ class Engine:
             on_read(size)
 
     def _add(self, batch: Batch) -> None:
-        calm = batch.samples[batch.samples.kind == layout.UNCONTENDED]
-        self._seen_holding.update(zip(calm.tid.tolist(), calm.stack.tolist(), strict=True))
-        if (room := _FIRST_LOOKS - len(self._first_looks)) > 0:
-            own = calm[calm.tid == self._facts.pid][:room]
-            self._first_looks = Samples.join([self._first_looks, own])
-        calm = calm[calm.signs & layout.COLLECTING != 0]
-        seen = calm.tid, calm.stack, calm.signs & layout.FINALIZING
+        uncontended = batch.samples[batch.samples.kind == layout.UNCONTENDED]
+        self._seen_holding.update(
+            zip(uncontended.tid.tolist(), uncontended.stack.tolist(), strict=True)
+        )
+        if (room := _FIRST_SAMPLES - len(self._first_samples)) > 0:
+            own = uncontended[uncontended.tid == self._facts.pid][:room]
+            self._first_samples = Samples.join([self._first_samples, own])
+        uncontended = uncontended[uncontended.signs & layout.COLLECTING != 0]
+        seen = uncontended.tid, uncontended.stack, uncontended.signs & layout.FINALIZING
         self._seen_collecting.update(map(tuple, np.stack(seen, axis=1).tolist()))
-        looks = batch.samples[batch.samples.kind >= layout.LISTENING]
+        listening = batch.samples[batch.samples.kind >= layout.LISTENING]
         self._seen_listening.update(
-            zip(looks.tid.tolist(), (looks.kind == layout.LISTENING).tolist(), strict=True)
+            zip(listening.tid.tolist(), (listening.kind == layout.LISTENING).tolist(), strict=True)
         )
         evidence = batch.samples[batch.samples.kind < layout.UNCONTENDED]
         in_turn = evidence.signs & layout.IN_TURN != 0
         of_loops = evidence[in_turn]
         evidence = evidence[~in_turn]
         self._samples = Samples.join([self._samples, evidence])
-        activities = self._marked.add(batch.marks)
+        activities = self._mark_log.add(batch.marks)
         self._activities = Activities.join([self._activities, activities])
         if len(of_loops):
-            marked = Activities.join([activities, self._marked.still_open(batch.until + GRID_NS)])
+            marked = Activities.join([activities, self._mark_log.still_open(batch.until + GRID_NS)])
             self._freezes.add(of_loops, marked.of_kind(*COLLECTIONS).by_start())
         self._innermost = Calls.join([self._innermost, self._call_log.add(batch.marks)])
         holds, waits = self._pairing.add(batch.events)
@@ -152,12 +154,12 @@ class Engine:
         self._hold_count += len(holds)
         if self._coarseness is None and self._hold_count > HOLD_BUDGET:
             self._refold(Coarseness(), Spans.join([waits, open_waits]))
-        self._settle(holds, waits, open_waits, complete_from)
+        self._blame_and_store(holds, waits, open_waits, complete_from)
         if self._size > self._size_limit:
             self._coarsen(open_waits)
 
-        unsettled, _ = contended_parts(open_hold, open_waits)
-        since = int(unsettled.start.min(initial=batch.until))
+        unblamed, _ = contended_parts(open_hold, open_waits)
+        since = int(unblamed.start.min(initial=batch.until))
         oldest_wait = open_waits.start.min(initial=batch.until)
         since_wait = self._samples.time + WAIT_SAMPLE_SLACK_NS >= oldest_wait
         is_waiter = self._samples.kind == layout.WAITER
@@ -176,16 +178,18 @@ class Engine:
             return Spans.empty()
         self._pauses.note(samples[samples.kind != layout.WAITER], _collections(activities))
 
-        def moments() -> Ints:
-            own_work = self._marked.activities(batch.until).of_kind(Activity.OWN_WORK)
-            return edges(self._marked.training_moments(0), own_work)
+        def training_edges() -> Ints:
+            own_work = self._mark_log.activities(batch.until).of_kind(Activity.OWN_WORK)
+            return edges(self._mark_log.step_ends_and_phases(0), own_work)
 
-        return self._pauses.add(batch.pauses, batch.until, self._in_pauses(batch.until), moments)
+        return self._pauses.add(
+            batch.pauses, batch.until, self._pause_evidence(batch.until), training_edges
+        )
 
-    def _in_pauses(self, until: int) -> dict[str, Evidence]:
-        return {"fork": self._forks(), "generation": _collections(self._marked.still_open(until))}
+    def _pause_evidence(self, until: int) -> dict[str, Evidence]:
+        return {"fork": self._forks(), "generation": _collections(self._mark_log.still_open(until))}
 
-    def _gil_returned(self) -> int:
+    def _has_gil_since(self) -> int:
         """The time from which the process had a GIL."""
         times = self._spool.clock.times([note.ticks for note in self._notes(notes.GilImport)])
         return int(times.min(initial=FOREVER)) if self._spool.identity.gil_disabled else 0
@@ -198,20 +202,22 @@ class Engine:
         ran = Spans.join(
             [Spans(awaits.tid, awaits.time, awaits.time), activities.of_kind(Activity.PINNING)]
         )
-        ran = Spans.join([holds, ran[ran.end < self._gil_returned()]])
+        ran = Spans.join([holds, ran[ran.end < self._has_gil_since()]])
         named = self._spool.notes.threads_named
         sleeps = self._sleeps
         waiting = Spans.join([waits, paused])
-        activities = Activities.join([activities, self._marked.still_open(batch.until)])
+        activities = Activities.join([activities, self._mark_log.still_open(batch.until)])
         sleeps.note(batch.marks, activities, *self._blocks.add(batch.blocks, holds, waiting))
         others = [*self._spool.notes.python_threads, *named(is_autograd), *named(is_helper)]
         sleeps.note_callbacks(*(spans[~np.isin(spans.thread, others)] for spans in (holds, waits)))
-        trainers = self._marked.trainers or {self._facts.pid}
+        trainers = self._mark_log.trainers or {self._facts.pid}
         self._blocks.keep(sleeps.explained(ran, waiting, trainers, named(is_pin_memory)))
 
-    def _settle(self, holds: Holds, waits: Waits, open_waits: Spans, complete_from: int) -> None:
+    def _blame_and_store(
+        self, holds: Holds, waits: Waits, open_waits: Spans, complete_from: int
+    ) -> None:
         """Blames these holds, which follow those before, and adds them and the waits."""
-        activities = Activities.join([self._activities, self._marked.still_open(self._until)])
+        activities = Activities.join([self._activities, self._mark_log.still_open(self._until)])
         helpers = self._spool.notes.threads_named(does_own_work)
         marked = activities.of_kind(Activity.OWN_WORK)
         by_helpers = holds[np.isin(holds.thread, helpers)]
@@ -220,12 +226,12 @@ class Engine:
         reuses = reuses[reuses <= self._until]
         gaps = self._pairing.gaps(self._until)
         gaps = gaps[gaps.end >= Spans.join([holds, waits]).start.min(initial=complete_from)]
-        barriers = union(Spans.join([marked, by_helpers, gaps, Spans.of(0, reuses, reuses)]))
-        self._barriers.append(barriers)
+        separators = union(Spans.join([marked, by_helpers, gaps, Spans.of(0, reuses, reuses)]))
+        self._separators.append(separators)
         all_waits = Spans.join([waits, open_waits])
         is_waiter = self._samples.kind == layout.WAITER
         samples = self._samples[~is_waiter]
-        boundaries = edges(all_waits, barriers)
+        boundaries = edges(all_waits, separators)
         innermost = Calls.join([self._innermost, self._call_log.still_open(self._until)])
         exact = {
             "call": Evidence(*vars(innermost).values()),
@@ -241,8 +247,8 @@ class Engine:
         blame = self._attribution.blame(parts, samples, exact, boundaries)
         tables = Tables(holds, with_stacks(waits, self._samples[is_waiter]), blame)
         if self._coarseness is not None:
-            landmarks = self._landmarks(barriers, open_waits, complete_from)
-            tables = folding.fold(tables, self._coarseness, landmarks)
+            constraints = self._fold_constraints(separators, open_waits, complete_from)
+            tables = folding.fold(tables, self._coarseness, constraints)
         self._tables.append(tables)
         self._size += tables.size
 
@@ -255,28 +261,30 @@ class Engine:
         began, ended = clock.times([f.began for f in forks]), clock.times([f.ended for f in forks])
         return Evidence.of([fork.tid for fork in forks], began, ended, np.arange(len(forks)))
 
-    def _landmarks(self, barriers: Spans, open_waits: Spans, complete_from: int) -> Landmarks:
-        moments = self._marked.training_moments(complete_from)
-        return Landmarks(
-            barriers,
+    def _fold_constraints(
+        self, separators: Spans, open_waits: Spans, complete_from: int
+    ) -> FoldConstraints:
+        training_edges = self._mark_log.step_ends_and_phases(complete_from)
+        return FoldConstraints(
+            separators,
             open_waits,
             complete_from,
-            edges(moments),
-            [*self._marked.trainers, *self._spool.notes.threads_named(is_autograd)],
+            edges(training_edges),
+            [*self._mark_log.trainers, *self._spool.notes.threads_named(is_autograd)],
             self._torch_edges,
             self._facts.switch_interval_ns,
         )
 
-    def _widened(self, how: Coarseness) -> Coarseness:
+    def _widened(self, coarseness: Coarseness) -> Coarseness:
         """Buckets double, so that each new one is made of whole old ones."""
         wanted = 1 << max((self._until - self._start) // self._buckets, 0).bit_length()
-        return replace(how, bucket_ns=max(how.bucket_ns, wanted))
+        return replace(coarseness, bucket_ns=max(coarseness.bucket_ns, wanted))
 
-    def _refold(self, how: Coarseness, open_waits: Spans) -> None:
-        self._coarseness = self._widened(how)
-        self._barriers = [union(Spans.join(self._barriers))]
-        landmarks = self._landmarks(self._barriers[0], open_waits, 0)
-        self._tables = [folding.fold(Tables.join(self._tables), self._coarseness, landmarks)]
+    def _refold(self, coarseness: Coarseness, open_waits: Spans) -> None:
+        self._coarseness = self._widened(coarseness)
+        self._separators = [union(Spans.join(self._separators))]
+        constraints = self._fold_constraints(self._separators[0], open_waits, 0)
+        self._tables = [folding.fold(Tables.join(self._tables), self._coarseness, constraints)]
         self._size = self._tables[0].size
 
     def _coarsen(self, open_waits: Spans) -> None:
@@ -288,21 +296,25 @@ class Engine:
         shrinks = True
         while self._size > target and shrinks and self._coarseness is not None:
             self._tables = [tables := Tables.join(self._tables)]
-            how = self._coarseness
+            coarseness = self._coarseness
             before = self._size
             holds = tables.holds[distinct(hold_of(tables.holds, tables.blame))]
             # Those that are whole for their length, and not for where they lie.
             held = holds.held[holds.count == 1]
             waited = tables.waits.duration
-            lengths = held[held >= how.hold_ns], waited[waited >= how.wait_ns]
+            lengths = held[held >= coarseness.hold_ns], waited[waited >= coarseness.wait_ns]
             whole = max(int(0.8 * target / before * max(map(len, lengths))), ALWAYS_WHOLE)
             hold_ns, wait_ns = (_shortest_of_the_longest(some, whole) for some in lengths)
             # Each bucket can have a row of folded blame for every waiter and every culprit.
             waiters = distinct(np.append(tables.waits.thread, tables.folded_waits.thread))
             pairs = len(waiters) * len(group(tables.blame.thread, tables.blame.site)[0])
             self._buckets = max(min(whole // _WHOLE_PER_BUCKET, 2 * target // max(pairs, 1)), 1)
-            how = Coarseness(max(how.hold_ns, hold_ns), max(how.wait_ns, wait_ns), how.bucket_ns)
-            self._refold(how, open_waits)
+            coarseness = Coarseness(
+                max(coarseness.hold_ns, hold_ns),
+                max(coarseness.wait_ns, wait_ns),
+                coarseness.bucket_ns,
+            )
+            self._refold(coarseness, open_waits)
             # What is left then stands for steps, torch's ops or pairs of threads.
             shrinks = self._size < 0.9 * before
         self._size_limit = 2 * max(target, self._size)
@@ -313,12 +325,12 @@ class Engine:
         spool = self._spool
         ending = copy.copy(self)
         ending._tables = list(self._tables)
-        ending._barriers = list(self._barriers)
+        ending._separators = list(self._separators)
         ending._clues = self._clues.copy()
         ending._attribution = self._attribution.copy(ending._clues)
-        ending._settle(*self._pairing.still_open(end), Spans.empty(), end)
+        ending._blame_and_store(*self._pairing.still_open(end), Spans.empty(), end)
         tables = Tables.join(ending._tables)
-        paused, pause_blame = self._pauses.tables(end, self._in_pauses(end), ending._clues)
+        paused, pause_blame = self._pauses.tables(end, self._pause_evidence(end), ending._clues)
 
         stacks = Stacks(spool)
         self._note_gil_import(stacks)
@@ -353,14 +365,14 @@ class Engine:
         folded_waits = FoldedWaits.join([folded_waits, paused])
         folded_blame = FoldedBlame.join([folded_blame, pause_blame])
         folded_blame = replace(folded_blame, site=resolved(folded_blame.site, blamed_by))
-        blame = condensed(blame, hold_of(holds, blame), edges(waits, *ending._barriers))
+        blame = condensed(blame, hold_of(holds, blame), edges(waits, *ending._separators))
         folded_waits = folding.totals([folded_waits])
         folded_blame = folding.totals([folded_blame])
 
-        readings = scheduler_readings(spool, self._marked.trainers)
-        steps, explicit_steps = self._marked.steps(spool.clock.start, end, readings)
+        readings = scheduler_readings(spool, self._mark_log.trainers)
+        steps, explicit_steps = self._mark_log.steps(spool.clock.start, end, readings)
         if self._facts.is_attached:
-            steps = self._marked.as_the_program_counts(steps)
+            steps = self._mark_log.as_the_program_counts(steps)
         activity = Spans.join([holds, waits, folded_waits])
         blocks, folded_blocks = self._blocks.tables(end, activity)
         blocks = replace(blocks, site=resolved(blocks.site, waiting_at))
@@ -388,7 +400,7 @@ class Engine:
         holds = threads.indexed(holds)
         calls, call_names = tree.named(self._call_log.longest_calls())
         self._facts.explicit_steps = explicit_steps
-        self._facts.imports_ns = max(imports_end(self._first_looks, stacks) - self._start, 0)
+        self._facts.imports_ns = max(imports_end(self._first_samples, stacks) - self._start, 0)
         return Process(
             self._facts,
             self._start,
@@ -401,7 +413,7 @@ class Engine:
             threads.indexed(folded_waits).by_start(),
             threads.indexed(replace(folded_blame, holder=holders)).by_start(),
             threads.indexed(
-                Activities.join([self._marked.activities(end), self._muted(), gaps]).by_start()
+                Activities.join([self._mark_log.activities(end), self._muted(), gaps]).by_start()
             ),
             threads.indexed(steps),
             threads.indexed(calls[calls.end <= end]),
@@ -412,10 +424,10 @@ class Engine:
         )
 
     def _note_gil_import(self, stacks: Stacks) -> None:
-        returned = self._gil_returned()
-        self._facts.gil_disabled = returned > self._start
-        if (found := self._notes(notes.GilImport)) and returned <= self._until:
-            after_ns = max(returned - self._start, 0)
+        has_gil_since = self._has_gil_since()
+        self._facts.gil_disabled = has_gil_since > self._start
+        if (found := self._notes(notes.GilImport)) and has_gil_since <= self._until:
+            after_ns = max(has_gil_since - self._start, 0)
             stack = stacks.frames(found[0].stack)
             self._facts.gil_import = GilImport(found[0].module, stack, after_ns)
 

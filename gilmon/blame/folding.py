@@ -82,17 +82,17 @@ class Coarseness:
 
 
 @dataclass(frozen=True)
-class Landmarks:
+class FoldConstraints:
     """What the analysis needs to find in its place among the folded rows."""
 
     # No row may lie partly in one of these: the profiler's own work, which the analysis leaves
     # out, and the instants at which a thread's id is reused. Disjoint and in order.
-    barriers: Spans
+    separators: Spans
     # The waits that have not ended, and those whose holds are not all in the tables.
     open_waits: Spans
     complete_from: int
     # The edges of steps and their phases, at which the waits of the `trainers` begin new rows.
-    moments: Ints
+    training_edges: Ints
     trainers: list[int]
     # By thread, when torch's events began and ended. Its waits begin new rows there too,
     # and those nearest stay whole, because a wait is charged to the op that it follows.
@@ -100,14 +100,14 @@ class Landmarks:
     switch_interval_ns: int
 
 
-def with_runs_joined(holds: Holds, waits: Spans, cuts: Ints, how: Coarseness) -> Holds:
+def with_runs_joined(holds: Holds, waits: Spans, cuts: Ints, coarseness: Coarseness) -> Holds:
     """The cheap first step, before any blame: successive brief holds of one thread become one row
     as long as none of the `cuts` lies among them."""
     whole = holds.held >= _BRIEF_HOLD_NS
-    if how.hold_ns < _BRIEF_HOLD_NS:
-        candidates = np.flatnonzero(holds.held >= how.hold_ns)
+    if coarseness.hold_ns < _BRIEF_HOLD_NS:
+        candidates = np.flatnonzero(holds.held >= coarseness.hold_ns)
         whole[candidates[contended_parts(holds[candidates], waits)[1]]] = True
-    opens = _period_starts(holds, whole, cuts, how) | run_starts(holds.thread)
+    opens = _period_starts(holds, whole, cuts, coarseness) | run_starts(holds.thread)
     first = np.flatnonzero(opens)
     if len(first) == len(holds):
         return holds
@@ -116,10 +116,10 @@ def with_runs_joined(holds: Holds, waits: Spans, cuts: Ints, how: Coarseness) ->
     return Holds(holds.thread[first], holds.start[first], holds.end[last], held, last - first + 1)
 
 
-def _period_starts(holds: Holds, whole: Mask, cuts: Ints, how: Coarseness) -> Mask:
+def _period_starts(holds: Holds, whole: Mask, cuts: Ints, coarseness: Coarseness) -> Mask:
     """The first hold of each period in which holds may be folded. A hold that stays `whole`, or
     in which there is a cut, has a period to itself."""
-    opens = np.append(run_starts(holds.start // how.bucket_ns) | whole, True)
+    opens = np.append(run_starts(holds.start // coarseness.bucket_ns) | whole, True)
     opens[1:] |= whole
     following = np.searchsorted(holds.start, cuts)
     opens[following] = True
@@ -127,23 +127,27 @@ def _period_starts(holds: Holds, whole: Mask, cuts: Ints, how: Coarseness) -> Ma
     return opens[:-1]
 
 
-def fold(tables: Tables, how: Coarseness, landmarks: Landmarks) -> Tables:
-    return _with_holds_folded(_with_waits_folded(tables, how, landmarks), how, landmarks)
+def fold(tables: Tables, coarseness: Coarseness, constraints: FoldConstraints) -> Tables:
+    return _with_holds_folded(
+        _with_waits_folded(tables, coarseness, constraints), coarseness, constraints
+    )
 
 
-def _with_holds_folded(tables: Tables, how: Coarseness, landmarks: Landmarks) -> Tables:
+def _with_holds_folded(
+    tables: Tables, coarseness: Coarseness, constraints: FoldConstraints
+) -> Tables:
     holds = tables.holds
     blame = tables.blame
     if not len(holds):
         return tables
-    waits = Spans.join([tables.waits, landmarks.open_waits])
-    cuts = edges(waits, landmarks.barriers)
-    long = np.flatnonzero((holds.held >= how.hold_ns) & (holds.count == 1))
+    waits = Spans.join([tables.waits, constraints.open_waits])
+    cuts = edges(waits, constraints.separators)
+    long = np.flatnonzero((holds.held >= coarseness.hold_ns) & (holds.count == 1))
     in_long = containing(holds[long], blame.start)
     whole = np.zeros(len(holds), bool)
     whole[long[in_long[in_long >= 0]]] = True
 
-    first, same = group(np.cumsum(_period_starts(holds, whole, cuts, how)), holds.thread)
+    first, same = group(np.cumsum(_period_starts(holds, whole, cuts, coarseness)), holds.thread)
     folded = Holds(
         holds.thread[first],
         holds.start[first],
@@ -161,16 +165,18 @@ def _with_holds_folded(tables: Tables, how: Coarseness, landmarks: Landmarks) ->
     return replace(tables, holds=folded.by_start(), blame=blame.by_start())
 
 
-def _with_waits_folded(tables: Tables, how: Coarseness, landmarks: Landmarks) -> Tables:
-    if not how.wait_ns:
+def _with_waits_folded(
+    tables: Tables, coarseness: Coarseness, constraints: FoldConstraints
+) -> Tables:
+    if not coarseness.wait_ns:
         return tables
     waits = tables.waits
-    barrier_edges = edges(landmarks.barriers)
-    is_brief = (waits.duration < how.wait_ns) & (waits.start > landmarks.complete_from)
-    is_brief &= np.searchsorted(barrier_edges, waits.start, "right") >= np.searchsorted(
-        barrier_edges, waits.end
+    separator_edges = edges(constraints.separators)
+    is_brief = (waits.duration < coarseness.wait_ns) & (waits.start > constraints.complete_from)
+    is_brief &= np.searchsorted(separator_edges, waits.start, "right") >= np.searchsorted(
+        separator_edges, waits.end
     )
-    is_brief &= ~_near_edges(waits, landmarks.torch_edges)
+    is_brief &= ~_near_edges(waits, constraints.torch_edges)
     brief = waits[is_brief]
 
     # Each thread's time is cut into stretches, and each stretch gets the totals of its waits.
@@ -178,22 +184,24 @@ def _with_waits_folded(tables: Tables, how: Coarseness, landmarks: Landmarks) ->
     old_blame = tables.folded_blame
     spans = Spans.join([brief, old_waits, old_blame])
     phase = np.zeros(len(spans), np.int64)
-    trains = np.isin(spans.thread, landmarks.trainers)
-    phase[trains] = np.searchsorted(landmarks.moments, spans.start[trains])
-    for tid, times in landmarks.torch_edges.items():
+    trains = np.isin(spans.thread, constraints.trainers)
+    phase[trains] = np.searchsorted(constraints.training_edges, spans.start[trains])
+    for tid, times in constraints.torch_edges.items():
         phase[spans.thread == tid] += np.searchsorted(times, spans.start[spans.thread == tid])
     period = (
-        spans.start // how.bucket_ns + np.searchsorted(barrier_edges, spans.start, "right") + phase
+        spans.start // coarseness.bucket_ns
+        + np.searchsorted(separator_edges, spans.start, "right")
+        + phase
     )
     first, stretch = group(period, spans.thread)
     start = min_by(stretch, spans.start, len(first))
     stretches = Spans(spans.thread[first], start, max_by(stretch, spans.end, len(first)))
     of_brief, of_waits, of_blame = np.split(stretch, np.cumsum([len(brief), len(old_waits)]))
 
-    prompt = lasts_one_interval(brief, landmarks.switch_interval_ns)
-    caused, kept = _blame_for(brief, of_brief, prompt, tables)
+    of_one_interval = lasts_one_interval(brief, constraints.switch_interval_ns)
+    caused, kept = _blame_for(brief, of_brief, of_one_interval, tables)
     duration = brief.duration
-    new = FoldedWaits.of(of_brief, 0, 0, brief.site, 1, duration, duration, kept, prompt)
+    new = FoldedWaits.of(of_brief, 0, 0, brief.site, 1, duration, duration, kept, of_one_interval)
     folded_waits = totals([new, replace(old_waits, thread=of_waits)])
     folded_blame = totals([*caused, replace(old_blame, thread=of_blame)])
     return replace(
@@ -216,7 +224,7 @@ def _near_edges(waits: Waits, torch_edges: dict[int, Ints]) -> Mask:
 
 
 def _blame_for(
-    waits: Waits, stretch: Ints, prompt: Mask, tables: Tables
+    waits: Waits, stretch: Ints, of_one_interval: Mask, tables: Tables
 ) -> tuple[list[FoldedBlame], Ints]:
     """Who held the GIL during these waits, with each wait's stretch for `thread`. Also how long it
     was held during each."""
@@ -242,8 +250,8 @@ def _blame_for(
         kept[low:high] = sum_by(wait, caused, high - low)
         rows, same = group(stretch[low:high][wait], culprit[piece])
         is_new = run_starts(wait, same)
-        sums = (caused, count[piece], is_new, is_new & prompt[low:high][wait])
-        total, sat_through, waited, promptly = (sum_by(same, c, len(rows)) for c in sums)
+        sums = (caused, count[piece], is_new, is_new & of_one_interval[low:high][wait])
+        total, sat_through, waited, one_interval_waits = (sum_by(same, c, len(rows)) for c in sums)
         by = culprit_rows[culprit[piece[rows]]]
         found.append(
             FoldedBlame.of(
@@ -254,7 +262,7 @@ def _blame_for(
                 holds=rounded(sat_through),
                 longest=max_by(same, caused / np.maximum(count[piece], 1), len(rows)),
                 waits=waited,
-                waits_of_one_interval=promptly,
+                waits_of_one_interval=one_interval_waits,
             )
         )
         if sum(map(len, found[1:])) > max(len(found[0]), _PAIRS_AT_ONCE):

@@ -19,7 +19,7 @@ _PHASES = (Activity.DATA, Activity.BACKWARD, Activity.COLLECTIVE, Activity.BARRI
 _OF_STEPS = (Mark.STEP, Mark.OPTIMIZER_STEP, Mark.RUN_QUEUE, Mark.CPU_TIME, Mark.STEP_NUMBER)
 
 
-class Marked:
+class MarkLog:
     def __init__(self, start: int) -> None:
         self._start = start
         # By (thread id, activity): how deeply it is nested, and when the outermost began.
@@ -74,10 +74,12 @@ class Marked:
             [self._collections, *self._others, self.still_open(until)]
         ).by_start()
 
-    def training_moments(self, since: int) -> Spans:
+    def step_ends_and_phases(self, since: int) -> Spans:
         """The ends of steps, and the phases within them: at least those after this time."""
-        ends = Marks.join(_reaching(self._step_marks, lambda marks: marks.time[-1] > since))
-        others = Activities.join(_reaching(self._others, lambda spans: spans.end.max() > since))
+        ends = Marks.join(_recent_tables(self._step_marks, lambda marks: marks.time[-1] > since))
+        others = Activities.join(
+            _recent_tables(self._others, lambda spans: spans.end.max() > since)
+        )
         phases = Activities.join([others, self.still_open(FOREVER)]).of_kind(*_PHASES)
         return Spans.join([Spans(ends.tid, ends.time, ends.time), phases])
 
@@ -122,7 +124,7 @@ class Marked:
         return replace(steps, number=steps.number + max(last - steps.number[-1], 0))
 
 
-def _reaching(tables: list[T], is_recent: Callable[[T], object]) -> list[T]:
+def _recent_tables(tables: list[T], is_recent: Callable[[T], object]) -> list[T]:
     return list(itertools.takewhile(is_recent, reversed(tables)))
 
 

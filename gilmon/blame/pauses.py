@@ -52,8 +52,8 @@ _LONGEST_YIELD_NS = 10_000
 _MOST_SAMPLES_KEPT = 200_000
 _FIRST_BUCKET_NS = 1 << 22
 
-Tables = tuple[FoldedWaits, FoldedBlame]
-Exact = dict[str, Evidence]
+PauseTables = tuple[FoldedWaits, FoldedBlame]
+ExactEvidence = dict[str, Evidence]
 
 
 class PauseLog:
@@ -67,8 +67,8 @@ class PauseLog:
         self._lags = Pieces.empty()
         self._collections = Evidence.empty()
         # By thread, the `identity` of its last pause that is over.
-        self._over: dict[int, int] = {}
-        self._tables: list[Tables] = []
+        self._last_ended: dict[int, int] = {}
+        self._tables: list[PauseTables] = []
         self._size_limit = PAUSE_BUDGET
         self._bucket_ns = _FIRST_BUCKET_NS
 
@@ -77,10 +77,14 @@ class PauseLog:
         self._collections = Evidence.join([self._collections, collections])
 
     def add(
-        self, records: PauseRecords, until: int, exact: Exact, moments: Callable[[], Ints]
+        self,
+        records: PauseRecords,
+        until: int,
+        exact: ExactEvidence,
+        training_edges: Callable[[], Ints],
     ) -> Spans:
         """Returns the pauses that these records end. `exact` has the forks and the collection that
-        is under way. No folded row may reach across one of the `moments`."""
+        is under way. No folded row may reach across one of the `training_edges`."""
         records = replace(records, began=np.maximum(records.began, self._start))
         is_over = (records.is_sighting == 0) | (records.kind == PauseKind.NONE)
         over = records[is_over]
@@ -90,9 +94,9 @@ class PauseLog:
             tables, self._lags = self._explained(ended, sightings, exact, self._attribution)
             self._tables.append(tables)
             if sum(len(waits) + len(blame) for waits, blame in self._tables) > self._size_limit:
-                self._fold(moments())
-        self._over.update(zip(over.tid.tolist(), over.identity.tolist(), strict=True))
-        last = np.array([self._over.get(tid, 0) for tid in sightings.tid.tolist()], np.int64)
+                self._fold(training_edges())
+        self._last_ended.update(zip(over.tid.tolist(), over.identity.tolist(), strict=True))
+        last = np.array([self._last_ended.get(tid, 0) for tid in sightings.tid.tolist()], np.int64)
         self._sightings = sightings[sightings.identity > last]
 
         since = int(self._sightings.began.min(initial=until - _UNSEEN_NS))
@@ -101,7 +105,7 @@ class PauseLog:
         self._collections = self._collections[self._collections.end > since]
         return Spans(ended.tid, ended.began, ended.time)
 
-    def tables(self, until: int, exact: Exact, clues: Clues) -> Tables:
+    def tables(self, until: int, exact: ExactEvidence, clues: Clues) -> PauseTables:
         """As if whatever is open ended then. `clues` is a copy, which takes that evidence."""
         sightings = self._sightings[np.lexsort((self._sightings.time, self._sightings.tid))]
         still = sightings[np.roll(run_starts(sightings.tid), -1)]
@@ -115,8 +119,12 @@ class PauseLog:
         return FoldedWaits.join([w for w, _ in parts]), FoldedBlame.join([b for _, b in parts])
 
     def _explained(
-        self, pauses: PauseRecords, sightings: PauseRecords, exact: Exact, attribution: Attribution
-    ) -> tuple[Tables, Pieces]:
+        self,
+        pauses: PauseRecords,
+        sightings: PauseRecords,
+        exact: ExactEvidence,
+        attribution: Attribution,
+    ) -> tuple[PauseTables, Pieces]:
         """Also returns the waits for laggards so far."""
         both = PauseRecords.join([pauses, sightings])
         first, same = group(both.tid, both.identity)
@@ -147,7 +155,7 @@ class PauseLog:
         return (_waits(pauses, pieces, stack, kept), blame), lags
 
     def _clues_of(
-        self, pieces: Pieces, exact: Exact, attribution: Attribution
+        self, pieces: Pieces, exact: ExactEvidence, attribution: Attribution
     ) -> tuple[Ints, Ints, Ints]:
         """Rows of a piece, a clue to what its culprit was doing, and for how long."""
         rows = np.flatnonzero((pieces.culprit != 0) & (pieces.duration > 0))
@@ -192,12 +200,12 @@ class PauseLog:
         )
         return totals([rows])
 
-    def _fold(self, moments: Ints) -> None:
+    def _fold(self, training_edges: Ints) -> None:
         waits = FoldedWaits.join([some for some, _ in self._tables])
         blame = FoldedBlame.join([some for _, some in self._tables])
         recorded_ns = int(waits.end.max()) - self._start
         while True:
-            waits, blame = _folded(waits, blame, moments, self._bucket_ns)
+            waits, blame = _folded(waits, blame, training_edges, self._bucket_ns)
             size = len(waits) + len(blame)
             if size <= PAUSE_BUDGET // 2 or self._bucket_ns > recorded_ns:
                 break
@@ -232,7 +240,9 @@ def _waits(pauses: PauseRecords, pieces: Pieces, stack: Ints, kept: Ints) -> Fol
     return rows[rows.waited > 0]
 
 
-def _folded(waits: FoldedWaits, blame: FoldedBlame, moments: Ints, bucket_ns: int) -> Tables:
+def _folded(
+    waits: FoldedWaits, blame: FoldedBlame, training_edges: Ints, bucket_ns: int
+) -> PauseTables:
     """Each run of a thread's brief pauses becomes one stretch."""
     both = Spans.join([waits, blame])
     first, stretch = group(both.thread, both.start)
@@ -240,7 +250,9 @@ def _folded(waits: FoldedWaits, blame: FoldedBlame, moments: Ints, bucket_ns: in
     length = max_by(stretch[: len(waits)], np.minimum(waits.longest, waits.waited), len(first))
     is_whole = np.zeros(len(first), bool)
     is_whole[np.argsort(-length, kind="stable")[: PAUSE_BUDGET // 20]] = True
-    period = stretches.start // bucket_ns + np.searchsorted(moments, stretches.start, "right")
+    period = stretches.start // bucket_ns + np.searchsorted(
+        training_edges, stretches.start, "right"
+    )
     opens = run_starts(stretches.thread, period) | is_whole | np.roll(is_whole, 1)
     run = (np.cumsum(opens) - 1)[stretch]
     count = int(opens.sum())

@@ -55,16 +55,18 @@ def read_folder(
         # The folder is kept where the disk, and not the program, gave out.
         main.facts.terminated = folder.owner_has_died() and not folder.is_kept
         main.facts.is_partial |= folder.is_kept
-    heirs = folder.plain_forks() if manifest.get("is_orphaned") or not main.facts.complete else []
+    surviving_forks = (
+        folder.plain_forks() if manifest.get("is_orphaned") or not main.facts.complete else []
+    )
     children = []
     for path in folder.children():
         try:
-            child = read_process(Spool(path, spool.clock)) if path in heirs else None
+            child = read_process(Spool(path, spool.clock)) if path in surviving_forks else None
             if child is not None and child.end > main.end + _OUTLIVES_NS:
                 child.facts.is_worker = False  # A daemon: it is the program now.
                 child.facts.terminated = not child.facts.complete and folder.is_abandoned()
             else:
-                within = Window(main.start, FOREVER if heirs else main.end)
+                within = Window(main.start, FOREVER if surviving_forks else main.end)
                 child = read_process(Spool(path, spool.clock), within)
         except (EmptyError, FileNotFoundError):
             continue  # It ended before it recorded anything, or went on to a trace of its own.
@@ -143,7 +145,7 @@ def process_facts(spool: Spool) -> ProcessFacts:
         is_attached=identity.is_attached,
         is_sampled=identity.is_sampled,
         native_threads=_most_native_threads(spool.notes.of(notes.Team)),
-        hangs=[_tidied(hang.text, identity.package) for hang in _hangs(spool)],
+        hangs=[_readable_diagnosis(hang.text, identity.package) for hang in _hangs(spool)],
         notices=list(dict.fromkeys((n.kind, n.message) for n in spool.notes.of(notes.Notice))),
     )
     if rank := spool.notes.last(notes.Rank):
@@ -171,7 +173,7 @@ def _most_native_threads(teams: list[notes.Team]) -> dict[str, int]:
     return max(reversed(counts.values()), key=lambda count: sum(count.values()), default={})
 
 
-def _tidied(diagnosis: str, package: str) -> str:
+def _readable_diagnosis(diagnosis: str, package: str) -> str:
     """Without the frames of `gilmon run`, and with Rust's names in words."""
     launcher = rf"(?m)^    .*\({re.escape(package)}/cli/.*\n(    .*\n)*"
     return RUST_SYMBOL.sub(lambda found: readable(found[0]), re.sub(launcher, "", diagnosis))
@@ -209,7 +211,7 @@ def _note_standstill(spool: Spool, process: Process) -> None:
             note.name,
             note.ns + max(process.end - spool.clock.time(note.ticks), 0),
             Stacks(spool).python(note.stack),
-            _tidied(note.text, spool.identity.package),
+            _readable_diagnosis(note.text, spool.identity.package),
         )
 
 

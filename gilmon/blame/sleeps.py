@@ -21,10 +21,10 @@ _ROWS_REMEMBERED = 10_000
 # callbacks' waits.
 _PROMPT_NS = 2_000_000
 _PROMPT_SHARE = 0.25
-# Or else the callbacks must stop when it wakes. See `_go_on_regardless`.
+# Or else the callbacks must stop when it wakes. See `_callbacks_continue`.
 _IN_STEP_SHARE = 0.15
 _FEWEST_SLEEPS = 3
-_MOST_REGARDLESS = 1 / 3
+_MOST_CONTINUED_SHARE = 1 / 3
 
 
 class Sleeps:
@@ -94,8 +94,8 @@ class Sleeps:
         waited = waited[rows]
         last = last[rows]
         lag = np.maximum(sleeps.end - holds.end[last], 0)
-        regardless = _go_on_regardless(holds, last, lag)
-        tally = np.array([len(sleeps), waited.sum(), waited[regardless].sum()])
+        continued = _callbacks_continue(holds, last, lag)
+        tally = np.array([len(sleeps), waited.sum(), waited[continued].sum()])
         self._evidence[tid] = self._evidence.get(tid, 0) + tally
         is_prompt = (lag <= np.maximum(_PROMPT_NS, _PROMPT_SHARE * waited)) & (
             lag < sleeps.duration
@@ -107,23 +107,23 @@ class Sleeps:
         """One sleep can end just after a callback by chance, so all of a thread's are weighed."""
         dependent = [
             tid
-            for tid, (count, waited, regardless) in self._evidence.items()
-            if count >= _FEWEST_SLEEPS and regardless <= _MOST_REGARDLESS * waited
+            for tid, (count, waited, continued) in self._evidence.items()
+            if count >= _FEWEST_SLEEPS and continued <= _MOST_CONTINUED_SHARE * waited
         ]
         credible: Mask = (blocks.kind != Blocked.CALLBACK) | np.isin(blocks.thread, dependent)
         return credible
 
 
-def _go_on_regardless(holds: Spans, last: Ints, lag: Ints) -> Mask:
+def _callbacks_continue(holds: Spans, last: Ints, lag: Ints) -> Mask:
     """Whether the sleeper woke at some odd time between two callbacks, which kept their pace.
 
     One more callback does not count: freeing the function that was called takes the GIL too.
     """
-    pace = holds.end[last] - holds.end[np.maximum(last - 1, 0)]
+    interval = holds.end[last] - holds.end[np.maximum(last - 1, 0)]
     later = np.minimum(last + 2, len(holds) - 1)
-    keep_pace = (later == last + 2) & (holds.end[later] - holds.end[last] <= 4 * pace)
-    regardless: Mask = keep_pace & (lag > _IN_STEP_SHARE * pace)
-    return regardless
+    stay_regular = (later == last + 2) & (holds.end[later] - holds.end[last] <= 4 * interval)
+    continued: Mask = stay_regular & (lag > _IN_STEP_SHARE * interval)
+    return continued
 
 
 def _extended(table: T, rows: T) -> T:

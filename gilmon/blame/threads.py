@@ -32,30 +32,30 @@ class Threads:
         # From outside, a Python thread may be gone before its name is read.
         self._unnamed = "thread" if spool.identity.is_sampled else "native thread"
         self.threads: list[Thread] = []
-        self._born: list[bool] = []
+        self._is_new: list[bool] = []
         self._ended: list[bool] = []
         self._lives: dict[int, tuple[int, list[int]]] = {}
         names = _by_tid(spool.notes.of(notes.Thread))
         exits = _by_tid(spool.notes.of(notes.Exit))
         readings = _by_tid(spool.notes.of(notes.Scheduler))
         starters = {*names, spool.identity.pid}
-        self._handed_down = {note.name for tid in starters for note in readings[tid]}
+        self._inherited_names = {note.name for tid in starters for note in readings[tid]}
         for tid in distinct(tids).tolist():
-            rebirths = [note.ticks for note in names[tid][1:] if note.new]
-            self._lives[tid] = len(self.threads), [self._clock.time(ticks) for ticks in rebirths]
-            for since, until in zip([0, *rebirths], [*rebirths, FOREVER * 2], strict=True):
+            reuses = [note.ticks for note in names[tid][1:] if note.new]
+            self._lives[tid] = len(self.threads), [self._clock.time(ticks) for ticks in reuses]
+            for since, until in zip([0, *reuses], [*reuses, FOREVER * 2], strict=True):
                 named = [note for note in names[tid] if since <= note.ticks < until]
                 read = [note for note in readings[tid] if since <= note.ticks < until]
-                self._born.append(bool(named and named[0].new))
-                self._ended.append(until in rebirths or any(n.ticks >= since for n in exits[tid]))
-                self.threads.append(self._describe(tid, named, read, self._born[-1]))
+                self._is_new.append(bool(named and named[0].new))
+                self._ended.append(until in reuses or any(n.ticks >= since for n in exits[tid]))
+                self.threads.append(self._describe(tid, named, read, self._is_new[-1]))
 
     def _describe(
-        self, tid: int, names: list[notes.Thread], readings: list[notes.Scheduler], born: bool
+        self, tid: int, names: list[notes.Thread], readings: list[notes.Scheduler], is_new: bool
     ) -> Thread:
         kernel_name = readings[-1].name if readings else ""
         # A thread that nobody has named has the name of the one that started it.
-        is_named = kernel_name and kernel_name not in self._handed_down
+        is_named = kernel_name and kernel_name not in self._inherited_names
         name = names[-1].name if names else kernel_name if is_named else f"{self._unnamed} {tid}"
         thread = Thread(tid, name, self._start, self._end, kernel_name)
         if readings:
@@ -65,7 +65,7 @@ class Threads:
             thread.cpu_ns = last.cpu_ns
             thread.run_queue_ns = last.run_queue_ns
             usage = np.array([(0, note.cpu_ns, note.run_queue_ns) for note in readings], np.int64)
-            if before or not born:
+            if before or not is_new:
                 first = readings[max(before - 1, 0)]
                 thread.cpu_ns = max(thread.cpu_ns - first.cpu_ns, 0)
                 thread.run_queue_ns = max(thread.run_queue_ns - first.run_queue_ns, 0)
@@ -81,9 +81,9 @@ class Threads:
         position = np.searchsorted(known, tids)
         first = np.array([*(index for index, _ in self._lives.values()), -1])
         result = np.where(known[position] == tids, first[position], -1)
-        for tid, (_, rebirths) in self._lives.items():
-            if rebirths:
-                result[tids == tid] += np.searchsorted(rebirths, times[tids == tid], "right")
+        for tid, (_, reuses) in self._lives.items():
+            if reuses:
+                result[tids == tid] += np.searchsorted(reuses, times[tids == tid], "right")
         return result
 
     def indexed(self, spans: S) -> S:
@@ -143,7 +143,7 @@ class Threads:
         np.minimum.at(first, activity.thread, activity.start)
         np.maximum.at(last, activity.thread, activity.end)
         for index, thread in enumerate(self.threads):
-            if self._born[index]:
+            if self._is_new[index]:
                 thread.start = int(first[index])
             if self._ended[index]:
                 thread.end = max(int(last[index]), thread.start)
@@ -171,10 +171,10 @@ def announcements(spool: Spool, start: int, end: int) -> Spans:
     return Spans.of(tids, times, times)[has_lived]
 
 
-def imports_end(looks: Samples, stacks: Stacks) -> int:
+def imports_end(samples: Samples, stacks: Stacks) -> int:
     """The time up to which these looks found a thread importing more than doing anything else."""
-    votes = [1 if Site(stacks.python(stack)).is_import else -1 for stack in looks.stack.tolist()]
-    return int(np.append(0, looks.time)[np.cumsum([0, *votes]).argmax()])
+    votes = [1 if Site(stacks.python(stack)).is_import else -1 for stack in samples.stack.tolist()]
+    return int(np.append(0, samples.time)[np.cumsum([0, *votes]).argmax()])
 
 
 def scheduler_readings(spool: Spool, tids: set[int]) -> Marks:

@@ -18,9 +18,9 @@ _NAME = re.compile(r"(.+)\.spool-[\w-]+")
 _PLAIN_FORK = ".fork.gil"
 # A recording is written to every 50 ms. But NFS may show another host's file as it was a minute
 # ago.
-_SILENCE_OF_THE_DEAD_NS = 90 * 10**9
+_ABANDONED_AFTER_NS = 90 * 10**9
 # A program that restarts itself with exec keeps its pid, but not this.
-_IMAGE = os.urandom(8).hex()
+_IMAGE_ID = os.urandom(8).hex()
 _TMPDIR = os.environ.get("TMPDIR", "")
 
 
@@ -35,7 +35,7 @@ def _pid_namespace() -> str:
     return ""
 
 
-def _started(pid: int) -> int | None:
+def _start_time(pid: int) -> int | None:
     """This tells a process from a later one with its pid, as a restarted container's has."""
     with ignoring(OSError, IndexError):
         return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()[19])
@@ -77,8 +77,8 @@ class SpoolFolder:
                     host=_host(),
                     pid_namespace=_pid_namespace(),
                     pid=os.getpid(),
-                    started=_started(os.getpid()),
-                    image=_IMAGE,
+                    started=_start_time(os.getpid()),
+                    image=_IMAGE_ID,
                     began_ns=began_ns,
                     **manifest,
                 )
@@ -212,8 +212,8 @@ class SpoolFolder:
         if not isinstance(pid, int) or not self._is_of_this_machine():
             return False
         if pid == os.getpid():
-            return manifest.get("image") != _IMAGE
-        return not is_alive(pid) or started not in (None, _started(pid))
+            return manifest.get("image") != _IMAGE_ID
+        return not is_alive(pid) or started not in (None, _start_time(pid))
 
     def _is_of_this_machine(self) -> bool:
         manifest = self.manifest()
@@ -231,7 +231,7 @@ class SpoolFolder:
         """Whether no process writes to it any more."""
         if self._is_of_this_machine():
             return self.owner_has_died() and not self.running_forks()
-        return time.time_ns() - self.modified_ns > _SILENCE_OF_THE_DEAD_NS
+        return time.time_ns() - self.modified_ns > _ABANDONED_AFTER_NS
 
     @property
     def is_kept(self) -> bool:
@@ -262,8 +262,8 @@ class SpoolFolder:
 
     def remove(self) -> None:
         # Renamed first, so that the children stop, and none can start a file in it meanwhile.
-        doomed = self.path.with_name(f".{self.path.name}.removing")
+        renamed = self.path.with_name(f".{self.path.name}.removing")
         with ignoring(OSError):
-            self.path.rename(doomed)
-        for path in (doomed, self.path):
+            self.path.rename(renamed)
+        for path in (renamed, self.path):
             shutil.rmtree(path, ignore_errors=True)

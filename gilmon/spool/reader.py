@@ -133,7 +133,7 @@ class Batch:
     pauses: PauseRecords
 
 
-class _Unread(NamedTuple):
+class _UnreadChunk(NamedTuple):
     earliest_ticks: int
     part: int
     offset: int
@@ -189,10 +189,10 @@ class Spool:
         self.is_behind = Path(f"{path}.behind").exists()
         self._indexed_bytes = [0] * len(self._parts)
         self._heartbeats = bytearray()
-        self._unread: list[_Unread] = []  # A heap.
+        self._unread: list[_UnreadChunk] = []  # A heap.
         self._latest_ticks = dict.fromkeys((Chunk.EVENTS, Chunk.MARKS), 0)
         self._latest_time = 0
-        self._early = Batch(
+        self._read_ahead = Batch(
             0,
             Events.empty(),
             Marks.empty(),
@@ -234,17 +234,17 @@ class Spool:
         offset = self._indexed_bytes[part] or _FILE_HEADER_BYTES
         file_size = os.fstat(file.fileno()).st_size
         # The chunks since the last heartbeat, which has to vouch for their times.
-        turn: list[_Unread] = []
+        unchecked: list[_UnreadChunk] = []
         while offset + _CHUNK_HEADER.size <= file_size:
             file.seek(offset)
             kind, size = _CHUNK_HEADER.unpack(file.read(_CHUNK_HEADER.size))
             data_at = offset + _CHUNK_HEADER.size
-            if not _is_sound(kind, size) or data_at + size > file_size:
+            if not _is_valid_header(kind, size) or data_at + size > file_size:
                 if (resumed := _next_heartbeat(file, offset + 1)) is None:
                     break
-                self._add_turn([*turn, _Unread(0, part, offset, 0, Chunk.EVENTS)])
+                self._queue_chunks([*unchecked, _UnreadChunk(0, part, offset, 0, Chunk.EVENTS)])
                 offset = resumed
-                turn = []
+                unchecked = []
                 continue
             if size > layout.MAX_CHUNK_BYTES:
                 reason = f"it has a chunk of over {layout.MAX_CHUNK_BYTES >> 20} MiB"
@@ -253,21 +253,23 @@ class Spool:
                 self.notes.add(file.read(size))
             elif kind == Chunk.HEARTBEAT:
                 self._heartbeats += file.read(size)
-                self._add_turn(turn, self._last_heartbeat_ticks())
-                turn = []
+                self._queue_chunks(unchecked, self._last_heartbeat_ticks())
+                unchecked = []
             elif kind in _TIMED:
-                turn.append(_Unread(_earliest_ticks(kind, size, file), part, data_at, size, kind))
+                unchecked.append(
+                    _UnreadChunk(_earliest_ticks(kind, size, file), part, data_at, size, kind)
+                )
             else:
                 self._unknown.add(f"chunk {kind}")
             offset = data_at + size
         self.is_cut_off = offset < file_size
         if self.is_cut_off and part < len(self._parts) - 1:
-            turn.append(_Unread(0, part, offset, 0, Chunk.EVENTS))
+            unchecked.append(_UnreadChunk(0, part, offset, 0, Chunk.EVENTS))
             offset = file_size
-        self._add_turn(turn)
+        self._queue_chunks(unchecked)
         self._indexed_bytes[part] = offset
 
-    def _add_turn(self, chunks: list[_Unread], latest_ticks: int = 2**62) -> None:
+    def _queue_chunks(self, chunks: list[_UnreadChunk], latest_ticks: int = 2**62) -> None:
         for chunk in chunks:
             earliest = chunk.earliest_ticks
             size = chunk.size
@@ -313,24 +315,24 @@ class Spool:
             return limit
         return min(self.clock.time(self._unread[0].earliest_ticks) - GRID_NS, limit)
 
-    def _batch(self, chunks: list[_Unread], until: int) -> Batch:
+    def _batch(self, chunks: list[_UnreadChunk], until: int) -> Batch:
         data: dict[int, list[bytes]] = {kind: [] for kind in _TIMED}
         for part, path in enumerate(self._parts):
             with path.open("rb") as file:
                 for chunk in (chunk for chunk in chunks if chunk.part == part):
                     data[chunk.kind].append(_read(chunk, file))
-        events = Events.join([self._early.events, self._events(data[Chunk.EVENTS])])
-        marks = Marks.join([self._early.marks, self._marks(data[Chunk.MARKS])])
+        events = Events.join([self._read_ahead.events, self._events(data[Chunk.EVENTS])])
+        marks = Marks.join([self._read_ahead.marks, self._marks(data[Chunk.MARKS])])
         np.maximum.accumulate(marks.time, out=marks.time)
-        samples = Samples.join([self._early.samples, self._samples(data[Chunk.SAMPLES])])
+        samples = Samples.join([self._read_ahead.samples, self._samples(data[Chunk.SAMPLES])])
         samples = samples[np.argsort(samples.time, kind="stable")]
-        blocks = BlockRecords.join([self._early.blocks, self._blocks(data[Chunk.BLOCKS])])
+        blocks = BlockRecords.join([self._read_ahead.blocks, self._blocks(data[Chunk.BLOCKS])])
         blocks = blocks[np.argsort(blocks.time, kind="stable")]
-        pauses = PauseRecords.join([self._early.pauses, self._pauses(data[Chunk.PAUSES])])
+        pauses = PauseRecords.join([self._read_ahead.pauses, self._pauses(data[Chunk.PAUSES])])
         pauses = pauses[np.argsort(pauses.time, kind="stable")]
         tables = events, marks, samples, blocks, pauses
         e, m, s, b, p = (int(np.searchsorted(table.time, until, "right")) for table in tables)
-        self._early = Batch(0, events[e:], marks[m:], samples[s:], blocks[b:], pauses[p:])
+        self._read_ahead = Batch(0, events[e:], marks[m:], samples[s:], blocks[b:], pauses[p:])
         return Batch(until, events[:e], marks[:m], samples[:s], blocks[:b], pauses[:p])
 
     def _events(self, chunks: list[bytes]) -> Events:
@@ -404,7 +406,7 @@ def _earliest_ticks(kind: int, size: int, file: BinaryIO) -> int:
     return int(np.frombuffer(file.read(size), _RECORDS[Chunk(kind)])["ticks"].min())
 
 
-def _read(chunk: _Unread, file: BinaryIO) -> bytes:
+def _read(chunk: _UnreadChunk, file: BinaryIO) -> bytes:
     if not chunk.size:
         return struct.pack("<Q", chunk.earliest_ticks) + _GAP_WORD
     file.seek(chunk.offset)
@@ -414,7 +416,7 @@ def _read(chunk: _Unread, file: BinaryIO) -> bytes:
     return data
 
 
-def _is_sound(kind: int, size: int) -> bool:
+def _is_valid_header(kind: int, size: int) -> bool:
     if kind == Chunk.EVENTS:
         return size > 8 and size % 4 == 0
     record_size = _RECORDS[Chunk(kind)].itemsize if kind in _RECORDS else 1

@@ -108,7 +108,7 @@ def details_of(site: Site) -> Args:
     return {key: value for key, value in details.items() if value}
 
 
-def listed(owner: Ints, count: int, *columns: Ints) -> list[str]:
+def numbers_as_text(owner: Ints, count: int, *columns: Ints) -> list[str]:
     """For each of `count` owners the numbers of its rows, as one text. `owner` is in order."""
     numbers = np.stack(columns, axis=1).ravel().tolist()
     bounds = (np.searchsorted(owner, np.arange(count + 1)) * len(columns)).tolist()

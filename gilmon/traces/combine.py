@@ -15,7 +15,7 @@ from gilmon.traces.chrome.reader import JsonTrace
 from gilmon.traces.contents import TraceFile, ranks_in_file, reading
 from gilmon.traces.drawing import Drawing
 from gilmon.traces.earlier_runs import KEEP_KEY, Reason
-from gilmon.traces.events import Pid, Whole, lane_id
+from gilmon.traces.events import EventDict, Pid, lane_id
 from gilmon.traces.parts import Part, UnchangedFile
 from gilmon.traces.torch_reader import joined
 
@@ -154,7 +154,9 @@ class Timeline:
             moved = (self._moved(event, file, own_base, first_flow) for event in batch)
             yield [event for event in moved if event]
 
-    def _moved(self, event: Whole, file: TraceFile, own_base: int, first_flow: int) -> Whole | None:
+    def _moved(
+        self, event: EventDict, file: TraceFile, own_base: int, first_flow: int
+    ) -> EventDict | None:
         """The event in its new place, or None for one of gilmon's, which are drawn afresh."""
         tid = event.get("tid")
         pid = event.get("pid")

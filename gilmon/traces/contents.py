@@ -24,7 +24,7 @@ from gilmon.traces.chrome.reader import JsonTrace, Share, UnsharableError
 from gilmon.traces.events import Event, EventSource, Pid, lane_id, lenient_arguments
 from gilmon.traces.gil_reader import GilReader
 from gilmon.traces.torch_reader import TorchReader, by_rank, joined, torch_edges
-from gilmon.traces.wall_clock import Correction
+from gilmon.traces.wall_clock import ClockCorrection
 
 # A share that is smaller takes less time to read than a process to start.
 SHARE_BYTES = 16 << 20
@@ -51,7 +51,7 @@ class TraceFile:
     rank_of_pid: dict[Pid, int | None] = field(default_factory=dict)
     rank: int | None = None
     # `torch` has had it already, and the events that are read again still need it.
-    correction: Correction | None = None
+    correction: ClockCorrection | None = None
 
     def rank_of(self, pid: Pid) -> int | None:
         return self.rank_of_pid.get(pid, self.rank)
@@ -119,7 +119,7 @@ def read_recording(
         except UnreadableError as error:
             notices.append(("incomplete", f"torch's events are missing: {error}"))
             continue
-        file.correction = Correction.of(file.torch, *errors.get(path, (0, 0)))
+        file.correction = ClockCorrection.of(file.torch, *errors.get(path, (0, 0)))
         file.torch = file.correction.applied_to(file.torch) if file.correction else file.torch
         files.append(file)
     if window is None and (missing := errors.keys() - set(torch_traces)):
@@ -177,18 +177,18 @@ def _scan_together(path: Path, readers: int) -> list[tuple[TraceFile, GilReader]
     from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
     from multiprocessing import get_context
 
-    first, *others = (JsonTrace(path, Share(turn, readers)) for turn in range(readers))
+    first, *others = (JsonTrace(path, Share(number, readers)) for number in range(readers))
     context = get_context("fork" if sys.platform == "linux" else None)
     with (
         contextlib.suppress(UnsharableError, BrokenExecutor, OSError, NotImplementedError),
-        ProcessPoolExecutor(len(others), context, _die_quietly_on_ctrl_c) as pool,
+        ProcessPoolExecutor(len(others), context, _exit_quietly_on_ctrl_c) as pool,
     ):
         scans = pool.map(_scan, others)
         return [_scan(first), *scans]
     return []
 
 
-def _die_quietly_on_ctrl_c() -> None:
+def _exit_quietly_on_ctrl_c() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
@@ -242,13 +242,13 @@ def _group(
 ) -> list[Rank]:
     """Makes a rank of each training process and gives it the workers that descend from it."""
     ranks: list[Rank] = []
-    family: dict[tuple[str, int], Rank] = {}
+    rank_of_process: dict[tuple[str, int], Rank] = {}
     alone = sum(not process.facts.is_worker for _, process in processes) == 1
     for pid, process in sorted(
         processes, key=lambda item: (item[1].facts.is_worker, item[1].start)
     ):
         facts = process.facts
-        rank = family.get((facts.recording, facts.parent_pid)) if facts.is_worker else None
+        rank = rank_of_process.get((facts.recording, facts.parent_pid)) if facts.is_worker else None
         if rank is None and ranks and (facts.is_worker or not facts.recording):
             rank = ranks[0]
         if rank is None:
@@ -258,5 +258,5 @@ def _group(
             )
             ranks.append(rank)
         rank.processes.append(process)
-        family[facts.recording, facts.pid] = rank
+        rank_of_process[facts.recording, facts.pid] = rank
     return ranks or [Rank(default.rank, default.world_size, [], torch)]

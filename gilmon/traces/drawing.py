@@ -46,12 +46,12 @@ from gilmon.traces.canvas import (
     Slices,
     WaiterCounts,
     details_of,
-    listed,
     main_sites_of,
+    numbers_as_text,
     tuples,
 )
 from gilmon.traces.schema import FREEZE_COLUMNS, StoredProcess
-from gilmon.traces.stretches import Stretches
+from gilmon.traces.stretches import StretchDrawing
 
 # Past these, only the longest get an arrow, a place in the count of waiters, or a written stack.
 ARROW_BUDGET = 50_000
@@ -82,7 +82,7 @@ class Drawing(Canvas):
         stored = msgspec.to_builtins(StoredProcess.of(process, self._rows.tolist()))
         yield Metadata(self._pid, 0, events.PROCESS_EVENT, stored, process.start)
         yield from self._row_names(np.arange(len(self._rows)), self._rows, "GIL")
-        yield from Stretches(process, self._pid)
+        yield from StretchDrawing(process, self._pid)
         yield from self._holds()
         yield from self._waits()
         waits = process.waits[longest(process.waits, ARROW_BUDGET)]
@@ -92,7 +92,7 @@ class Drawing(Canvas):
         yield from self._blocks()
         yield self._wakes()
         yield from self._freezes()
-        yield from self._marked()
+        yield from self._activities_steps_and_calls()
 
     def _holds(self) -> Iterator[Slices]:
         process = self._process
@@ -119,7 +119,7 @@ class Drawing(Canvas):
                 args[row].update(holds=count, held_ns=held)
             pieces = slice(*np.searchsorted(hold, [some.start, some.stop]))
             rows, owner = np.unique(hold[pieces], return_inverse=True)
-            texts = listed(owner, len(rows), *(column[pieces] for column in numbers))
+            texts = numbers_as_text(owner, len(rows), *(column[pieces] for column in numbers))
             chosen = tuples(rows - some.start, main_sites[rows], is_detailed[rows])
             for (row, site, detailed), text in zip(chosen, texts, strict=True):
                 if detailed:
@@ -228,7 +228,9 @@ class Drawing(Canvas):
         first, freeze = group(rows.start, rows.thread)
         freezes = rows[first]
         order = np.argsort(freeze, kind="stable")
-        texts = listed(freeze[order], len(first), *(vars(rows)[c][order] for c in FREEZE_COLUMNS))
+        texts = numbers_as_text(
+            freeze[order], len(first), *(vars(rows)[c][order] for c in FREEZE_COLUMNS)
+        )
         main_sites = main_sites_of(freeze, rows.site, rows.seen, len(first))
         seen = np.bincount(freeze, rows.seen, len(first))
         main_sites *= 2 * seen >= freezes.duration
@@ -243,7 +245,7 @@ class Drawing(Canvas):
 
         return self._on_own_rows(events.FREEZE, freezes, FREEZE_ROW, "loop", describe)
 
-    def _marked(self) -> Iterator[Drawn]:
+    def _activities_steps_and_calls(self) -> Iterator[Drawn]:
         process = self._process
 
         def draw(

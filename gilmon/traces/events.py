@@ -47,7 +47,7 @@ LATEST_US = 4e15
 _Rest = Annotated[int, msgspec.Meta(ge=0, lt=1000)]
 Pid = int | str
 # An event with all its keys, as it passes from one file to another.
-Whole = dict[str, Any]
+EventDict = dict[str, Any]
 A = TypeVar("A")
 
 
@@ -74,7 +74,7 @@ class EventSource(Protocol):
     def batches(self) -> Iterator[list[Event]]:
         """Oddly typed events are passed over."""
 
-    def whole_events(self) -> Iterator[list[Whole]]: ...
+    def whole_events(self) -> Iterator[list[EventDict]]: ...
 
     def arguments(self, events: list[Event], /, kind: type[A]) -> list[A]:
         """Raises msgspec.ValidationError if any do not fit."""

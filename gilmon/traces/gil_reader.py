@@ -114,9 +114,9 @@ class GilReader:
             self._tables["waits"].append(Waits.of(**spans, site=[a.label for a in args]))
         elif category in (events.FOLDED, events.PAUSE):
             spans, args = self._spans(slices)
-            sites = self._listed(spans, [a.sites for a in args], FOLDED_WAIT_COLUMNS)
+            sites = self._parse_numbers(spans, [a.sites for a in args], FOLDED_WAIT_COLUMNS)
             self._tables["folded_waits"].append(FoldedWaits(**sites[0] | sites[1]))
-            blame = self._listed(spans, [a.blame for a in args], FOLDED_BLAME_COLUMNS)
+            blame = self._parse_numbers(spans, [a.blame for a in args], FOLDED_BLAME_COLUMNS)
             self._tables["folded_blame"].append(FoldedBlame(**blame[0] | blame[1]))
         elif category in (events.GC, events.ACTIVITY):
             spans, args = self._spans(slices)
@@ -132,7 +132,7 @@ class GilReader:
         elif category == events.FREEZE:
             spans, args = self._spans(slices)
             spans["run_queue"] = integers([a.run_queue_ns for a in args])
-            sites = self._listed(spans, [a.sites for a in args], FREEZE_COLUMNS)
+            sites = self._parse_numbers(spans, [a.sites for a in args], FREEZE_COLUMNS)
             self._tables["freezes"].append(Freezes(**sites[0] | sites[1]))
         elif category == events.BLOCKED:
             self._add_blocks(slices)
@@ -152,7 +152,7 @@ class GilReader:
             start, end = start + rest[:, 0], np.maximum(end + rest[:, 1], start + rest[:, 0])
         return {"thread": owners, "start": _on_grid(start), "end": _on_grid(end)}
 
-    def _listed(
+    def _parse_numbers(
         self, spans: _Columns, texts: list[str], names: tuple[str, ...]
     ) -> tuple[_Columns, _Columns]:
         """For each row that the slices' texts list: its slice, and its own numbers."""
@@ -175,7 +175,7 @@ class GilReader:
         counts = integers([a.holds for a in args])
         self._tables["holds"].append(Holds(**spans, held=held, count=counts))
 
-        holds, pieces = self._listed(spans, [a.blame for a in args], _PIECE_COLUMNS)
+        holds, pieces = self._parse_numbers(spans, [a.blame for a in args], _PIECE_COLUMNS)
         start = holds["start"] + pieces["offset"]
         end = np.minimum(start + pieces["length"], holds["end"])
         held = np.minimum(pieces["held"], end - start)

@@ -26,29 +26,31 @@ _END_LENGTH = len(_END % 0)
 def _code_checksum() -> int:
     """Of the whole package, so that nobody has to know which changes alter a summary."""
 
-    def of(folder: Any, checksum: int) -> int:
+    def add_folder(folder: Any, checksum: int) -> int:
         for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
             if entry.name.endswith((".py", ".pyc")):
                 checksum = zlib.crc32(entry.read_bytes(), checksum)
             elif entry.name != "__pycache__" and entry.is_dir():
-                checksum = of(entry, checksum)
+                checksum = add_folder(entry, checksum)
         return checksum
 
-    return of(resources.files("gilmon"), 0)
+    return add_folder(resources.files("gilmon"), 0)
 
 
-def _start(name: str) -> bytes:
+def _summary_prefix(name: str) -> bytes:
     """A trace that does not say which rank it is takes that from its name."""
     return f'"{SUMMARY_KEY}":"{_code_checksum():08x} {rank_in_name(Path(name))} '.encode()
 
 
-def enclosing(first: bytes, members: Iterable[bytes], summary: bytes, name: str) -> Iterator[bytes]:
+def with_summary(
+    first: bytes, members: Iterable[bytes], summary: bytes, name: str
+) -> Iterator[bytes]:
     """The JSON object of these members, for a file of this name. `first` is a brief member that
     goes before the summary, or is empty."""
     packed = base64.b64encode(zlib.compress(summary, 1))
     head = b"{" + first
     if len(packed) <= MAX_PIECE_BYTES // 2:  # The reader of the events would refuse a longer head.
-        head += b'%b%b",\n' % (_start(name), packed)
+        head += b'%b%b",\n' % (_summary_prefix(name), packed)
     yield head
     checksum = zlib.crc32(head)
     for piece in members:
@@ -59,7 +61,7 @@ def enclosing(first: bytes, members: Iterable[bytes], summary: bytes, name: str)
 
 def read_summary(path: Path) -> bytes | None:
     blocks = read_blocks(path)
-    start = _start(path.name)
+    start = _summary_prefix(path.name)
     head = b""
     for block in blocks:
         head += block

@@ -28,14 +28,14 @@ from gilmon.traces.canvas import (
     Drawn,
     culprit,
     details_of,
-    listed,
     main_sites_of,
+    numbers_as_text,
     tuples,
 )
 from gilmon.traces.schema import FOLDED_BLAME_COLUMNS, FOLDED_WAIT_COLUMNS
 
 
-class Stretches(Canvas):
+class StretchDrawing(Canvas):
     def __iter__(self) -> Iterator[Drawn]:
         process = self._process
         waits = process.folded_waits
@@ -106,7 +106,9 @@ class Stretches(Canvas):
                 rows = rows[np.argsort(owner[rows], kind="stable")]
                 numbers = (vars(table)[name][rows] for name in columns)
                 for one, text in zip(
-                    args, listed(owner[rows] - some.start, len(args), *numbers), strict=True
+                    args,
+                    numbers_as_text(owner[rows] - some.start, len(args), *numbers),
+                    strict=True,
                 ):
                     one[key] = text
             return names[some], args

@@ -9,21 +9,21 @@ from dataclasses import dataclass, replace
 
 from gilmon.intervals import rounded
 from gilmon.model import Ints, TorchEvents, tables_of
-from gilmon.traces.events import Whole
+from gilmon.traces.events import EventDict
 
 # Two readings of the clocks differ by less than this if nobody has changed them.
 _NOISE_NS = 5_000
 
 
 @dataclass(frozen=True)
-class Correction:
+class ClockCorrection:
     # One moment by torch's clock and by ours, and how much longer than torch's our seconds are.
-    torchs_ns: int
-    ours_ns: int
+    torch_ns: int
+    gilmon_ns: int
     scale: float
 
     @classmethod
-    def of(cls, torch: TorchEvents, first_error: int, last_error: int) -> "Correction | None":
+    def of(cls, torch: TorchEvents, first_error: int, last_error: int) -> "ClockCorrection | None":
         """The errors are how far the wall clock was ahead of ours at torch's start and stop."""
         if max(abs(first_error), abs(last_error)) < _NOISE_NS or not len(torch.windows):
             return None
@@ -32,7 +32,7 @@ class Correction:
         return cls(start, start - first_error, max(scale, 0))
 
     def _moved(self, times: Ints) -> Ints:
-        return rounded((times - self.torchs_ns).astype(float) * self.scale) + self.ours_ns
+        return rounded((times - self.torch_ns).astype(float) * self.scale) + self.gilmon_ns
 
     def applied_to(self, torch: TorchEvents) -> TorchEvents:
         tables = {
@@ -41,9 +41,9 @@ class Correction:
         }
         return replace(torch, **tables)
 
-    def apply_to_event(self, event: Whole, base_ns: int) -> None:
+    def apply_to_event(self, event: EventDict, base_ns: int) -> None:
         if isinstance(ts := event.get("ts"), int | float):
-            since_us = ts - (self.torchs_ns - base_ns) / 1000
-            event["ts"] = round((self.ours_ns - base_ns) / 1000 + since_us * self.scale, 3)
+            since_us = ts - (self.torch_ns - base_ns) / 1000
+            event["ts"] = round((self.gilmon_ns - base_ns) / 1000 + since_us * self.scale, 3)
         if isinstance(duration := event.get("dur"), int | float):
             event["dur"] = round(duration * self.scale, 3)

@@ -206,4 +206,4 @@ def test_valid_json_is_read_exactly_wherever_the_blocks_end(
     assert source.header | {"traceEvents": events} == trace
     assert json.loads(b"[%b]" % b"".join(source.text())) == events
     assert not source.truncated
-    assert not source._mended
+    assert not source._is_repaired

@@ -14,7 +14,7 @@ from gilmon.errors import UnreadableError
 from gilmon.messages import progress
 from gilmon.traces.byte_stream import MAX_PIECE_BYTES, read_blocks
 from gilmon.traces.chrome.repair import decode_at, repaired
-from gilmon.traces.events import BASE_KEY, RANK_KEY, A, Event, Whole
+from gilmon.traces.events import BASE_KEY, RANK_KEY, A, Event, EventDict
 
 _CUT_SEARCH_BYTES = 8 << 10
 _MAX_REPAIR_CHARS = 1 << 16
@@ -62,7 +62,7 @@ def _utf8_blocks(path: Path, advance: Callable[[int], None] = lambda size: None)
 class Share(NamedTuple):
     """One of several readers of a file. All cut it alike, and they take the batches in turn."""
 
-    turn: int = 0
+    number: int = 0
     readers: int = 1
 
 
@@ -70,25 +70,25 @@ class UnsharableError(Exception):
     """A cut was not between two sound events, which the other readers cannot know."""
 
 
-WHOLE = Share()
+_ONLY_READER = Share()
 
 
 class JsonTrace:
-    def __init__(self, path: Path, share: Share = WHOLE) -> None:
+    def __init__(self, path: Path, share: Share = _ONLY_READER) -> None:
         self.path = path
         self._share = share
         self._cuts = 0
         self.header: dict[str, Any] = {}
         self.truncated = False
         # Whether the text of the batches differs from the file's, and if not, where it lies.
-        self._mended = False
+        self._is_repaired = False
         self._extent = (0, 0)
         self._consumed = 0
 
     def batches(self) -> Iterator[list[Event]]:
         return (batch.events for batch in self._batches())
 
-    def whole_events(self) -> Iterator[list[Whole]]:
+    def whole_events(self) -> Iterator[list[EventDict]]:
         for batch in self._batches():
             events = _WHOLE_EVENTS.decode(b"[%b]" % batch.text)
             yield [event for event in events if isinstance(event, dict)]
@@ -99,7 +99,7 @@ class JsonTrace:
 
     def text(self) -> Iterator[bytes]:
         """The events of a file that has been read, separated by commas, in any number of pieces."""
-        if self._mended:
+        if self._is_repaired:
             for index, batch in enumerate(self._batches()):
                 yield b",\n" + batch.text if index else batch.text
             return
@@ -111,7 +111,7 @@ class JsonTrace:
 
     def _batches(self) -> Iterator[_Batch]:
         self._consumed = 0
-        size = self.path.stat().st_size if self._share.turn == 0 else 0
+        size = self.path.stat().st_size if self._share.number == 0 else 0
         with progress(f"Reading {self.path.name}", size) as advance:
             try:
                 yield from self._parse(_utf8_blocks(self.path, advance))
@@ -130,27 +130,27 @@ class JsonTrace:
             buffer += block or b""
             if len(buffer) < needed and not at_end:
                 continue
-            batch = self._take_sound_events(buffer)
+            batch = self._take_valid_events(buffer)
             if batch is not None and at_end:
                 yield batch
             if batch is None or at_end:
                 batch, closed = self._take_events_one_by_one(buffer, at_end)
             if batch.text:
                 yield batch
-            self._limit(buffer)
+            self._check_size(buffer)
             # So that one huge event is not parsed again after every block.
             needed = 0 if batch.text else min(2 * len(buffer), MAX_PIECE_BYTES)
         self._extent = first, self._consumed
         self.truncated = not closed
-        self._mended |= not closed
+        self._is_repaired |= not closed
         if closed and in_object:
             for block in blocks:
                 buffer += block
-                self._limit(buffer)
+                self._check_size(buffer)
             self.truncated = not buffer.rstrip().endswith(b"}")
             self._add_keys(b'{"":0' + buffer[1:])
 
-    def _limit(self, buffer: bytearray) -> None:
+    def _check_size(self, buffer: bytearray) -> None:
         if len(buffer) > MAX_PIECE_BYTES:
             reason = f"it goes on for over {MAX_PIECE_BYTES >> 20} MiB without a trace event"
             raise UnreadableError(self.path, reason)
@@ -172,7 +172,7 @@ class JsonTrace:
                 self._add_keys(bytes(buffer[: match.start()]) + b'"":0}')
                 self._drop(buffer, match.end())
                 return buffer, True
-            self._limit(buffer)
+            self._check_size(buffer)
         reason = (
             'it is not a trace, or is cut off before "traceEvents"' if opening else "it is empty"
         )
@@ -193,19 +193,19 @@ class JsonTrace:
         keys.pop("", None)
         self.header |= keys
 
-    def _take_sound_events(self, buffer: bytearray) -> _Batch | None:
+    def _take_valid_events(self, buffer: bytearray) -> _Batch | None:
         """The fast way: cut between two events. A cut anywhere else does not parse."""
         cuts = list(_BETWEEN_EVENTS.finditer(buffer, max(len(buffer) - _CUT_SEARCH_BYTES, 0)))
         if not cuts:
             return None
         self._cuts += 1
-        is_own = self._cuts % self._share.readers == self._share.turn
+        is_own = self._cuts % self._share.readers == self._share.number
         try:
             # Another reader's batch has no events here, and just enough text to count as progress.
             with memoryview(buffer)[: cuts[-1].start() + 1] as text:
                 batch = _decoded(bytes(text)) if is_own else _Batch(b"{}", [])
         except msgspec.DecodeError:
-            if self._share != WHOLE:
+            if self._share != _ONLY_READER:
                 raise UnsharableError from None
             return None
         self._drop(buffer, cuts[-1].end() - 1)
@@ -229,14 +229,14 @@ class JsonTrace:
             if not at_end and _skip_separator(text, end) == len(text):
                 break  # Its comma has not come yet.
             pieces.append(piece)
-            self._mended |= text.count(",", end, _skip_separator(text, end)) > 1
+            self._is_repaired |= text.count(",", end, _skip_separator(text, end)) > 1
             position = end
         consumed = text[:position].encode()
         joined = b",".join(pieces)
-        self._mended |= closed and consumed.rstrip().endswith(b",")
+        self._is_repaired |= closed and consumed.rstrip().endswith(b",")
         self._drop(buffer, len(consumed))
         try:
-            return _decoded(joined) if self._share.turn == 0 else _Batch(joined, []), closed
+            return _decoded(joined) if self._share.number == 0 else _Batch(joined, []), closed
         except msgspec.DecodeError as error:
             raise UnreadableError(self.path, f"its JSON is damaged ({error})") from None
 
@@ -247,19 +247,19 @@ class JsonTrace:
             try:
                 msgspec.json.decode(piece)
             except msgspec.DecodeError:
-                return self._mend(decoded[0]), decoded[1]
+                return self._encode_repaired(decoded[0]), decoded[1]
             return piece, decoded[1]
         ends = _EVENT_END.finditer(text, start, start + _MAX_REPAIR_CHARS)
         for _, end in zip(range(_MAX_REPAIR_ATTEMPTS), ends, strict=False):
             if event := repaired(text[start : end.end()]):
-                return self._mend(event), end.end()
+                return self._encode_repaired(event), end.end()
         if at_end and len(_EVENT_END.findall(text, start)) > _MAX_REPAIR_ATTEMPTS:
             excerpt = " ".join(text[start : start + 80].split())
             raise UnreadableError(self.path, f"its JSON is damaged at `{excerpt}`")
         return None
 
-    def _mend(self, event: dict[str, Any]) -> bytes:
-        self._mended = True
+    def _encode_repaired(self, event: dict[str, Any]) -> bytes:
+        self._is_repaired = True
         text = json.dumps(event, ensure_ascii=False)
         return re.sub("[\ud800-\udfff]", "\ufffd", text).encode()
 

@@ -44,7 +44,7 @@ def write_json(
             file = stack.enter_context(gzip.GzipFile("", "wb", compresslevel=2, fileobj=file))
         others = {key: value for key, value in header.items() if key != KEEP_KEY}
         first = _member(KEEP_KEY, header[KEEP_KEY]) if KEEP_KEY in header else b""
-        file.writelines(stored_summary.enclosing(first, _members(others, parts), summary, name))
+        file.writelines(stored_summary.with_summary(first, _members(others, parts), summary, name))
 
 
 def _member(key: str, value: object) -> bytes:
@@ -116,7 +116,7 @@ def _events(drawn: Slices | Arrows | WaiterCounts | Metadata, base_ns: int) -> I
         common = {"ph": "C", "cat": events.WAITERS, "name": "GIL", "pid": pid, "tid": 0}
         counts = zip(_stamps(drawn.times - base_ns), drawn.counts.tolist(), strict=True)
         return ({**common, "ts": ts, "args": {"waiters": count}} for ts, count in counts)
-    event: events.Whole = {
+    event: events.EventDict = {
         "ph": "M",
         "name": drawn.name,
         "pid": pid,

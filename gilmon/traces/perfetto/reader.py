@@ -54,7 +54,7 @@ class PerfettoTrace:
         args = [event.args or {} for event in some]
         return msgspec.convert(args, list[kind], strict=False)  # type: ignore[valid-type]
 
-    def whole_events(self) -> Iterator[list[events.Whole]]:
+    def whole_events(self) -> Iterator[list[events.EventDict]]:
         translator = _Translator()
         pending = b""
         with progress(f"Reading {self.path.name}", self.path.stat().st_size) as advance:
@@ -131,14 +131,14 @@ class _Translator:
             }
         elif event["cat"] != METADATA:
             yield event | {"ph": "i", "s": "t"}
-        elif isinstance(carried := json.loads(str(event["args"].get("json"))), dict):
+        elif isinstance(content := json.loads(str(event["args"].get("json"))), dict):
             if source.name == HEADER_EVENT:
-                self.lacks_end = bool(carried.pop(END_KEY, False))
-                self.header = carried
+                self.lacks_end = bool(content.pop(END_KEY, False))
+                self.header = content
             elif source.name == END_EVENT:
                 self.lacks_end = False
             else:
-                yield event | {"ph": "M", "cat": "", "args": carried}
+                yield event | {"ph": "M", "cat": "", "args": content}
 
     def _flows(self, event: dict[str, Any], flow_ids: list[int]) -> Iterator[dict[str, Any]]:
         category = events.HANDOFF if event["cat"] == events.GIL else "flow"

@@ -139,9 +139,9 @@ class _Writer:
     def _add_metadata(self, metadata: Metadata) -> None:
         tracks = self._tracks
         if metadata.name in (events.PROCESS_EVENT, events.RANK_EVENT):
-            carrier = _carrier(metadata.name, metadata.args)
+            label = _metadata_label(metadata.name, metadata.args)
             time = max(metadata.time or 0, 0)
-            self._instants.append((time, tracks.process(metadata.pid), carrier))
+            self._instants.append((time, tracks.process(metadata.pid), label))
         elif isinstance(name := metadata.args.get("name"), str):
             if metadata.name == "process_name":
                 tracks.name(tracks.process(metadata.pid), name)
@@ -154,8 +154,8 @@ class _Writer:
         first = min((self._rows[uuid].slices[0].start for uuid in placed), default=0)
         if placed:  # The header leads, so that its first key is quick to find.
             uuid = process_of(next(iter(placed)))
-            carrier = _carrier(HEADER_EVENT, header | {END_KEY: True})
-            self._describe(self._packet(first, uuid, TrackEvent.TYPE_INSTANT), carrier)
+            label = _metadata_label(HEADER_EVENT, header | {END_KEY: True})
+            self._describe(self._packet(first, uuid, TrackEvent.TYPE_INSTANT), label)
         for descriptor in self._tracks.descriptors():
             self._builder.add_packet().track_descriptor.CopyFrom(descriptor)
         for time, uuid, label in self._instants:
@@ -180,7 +180,7 @@ class _Writer:
                         advance(_PACKETS_PER_WRITE)
         if placed:
             end = self._packet(first, process_of(next(iter(placed))), TrackEvent.TYPE_INSTANT)
-            self._describe(end, _carrier(END_EVENT, {}))
+            self._describe(end, _metadata_label(END_EVENT, {}))
         yield self._builder.serialize()
 
     def _lay_out(self, uuid: int, row: _Row) -> list[tuple[int, int, _Slice | None]]:
@@ -246,5 +246,5 @@ def _attach_flows(row: _Row, parents: list[int]) -> None:
             row.slices[index].flows += (flow,)
 
 
-def _carrier(name: str, content: dict[str, Any]) -> _Label:
+def _metadata_label(name: str, content: dict[str, Any]) -> _Label:
     return _Label(METADATA, name, {"json": json.dumps(content)})
