@@ -28,7 +28,8 @@ from gilmon.spool.reader import Samples
 # A sample stands for at most this much contended time on either side of it: a few sampling
 # intervals. What lies further from every sample is unknown, unless those at both ends agree.
 _REACH_NS = 1_500_000
-# From outside the looks are rarer, and a hold is itself only the time that they stand for.
+# From outside the process, samples are rarer, and a hold is itself only the time that they stand
+# for.
 _OUTSIDE_REACH_NS = 15_000_000
 # Holds contended for less than this can fall between two samples.
 _BRIEF_NS = 600_000
@@ -39,7 +40,7 @@ WAIT_SAMPLE_SLACK_NS = 4 * GRID_NS
 
 @dataclass(frozen=True)
 class Evidence(Spans):
-    """What is known of some stretches of time. Those of one thread are disjoint."""
+    """Holds a fact for each of some stretches of time. The stretches of one thread are disjoint."""
 
     fact: Ints
 
@@ -48,7 +49,8 @@ class Attribution:
     def __init__(self, clues: Clues, is_sampled: bool) -> None:
         self._clues = clues
         self._is_sampled = is_sampled
-        # By thread, its last sample in a brief hold: the brief time since, and its clue.
+        # For each thread's last sample in a brief hold, this has the time spent in brief holds
+        # since then, and the sample's clue.
         self._last_brief: dict[int, tuple[int, int]] = {}
 
     def copy(self, clues: Clues) -> "Attribution":
@@ -161,7 +163,7 @@ def _around_samples(
 
 
 def _overlay(blame: Blame, cover: Evidence, combine: Callable[[int, int], int]) -> Blame:
-    """Where `cover`, which is in order, lies over `blame`, the clue becomes combine(clue, fact)."""
+    """Changes the clue to combine(clue, fact) wherever the sorted `cover` overlaps `blame`."""
     cover = cover[cover.duration > 0]
     if not len(cover):
         return blame
@@ -178,7 +180,7 @@ def _overlay(blame: Blame, cover: Evidence, combine: Callable[[int, int], int]) 
 
 
 def _cut(blame: Blame, windows: Spans) -> tuple[Blame, Ints, Ints]:
-    """As `intersect`, sharing out the time held so that rounding loses none."""
+    """Does what `intersect` does, and shares out the time held so that rounding loses none."""
     pieces, rows, window = intersect(blame, windows)
     origin = blame.start[rows]
     density = blame.density[rows]
@@ -187,7 +189,7 @@ def _cut(blame: Blame, windows: Spans) -> tuple[Blame, Ints, Ints]:
 
 
 def condensed(blame: Blame, hold: Ints, boundaries: Ints) -> Blame:
-    """One piece for each site in each stretch of a hold between two `boundaries`.
+    """Returns one piece for each site in each stretch of a hold between two `boundaries`.
 
     The pieces of a stretch lose their order, which changes no total.
     """

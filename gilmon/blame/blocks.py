@@ -1,5 +1,7 @@
-"""Keeps the times in which threads were blocked, within a budget. Here `thread` and `waker` columns
-are the kernel's ids, and `site` is the number of a stack."""
+"""Keeps the times in which threads were blocked, within a budget.
+
+Here `thread` and `waker` columns are the kernel's ids, and `site` is the number of a stack.
+"""
 
 from dataclasses import replace
 
@@ -26,8 +28,9 @@ BLOCK_BUDGET = 40_000
 _FIRST_BUCKET_NS = 1 << 25
 # A thread that does no more than this between a timeout and the same wait is still waiting.
 _RETRY_NS = 1_000_000
-# On busy cores it may be without one for some time slices too, as it gives the GIL up. Work without
-# the GIL looks the same, but then it takes the GIL more often, or is away for longer.
+# On busy cores the thread may also lose its core for some time slices when it gives up the GIL.
+# Work without the GIL looks the same, but such a thread takes the GIL more often, or is away for
+# longer.
 _RETRY_HOLDS = 3
 _RETRY_AWAY_NS = 20_000_000
 
@@ -38,9 +41,9 @@ class BlockLog:
         self._bucket_ns = _FIRST_BUCKET_NS
         self._whole = Blocks.empty()
         self._folded = FoldedBlocks.empty()
-        # Timeouts after which the thread may try again, and blocks that have not ended.
+        # After one of these timeouts, the thread may still try again.
         self._timed_out = Blocks.empty()
-        self._open = Blocks.empty()
+        self._open = Blocks.empty()  # These blocks have not ended.
 
     def add(self, records: BlockRecords, holds: Spans, waits: Spans) -> tuple[Blocks, Blocks]:
         """Returns the blocks on locks that these records end, and the sightings of a thread
@@ -69,8 +72,10 @@ class BlockLog:
         return ended, asleep
 
     def _with_retries_resolved(self, ended: Blocks, holds: Spans, waits: Spans) -> Blocks:
-        """Gives a block that timed out and was tried again the waker of the last try, and holds
-        back those for which that is not known yet."""
+        """Gives a block that timed out and was tried again the waker of the last try.
+
+        A block whose last try is not known yet is held back.
+        """
         if not len(ended):
             return ended
         blocks = Blocks.join([self._timed_out, ended])
@@ -113,8 +118,11 @@ class BlockLog:
             self._folded = _totals(self._folded, self._bucket_ns)
 
     def tables(self, until: int, activity: Spans) -> tuple[Blocks, FoldedBlocks]:
-        """As if whatever is open ended then. A thread with later `activity` lost its block's end
-        to a full buffer."""
+        """Returns the blocks as if every open one ended at `until`.
+
+        An open block is left out if its thread has later `activity`, because its end was then lost
+        to a full buffer.
+        """
         goes_on = following(activity, self._open.thread, self._open.start + GRID_NS) >= 0
         still = self._open[~goes_on]
         still = Blocks.of(still.thread, still.start, until, Blocked.LOCK, still.site, NOBODY)
@@ -122,7 +130,7 @@ class BlockLog:
 
 
 def _inside(gaps: Spans, spans: Spans) -> tuple[Floats, Ints]:
-    """For each gap, the total and the number of the same thread's spans that lie in it."""
+    """Returns the total length and the number of the same thread's spans that lie in each gap."""
     order = np.argsort(gaps.start, kind="stable")
     gaps = gaps[order]
     gap = hold_of(gaps, spans)
@@ -137,7 +145,8 @@ def _last_of_each_thread(blocks: Blocks) -> Blocks:
 
 
 def _totals(rows: FoldedBlocks, bucket_ns: int) -> FoldedBlocks:
-    """Sightings can overlap the thread's other blocks, and so have stretches of their own."""
+    """Adds up the rows by bucket. Sightings can overlap the thread's other blocks, so they get
+    stretches of their own."""
     first, stretch = group(rows.start // bucket_ns, rows.thread, (rows.kind == Blocked.ASLEEP) * 1)
     start, end = min_by(stretch, rows.start, len(first)), max_by(stretch, rows.end, len(first))
     first, same = group(stretch, rows.kind, rows.site, rows.waker)

@@ -1,4 +1,4 @@
-"""The exact calls that `calls=True` records, and the sites that follow from them."""
+"""Keeps the exact calls that `calls=True` records, and derives sites from them."""
 
 import functools
 from dataclasses import replace
@@ -14,25 +14,26 @@ from gilmon.spool import notes
 from gilmon.spool.layout import Mark
 from gilmon.spool.reader import Marks
 
-# Blame uses every call. The trace shows the longest so many.
+# Blame uses every call, but the trace shows only this many of the longest.
 CALL_BUDGET = 300_000
 _FIRST_STAND_IN = 1 << 32  # A mark's value has 32 bits.
 
 
 class CallLog:
-    """Pairs the marks of calls. Its tables have thread ids, and for names the nodes of the tree."""
+    """Pairs the marks of calls. In its tables, threads are ids and names are nodes of the tree."""
 
     def __init__(self, start: int) -> None:
         self._start = start
         self._latest = self._entered = Marks.empty()
         self._last_times: dict[int, int] = {}
         self._kept: list[Calls] = []
-        # Stretches that were used before their end was seen: each one's node, once it has been.
+        # This has an entry for each stretch that was used before its end was seen. The entry is 0
+        # until the end is seen, and then the stretch's node.
         self._confirmed: list[int] = []
-        self._unconfirmed: dict[int, int] = {}  # By thread id, an index into that list.
+        self._unconfirmed: dict[int, int] = {}  # This maps a thread id to an index into that list.
 
     def add(self, marks: Marks) -> Calls:
-        """Which call was innermost in each stretch that these marks end."""
+        """Returns the call that was innermost in each stretch that these marks end."""
         marks = marks.of_kind(Mark.CALL_ENTER, Mark.CALL_LEAVE, Mark.CALLS_LOST)
         if len(marks):
             self._keep_calls(_by_thread(marks))
@@ -48,7 +49,7 @@ class CallLog:
         return spans[counts]
 
     def still_open(self, until: int) -> Calls:
-        """With stand-ins for their nodes, which `node` resolves."""
+        """Returns the open calls with stand-ins for their nodes, which `node` resolves."""
         latest = self._latest[self._latest.value != 0]
         for tid in latest.tid.tolist():
             if self._unconfirmed.setdefault(tid, len(self._confirmed)) == len(self._confirmed):
@@ -108,7 +109,7 @@ class CallTree:
         self._site = functools.cache(self._make_site)
 
     def refined(self, sampled: Site, node: int) -> Site:
-        """Puts the exact call over what the samples said."""
+        """Returns the site of the exact call, with whatever the samples add to it."""
         exact = self._site(self._log.node(node))
         if not exact.stack:
             return sampled
@@ -130,7 +131,8 @@ class CallTree:
         if node is None:
             return Site()
         native = () if node.file is not None else (NativeFrame(node.function, ""),)
-        # One that calls back into Python, as sum() does for a generator, lets the GIL be taken.
+        # A C function that calls back into Python, as sum() does for a generator, lets the GIL be
+        # taken.
         cause: Cause = "native" if native and node_id not in self._callers else "python"
         places = []
         line = node.first_line
@@ -142,7 +144,7 @@ class CallTree:
         return Site(self._stacks.frames(places), native, cause)
 
     def named(self, calls: Calls) -> tuple[Calls, list[str]]:
-        """The calls with indexes into a list of names in the place of nodes, and that list."""
+        """Returns the calls with indexes into a list of names in place of nodes, and that list."""
         calls = calls[np.isin(calls.name, list(self._nodes))].by_start()
         used, indexes = np.unique(calls.name, return_inverse=True)
         return replace(calls, name=indexes), [_name(self._nodes[node]) for node in used.tolist()]

@@ -63,14 +63,15 @@ from gilmon.sites import Site
 from gilmon.spool import layout, notes
 from gilmon.spool.reader import Batch, Samples, Spool
 
-# With more holds than this, those in which nobody waited are folded.
+# With more holds than this, those during which nobody waited are folded.
 HOLD_BUDGET = 200_000
 # With more slices than this, all but the longest are folded. From then on the limit is a third of
 # it, because folding again takes time in proportion to what is kept.
 SLICE_BUDGET = 300_000
-# So many of the longest waits, and of the longest contended holds, always stay whole.
+# This many of the longest waits, and of the longest contended holds, always stay whole.
 ALWAYS_WHOLE = 100
-# At first a folded slice spans about this fraction of the recording. It widens as fewer stay whole.
+# At first the recording is divided into about this many buckets, and a folded slice spans one. They
+# widen as fewer slices stay whole.
 _BUCKETS = 20_000
 _WHOLE_PER_BUCKET = 20
 _FIRST_SAMPLES = 1000
@@ -80,7 +81,7 @@ class Engine:
     def __init__(
         self, spool: Spool, facts: ProcessFacts, start: int, torch_edges: dict[int, Ints]
     ) -> None:
-        """It leaves out what came before `start`. `torch_edges` is as in `FoldConstraints`."""
+        """Leaves out what came before `start`. `FoldConstraints` explains `torch_edges`."""
         self._spool = spool
         self._facts = facts
         self._start = start
@@ -98,7 +99,7 @@ class Engine:
         self._attribution = Attribution(self._clues, facts.is_sampled)
         self._pauses = PauseLog(start, self._clues)
         self._freezes = freezes.FreezeLog(spool, start, self._clues)
-        # Evidence about holds and waits that have not ended.
+        # These three keep the evidence about holds and waits that have not ended.
         self._samples = Samples.empty()
         self._activities = Activities.empty()
         self._innermost = Calls.empty()
@@ -190,7 +191,7 @@ class Engine:
         return {"fork": self._forks(), "generation": _collections(self._mark_log.still_open(until))}
 
     def _has_gil_since(self) -> int:
-        """The time from which the process had a GIL."""
+        """Returns the time from which the process had a GIL."""
         times = self._spool.clock.times([note.ticks for note in self._notes(notes.GilImport)])
         return int(times.min(initial=FOREVER)) if self._spool.identity.gil_disabled else 0
 
@@ -216,7 +217,7 @@ class Engine:
     def _blame_and_store(
         self, holds: Holds, waits: Waits, open_waits: Spans, complete_from: int
     ) -> None:
-        """Blames these holds, which follow those before, and adds them and the waits."""
+        """Blames these holds, which follow all earlier ones, and stores them with the waits."""
         activities = Activities.join([self._activities, self._mark_log.still_open(self._until)])
         helpers = self._spool.notes.threads_named(does_own_work)
         marked = activities.of_kind(Activity.OWN_WORK)
@@ -264,19 +265,19 @@ class Engine:
     def _fold_constraints(
         self, separators: Spans, open_waits: Spans, complete_from: int
     ) -> FoldConstraints:
-        training_edges = self._mark_log.step_ends_and_phases(complete_from)
+        ends_and_phases = self._mark_log.step_ends_and_phases(complete_from)
         return FoldConstraints(
             separators,
             open_waits,
             complete_from,
-            edges(training_edges),
+            edges(ends_and_phases),
             [*self._mark_log.trainers, *self._spool.notes.threads_named(is_autograd)],
             self._torch_edges,
             self._facts.switch_interval_ns,
         )
 
     def _widened(self, coarseness: Coarseness) -> Coarseness:
-        """Buckets double, so that each new one is made of whole old ones."""
+        """Widens the buckets by doubling, so that each new one is made of whole old ones."""
         wanted = 1 << max((self._until - self._start) // self._buckets, 0).bit_length()
         return replace(coarseness, bucket_ns=max(coarseness.bucket_ns, wanted))
 
@@ -299,7 +300,8 @@ class Engine:
             coarseness = self._coarseness
             before = self._size
             holds = tables.holds[distinct(hold_of(tables.holds, tables.blame))]
-            # Those that are whole for their length, and not for where they lie.
+            # Only spans that are whole because of their length count here, not those that are whole
+            # because of where they lie.
             held = holds.held[holds.count == 1]
             waited = tables.waits.duration
             lengths = held[held >= coarseness.hold_ns], waited[waited >= coarseness.wait_ns]
@@ -315,12 +317,13 @@ class Engine:
                 coarseness.bucket_ns,
             )
             self._refold(coarseness, open_waits)
-            # What is left then stands for steps, torch's ops or pairs of threads.
+            # If folding no longer helps, what is left stands for steps, torch's ops or pairs of
+            # threads.
             shrinks = self._size < 0.9 * before
         self._size_limit = 2 * max(target, self._size)
 
     def process(self) -> Process:
-        """All so far, as if whatever is open ended now. The engine can go on afterwards."""
+        """Returns the process so far, as if all that is open ended now. The engine can continue."""
         end = self._until
         spool = self._spool
         ending = copy.copy(self)
@@ -447,5 +450,6 @@ def _collections(activities: Activities) -> Evidence:
 
 
 def _shortest_of_the_longest(lengths: Ints, count: int) -> int:
-    """Zero if there are no more than `count`. Of equals, all go."""
+    """Returns the least length that at most `count` of the lengths reach, or 0 if there are no more
+    than `count`. Equal lengths at the limit all fall below it."""
     return int(np.partition(lengths, -count - 1)[-count - 1]) + 1 if len(lengths) > count else 0

@@ -42,14 +42,15 @@ from gilmon.model import (
 _BRIEF_HOLD_NS = 100_000
 # With many waiters, the pairs of a wait and a hold far outnumber both.
 _PAIRS_AT_ONCE = 1 << 18
-# So many waits on each side of a torch edge stay whole. One would do if the two clocks agreed.
+# This many waits on each side of the start or end of a torch event stay whole. One would do if the
+# two clocks agreed.
 _WAITS_NEAR_AN_EDGE = 2
 F = TypeVar("F", FoldedWaits, FoldedBlame)
 
 
 @dataclass(frozen=True)
 class Tables:
-    """As in a `Process`, and in order of start but for the last two."""
+    """Holds some of the tables of a `Process`. All but the last two are in order of start."""
 
     holds: Holds = field(default_factory=Holds.empty)
     waits: Waits = field(default_factory=Waits.empty)
@@ -59,14 +60,14 @@ class Tables:
 
     @classmethod
     def join(cls, parts: Sequence["Tables"]) -> "Tables":
-        """Of successive batches, in which only a wait can begin before the previous one ends."""
+        """Joins the tables of successive batches. Only a wait can begin before its batch does."""
         columns = zip(*(vars(part).values() for part in (cls(), *parts)), strict=True)
         joined = cls(*(type(tables[0]).join(tables) for tables in columns))
         return replace(joined, waits=joined.waits.by_start())
 
     @property
     def size(self) -> int:
-        """In slices. A row of blame takes a fraction of a slice's bytes."""
+        """Returns the size in slices. A row of blame takes a fraction of a slice's bytes."""
         slices = len(self.holds) + len(self.waits) + len(self.folded_waits)
         return slices + (len(self.blame) + len(self.folded_blame)) // 4
 
@@ -83,26 +84,30 @@ class Coarseness:
 
 @dataclass(frozen=True)
 class FoldConstraints:
-    """What the analysis needs to find in its place among the folded rows."""
+    """Holds the times that folding must not blur, because the analysis depends on them."""
 
-    # No row may lie partly in one of these: the profiler's own work, which the analysis leaves
-    # out, and the instants at which a thread's id is reused. Disjoint and in order.
+    # No row may lie partly in one of these. They are the profiler's own work, which the analysis
+    # leaves out, the gaps in the recording, and the instants at which a thread's id is reused. They
+    # are disjoint and in order.
     separators: Spans
-    # The waits that have not ended, and those whose holds are not all in the tables.
+    # A wait cannot be folded if it has not ended, or if it began by `complete_from`, since the
+    # holds during it are then not all in the tables.
     open_waits: Spans
     complete_from: int
-    # The edges of steps and their phases, at which the waits of the `trainers` begin new rows.
+    # The waits of the `trainers` begin new rows at these edges of steps and their phases.
     training_edges: Ints
     trainers: list[int]
-    # By thread, when torch's events began and ended. Its waits begin new rows there too,
-    # and those nearest stay whole, because a wait is charged to the op that it follows.
+    # This says, by thread, when torch's events began and ended. The thread's waits begin new rows
+    # there too, and the nearest stay whole, because a wait is charged to the op that it follows.
     torch_edges: dict[int, Ints]
     switch_interval_ns: int
 
 
 def with_runs_joined(holds: Holds, waits: Spans, cuts: Ints, coarseness: Coarseness) -> Holds:
-    """The cheap first step, before any blame: successive brief holds of one thread become one row
-    as long as none of the `cuts` lies among them."""
+    """Joins successive brief holds of one thread into one row, if none of `cuts` lies among them.
+
+    This is the cheap first step of folding, and comes before any blame.
+    """
     whole = holds.held >= _BRIEF_HOLD_NS
     if coarseness.hold_ns < _BRIEF_HOLD_NS:
         candidates = np.flatnonzero(holds.held >= coarseness.hold_ns)
@@ -117,8 +122,10 @@ def with_runs_joined(holds: Holds, waits: Spans, cuts: Ints, coarseness: Coarsen
 
 
 def _period_starts(holds: Holds, whole: Mask, cuts: Ints, coarseness: Coarseness) -> Mask:
-    """The first hold of each period in which holds may be folded. A hold that stays `whole`, or
-    in which there is a cut, has a period to itself."""
+    """Marks the first hold of each period in which holds may be folded.
+
+    A hold that stays `whole`, or in which there is a cut, has a period to itself.
+    """
     opens = np.append(run_starts(holds.start // coarseness.bucket_ns) | whole, True)
     opens[1:] |= whole
     following = np.searchsorted(holds.start, cuts)
@@ -226,8 +233,10 @@ def _near_edges(waits: Waits, torch_edges: dict[int, Ints]) -> Mask:
 def _blame_for(
     waits: Waits, stretch: Ints, of_one_interval: Mask, tables: Tables
 ) -> tuple[list[FoldedBlame], Ints]:
-    """Who held the GIL during these waits, with each wait's stretch for `thread`. Also how long it
-    was held during each."""
+    """Returns who held the GIL during these waits, and for how long it was held during each.
+
+    The `thread` column of the blame has each wait's stretch.
+    """
     blame = tables.blame
     kept = np.zeros(len(waits), np.int64)
     if not len(waits) or not len(blame):
@@ -271,7 +280,7 @@ def _blame_for(
 
 
 def totals(parts: Sequence[F]) -> F:
-    """One row for those that differ only in their figures."""
+    """Adds up the rows that differ only in their figures."""
     table = type(parts[0]).join(parts)
     keys = {"thread", "start", "end", "site", "holder"}
     names = [column.name for column in fields(table)]

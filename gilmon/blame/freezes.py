@@ -1,5 +1,7 @@
-"""Keeps the freezes of event loops, and the clues to what their threads did in them. Here `thread`
-columns are the kernel's ids, and `site` is the number of a clue."""
+"""Keeps the freezes of event loops, and the clues to what their threads did in them.
+
+Here `thread` columns are the kernel's ids, and `site` is the number of a clue.
+"""
 
 from dataclasses import replace
 
@@ -12,7 +14,7 @@ from gilmon.spool import layout, notes
 from gilmon.spool.reader import Samples, Spool
 
 FREEZE_BUDGET = 50_000
-# How often csrc/sample/loop_sampler.cpp looks.
+# These must match how often csrc/sample/loop_sampler.cpp takes a sample.
 _INTERVAL_NS = 1_000_000
 _SAMPLES_PER_LENGTH = 300
 
@@ -27,7 +29,7 @@ class FreezeLog:
         self._seen: list[Freezes] = []
 
     def _noted(self) -> Freezes:
-        """A freeze that goes on is noted again and again, and its last note counts."""
+        """Returns each freeze by its last note, since one that goes on is noted repeatedly."""
         noted = self._spool.notes.of(notes.Freeze)
         clock = self._spool.clock
         if len(noted) != self._notes_read:
@@ -64,14 +66,14 @@ class FreezeLog:
         self._seen.append(totals(replace(freezes[row], site=clue, seen=seen, held=held)[counts]))
 
     def table(self, until: int) -> Freezes:
-        """Each freeze has a row for the unknown, with no weight."""
+        """Returns the freezes so far. Each has a row of no weight for the unknown site."""
         rows = Freezes.join([self._noted(), *self._seen])
         rows = replace(rows, end=np.minimum(rows.end, until))
         return rows[rows.duration > 0]
 
 
 def totals(rows: Freezes) -> Freezes:
-    """One row for each freeze and site."""
+    """Returns one row for each freeze and site."""
     first, same = group(rows.start, rows.thread, rows.site)
     seen, held = (rounded(sum_by(same, column, len(first))) for column in (rows.seen, rows.held))
     return replace(rows[first], seen=seen, held=held)

@@ -1,4 +1,4 @@
-"""What an instruction does, from the piece of source that it was compiled from."""
+"""Tells what an instruction does from the piece of source that it was compiled from."""
 
 import ast
 import re
@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 
 class Instruction(NamedTuple):
-    # What it calls, as in "model.encode". Empty if it is no call, and None if that is not known.
+    # This is what it calls, such as "model.encode". It is empty if the instruction is not a call,
+    # and None if that is not known.
     call: str | None = None
-    # Whether it assigns to a name, or deletes one.
+    # An instruction rebinds if it assigns to a name, or deletes one.
     rebinds: bool = False
 
 

@@ -1,4 +1,4 @@
-"""Steps and timed spans, from the marks that the program's threads leave."""
+"""Finds steps and timed spans in the marks that the program's threads leave."""
 
 import itertools
 from collections.abc import Callable
@@ -12,8 +12,8 @@ from gilmon.model import GRID_NS, Activities, Ints, Spans, Steps, T
 from gilmon.spool.layout import Mark
 from gilmon.spool.reader import Marks
 
-# Blame uses every collection. The trace shows the longest so many: a program can collect its
-# youngest generation thousands of times a second.
+# Blame uses every collection, but the trace shows only this many of the longest, because a program
+# can collect its youngest generation thousands of times a second.
 COLLECTION_BUDGET = 50_000
 _PHASES = (Activity.DATA, Activity.BACKWARD, Activity.COLLECTIVE, Activity.BARRIER)
 _OF_STEPS = (Mark.STEP, Mark.OPTIMIZER_STEP, Mark.RUN_QUEUE, Mark.CPU_TIME, Mark.STEP_NUMBER)
@@ -22,7 +22,8 @@ _OF_STEPS = (Mark.STEP, Mark.OPTIMIZER_STEP, Mark.RUN_QUEUE, Mark.CPU_TIME, Mark
 class MarkLog:
     def __init__(self, start: int) -> None:
         self._start = start
-        # By (thread id, activity): how deeply it is nested, and when the outermost began.
+        # For each thread id and activity, this has how deeply it is nested, and when the outermost
+        # span began.
         self._open: dict[tuple[int, int], tuple[int, int]] = {}
         self._collections = Activities.empty()
         self._others: list[Activities] = []
@@ -59,7 +60,7 @@ class MarkLog:
         begins, ends = time[change > 0], time[change < 0]
         if depth[-1]:
             self._open[key] = int(depth[-1]), int(begins[-1])
-        # Ended one grid step early, so that two spans never touch.
+        # Each span ends one grid step early, so that two spans never touch.
         spans = Activities.of(tid, begins[: len(ends)], ends - GRID_NS, kind=kind)
         return spans[spans.duration > 0]
 
@@ -75,7 +76,7 @@ class MarkLog:
         ).by_start()
 
     def step_ends_and_phases(self, since: int) -> Spans:
-        """The ends of steps, and the phases within them: at least those after this time."""
+        """Returns the ends of steps and the phases within them, at least those after `since`."""
         ends = Marks.join(_recent_tables(self._step_marks, lambda marks: marks.time[-1] > since))
         others = Activities.join(
             _recent_tables(self._others, lambda spans: spans.end.max() > since)
@@ -84,7 +85,7 @@ class MarkLog:
         return Spans.join([Spans(ends.tid, ends.time, ends.time), phases])
 
     def steps(self, began: int, until: int, readings: Marks) -> tuple[Steps, bool]:
-        """The steps since the recording `began`, and whether the program marked them itself.
+        """Returns the steps since the recording `began`, and whether the program marked them.
 
         `readings` are the threads' CPU and run-queue times, taken now and then, in nanoseconds.
         """
@@ -114,8 +115,11 @@ class MarkLog:
         return steps[steps.duration > 0], explicit
 
     def as_the_program_counts(self, steps: Steps) -> Steps:
-        """For a recording that joined the program late, as each rank's does at another moment. Its
-        first step began unseen, and is left out."""
+        """Gives the steps the program's own numbers, for a recording that joined the program late.
+
+        Each rank's recording joins at a different moment. The first step began unseen, and is left
+        out.
+        """
         numbers = Marks.join(self._step_marks).of_kind(Mark.STEP_NUMBER)
         steps = steps[(steps.number > 0) & (steps.start > self._start)]
         if not len(numbers) or not len(steps):
@@ -129,8 +133,11 @@ def _recent_tables(tables: list[T], is_recent: Callable[[T], object]) -> list[T]
 
 
 def _spent(steps: Spans, marks: Marks, readings: Marks) -> Ints:
-    """How far a thread's counter went in each step: exactly, where it was marked just before both
-    of the step's ends, and otherwise as the readings suggest."""
+    """Returns how far a thread's counter advanced in each step.
+
+    The figure is exact if the counter was marked just before both ends of the step. Otherwise it is
+    interpolated from the readings.
+    """
     spent = np.zeros(len(steps), np.int64)
     for tid in np.unique(steps.thread).tolist():
         rows = np.flatnonzero(steps.thread == tid)

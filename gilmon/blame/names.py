@@ -1,8 +1,8 @@
-"""Turns what compilers and binding generators call a function into what its author did."""
+"""Turns the symbol that a compiler or a binding generator made into the author's own name."""
 
 import re
 
-# csrc/unwind/modules.h has the same.
+# csrc/unwind/modules.h has the same text.
 UNKNOWN_CALLERS = "(unknown callers)"
 
 RUST_SYMBOL = re.compile(r"\b_R[A-Z]\w+[\w.]*|\b_ZN[\w$.]+17h[0-9a-f]{16}E[\w.]*")
@@ -16,13 +16,13 @@ def readable(symbol: str) -> str:
 
 
 def is_pyo3_method(symbol: str) -> bool:
-    """Both of Rust's schemes keep a function's own name as it is."""
+    """Takes a mangled symbol, since both of Rust's schemes keep a function's name as it is."""
     return re.search(r"\d_?__py(method|function)_", symbol) is not None
 
 
 def _rust(symbol: str) -> str:
-    """<tokenizers::PyTokenizer>::__pymethod_encode__ is tokenizers::PyTokenizer::encode."""
-    import multi_demangle  # Most programs have no Rust in them.
+    """Turns <tokenizers::PyTokenizer>::__pymethod_encode__ into tokenizers::PyTokenizer::encode."""
+    import multi_demangle  # The import is deferred because most programs have no Rust.
 
     name = multi_demangle.demangle_symbol(symbol)
     before = ""
@@ -36,12 +36,12 @@ def _rust(symbol: str) -> str:
 
 
 def _without_impl(name: str) -> str:
-    """The older scheme writes a method as module::<impl Trait for Type>::method."""
+    """Turns the older scheme's module::<impl Trait for Type>::method into module::Type::method."""
     return re.sub(r"::<impl (?:[^<>]* for )?(?:[^<>]*::)?([^<>]*)>", r"::\1", name)
 
 
 def _cython(function: str) -> str:
-    """__pyx_pw_4h5py_3h5d_9DatasetID_3write is h5py.h5d.DatasetID.write."""
+    """Turns __pyx_pw_4h5py_3h5d_9DatasetID_3write into h5py.h5d.DatasetID.write."""
     prefix = re.match(r"(__pyx_fuse_[\d_]+?)?__pyx_(pw|pf|f|gb)_(?=[1-9])", function)
     if prefix is None:
         return function

@@ -11,8 +11,10 @@ from gilmon.spool.reader import Events
 
 
 class Pairing:
-    """Remembers only the events that began what has not ended. What came before `start` is cut
-    off."""
+    """Remembers only the events that began a hold, a wait or a gap that has not ended.
+
+    What came before `start` is cut off.
+    """
 
     def __init__(self, start: int) -> None:
         self._start = start
@@ -20,7 +22,7 @@ class Pairing:
         self._gaps: list[Spans] = []
 
     def add(self, events: Events) -> tuple[Holds, Waits]:
-        """The holds and waits that these events end, in order of start."""
+        """Returns the holds and waits that these events end, in order of start."""
         if not len(events):
             return Holds.empty(), Waits.empty()
         events = Events.join([self._open, events])
@@ -36,14 +38,17 @@ class Pairing:
         return _as_holds(self._clipped(holds)), self._clipped(waits)
 
     def still_open(self, until: int) -> tuple[Holds, Waits]:
-        """As if they ended then. A hold that never ends is the one that matters most."""
+        """Returns the open holds and waits as if they ended at `until`.
+
+        They must be counted, because a hold that never ends is the one that matters most.
+        """
         spans = Waits.of(self._open.tid, self._open.time, until)
         holds = spans[self._open.kind == ACQUIRE]
         waits = spans[self._open.kind == WAIT]
         return _as_holds(self._clipped(holds)), self._clipped(waits)
 
     def gaps(self, until: int) -> Spans:
-        """The time so far whose events are missing."""
+        """Returns the stretches of time so far whose events are missing."""
         still_open = Spans.of(0, self._open.time[self._open.kind == GAP], until)
         self._gaps = [union(Spans.join(self._gaps))]
         return self._clipped(union(Spans.join([*self._gaps, still_open])))
@@ -59,7 +64,7 @@ def _as_holds(spans: Spans) -> Holds:
 
 
 def _pair_holds(events: Events) -> tuple[Spans, Ints]:
-    """The holds that ended, and the row of an acquire that has no release yet."""
+    """Returns the holds that ended, and the row of an acquire that has no release yet."""
     rows = np.flatnonzero(events.kind != WAIT)
     kind = events.kind[rows]
     paired = np.flatnonzero((kind[:-1] == ACQUIRE) & (kind[1:] != ACQUIRE))
@@ -69,7 +74,7 @@ def _pair_holds(events: Events) -> tuple[Spans, Ints]:
 
 
 def _pair_waits(events: Events) -> tuple[Waits, Ints]:
-    """The waits that ended, and the rows of those that have not."""
+    """Returns the waits that ended, and the rows of the events that began the others."""
     # An acquire straight after the same thread's release ends no wait, and most are such.
     matters = events.kind <= ACQUIRE
     matters[1:] &= (

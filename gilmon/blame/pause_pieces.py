@@ -12,19 +12,19 @@ from gilmon.model import Ints, Spans
 from gilmon.spool.layout import PauseKind
 from gilmon.spool.reader import PauseRecords
 
-# Of a queue at one lock, so many threads are followed back.
+# A queue at one lock is followed back through at most this many threads.
 _MOST_HOPS = 16
 
 
 @dataclass(frozen=True)
 class Pieces(Spans):
-    pause: Ints  # Its row among the pauses.
+    pause: Ints  # This is the row of the piece's pause.
     culprit: Ints
     kind: Ints
 
 
 def pieces_of(pauses: PauseRecords, sightings: PauseRecords, of_sighting: Ints) -> Pieces:
-    """They cover the pauses. `of_sighting` has the row of each sighting's pause."""
+    """Returns pieces that cover the pauses. `of_sighting` has the row of each sighting's pause."""
     order = np.lexsort((sightings.time, of_sighting))
     sightings = sightings[order]
     pause = of_sighting[order]
@@ -64,10 +64,10 @@ def pieces_of(pauses: PauseRecords, sightings: PauseRecords, of_sighting: Ints) 
 
 
 def _by_wakers(pieces: Pieces, pauses: PauseRecords) -> Pieces:
-    """Whoever released a lock had held it, unless it was waiting for a lock itself."""
+    """Blames the thread that released the lock, except while it was waiting for a lock itself."""
     at_locks = pauses[pauses.kind == PauseKind.AWAITS_LOCK]
     at_locks = at_locks[np.argsort(at_locks.time, kind="stable")]
-    # In reverse, so that `following` finds the latest that had ended.
+    # Time is reversed here, so that `following` finds the latest pause that had ended.
     latest = int(pauses.time.max(initial=0))
     ends = Spans.of(at_locks.tid, latest - at_locks.time)
     pieces = replace(pieces, culprit=pauses.culprit[pieces.pause])
@@ -85,8 +85,10 @@ def _by_wakers(pieces: Pieces, pauses: PauseRecords) -> Pieces:
 
 
 def with_laggards(pieces: Pieces, lags: Pieces) -> Pieces:
-    """Until the world has stopped, a stop is the fault of whoever keeps it from stopping. `lags`
-    are the requesters' waits for that."""
+    """Blames a stop of the world on whoever delays it, up to the time when the world has stopped.
+
+    `lags` are the requesters' waits for those threads.
+    """
     lags = lags[lags.culprit != 0].by_start()
     reach = np.append(0, np.maximum.accumulate(lags.end))[:-1]
     lags = replace(lags, start=np.maximum(lags.start, reach))

@@ -43,11 +43,12 @@ _ROLES: dict[int, Role] = {
     PauseKind.AWAITS_LAGGARDS: "laggard",
     PauseKind.AWAITS_LOCK: "owner",
 }
-# A pause is noted ten times a second. One that is not, any more, has lost its end to a full buffer.
+# A pause is sighted ten times a second. If its sightings stop for this long, its end was lost to a
+# full buffer.
 _OUTLASTS_SIGHTING_NS = 500_000_000
 # A pause that the sampler has not seen began no longer ago than this.
 _UNSEEN_NS = 1_000_000_000
-# If no other thread wants the core.
+# A yield takes at most this long if no other thread wants the core.
 _LONGEST_YIELD_NS = 10_000
 _MOST_SAMPLES_KEPT = 200_000
 _FIRST_BUCKET_NS = 1 << 22
@@ -61,12 +62,12 @@ class PauseLog:
         self._start = start
         self._clues = clues
         self._attribution = Attribution(clues, is_sampled=False)
-        # Evidence about pauses that have not ended.
+        # These four keep the evidence about pauses that have not ended.
         self._sightings = PauseRecords.empty()
         self._samples = Samples.empty()
         self._lags = Pieces.empty()
         self._collections = Evidence.empty()
-        # By thread, the `identity` of its last pause that is over.
+        # This has, by thread, the `identity` of its last pause that is over.
         self._last_ended: dict[int, int] = {}
         self._tables: list[PauseTables] = []
         self._size_limit = PAUSE_BUDGET
@@ -106,7 +107,10 @@ class PauseLog:
         return Spans(ended.tid, ended.began, ended.time)
 
     def tables(self, until: int, exact: ExactEvidence, clues: Clues) -> PauseTables:
-        """As if whatever is open ended then. `clues` is a copy, which takes that evidence."""
+        """Returns the tables as if every open pause ended at `until`.
+
+        `clues` must be a copy, because the evidence about the open pauses is added to it.
+        """
         sightings = self._sightings[np.lexsort((self._sightings.time, self._sightings.tid))]
         still = sightings[np.roll(run_starts(sightings.tid), -1)]
         end = np.minimum(still.time + _OUTLASTS_SIGHTING_NS, until)
@@ -125,7 +129,7 @@ class PauseLog:
         exact: ExactEvidence,
         attribution: Attribution,
     ) -> tuple[PauseTables, Pieces]:
-        """Also returns the waits for laggards so far."""
+        """Returns the waits and the blame of these pauses, and the waits for laggards so far."""
         both = PauseRecords.join([pauses, sightings])
         first, same = group(both.tid, both.identity)
         pause = first[same[len(pauses) :]]
@@ -157,7 +161,7 @@ class PauseLog:
     def _clues_of(
         self, pieces: Pieces, exact: ExactEvidence, attribution: Attribution
     ) -> tuple[Ints, Ints, Ints]:
-        """Rows of a piece, a clue to what its culprit was doing, and for how long."""
+        """Returns rows of a piece, a clue to what its culprit was doing, and for how long."""
         rows = np.flatnonzero((pieces.culprit != 0) & (pieces.duration > 0))
         tids = np.unique(pieces.culprit[rows])
         known = pieces[rows]
@@ -219,7 +223,7 @@ def _density(pauses: PauseRecords) -> Floats:
 
 
 def _waits(pauses: PauseRecords, pieces: Pieces, stack: Ints, kept: Ints) -> FoldedWaits:
-    """A thread spins first, and parks when it has had enough of that."""
+    """Splits each piece into its spinning and the rest, since a thread spins before it parks."""
     own = pauses[pieces.pause]
     density = _density(own)
     before, after = (rounded((time - own.began) * density) for time in (pieces.start, pieces.end))
@@ -243,7 +247,7 @@ def _waits(pauses: PauseRecords, pieces: Pieces, stack: Ints, kept: Ints) -> Fol
 def _folded(
     waits: FoldedWaits, blame: FoldedBlame, training_edges: Ints, bucket_ns: int
 ) -> PauseTables:
-    """Each run of a thread's brief pauses becomes one stretch."""
+    """Folds each run of a thread's brief pauses into one stretch."""
     both = Spans.join([waits, blame])
     first, stretch = group(both.thread, both.start)
     stretches = both[first]

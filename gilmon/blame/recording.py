@@ -35,9 +35,11 @@ class Window:
 def read_folder(
     folder: SpoolFolder, spool: Spool, window: Window | None, torch_edges: dict[int, Ints]
 ) -> list[Process]:
-    """The traced process, whose `spool` that is, then its children. A `window` is cut from a
-    recording that goes on. `torch_edges` has, by thread id, the times at which torch's events began
-    and ended."""
+    """Returns the traced process, which wrote `spool`, followed by its children.
+
+    A `window` selects a part of a recording that is still going on. `torch_edges` has, by thread
+    id, the times at which torch's events began and ended.
+    """
     manifest = folder.checked_manifest()
     if isinstance(visited := manifest.get("visited"), dict):
         return _read_visit(folder, visited, spool)
@@ -63,13 +65,14 @@ def read_folder(
         try:
             child = read_process(Spool(path, spool.clock)) if path in surviving_forks else None
             if child is not None and child.end > main.end + _OUTLIVES_NS:
-                child.facts.is_worker = False  # A daemon: it is the program now.
+                child.facts.is_worker = False  # The child is a daemon, so it is the program now.
                 child.facts.terminated = not child.facts.complete and folder.is_abandoned()
             else:
                 within = Window(main.start, FOREVER if surviving_forks else main.end)
                 child = read_process(Spool(path, spool.clock), within)
         except (EmptyError, FileNotFoundError):
-            continue  # It ended before it recorded anything, or went on to a trace of its own.
+            # The child ended before it recorded anything, or went on to a trace of its own.
+            continue
         except UnreadableError as error:
             main.facts.notices.append(("incomplete", f"A child process is left out: {error}"))
             main.facts.is_partial = True
@@ -80,7 +83,10 @@ def read_folder(
 
 
 def _read_visit(folder: SpoolFolder, visited: dict[str, Any], first: Spool) -> list[Process]:
-    """For what `gilmon attach` could not write. Only it knew what each process was."""
+    """Reads a recording that `gilmon attach` could not turn into a trace.
+
+    Only that command knew what each process was, and it left this in `visited`.
+    """
     processes = []
     for path in (folder.main, *folder.children()):
         spool = Spool(path, first.clock)
@@ -166,7 +172,11 @@ def _hangs(spool: Spool) -> list[notes.Hang]:
 
 
 def _most_native_threads(teams: list[notes.Team]) -> dict[str, int]:
-    """Of equal counts the last, by when the most threads had been told by their library."""
+    """Returns the threads by library, from the count that found the most threads.
+
+    Of equal counts it takes the last, because by then the most threads had been traced to a
+    library.
+    """
     counts: dict[int, dict[str, int]] = defaultdict(dict)
     for team in teams:
         counts[team.ticks][team.library] = team.threads
@@ -174,7 +184,7 @@ def _most_native_threads(teams: list[notes.Team]) -> dict[str, int]:
 
 
 def _readable_diagnosis(diagnosis: str, package: str) -> str:
-    """Without the frames of `gilmon run`, and with Rust's names in words."""
+    """Returns the diagnosis without the frames of `gilmon run`, and with Rust's names demangled."""
     launcher = rf"(?m)^    .*\({re.escape(package)}/cli/.*\n(    .*\n)*"
     return RUST_SYMBOL.sub(lambda found: readable(found[0]), re.sub(launcher, "", diagnosis))
 
@@ -205,7 +215,8 @@ def _note_quota(spool: Spool, process: Process) -> None:
 
 
 def _note_standstill(spool: Spool, process: Process) -> None:
-    """A visitor's notes also reach the program's own spools, and are not meant for those."""
+    """Applies only to an attached recording. The program's own spools get the same notes, which are
+    not meant for them."""
     if spool.identity.is_attached and (note := spool.notes.last(notes.Standstill)) and note.text:
         process.facts.standstill = Standstill(
             note.name,

@@ -17,11 +17,11 @@ from gilmon.spool.reader import Marks
 _SHORTEST_NS = 200_000
 # A sleep is judged once the thread has run again, which may be some batches later.
 _ROWS_REMEMBERED = 10_000
-# A sleeper that waits for a callback wakes within this of its end, or within this share of the
-# callbacks' waits.
+# A thread that sleeps until a callback ends wakes within this time of that end, or within this
+# share of the time that the callbacks waited.
 _PROMPT_NS = 2_000_000
 _PROMPT_SHARE = 0.25
-# Or else the callbacks must stop when it wakes. See `_callbacks_continue`.
+# Otherwise the callbacks must stop when the thread wakes. See `_callbacks_continue`.
 _IN_STEP_SHARE = 0.15
 _FEWEST_SLEEPS = 3
 _MOST_CONTINUED_SHARE = 1 / 3
@@ -36,8 +36,9 @@ class Sleeps:
         self._pinning = Spans.empty()
         self._callback_holds = Spans.empty()
         self._callback_waits = Spans.empty()
-        # By sleeper: the sleeps in which a callback waited, that wait, and the part of it in those
-        # after which the callbacks went on regardless.
+        # For each sleeping thread, this adds up the sleeps in which a callback waited, the time
+        # that callbacks waited in them, and the part of that time in sleeps after which the
+        # callbacks continued.
         self._evidence: dict[int, Ints] = {}
 
     def note(self, marks: Marks, activities: Activities, locks: Blocks, sightings: Blocks) -> None:
@@ -47,14 +48,14 @@ class Sleeps:
         self._sightings = _extended(self._sightings, sightings)
 
     def note_callbacks(self, holds: Spans, waits: Spans) -> None:
-        """Those of the threads that Python did not start."""
+        """Takes the holds and waits of the threads that Python did not start."""
         self._callback_holds = _extended(self._callback_holds, holds)
         self._callback_waits = _extended(self._callback_waits, waits)
 
     def explained(
         self, holds: Spans, waits: Spans, trainers: set[int], pinners: list[int]
     ) -> Blocks:
-        """The sleeps that end where these begin, as far as there is someone to put them down to."""
+        """Returns the sleeps that these holds and waits end, if a waker can be named for them."""
         if not len(self._awaits) and not len(self._callback_waits):
             self._active_until.clear()
             return Blocks.empty()
@@ -104,7 +105,11 @@ class Sleeps:
         return replace(sleeps, kind=kind, waker=holds.thread[last], lag=lag)[is_prompt]
 
     def are_credible(self, blocks: Blocks) -> Mask:
-        """One sleep can end just after a callback by chance, so all of a thread's are weighed."""
+        """Returns false for each sleep that is put down to a callback on too little evidence.
+
+        One sleep can end just after a callback by chance, so all of a thread's are weighed
+        together.
+        """
         dependent = [
             tid
             for tid, (count, waited, continued) in self._evidence.items()
@@ -115,9 +120,11 @@ class Sleeps:
 
 
 def _callbacks_continue(holds: Spans, last: Ints, lag: Ints) -> Mask:
-    """Whether the sleeper woke at some odd time between two callbacks, which kept their pace.
+    """Returns whether each sleep ended at an arbitrary time between callbacks that then continued
+    at the same rate.
 
-    One more callback does not count: freeing the function that was called takes the GIL too.
+    A single further callback does not count, because freeing the function that was called takes the
+    GIL too.
     """
     interval = holds.end[last] - holds.end[np.maximum(last - 1, 0)]
     later = np.minimum(last + 2, len(holds) - 1)

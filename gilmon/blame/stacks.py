@@ -37,7 +37,7 @@ class Stacks:
         self._lines = functools.cache(self._read_lines)
 
     def frames(self, places: Iterable[tuple[str, int, str]]) -> tuple[Frame, ...]:
-        """Frames for (file, line, function), innermost first, less gilmon's own."""
+        """Turns each (file, line, function), innermost first, into a frame, less gilmon's own."""
         return program_frames(places, self._process.package, self._frame)
 
     def _python(self, stack_id: int) -> tuple[Frame, ...]:
@@ -49,7 +49,7 @@ class Stacks:
         return self.frames((c.file, line, c.function) for c, line in zip(codes, lines, strict=True))
 
     def _instruction(self, stack_id: int, offset: int) -> Instruction:
-        """That one of the innermost frame, as its source shows it."""
+        """Returns what the source shows of the instruction at `offset` in the innermost frame."""
         columns = self._columns.get((stack_id, offset))
         stack = self.python(stack_id)
         # gilmon's own frames are not in the stack.
@@ -69,7 +69,7 @@ class Stacks:
         return Frame(file, line, function, source[:_MAX_SOURCE_LINE])
 
     def _read_lines(self, file: str) -> list[str]:
-        """Nothing if the file was edited since, when its lines would mislead."""
+        """Returns no lines if the file was edited after the start, because they would mislead."""
         path = Path(self._process.root + file)
         with contextlib.suppress(OSError, ValueError, SyntaxError):
             status = path.stat()

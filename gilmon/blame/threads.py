@@ -23,7 +23,7 @@ _N = TypeVar("_N", notes.Thread, notes.Exit, notes.Scheduler)
 
 
 class Threads:
-    """The kernel reuses ids, so a thread is an id from the time that Python announced it."""
+    """The kernel reuses ids, so a thread is known by its id and by when Python announced it."""
 
     def __init__(self, spool: Spool, tids: Ints, start: int, end: int) -> None:
         self._clock = spool.clock
@@ -76,7 +76,7 @@ class Threads:
         return thread
 
     def index(self, tids: Ints, times: Ints) -> Ints:
-        """The thread that had each id at each time, or -1."""
+        """Returns the index of the thread that had each id at each time, or -1 if none did."""
         known = np.array([*self._lives, FOREVER])
         position = np.searchsorted(known, tids)
         first = np.array([*(index for index, _ in self._lives.values()), -1])
@@ -87,18 +87,18 @@ class Threads:
         return result
 
     def indexed(self, spans: S) -> S:
-        """The spans with thread ids replaced by indexes into `threads`."""
+        """Returns the spans with their thread ids replaced by indexes into `threads`."""
         spans = replace(spans, thread=self.index(spans.thread, spans.end))
         return spans[spans.thread >= 0]
 
     def with_wakers(self, blocks: B) -> B:
-        """As `indexed`, and the same for the wakers that are threads."""
+        """Does what `indexed` does, and also replaces the wakers that are threads by indexes."""
         wakers = self.index(blocks.waker, blocks.end)
         waker = np.where(blocks.kind == Blocked.WORKER, blocks.waker, wakers)
         return self.indexed(replace(blocks, waker=waker)).by_start()
 
     def note_sightings(self, counts: Counter[tuple[int, int]], stacks: Stacks) -> None:
-        """`counts` is by thread id and stack."""
+        """Notes where each thread was seen holding the GIL. `counts` is by thread id and stack."""
         lines: dict[int, Counter[Frame]] = defaultdict(Counter)
         for (tid, stack), count in counts.items():
             if tid in self._lives and (frame := stage_frame(stacks.python(stack))):
@@ -107,7 +107,11 @@ class Threads:
             self.threads[index].seen_holding = tuple(seen.most_common(_LINES_KEPT))
 
     def note_collections(self, counts: Counter[tuple[int, ...]], stacks: Stacks) -> None:
-        """`counts` is of looks at a collection, by thread id, stack and whether in a finalizer."""
+        """Notes each thread's main finalizer, or else the line that causes most collecting.
+
+        `counts` has the samples taken in collections, by thread id, stack and whether the thread
+        was in a finalizer.
+        """
         frames: dict[int, tuple[Counter[Frame], Counter[Frame]]] = {}
         for (tid, stack, is_finalizing), count in counts.items():
             if tid in self._lives and (frame := Site(stacks.python(stack)).frame):
@@ -120,7 +124,10 @@ class Threads:
                 thread.collects_at = usual[0]
 
     def note_listeners(self, counts: Counter[tuple[int, bool]]) -> None:
-        """`counts` is by thread id and whether it was waiting for input."""
+        """Notes which threads often wait for input.
+
+        `counts` has the samples by thread id and by whether the thread was waiting for input.
+        """
         for tid in {tid for tid, _ in counts} & self._lives.keys():
             share = counts[tid, True] / (counts[tid, True] + counts[tid, False])
             self.threads[self._lives[tid][0]].listens = share >= _LISTENING_SHARE
@@ -157,8 +164,10 @@ def _by_tid(items: Iterable[_N]) -> dict[int, list[_N]]:
 
 
 def announcements(spool: Spool, start: int, end: int) -> Spans:
-    """When threads were named, and found to have ended. With no GIL, a thread may leave no other
-    sign of its life."""
+    """Returns the instants at which threads were named, or found to have ended.
+
+    With no GIL, a thread may leave no other sign that it existed.
+    """
     named = spool.notes.of(notes.Thread)
     exits = spool.notes.of(notes.Exit)
     both: list[notes.Thread | notes.Exit] = [*named, *exits]
@@ -172,7 +181,7 @@ def announcements(spool: Spool, start: int, end: int) -> Spans:
 
 
 def imports_end(samples: Samples, stacks: Stacks) -> int:
-    """The time up to which these looks found a thread importing more than doing anything else."""
+    """Returns the time up to which these samples found a thread mostly importing."""
     votes = [1 if Site(stacks.python(stack)).is_import else -1 for stack in samples.stack.tolist()]
     return int(np.append(0, samples.time)[np.cumsum([0, *votes]).argmax()])
 
@@ -190,7 +199,7 @@ def scheduler_readings(spool: Spool, tids: set[int]) -> Marks:
 
 
 def parse_cpu_list(text: str) -> list[int]:
-    """The kernel's "0-2,5" as [0, 1, 2, 5]."""
+    """Turns the kernel's "0-2,5" into [0, 1, 2, 5]."""
     cpus: list[int] = []
     for part in text.split(","):
         first, _, last = part.partition("-")

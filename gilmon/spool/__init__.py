@@ -1,1 +1,1 @@
-"""The recording on disk: its layout, its folder, and a reader that streams."""
+"""Describes the layout and the folder of a recording on disk, and reads it as a stream."""

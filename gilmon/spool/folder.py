@@ -1,4 +1,4 @@
-"""The folder in which a recording lives until it becomes a trace, and after a kill."""
+"""Manages the folder that holds a recording until it becomes a trace, and after a kill."""
 
 import json
 import os
@@ -16,10 +16,10 @@ from gilmon.paths import writing
 MAX_MANIFEST_BYTES = 16 << 20
 _NAME = re.compile(r"(.+)\.spool-[\w-]+")
 _PLAIN_FORK = ".fork.gil"
-# A recording is written to every 50 ms. But NFS may show another host's file as it was a minute
-# ago.
+# A live recording is written to every 50 ms, but NFS may show another host's file as it was a
+# minute ago.
 _ABANDONED_AFTER_NS = 90 * 10**9
-# A program that restarts itself with exec keeps its pid, but not this.
+# A program that restarts itself with exec keeps its pid, but gets a new image id.
 _IMAGE_ID = os.urandom(8).hex()
 _TMPDIR = os.environ.get("TMPDIR", "")
 
@@ -29,14 +29,17 @@ def _host() -> str:
 
 
 def _pid_namespace() -> str:
-    """Containers can share a host's name, and not its pids."""
+    """Returns the pid namespace, because containers can share a host's name but not its pids."""
     with ignoring(OSError):
         return os.readlink("/proc/self/ns/pid")
     return ""
 
 
 def _start_time(pid: int) -> int | None:
-    """This tells a process from a later one with its pid, as a restarted container's has."""
+    """Returns when the process started, which tells it from a later one with the same pid.
+
+    A restarted container gives out the same pids again.
+    """
     with ignoring(OSError, IndexError):
         return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()[19])
     return None
@@ -50,7 +53,7 @@ def is_alive(pid: int) -> bool:
 
 
 def _is_recording(pid: int) -> bool:
-    """A child that has gone on to exec another program keeps its pid, and loses our threads."""
+    """Looks for gilmon's writer thread, which a child loses in exec although it keeps its pid."""
     with ignoring(OSError):
         for thread in os.listdir(f"/proc/{pid}/task"):
             with ignoring(OSError):
@@ -65,12 +68,13 @@ class SpoolFolder:
 
     @classmethod
     def create(cls, target: Path, **manifest: object) -> "SpoolFolder":
-        """Beside the trace, where it outlives the machine's /tmp, and private to the user."""
+        """Makes a private folder beside the trace, where it outlives the machine's /tmp."""
         with writing(target):
             folder = cls(target.with_name(f"{target.name}.spool-{os.urandom(4).hex()}"))
             try:
                 folder.path.mkdir(0o700)
-                # By the file system's clock, since it is compared with the times of files.
+                # The time is by the file system's clock, since it is compared with the times of
+                # files.
                 began_ns = folder.path.stat().st_ctime_ns
                 folder.update(
                     target=target.name,
@@ -95,7 +99,8 @@ class SpoolFolder:
     def all_in(cls, folder: Path, prefix: str | tuple[str, ...] = "") -> "list[SpoolFolder]":
         found = []
         for name in sorted(os.listdir(folder)):
-            with ignoring(OSError):  # Another user's, or just finished.
+            # The folder may be another user's, or may just have been removed.
+            with ignoring(OSError):
                 if name.startswith(prefix) and (spool := cls.at(folder / name)):
                     found.append(spool)
         return found
@@ -109,11 +114,11 @@ class SpoolFolder:
 
     @property
     def refuge(self) -> Path:
-        """Where the recording goes on if the program deletes this folder."""
+        """Returns where the recording continues if the program deletes this folder."""
         return Path(_TMPDIR if os.path.isabs(_TMPDIR) else "/tmp", self.path.name)
 
     def as_seen_by(self, owner_pid: int) -> "SpoolFolder":
-        """If it is no longer here, the owner's open file shows where it has gone."""
+        """Returns this folder or, if it has moved, the one where the owner has its file open."""
         with ignoring(OSError):
             for number in () if self.path.is_dir() else os.listdir(f"/proc/{owner_pid}/fd"):
                 with ignoring(OSError):
@@ -123,8 +128,10 @@ class SpoolFolder:
         return self
 
     def destination(self, path: Path) -> Path:
-        """Where to write a file that was meant for `path`, beside this folder's first place. If the
-        program has renamed the folder around both, the file follows."""
+        """Returns where to write a file that was meant for `path`, where this folder was created.
+
+        If the program has renamed the folder that holds both, the file goes into the renamed one.
+        """
         if not path.parent.is_dir() and not self.manifest().get("is_remade"):
             return self.path.parent / path.name
         with writing(path):
@@ -141,11 +148,11 @@ class SpoolFolder:
         return int(digits) if digits.isdecimal() else 0
 
     def plain_forks(self) -> list[Path]:
-        """The children that came from os.fork. Such a one may be a daemon, and outlive the rest."""
+        """Returns the spools of os.fork's children, which may be daemons and outlive the rest."""
         return [path for path in self.children() if path.name.endswith(_PLAIN_FORK)]
 
     def running_forks(self) -> list[int]:
-        """But for the one that has asked for the trace to be written."""
+        """Returns the forks that still record, except the one that has asked for the trace."""
         pids = map(self.pid_of, self.plain_forks())
         return [
             pid for pid in pids if _is_recording(pid) and pid != self.manifest().get("last_pid")
@@ -165,13 +172,16 @@ class SpoolFolder:
         return self.path / "manifest"
 
     def manifest(self) -> dict[str, Any]:
-        """Empty if it cannot be read. One bad folder must not get in the way of its neighbours."""
+        """Returns {} if the manifest is unreadable, so one bad folder cannot block the others."""
         with ignoring(UnreadableError):
             return self.checked_manifest()
         return {}
 
     def checked_manifest(self) -> dict[str, Any]:
-        """A recording can do without its manifest, but one beyond the limits is not gilmon's."""
+        """Returns the manifest, or an empty one, since a recording can do without it.
+
+        Raises UnreadableError for a manifest beyond the limits, which cannot be gilmon's.
+        """
         path = self.manifest_path
         manifest = None
         try:
@@ -191,7 +201,7 @@ class SpoolFolder:
 
     @property
     def target(self) -> Path:
-        """The trace that this was to become."""
+        """Returns the path of the trace that this recording was to become."""
         fallback = self.path.name.rpartition(".spool-")[0]
         return self.path.parent / Path(str(self.manifest().get("target", fallback))).name
 
@@ -205,7 +215,7 @@ class SpoolFolder:
         return began if isinstance(began, int) else time.time_ns()
 
     def owner_has_died(self) -> bool:
-        """Whether its first process is known to have ended."""
+        """Returns whether the recording's first process is known to have ended."""
         manifest = self.manifest()
         pid = manifest.get("pid")
         started = manifest.get("started")
@@ -222,13 +232,13 @@ class SpoolFolder:
         return is_ours and manifest.get("host") == _host()
 
     def is_orphaned(self) -> bool:
-        """Whether it is left to a forked child to write the trace."""
+        """Returns whether it is left to a forked child to write the trace."""
         return self.main.exists() and (
             bool(self.manifest().get("is_orphaned")) or self.owner_has_died()
         )
 
     def is_abandoned(self) -> bool:
-        """Whether no process writes to it any more."""
+        """Returns whether every process has stopped writing to the recording."""
         if self._is_of_this_machine():
             return self.owner_has_died() and not self.running_forks()
         return time.time_ns() - self.modified_ns > _ABANDONED_AFTER_NS
@@ -261,7 +271,8 @@ class SpoolFolder:
             raise
 
     def remove(self) -> None:
-        # Renamed first, so that the children stop, and none can start a file in it meanwhile.
+        # The folder is renamed first, so that the children stop and none can start a file in it
+        # meanwhile.
         renamed = self.path.with_name(f".{self.path.name}.removing")
         with ignoring(OSError):
             self.path.rename(renamed)

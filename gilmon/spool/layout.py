@@ -1,4 +1,4 @@
-"""The numbers of the spool format. csrc/ has the same ones; docs/formats.md explains them."""
+"""Defines the numbers of the spool format. csrc/ has the same; docs/formats.md explains them."""
 
 import enum
 
@@ -16,16 +16,17 @@ class Chunk(enum.IntEnum):
     PAUSES = 7
 
 
-# Kinds of chunk up to here are for later releases. A higher number is damage.
+# Kinds of chunk up to this number are reserved for later releases. A higher number means damage.
 LAST_CHUNK_KIND = 255
 # The writer's largest chunk has 16 MiB of notes or samples.
 MAX_CHUNK_BYTES = 32 << 20
 
 
-# Events. In a spool the fourth is a change of thread, and a change to thread 0 is a gap.
+# These are the kinds of event. In a spool the fourth is a change of thread, and a change to thread
+# 0 is a gap.
 WAIT, ACQUIRE, RELEASE, GAP = range(4)
 
-# Samples.
+# These are the kinds of sample.
 RUNNING, BLOCKED, CPU_STACK, WAITER, UNCONTENDED, LISTENING, NOT_LISTENING = range(7)
 # These are the bits of a sample's signs.
 MOVING = 1  # The holder ran on while it was read.
@@ -36,7 +37,7 @@ PREEMPTED = 16  # The holder had hardly had a core since the sample before.
 IN_TURN = 32  # The sample is of an event loop's thread instead of the holder.
 RELEASED = 64  # That thread did not hold the GIL.
 
-# In a block, in place of the waker's id.
+# A block's record can have one of these in place of the waker's id.
 STILL_BLOCKED = 2**32 - 1
 SEEN_ASLEEP = 2**32 - 2
 
@@ -62,5 +63,5 @@ class Mark(enum.IntEnum):
     STEP_NUMBER = 11
 
 
-# The name of a child that came from os.fork and not from multiprocessing.
+# A child gets this name if it came from os.fork and not from multiprocessing.
 PLAIN_FORK = "forked child"

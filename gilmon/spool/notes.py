@@ -1,4 +1,4 @@
-"""The lines of JSON in a spool: everything that is rare or of no fixed size."""
+"""Defines a spool's notes: lines of JSON for everything that is rare or has no fixed size."""
 
 import contextlib
 from collections import defaultdict
@@ -29,10 +29,10 @@ class Process(Note):
     is_whole_program: bool = False
     records_pauses: bool = False
     python: tuple[Natural, ...] = ()
-    # The rest are set by whoever attached to it.
+    # The remaining fields are set by whoever attached to the process.
     is_attached: bool = False
     is_sampled: bool = False
-    # When its program started, and under which folder we see its files.
+    # These say when its program started, and under which folder its files are seen from outside.
     started_ns: Natural = 0
     root: str = ""
 
@@ -78,7 +78,7 @@ class Scheduler(Note):
 
 
 class Team(Note):
-    """Busy threads that never take the GIL."""
+    """Counts a library's busy threads that never take the GIL."""
 
     ticks: Natural
     library: str
@@ -97,11 +97,11 @@ class Code(Note):
 
 class Stack(Note):
     id: int
-    frames: list[Natural]  # A code's id, then the line, for each frame.
+    frames: list[Natural]  # Each frame is a code's id followed by the line.
 
 
 class Columns(Note):
-    """Of the source of an instruction in the innermost frame of a stack, in bytes."""
+    """Locates the source of an instruction in a stack's innermost frame. Columns are in bytes."""
 
     stack: int
     instruction: int
@@ -127,9 +127,9 @@ class Native(Note):
 class Call(Note):
     id: int
     parent: int
-    line: int  # In the caller.
+    line: int  # This is the line in the caller.
     function: str
-    file: str | None = None  # None for a C function.
+    file: str | None = None  # A C function has no file.
     first_line: int = 0
 
 
@@ -141,13 +141,13 @@ class Whereabouts(Note):
 
 class Fork(Note):
     tid: Natural
-    began: Natural  # Both in ticks.
+    began: Natural  # Both times are in ticks.
     ended: Natural
     stack: list[tuple[str, Natural, str]]
 
 
 class GilImport(Note):
-    """A free-threaded interpreter has had its GIL on since then, or since before it recorded."""
+    """A free-threaded interpreter has had its GIL on since `ticks`, or since before recording."""
 
     ticks: Natural
     module: str
@@ -156,19 +156,20 @@ class GilImport(Note):
 
 class Muted(Note):
     tid: Natural
-    began: Natural  # Both in ticks.
+    began: Natural  # Both times are in ticks.
     ended: Natural
 
 
 class Hang(Note):
     ticks: Natural
     text: str
-    # Found for someone who had attached. The program's own spools get such notes too.
+    # This is set if the hang was found for someone who had attached. The program's own spools get
+    # such notes too.
     by_visitor: int = 0
 
 
 class Standstill(Note):
-    """This thread has not touched the GIL for `ns`. With no text: it has again."""
+    """This thread has not touched the GIL for `ns`. A note with no text says that it has again."""
 
     ticks: Natural
     ns: Natural
@@ -178,7 +179,7 @@ class Standstill(Note):
 
 
 class Missed(Note):
-    """Time in which sampling did not look, or did not find who was waiting."""
+    """For `ns`, sampling did not look, or did not find who was waiting."""
 
     ticks: Natural
     ns: Natural
@@ -190,13 +191,16 @@ class Loop(Note):
     tid: Natural
     began: Natural
     ticks: Natural
-    listened: Natural  # The ticks at which it first did, or zero.
+    # The loop first listened on a socket at these ticks, or never if they are zero.
+    listened: Natural
     turns: Natural
 
 
 class Freeze(Note):
-    """A loop's turn from `began` to `ticks`, or at least so far. It began `late_ns` after it was
-    due."""
+    """A loop's turn has lasted from `began` to `ticks`, and may still go on.
+
+    It began `late_ns` after it was due.
+    """
 
     tid: Natural
     began: Natural
@@ -209,13 +213,13 @@ class Cycle(Note):
     """A run of torch.profiler for that recording has begun, or has ended."""
 
     recording: str
-    began: Natural  # In ticks. They also name the file of its events.
+    began: Natural  # This is in ticks, which also name the file of the cycle's events.
     has_ended: bool
-    wall_offset: Time  # How far Unix time was ahead of the monotonic clock.
+    wall_offset: Time  # Unix time was this far ahead of the monotonic clock.
 
 
 class Quota(Note):
-    """As in csrc/os/cpu_quota.h."""
+    """Holds a reading of the CPU quota. csrc/os/cpu_quota.h explains the fields."""
 
     ticks: Natural
     quota_us: Natural
@@ -248,7 +252,7 @@ class Notes:
         self._by_type: dict[type[Note], list[Note]] = defaultdict(list)
         self._named: dict[str, set[int]] = defaultdict(set)
         self.python_threads: set[int] = set()
-        # When a new thread had the id of an earlier one.
+        # At each of these ticks, a new thread had the id of an earlier one.
         self.reuse_ticks: list[int] = []
         self.unknown_kinds: set[str] = set()
 
@@ -276,7 +280,7 @@ class Notes:
         return cast("list[N]", self._by_type[kind])
 
     def threads_named(self, is_wanted: Callable[[str], bool]) -> list[int]:
-        """The ids of those that Python or the kernel has ever given such a name."""
+        """Returns the ids of the threads that Python or the kernel has ever given such a name."""
         return [tid for name, tids in self._named.items() if is_wanted(name) for tid in tids]
 
     def last(self, kind: type[N]) -> N | None:

@@ -18,7 +18,7 @@ from gilmon.spool import layout
 from gilmon.spool.layout import Chunk
 from gilmon.spool.notes import Notes, Process
 
-# Large enough that most recordings are one batch, and small enough for the CPU's cache.
+# A batch is large enough to hold most recordings whole, and small enough for the CPU's cache.
 BATCH_BYTES = 1 << 20
 
 _FILE_HEADER_BYTES = len(layout.MAGIC) + 2
@@ -65,7 +65,7 @@ class EmptyError(UnreadableError):
 
 @dataclass(frozen=True)
 class Events(Table):
-    """No two have the same time."""
+    """No two events have the same time."""
 
     time: Ints
     tid: Ints
@@ -96,7 +96,7 @@ class Samples(Table):
 
 @dataclass(frozen=True)
 class BlockRecords(Table):
-    time: Ints  # Of its end, if it has ended.
+    time: Ints  # This is when the block ended, if it has ended.
     began: Ints
     woken: Ints
     tid: Ints
@@ -106,11 +106,12 @@ class BlockRecords(Table):
 
 @dataclass(frozen=True)
 class PauseRecords(Table):
-    time: Ints  # Of its end, or of the sighting.
+    time: Ints  # This is when the pause ended, or when it was sighted.
     began: Ints
-    # With `tid`, what a pause and its sightings have in common. It grows from one to the next.
+    # A pause and its sightings have the same `tid` and `identity`. The identity grows from one
+    # pause to the next.
     identity: Ints
-    spent: Ints  # Less than its length where brief pauses were joined.
+    spent: Ints  # This is less than the record's length where brief pauses were joined.
     spun: Ints
     lag: Ints
     tid: Ints
@@ -123,7 +124,7 @@ class PauseRecords(Table):
 
 @dataclass
 class Batch:
-    """All that happened since the previous batch and up to `until`, each table in order of time."""
+    """Holds all that happened after the previous batch and up to `until`, in order of time."""
 
     until: int
     events: Events
@@ -137,7 +138,7 @@ class _UnreadChunk(NamedTuple):
     earliest_ticks: int
     part: int
     offset: int
-    size: int  # Zero for a gap that stands for damaged data.
+    size: int  # The size is zero for a gap that stands for damaged data.
     kind: int
 
 
@@ -148,11 +149,13 @@ class Clock:
     """
 
     def __init__(self, heartbeats: npt.NDArray[Any], like: "Clock | None") -> None:
-        """The processes of one recording must agree, so a later one's clock is `like` the first's,
-        even if the wall clock was changed in between."""
+        """Makes the clock agree with the one that it is `like`, which is the first process's.
+
+        The processes of a recording must agree even if the wall clock changed between their starts.
+        """
         self._first_ticks = int(heartbeats["ticks"][0])
-        # How far Unix time is ahead of the monotonic clock: as taken here, and as it was in the
-        # end.
+        # The offsets say how far Unix time is ahead of the monotonic clock: `offset` as this clock
+        # assumes it, and `last_offset` as it was at the last heartbeat.
         self.offset = int(heartbeats["unix"][0]) - int(heartbeats["monotonic"][0])
         self.last_offset = int(heartbeats["unix"][-1]) - int(heartbeats["monotonic"][-1])
         start = int(heartbeats["unix"][0])
@@ -176,20 +179,20 @@ class Clock:
 
 
 class Spool:
-    """Keeps the notes, the clock and an index of the rest. What is damaged reads as a gap."""
+    """Keeps the notes, the clock and an index of the other chunks. Damaged data reads as a gap."""
 
     def __init__(self, path: Path, like: Clock | None = None) -> None:
         self.path = path
         self.notes = Notes()
         self._like = like
         self._parts = [part for part in (Path(f"{path}.old"), path) if part.is_file()] or [path]
-        # Whether the last bytes are no whole chunk.
+        # A spool is cut off if its last bytes are not a whole chunk.
         self.is_cut_off = False
-        # Whether the disk refused the last write.
+        # A spool is behind if the disk refused the last write.
         self.is_behind = Path(f"{path}.behind").exists()
         self._indexed_bytes = [0] * len(self._parts)
         self._heartbeats = bytearray()
-        self._unread: list[_UnreadChunk] = []  # A heap.
+        self._unread: list[_UnreadChunk] = []  # The list is a heap.
         self._latest_ticks = dict.fromkeys((Chunk.EVENTS, Chunk.MARKS), 0)
         self._latest_time = 0
         self._read_ahead = Batch(
@@ -205,7 +208,7 @@ class Spool:
 
     @property
     def unknown_kinds(self) -> list[str]:
-        """What it has passed over so far, such as "chunk 9"."""
+        """Returns the kinds of record that were skipped so far as unknown, such as "chunk 9"."""
         return sorted(self._unknown | {f"note {kind}" for kind in self.notes.unknown_kinds})
 
     def catch_up(self) -> None:
@@ -226,14 +229,14 @@ class Spool:
     def _index(self, part: int, file: BinaryIO) -> None:
         header = file.read(_FILE_HEADER_BYTES)
         if not header:
-            return  # It has only just been made.
+            return  # The file has only just been created.
         if not header.startswith(layout.MAGIC):
             raise UnreadableError(self._parts[part], "it is not a gilmon recording")
         if int.from_bytes(header[-2:], "little") > layout.VERSION:
             raise UnreadableError(self._parts[part], "a newer gilmon recorded it; upgrade gilmon")
         offset = self._indexed_bytes[part] or _FILE_HEADER_BYTES
         file_size = os.fstat(file.fileno()).st_size
-        # The chunks since the last heartbeat, which has to vouch for their times.
+        # These chunks wait for the next heartbeat, against which their times are checked.
         unchecked: list[_UnreadChunk] = []
         while offset + _CHUNK_HEADER.size <= file_size:
             file.seek(offset)
@@ -275,7 +278,7 @@ class Spool:
             size = chunk.size
             if chunk.kind == Chunk.EVENTS and earliest > latest_ticks:
                 earliest = size = 0
-            # Events and marks are made under a lock, and their order counts for more than their
+            # Events and marks are written under a lock, so their order is more reliable than their
             # times.
             if chunk.kind in self._latest_ticks:
                 kind = Chunk(chunk.kind)
@@ -288,7 +291,7 @@ class Spool:
         return int(np.frombuffer(last, record)["ticks"].max(initial=0))
 
     def skip_events_before(self, time: int) -> None:
-        """But for those that can still bear on that time."""
+        """Skips the events before this time, except those that can still affect it."""
         events = sorted(chunk for chunk in self._unread if chunk.kind == Chunk.EVENTS)
         begins = self.clock.times([chunk.earliest_ticks for chunk in events])
         first = max(int(np.searchsorted(begins, time - _LEAD_IN_NS)) - 2, 0)
@@ -299,7 +302,7 @@ class Spool:
         return sum(chunk.size for chunk in self._unread)
 
     def batches(self, until: int) -> Iterator[tuple[Batch, int]]:
-        """Goes on from where the last call ended. Each batch comes with the bytes read for it."""
+        """Continues where the last call ended. Yields each batch with the bytes read for it."""
         complete = 0
         while complete < until:
             chunks = []
@@ -394,7 +397,7 @@ class Spool:
 
 
 def _next_heartbeat(file: BinaryIO, offset: int) -> int | None:
-    """After damage, reading goes on from there."""
+    """Returns the offset of the next heartbeat, where reading resumes after damage, or None."""
     with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         found = data.find(_HEARTBEAT_HEADER, offset)
     return found if found >= 0 else None

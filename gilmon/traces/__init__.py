@@ -1,1 +1,4 @@
-"""Trace files, to and from the model. Nothing here needs torch or the native core."""
+"""Reads trace files into the model, and writes the model to them.
+
+Nothing here needs torch or the native core.
+"""

@@ -1,4 +1,4 @@
-"""A trace file's bytes, whether or not it was compressed on its way to us."""
+"""Reads a trace file's bytes, and inflates them if the file is gzipped."""
 
 import zlib
 from collections.abc import Callable, Iterator
@@ -7,10 +7,11 @@ from typing import BinaryIO
 
 from gilmon.errors import UnreadableError
 
-# Small enough for a block's events to stay in the CPU's cache while they are sorted into columns.
+# A block is small enough for its events to stay in the CPU's cache while they are sorted into
+# columns.
 BLOCK_BYTES = 1 << 18
-# For one event, and for what stands before or after the events. Real ones are thousands of
-# times smaller.
+# This limits one event, and also the text before or after the events. In real traces these are
+# thousands of times smaller.
 MAX_PIECE_BYTES = 64 << 20
 # Real traces shrink 10 to 30 times.
 MAX_INFLATION = 250
@@ -20,7 +21,7 @@ _GZIP_WINDOW = 16 + zlib.MAX_WBITS
 
 
 def read_blocks(path: Path, advance: Callable[[int], None] = lambda size: None) -> Iterator[bytes]:
-    """`advance` is told of the file's bytes."""
+    """Yields the file's contents in blocks, and tells `advance` how many bytes each read took."""
     with path.open("rb") as file:
         is_gzip = file.peek(len(_GZIP_MAGIC)).startswith(_GZIP_MAGIC)
         yield from _inflated(path, file, advance) if is_gzip else _plain(file, advance)
@@ -33,7 +34,7 @@ def _plain(file: BinaryIO, advance: Callable[[int], None]) -> Iterator[bytes]:
 
 
 def _inflated(path: Path, file: BinaryIO, advance: Callable[[int], None]) -> Iterator[bytes]:
-    """Ends quietly where the data is cut off or damaged; the parser then finds it truncated."""
+    """Stops quietly where the data is cut off or damaged. The parser then finds it truncated."""
     inflater = zlib.decompressobj(_GZIP_WINDOW)
     produced = 0
     data = b""

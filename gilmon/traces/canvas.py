@@ -1,4 +1,4 @@
-"""What a process is drawn with: the shapes, their rows, and the words for a site."""
+"""Defines what a process is drawn with: the shapes, their rows, and the words for a site."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -48,7 +48,7 @@ Args = dict[str, Any]
 class Slices:
     pid: int
     category: str
-    spans: Spans  # With rows for threads.
+    spans: Spans  # Its `thread` column holds rows of the trace, not threads.
     names: list[str]
     args: list[Args]
 
@@ -82,7 +82,7 @@ class Metadata:
 
 
 Drawn = Slices | Arrows | WaiterCounts | Metadata
-# The names and arguments of some rows of a table.
+# Such a function returns the names and the arguments for a range of a table's rows.
 _Describe = Callable[[slice], tuple[list[str], list[Args]]]
 
 
@@ -109,7 +109,10 @@ def details_of(site: Site) -> Args:
 
 
 def numbers_as_text(owner: Ints, count: int, *columns: Ints) -> list[str]:
-    """For each of `count` owners the numbers of its rows, as one text. `owner` is in order."""
+    """Returns one text for each of `count` owners, which lists the numbers in that owner's rows.
+
+    `owner` must be sorted.
+    """
     numbers = np.stack(columns, axis=1).ravel().tolist()
     bounds = (np.searchsorted(owner, np.arange(count + 1)) * len(columns)).tolist()
     lists = [numbers[first:last] for first, last in itertools.pairwise(bounds)]
@@ -119,7 +122,7 @@ def numbers_as_text(owner: Ints, count: int, *columns: Ints) -> list[str]:
 
 
 def main_sites_of(owner: Ints, site: Ints, weight: Ints, count: int) -> Ints:
-    """The site with the most weight for each of `count` owners."""
+    """Returns the site with the most weight for each of `count` owners."""
     first, same = group(owner, site)
     ranked = first[np.lexsort((-sum_by(same, weight, len(first)), owner[first]))]
     ranked = ranked[run_starts(owner[ranked])]

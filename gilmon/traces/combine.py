@@ -19,7 +19,8 @@ from gilmon.traces.events import EventDict, Pid, lane_id
 from gilmon.traces.parts import Part, UnchangedFile
 from gilmon.traces.torch_reader import joined
 
-# Above Linux's pids, for those that two ranks share: device numbers, or pids of different hosts.
+# Two ranks can have the same pid, as with device numbers or the pids of different hosts. One of
+# them then gets a spare pid, above the range that Linux uses.
 _FIRST_SPARE_PID = 1 << 22
 # Flow ids are global in Perfetto. Each file after the first gets a range, and so does gilmon.
 _FLOW_RANGE = 1 << 36
@@ -33,7 +34,7 @@ class Timeline:
         shifts: dict[int | None, int],
         keep: Reason | None = None,
     ) -> None:
-        """`shifts` has, by rank, what must be added to its clock to make it the job's."""
+        """`shifts` says, by rank, what must be added to the rank's clock to give the job's."""
         self._first_rank = ranks[0]
         self._files = files
         self._keep = keep
@@ -42,14 +43,15 @@ class Timeline:
         self._pids: dict[tuple[int | None, Pid], Pid] = {}
         self._taken: set[Pid] = set()
         self._spare_pids = itertools.count(_FIRST_SPARE_PID)
-        # With the number of its rank, and the pid that its events get.
+        # Each process is listed with the number of its rank, and the pid that its events get.
         self._processes: list[tuple[int | None, Pid, Process]] = []
         sharing: dict[Pid, list[Process]] = defaultdict(list)
         for rank in ranks:
             for index, unmoved in enumerate(rank.processes):
                 process = unmoved.shifted(self._shifts.get(rank.number, 0))
                 pid = (rank.torch_pid if index == 0 else None) or process.facts.pid
-                # Recordings of one pid are told apart by their times. Two containers can overlap.
+                # Recordings of one pid are told apart by their times. Those from two containers can
+                # overlap, and then one needs another pid.
                 while any(
                     other.start < process.end and process.start < other.end
                     for other in sharing[self._pid(rank.number, pid)]
@@ -72,7 +74,8 @@ class Timeline:
         return self._pids[number, pid]
 
     def _choose_base(self) -> int:
-        """torch's own, so that its events stay as they are, unless some would come before it."""
+        """Returns torch's base time, so that its events can stay as they are, unless some of
+        gilmon's would come before it."""
         starts = [process.start for _, _, process in self._processes]
         files = [file for file in self._files if not file.has_gil_events] or self._files
         bases = [events.base_time(file.source.header) for file in files]
@@ -96,7 +99,7 @@ class Timeline:
         return {KEEP_KEY: self._keep} | header if self._keep else header
 
     def ranks(self, path: Path) -> list[Rank]:
-        """As they will be read from the file at this path."""
+        """Returns the ranks as they will be read back from the file at this path."""
         processes = [(pid, process) for _, pid, process in self._processes]
         torch = joined([self._moved_tables(file) for file in self._files])
         return ranks_in_file(processes, torch, self._rank_of_pid(), self.header(), path)
@@ -114,7 +117,7 @@ class Timeline:
         return replace(file.torch, lanes=lanes, **tables)
 
     def parts(self) -> Iterator[Part]:
-        """The GIL comes first, so that a file that gets cut off still has a report in it."""
+        """Yields the GIL's events first, so that a file that gets cut off still gives a report."""
         flow_ids = itertools.count(_FLOW_RANGE * len(self._files) + _FLOW_RANGE // 2)
         for _, pid, process in self._processes:
             yield from Drawing(process, int(pid), flow_ids)
@@ -157,7 +160,7 @@ class Timeline:
     def _moved(
         self, event: EventDict, file: TraceFile, own_base: int, first_flow: int
     ) -> EventDict | None:
-        """The event in its new place, or None for one of gilmon's, which are drawn afresh."""
+        """Returns the event in its new place, or None for one of gilmon's, which are redrawn."""
         tid = event.get("tid")
         pid = event.get("pid")
         if file.has_gil_events and event.get("cat") in events.OWN_CATEGORIES:

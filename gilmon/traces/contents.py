@@ -26,7 +26,7 @@ from gilmon.traces.gil_reader import GilReader
 from gilmon.traces.torch_reader import TorchReader, by_rank, joined, torch_edges
 from gilmon.traces.wall_clock import ClockCorrection
 
-# A share that is smaller takes less time to read than a process to start.
+# Reading a smaller share of a file would take less time than starting a process for it.
 SHARE_BYTES = 16 << 20
 _NOT_EXPORTED = (
     "torch's events{} are missing. torch.profiler keeps them in memory until it stops, and either "
@@ -41,16 +41,17 @@ class _RankInfo(msgspec.Struct):
 
 @dataclass
 class TraceFile:
-    """A file that has been read once, with what a merge must know before it reads it again."""
+    """Holds what a first reading of a file found, which a merge needs before it reads it again."""
 
     source: EventSource
     torch: TorchEvents = field(default_factory=TorchEvents)
     pids: set[Pid] = field(default_factory=set)
     has_gil_events: bool = False
-    # Only in a file of several ranks; otherwise `rank` is everyone's.
+    # `rank_of_pid` is filled only for a file of several ranks. Otherwise every pid belongs to
+    # `rank`.
     rank_of_pid: dict[Pid, int | None] = field(default_factory=dict)
     rank: int | None = None
-    # `torch` has had it already, and the events that are read again still need it.
+    # The correction has been applied to `torch`, but events that are read again still need it.
     correction: ClockCorrection | None = None
 
     def rank_of(self, pid: Pid) -> int | None:
@@ -65,7 +66,7 @@ class Contents:
 
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Turns a failure to read into a sentence."""
+    """Turns an OSError into an UnreadableError, which gives the reason in a sentence."""
     try:
         yield
     except OSError as error:
@@ -85,7 +86,10 @@ def open_events(path: Path) -> EventSource:
 
 
 def read_contents(source: Path | SpoolFolder, cores: int = 1) -> Contents:
-    """More `cores` take other processes, which only gilmon's own commands may start."""
+    """Reads a trace or a recording.
+
+    With more than one of `cores` it may start processes, which only gilmon's own commands may do.
+    """
     if isinstance(source, SpoolFolder):
         return read_recording(source, source.torch_traces())
     with reading(source):
@@ -139,8 +143,8 @@ def read_recording(
 
 
 def _wall_clock_errors(folder: SpoolFolder, spool: Spool) -> dict[Path, tuple[int, int]]:
-    """For the file of each of torch.profiler's cycles, how far the wall clock was ahead of the
-    recording's clock when it began and when it ended."""
+    """Returns, for the file of each of torch.profiler's cycles, how far the wall clock was ahead of
+    the recording's clock when the cycle began and when it ended."""
     cycles = [c for c in spool.notes.of(notes.Cycle) if c.recording == spool.identity.recording]
     ends = {cycle.began: cycle.wall_offset for cycle in cycles if cycle.has_ended}
     return {
@@ -173,7 +177,10 @@ def _read_file(path: Path, cores: int = 1) -> tuple[TraceFile, list[tuple[Pid, P
 
 
 def _scan_together(path: Path, readers: int) -> list[tuple[TraceFile, GilReader]]:
-    """Nothing if the file needs repair, or if other processes cannot be had."""
+    """Scans the file in several processes at once.
+
+    Returns an empty list if the file needs repair, or if the processes cannot be started.
+    """
     from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
     from multiprocessing import get_context
 
@@ -222,7 +229,7 @@ def ranks_in_file(
     header: dict[str, Any],
     path: Path,
 ) -> list[Rank]:
-    """Each process comes with the pid that its events carry."""
+    """Groups a file's processes into ranks. Each comes with the pid that its events carry."""
     try:
         info = msgspec.convert(header[events.RANK_KEY], _RankInfo, strict=False)
     except (KeyError, msgspec.ValidationError):

@@ -53,7 +53,8 @@ from gilmon.traces.canvas import (
 from gilmon.traces.schema import FREEZE_COLUMNS, StoredProcess
 from gilmon.traces.stretches import StretchDrawing
 
-# Past these, only the longest get an arrow, a place in the count of waiters, or a written stack.
+# Beyond these counts, only the longest spans get an arrow, a place in the count of waiters, or a
+# written stack.
 ARROW_BUDGET = 50_000
 STACK_BUDGET = 50_000
 WAKE_BUDGET = 10_000
@@ -103,7 +104,7 @@ class Drawing(Canvas):
         contended = np.flatnonzero(np.bincount(hold))
         is_detailed = np.zeros(len(holds), bool)
         is_detailed[contended[longest(holds[contended], STACK_BUDGET)]] = True
-        # The name goes to the site with the most time in the hold.
+        # A hold is named after the site with the most time in it.
         main_sites = main_sites_of(hold, blame.site, blame.duration, len(holds))
         details = {s: details_of(process.sites[s]) for s in set(main_sites[contended].tolist())}
         titles = {site: f"{events.HELD}: {known['culprit']}" for site, known in details.items()}
@@ -143,9 +144,10 @@ class Drawing(Canvas):
         return self._slices(events.GIL, waits, self._rows, describe)
 
     def _arrows(self, waits: Spans) -> Arrows:
-        """From the hold that kept a waiter longest to the waiter's next hold.
+        """Returns an arrow from the hold that kept each waiter longest to the waiter's next hold.
 
-        Perfetto would reverse an arrow that ended in the wait, which starts earlier.
+        The arrow does not end in the wait, because that starts earlier and Perfetto would reverse
+        the arrow.
         """
         holds = self._process.holds
         blame = self._process.blame
@@ -160,7 +162,7 @@ class Drawing(Canvas):
         ranges = tuples(first[usable], last[usable])
         causes = blame[np.array([a + duration[a:b].argmax() for a, b in ranges], np.int64)]
         middle = (np.maximum(causes.start, since) + np.minimum(causes.end, woken.start)) // 2
-        # Just inside the hold, where rounding cannot put it in the wait before.
+        # The arrow ends just inside the hold, where rounding cannot move it into the wait before.
         arrival = woken.start + GRID_NS // 2
         ids = [next(self._flow_ids) for _ in range(len(woken))]
         return Arrows(
@@ -207,7 +209,7 @@ class Drawing(Canvas):
         return names, args
 
     def _wakes(self) -> Arrows:
-        """From the hold in which a thread released a lock to the woken thread's next slice."""
+        """Returns an arrow from each hold that released a lock to the woken thread's next slice."""
         holds = self._process.holds
         blocks = self._process.blocks
         blocks = blocks[(blocks.kind == Blocked.LOCK) & (blocks.waker != NOBODY)]
@@ -223,7 +225,8 @@ class Drawing(Canvas):
         return Arrows(self._pid, events.WAKE, "wake", ids, from_row, posts[usable], to_row, arrival)
 
     def _freezes(self) -> Iterator[Drawn]:
-        """Each is named after the site at which its thread was seen most, if it was seen to run."""
+        """Names each freeze after the site where its thread was seen most, if it was seen to
+        run."""
         rows = self._process.freezes
         first, freeze = group(rows.start, rows.thread)
         freezes = rows[first]

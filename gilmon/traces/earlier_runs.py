@@ -33,7 +33,10 @@ def reason_to_keep(path: Path) -> str | None:
 
 
 def is_worth_keeping(path: Path) -> bool:
-    """After a restart even a rank that ended well is a part of the attempt that failed."""
+    """Returns whether the trace is marked to be kept, or was written before a restart.
+
+    After a restart, even a rank that ended well is a part of the attempt that failed.
+    """
     is_restart = any(os.environ.get(name, "0") != "0" for name in _RESTART_COUNTS)
     with ignoring(OSError):
         if is_restart and path.stat().st_mtime_ns < _IMPORTED_NS:
@@ -48,8 +51,11 @@ def recordings_for(path: Path) -> list[SpoolFolder]:
 
 
 def set_aside(path: Path, with_the_file: bool, own: SpoolFolder | None = None) -> Iterator[str]:
-    """Renames the abandoned recordings for this path, the oldest first, and yields a notice for
-    each. The file goes too if it belongs to a run of which another rank has been set aside."""
+    """Renames the abandoned recordings for this path, the oldest first, and yields their notices.
+
+    The file at the path is renamed too if `with_the_file` is set, or if it belongs to a run of
+    which another rank has been set aside.
+    """
     left: dict[Path | SpoolFolder, int] = {}
     with ignoring(OSError):
         status = path.stat()
@@ -68,10 +74,11 @@ def set_aside(path: Path, with_the_file: bool, own: SpoolFolder | None = None) -
 
 
 def _number_for(path: Path, written_ns: int) -> tuple[int, bool]:
-    """Also whether other ranks have that number already.
+    """Returns the number to give an earlier run, and whether other ranks have that number already.
 
     The ranks cannot ask one another. But a run is set aside after it has ended and before the next
-    one writes, so this rank's part belongs with the first that was renamed after it was written.
+    one writes, so this rank's part belongs with the first run that was renamed after the part was
+    written.
     """
     runs = earlier_runs(path)
     for number in sorted(runs):

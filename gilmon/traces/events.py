@@ -1,5 +1,4 @@
-"""What the trace formats have in common: events as Chrome's format knows them, and gilmon's names
-in them."""
+"""Defines what the trace formats share: events in Chrome's form, and gilmon's names in them."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +12,7 @@ from gilmon.model import Floats, Ints
 
 FORMAT_VERSION = 2
 
-# The categories and metadata events that gilmon adds. docs/formats.md describes them.
+# gilmon adds these categories and metadata events. docs/formats.md describes them.
 GIL = "gil"
 FOLDED = "gil_folded"
 HANDOFF = "gil_handoff"
@@ -46,7 +45,7 @@ LAST_ROW = 2**31 - 1
 LATEST_US = 4e15
 _Rest = Annotated[int, msgspec.Meta(ge=0, lt=1000)]
 Pid = int | str
-# An event with all its keys, as it passes from one file to another.
+# An event keeps all its keys in this form while it passes from one file to another.
 EventDict = dict[str, Any]
 A = TypeVar("A")
 
@@ -59,29 +58,31 @@ class Event(msgspec.Struct, gc=False):
     tid: int | str = 0
     ts: float = 0.0
     dur: float = 0.0
-    # In whatever form its source keeps them. `EventSource.arguments` reads them.
+    # The arguments are in whatever form their source keeps them. `EventSource.arguments` reads
+    # them.
     args: Any = None
-    # The nanoseconds to add to the start and to the end, where `ts` is too large to carry them.
+    # Where `ts` is too large to carry nanoseconds, these are added to the start and to the end.
     rest_ns: tuple[_Rest, _Rest] | None = None
 
 
 class EventSource(Protocol):
     path: Path
-    # The other top-level keys, and whether the file ends early. Known once it has been read.
+    # `header` has the other top-level keys, and `truncated` says whether the file ends early. Both
+    # are known only once the file has been read.
     header: dict[str, Any]
     truncated: bool
 
     def batches(self) -> Iterator[list[Event]]:
-        """Oddly typed events are passed over."""
+        """Yields the events, and skips those whose fields have unexpected types."""
 
     def whole_events(self) -> Iterator[list[EventDict]]: ...
 
     def arguments(self, events: list[Event], /, kind: type[A]) -> list[A]:
-        """Raises msgspec.ValidationError if any do not fit."""
+        """Decodes the events' arguments. Raises msgspec.ValidationError if any do not fit."""
 
 
 def lenient_arguments(source: EventSource, events: list[Event], kind: type[A]) -> list[A]:
-    """Those that do not fit get the defaults."""
+    """Decodes the events' arguments, and gives the defaults to those that do not fit `kind`."""
     try:
         return source.arguments(events, kind)
     except msgspec.ValidationError:
@@ -104,7 +105,7 @@ def times_of(events: list[Event]) -> tuple[Ints, Ints]:
 
 
 def nanoseconds(microseconds: Floats) -> Ints:
-    """Exact also for microseconds since 1970, which overflow a double's digits as nanoseconds."""
+    """Converts exactly even microseconds since 1970, whose nanoseconds do not fit in a double."""
     if not (abs(microseconds) < LATEST_US).all():
         microseconds = np.clip(np.nan_to_num(microseconds), -LATEST_US, LATEST_US)
     whole = np.floor(microseconds)
@@ -119,10 +120,10 @@ def base_time(header: dict[str, Any]) -> int:
 
 
 def start_of_day(unix_ns: int) -> int:
-    """A base time for events that came with none."""
+    """Returns the start of the day, which serves as the base time of events that came with none."""
     return unix_ns - unix_ns % (86400 * 10**9)
 
 
 def lane_id(value: int | str) -> int | str:
-    """Traces of 2021 write numeric ids as strings."""
+    """Returns a numeric id as a number, because traces of 2021 write such ids as strings."""
     return int(value) if isinstance(value, str) and value.isdecimal() and len(value) < 19 else value

@@ -43,7 +43,7 @@ from gilmon.traces.schema import (
 
 _PIECE_COLUMNS = ("offset", "length", "held", "site")
 _Columns = dict[str, Ints]
-# Whose slice it is: the event's pid and tid, and the real thread id.
+# A slice's owner is given by the event's pid and tid, and by the real thread id.
 _Owner = tuple[int | str, int | str, int]
 
 
@@ -57,13 +57,16 @@ class _Name(msgspec.Struct):
 
 @dataclass
 class _Slices:
-    """Those of one pid. The tables' `thread` indexes `owners`: a row and the real thread id."""
+    """Holds the slices of one pid.
+
+    The tables' `thread` columns index `owners`, each of which is a row and the real thread id.
+    """
 
     owners: list[tuple[int | str, int]] = field(default_factory=list)
     tables: dict[str, Spans] = field(default_factory=dict)
 
     def during(self, process: Process) -> "_Slices":
-        """For a pid that was traced more than once."""
+        """Returns the slices that begin in this recording, for a pid that was traced repeatedly."""
         tables = {
             name: spans[(spans.start >= process.start) & (spans.start < process.end)]
             for name, spans in self.tables.items()
@@ -76,7 +79,10 @@ def _on_grid(times: Ints) -> Ints:
 
 
 class GilReader:
-    """For one file. Slices of other origin, with no process event, are read as far as they go."""
+    """Gathers the GIL's events from one file.
+
+    Slices that another tool wrote have no process event, and are read as far as possible.
+    """
 
     def __init__(self, source: EventSource) -> None:
         self._source = source
@@ -155,7 +161,7 @@ class GilReader:
     def _parse_numbers(
         self, spans: _Columns, texts: list[str], names: tuple[str, ...]
     ) -> tuple[_Columns, _Columns]:
-        """For each row that the slices' texts list: its slice, and its own numbers."""
+        """Parses the rows that the slices' texts list. Returns each row's slice and its numbers."""
         rows = [row for row, text in enumerate(texts) if text]
         texts = [texts[row] for row in rows]
         counts = [(text.count(" ") + 1) // len(names) for text in texts]
@@ -199,7 +205,7 @@ class GilReader:
         self._tables["folded_blocks"].append(rows[rows.count != 0])
 
     def absorb(self, other: "GilReader") -> None:
-        """Takes over what another has read of the same file."""
+        """Takes over what another reader has read of the same file."""
         owners = self._owners.of(other._owners.in_order())
         names = self._call_names.of(other._call_names.in_order())
         for key, tables in other._tables.items():
@@ -212,7 +218,7 @@ class GilReader:
         self._thread_names |= other._thread_names
 
     def processes(self, base_ns: int) -> list[tuple[int | str, Process]]:
-        """Each process with the pid that its events carry."""
+        """Returns each process with the pid that its events carry."""
         slices = self._slices_by_pid(base_ns)
         recordings = Counter(pid for pid, _, _ in self._stored)
         result = []
@@ -280,7 +286,7 @@ class GilReader:
 
 
 def _complete_blame(process: Process) -> None:
-    """What the file does not explain is unknown."""
+    """Marks as unknown every waker, site and contended hold that the file does not explain."""
     for name in ("blocks", "folded_blocks"):
         table = getattr(process, name)
         is_known = (table.kind == Blocked.WORKER) | (table.waker < len(process.threads))

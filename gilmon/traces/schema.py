@@ -1,4 +1,7 @@
-"""The arguments of gilmon's own events in a trace. Stored data: change only by adding."""
+"""Defines the arguments of gilmon's own events in a trace.
+
+Existing files hold this data, so change it only by adding to it.
+"""
 
 from msgspec import Struct
 from msgspec.structs import astuple, replace
@@ -8,12 +11,12 @@ from gilmon.model import Natural, Process, ProcessFacts, Thread
 from gilmon.sites import Cause, Frame, Manner, NativeFrame, Role, Site
 from gilmon.traces.events import FORMAT_VERSION
 
-# The numbers that a slice of folded waits lists for each row of the model's two tables.
+# A slice of folded waits lists these numbers for each row of the model's two folded tables.
 FOLDED_WAIT_COLUMNS = ("site", "count", "waited", "longest", "longest_kept", "of_one_interval")
 FOLDED_BLAME_COLUMNS = (
     "holder", "site", "caused", "holds", "longest", "waits", "waits_of_one_interval",
 )  # fmt: skip
-# And those that a freeze lists for each site.
+# The slice of a freeze lists these numbers for each site.
 FREEZE_COLUMNS = ("site", "seen", "held")
 
 
@@ -21,11 +24,12 @@ class SliceArgs(Struct, gc=False):
     tid: Natural = 0
     holds: Natural = 1
     held_ns: Natural | None = None
-    # For each piece of a contended hold: its start after the hold's, its length, the time held
-    # in it, and its site. For folded waits, this and `sites` have the numbers listed above.
+    # For each piece of a contended hold, `blame` lists its start after the hold's start, its
+    # length, the time held in it, and its site. For folded waits, `blame` and `sites` list the
+    # columns that are named above.
     blame: str = ""
     sites: str = ""
-    # A wait's site, an activity's kind or a step's number.
+    # The label is a wait's site, an activity's kind or a step's number.
     label: Natural = 0
     run_queue_ns: Natural = 0
     cpu_ns: Natural = 0
@@ -33,17 +37,17 @@ class SliceArgs(Struct, gc=False):
 
 class BlockArgs(Struct, gc=False):
     tid: Natural = 0
-    label: Natural = 0  # Its site.
+    label: Natural = 0  # The label is the block's site.
     kind: Natural = 0
     waker: Natural | None = None
     lag_ns: Natural = 0
-    # Only if it is folded.
+    # These two are set only if the slice stands for folded blocks.
     blocks: Natural = 0
     blocked_ns: Natural = 0
 
 
 class StoredSite(Struct, omit_defaults=True):
-    stack: list[Natural] = []  # Indexes into `frames`.
+    stack: list[Natural] = []  # These are indexes into the process's `frames`.
     native: list[Natural] = []
     cause: Cause = "unknown"
     syscall: str | None = None
@@ -56,13 +60,13 @@ class StoredSite(Struct, omit_defaults=True):
 
 
 class StoredProcess(Struct):
-    """Times in here count from the event's own `ts`, so a tool that shifts events shifts them."""
+    """Its times count from the event's own `ts`, so a tool that shifts events shifts them too."""
 
     format: int
     facts: ProcessFacts
     duration_ns: Natural
     threads: list[Thread]
-    rows: list[int]  # The tid of each thread's GIL row.
+    rows: list[int]  # This has the tid of each thread's GIL row.
     frames: list[Frame]
     native_frames: list[NativeFrame]
     sites: list[StoredSite]

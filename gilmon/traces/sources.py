@@ -15,11 +15,13 @@ from gilmon.spool.folder import SpoolFolder
 @dataclass(frozen=True)
 class Source:
     location: Path | SpoolFolder
-    # Found in a folder, which may hold other files too, and not named by the user.
+    # An incidental source was not named by the user, but found in a folder that may hold other
+    # files too.
     incidental: bool = False
-    # An older trace at the path that the user named, which is passed over for this.
+    # This is an older trace at the path that the user named, which is not read because this source
+    # is newer.
     superseded: Path | None = None
-    # What other runs to the same path have left beside it, the oldest first.
+    # Other runs to the same path have left these beside it. The oldest comes first.
     earlier: tuple[Path, ...] = ()
 
     @property
@@ -69,7 +71,7 @@ def _find(path: Path) -> list[Source]:
     targets = {spool: spool.target.name for spool in spools}
     own = [spool for spool in spools if targets[spool] == path.name]
     single = _newest([path] if path.exists() else [], own, False)
-    # The path that a job of several ranks was given.
+    # The path may be the one given to a job of several ranks, each of which added its number to it.
     stem, suffix = split_suffix(path)
     ranked = re.compile(rf"{re.escape(stem)}\.rank\d+{re.escape(suffix)}").fullmatch
     files = [path.with_name(name) for name in siblings if ranked(name)]
@@ -105,7 +107,7 @@ def _with_earlier(sources: list[Source], files: list[Path]) -> list[Source]:
 
 
 def _newest(files: list[Path], spools: list[SpoolFolder], incidental: bool) -> list[Source]:
-    """For each trace, the file or, if it is newer, a recording that never became one."""
+    """Returns each trace's file, or a recording that never became a trace if that is newer."""
     sources = {file.name: Source(file, incidental) for file in files}
     passed_over: dict[str, list[Path]] = defaultdict(list)
     for spool in sorted(spools, key=lambda spool: -spool.modified_ns):

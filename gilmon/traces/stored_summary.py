@@ -1,6 +1,7 @@
-"""The summary stored at the head of a JSON trace, so that a report need not parse the events.
+"""Stores a summary at the head of a JSON trace, so that a report need not parse the events.
 
-It is only a cache, and counts only for the very bytes, and the very code, that it was made from.
+The summary is only a cache. It is used only if both the file's bytes and gilmon's code are exactly
+those that it was made from.
 """
 
 import base64
@@ -24,7 +25,7 @@ _END_LENGTH = len(_END % 0)
 
 @functools.cache
 def _code_checksum() -> int:
-    """Of the whole package, so that nobody has to know which changes alter a summary."""
+    """Covers the whole package, so that nobody has to know which changes alter a summary."""
 
     def add_folder(folder: Any, checksum: int) -> int:
         for entry in sorted(folder.iterdir(), key=lambda entry: entry.name):
@@ -38,15 +39,21 @@ def _code_checksum() -> int:
 
 
 def _summary_prefix(name: str) -> bytes:
-    """A trace that does not say which rank it is takes that from its name."""
+    """Returns the text that stands before the summary in a file of this name.
+
+    It includes the rank in the name, because a trace that does not state its rank takes it from
+    there, and renaming the file then changes its summary.
+    """
     return f'"{SUMMARY_KEY}":"{_code_checksum():08x} {rank_in_name(Path(name))} '.encode()
 
 
 def with_summary(
     first: bytes, members: Iterable[bytes], summary: bytes, name: str
 ) -> Iterator[bytes]:
-    """The JSON object of these members, for a file of this name. `first` is a brief member that
-    goes before the summary, or is empty."""
+    """Yields a JSON object with the summary, these members and a checksum, for a file of this name.
+
+    `first` is a short member that goes before the summary, or is empty.
+    """
     packed = base64.b64encode(zlib.compress(summary, 1))
     head = b"{" + first
     if len(packed) <= MAX_PIECE_BYTES // 2:  # The reader of the events would refuse a longer head.

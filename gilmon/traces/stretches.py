@@ -51,7 +51,7 @@ class StretchDrawing(Canvas):
         yield from self._pausing(blame[in_pause])
 
     def _pausing(self, blame: FoldedBlame) -> Iterator[Drawn]:
-        """On each thread's own row, the times in which it kept any other paused."""
+        """Draws, on a row for each thread, the times in which it kept any other thread paused."""
         layout = EndToEnd(causes := Spans(blame.holder, blame.start, blame.end), len(self._tids))
         moved = layout.moved(causes)
         joined = union(moved)
@@ -76,7 +76,7 @@ class StretchDrawing(Canvas):
     def _folded_waits(
         self, waits: FoldedWaits, blame: FoldedBlame, are_pauses: bool
     ) -> Iterator[Drawn]:
-        """A slice for each stretch, named after the site that caused the most of its waiting."""
+        """Draws a slice for each stretch, named after the site that caused most of its waiting."""
         both = Spans.join([waits, blame])
         first, stretch = group(both.start, both.thread)
         stretches = both[first]

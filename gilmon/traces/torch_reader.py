@@ -36,7 +36,7 @@ class _LaunchArgs(msgspec.Struct, gc=False):
 
 
 class TorchReader:
-    """For one file."""
+    """Gathers torch's events from one file."""
 
     def __init__(self, source: EventSource) -> None:
         self._source = source
@@ -69,7 +69,8 @@ class TorchReader:
 
 
 def joined(parts: list[TorchEvents]) -> TorchEvents:
-    # In alphabetical order, so that no tie is broken by the order of events in a file.
+    # The names are numbered alphabetically, so that no tie is broken by the order of events in a
+    # file.
     names = Numbering(*sorted({name for part in parts for name in part.names}))
     if len(parts) == 1 and parts[0].names == names.in_order():
         return parts[0]
@@ -99,8 +100,10 @@ def by_rank(
 
 
 def torch_edges(torch: TorchEvents) -> dict[int, Ints]:
-    """By thread id, when its ops, regions and launches began and ended. For a thread that
-    launches kernels, also when those did."""
+    """Returns, by thread id, when the thread's ops, regions and launches began and ended.
+
+    For a thread that launches kernels, the kernels' times are included too.
+    """
     spans = Spans.join([torch.ops, torch.regions, torch.launches])
     launching = distinct(torch.launches.thread)
     by_lane = enumerate(zip(torch.lanes, split(spans, spans.thread, len(torch.lanes)), strict=True))

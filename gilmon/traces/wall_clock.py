@@ -17,14 +17,18 @@ _NOISE_NS = 5_000
 
 @dataclass(frozen=True)
 class ClockCorrection:
-    # One moment by torch's clock and by ours, and how much longer than torch's our seconds are.
+    # `torch_ns` and `gilmon_ns` are one moment on the two clocks. A length of time on torch's clock
+    # is multiplied by `scale` to give the length on gilmon's.
     torch_ns: int
     gilmon_ns: int
     scale: float
 
     @classmethod
     def of(cls, torch: TorchEvents, first_error: int, last_error: int) -> "ClockCorrection | None":
-        """The errors are how far the wall clock was ahead of ours at torch's start and stop."""
+        """Returns the correction, or None if none is needed or torch's start and stop are unknown.
+
+        The errors say how far the wall clock was ahead of gilmon's at torch's start and stop.
+        """
         if max(abs(first_error), abs(last_error)) < _NOISE_NS or not len(torch.windows):
             return None
         start, length = int(torch.windows.start[0]), int(torch.windows.duration[0])

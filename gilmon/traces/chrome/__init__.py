@@ -1,1 +1,1 @@
-"""Chrome JSON, the format that torch.profiler writes."""
+"""Reads and writes Chrome JSON, the format that torch.profiler writes."""

@@ -27,7 +27,7 @@ _SEPARATOR = re.compile(r"[\s,]*")
 
 
 class _Event(Event, gc=False):
-    # Most are never looked at.
+    # The arguments stay undecoded, because most are never looked at.
     args: msgspec.Raw = msgspec.Raw(b"{}")
 
 
@@ -36,7 +36,7 @@ _WHOLE_EVENTS = msgspec.json.Decoder(float_hook=float)
 
 
 class _Batch(NamedTuple):
-    """Successive events, and the same as valid JSON separated by commas."""
+    """Holds successive events, both decoded and as valid JSON separated by commas."""
 
     text: bytes
     events: list[Event]
@@ -60,14 +60,17 @@ def _utf8_blocks(path: Path, advance: Callable[[int], None] = lambda size: None)
 
 
 class Share(NamedTuple):
-    """One of several readers of a file. All cut it alike, and they take the batches in turn."""
+    """Says which of several readers of a file this is.
+
+    All readers cut the file at the same places, and they decode the batches in turn.
+    """
 
     number: int = 0
     readers: int = 1
 
 
 class UnsharableError(Exception):
-    """A cut was not between two sound events, which the other readers cannot know."""
+    """A cut did not fall between two valid events, and the other readers cannot know that."""
 
 
 _ONLY_READER = Share()
@@ -80,7 +83,8 @@ class JsonTrace:
         self._cuts = 0
         self.header: dict[str, Any] = {}
         self.truncated = False
-        # Whether the text of the batches differs from the file's, and if not, where it lies.
+        # After a repair, the text of the batches differs from the file's. Without one, `_extent`
+        # says where that text lies in the file.
         self._is_repaired = False
         self._extent = (0, 0)
         self._consumed = 0
@@ -98,7 +102,10 @@ class JsonTrace:
         return msgspec.json.decode(text, type=list[kind], strict=False)  # type: ignore[valid-type]
 
     def text(self) -> Iterator[bytes]:
-        """The events of a file that has been read, separated by commas, in any number of pieces."""
+        """Yields the text of the events, separated by commas, in any number of pieces.
+
+        The file must have been read once already.
+        """
         if self._is_repaired:
             for index, batch in enumerate(self._batches()):
                 yield b",\n" + batch.text if index else batch.text
@@ -138,7 +145,8 @@ class JsonTrace:
             if batch.text:
                 yield batch
             self._check_size(buffer)
-            # So that one huge event is not parsed again after every block.
+            # Waiting for the buffer to double keeps a huge event from being parsed again after
+            # every block.
             needed = 0 if batch.text else min(2 * len(buffer), MAX_PIECE_BYTES)
         self._extent = first, self._consumed
         self.truncated = not closed
@@ -156,7 +164,8 @@ class JsonTrace:
             raise UnreadableError(self.path, reason)
 
     def _read_head(self, blocks: Iterator[bytes]) -> tuple[bytearray, bool]:
-        """Reads up to the first event. Also says whether the events are inside an object."""
+        """Reads up to the first event. Returns the bytes that are left over, and whether the events
+        are inside an object."""
         buffer = bytearray()
         opening = b""
         for block in blocks:
@@ -194,7 +203,10 @@ class JsonTrace:
         self.header |= keys
 
     def _take_valid_events(self, buffer: bytearray) -> _Batch | None:
-        """The fast way: cut between two events. A cut anywhere else does not parse."""
+        """Takes events the fast way, by cutting the buffer between two of them.
+
+        A cut anywhere else does not parse, and then it returns None.
+        """
         cuts = list(_BETWEEN_EVENTS.finditer(buffer, max(len(buffer) - _CUT_SEARCH_BYTES, 0)))
         if not cuts:
             return None
@@ -212,7 +224,10 @@ class JsonTrace:
         return batch
 
     def _take_events_one_by_one(self, buffer: bytearray, at_end: bool) -> tuple[_Batch, bool]:
-        """For the last block and for invalid JSON. Also says whether the array has ended."""
+        """Takes events the slow way, which the last block and invalid JSON need.
+
+        Returns them, and whether the array of events has ended.
+        """
         text = buffer.decode()
         pieces = []
         position = 0
@@ -241,7 +256,7 @@ class JsonTrace:
             raise UnreadableError(self.path, f"its JSON is damaged ({error})") from None
 
     def _event_at(self, text: str, start: int, at_end: bool) -> tuple[bytes, int] | None:
-        """The event as valid JSON, and where it ends. None if more of the file is needed."""
+        """Returns the event as valid JSON and its end, or None if more of the file is needed."""
         if decoded := decode_at(text, start):
             piece = text[start : decoded[1]].encode()
             try:

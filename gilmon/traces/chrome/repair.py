@@ -1,5 +1,4 @@
-"""Makes sense of the invalid JSON that Kineto writes: it does not escape the strings it is
-given."""
+"""Repairs the invalid JSON that Kineto writes, which does not escape the strings it is given."""
 
 import json
 import math
@@ -25,7 +24,10 @@ _MASKED_QUOTE = "\\u0022"
 
 
 def decode_at(text: str, position: int) -> tuple[Any, int] | None:
-    """The value that starts at `position` and where it ends; control characters are allowed."""
+    """Returns the value that starts at `position` and its end, or None if it is invalid.
+
+    Control characters are allowed in strings.
+    """
     try:
         return _DECODER.raw_decode(text, position)
     except ValueError:
@@ -33,7 +35,7 @@ def decode_at(text: str, position: int) -> tuple[Any, int] | None:
 
 
 def repaired(text: str) -> dict[str, Any] | None:
-    """The object that `text` was meant to be, if it can be told."""
+    """Returns the object that `text` was meant to be, or None if that cannot be told."""
     named = _NAME.sub(lambda match: match[1] + _escaped(match[2]) + match[3], text, count=1)
     for attempt in (text, named):
         if result := _whole_object(attempt):

@@ -37,7 +37,7 @@ class _Slice(msgspec.Struct, gc=False, omit_defaults=True, tag_field="ph", tag="
 def write_json(
     path: Path, name: str, header: dict[str, Any], parts: Iterable[Part], summary: bytes
 ) -> None:
-    """`name` is the one that the file will have."""
+    """Writes the trace to `path`. `name` is the name that the file will have in the end."""
     with contextlib.ExitStack() as stack:
         file: io.BufferedIOBase = stack.enter_context(path.open("wb"))
         if name.endswith(".gz"):
@@ -52,7 +52,7 @@ def _member(key: str, value: object) -> bytes:
 
 
 def _members(header: dict[str, Any], parts: Iterable[Part]) -> Iterator[bytes]:
-    """The text between the file's braces."""
+    """Yields the text between the file's outer braces."""
     for key, value in header.items():
         yield _member(key, value)
     yield b'"traceEvents": ['

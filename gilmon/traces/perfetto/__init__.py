@@ -1,1 +1,1 @@
-"""Perfetto's own format, `.pftrace`."""
+"""Reads and writes Perfetto's own format, `.pftrace`."""

@@ -21,7 +21,7 @@ _PACKET_TAG = 0x0A
 
 
 def _whole_packets(data: bytes) -> int:
-    """How many of the bytes make up whole packets."""
+    """Returns how many of the bytes make up whole packets."""
     end = 0
     while end < len(data):
         if data[end] != _PACKET_TAG:

@@ -1,4 +1,4 @@
-"""Gives every row of a Chrome trace a Perfetto track, in such a way that it can be told again."""
+"""Gives every row of a Chrome trace a Perfetto track, from whose uuid the row can be read back."""
 
 import itertools
 from collections.abc import Iterator

@@ -49,7 +49,8 @@ class _Slice:
 class _Row:
     slices: list[_Slice] = field(default_factory=list)
     begun: list[tuple[int, _Label]] = field(default_factory=list)
-    # (time, whether it belongs to the next slice rather than the enclosing one, flow id)
+    # Each end has its time, whether it belongs to the next slice rather than the enclosing one, and
+    # its flow id.
     flow_ends: list[tuple[int, bool, int]] = field(default_factory=list)
 
 
@@ -184,7 +185,7 @@ class _Writer:
         yield self._builder.serialize()
 
     def _lay_out(self, uuid: int, row: _Row) -> list[tuple[int, int, _Slice | None]]:
-        """Each slice's beginning and end, in an order in which they nest."""
+        """Returns each slice's beginning and end, in an order in which they nest."""
         row.slices.sort(key=lambda piece: (piece.start, -piece.end))
         edges: list[tuple[int, int, _Slice | None]] = []
         layers: list[list[int]] = []
