@@ -24,7 +24,8 @@ class Recorder {
   void check_hooks(uint64_t released_after);
   std::vector<Symbol> names_of(const std::vector<NativeFrame>& frames);
   void set_hang_after(int64_t nanoseconds);
-  // Someone looks in, is about to leave, and was the last to.
+  // The attach server calls these when a client begins to record, when one is about to leave, and
+  // when the last one has left.
   void on_client_attached();
   void on_client_leaving();
   void on_last_client_left();

@@ -29,7 +29,7 @@ class AllSignalsBlocked {
   sigset_t previous_{};
 };
 
-// Of a thread with nothing to do but to tidy up now and then.
+// The interval between the turns of a thread that has nothing to do but to tidy up now and then.
 constexpr int64_t kRestingInterval = 2 * kSecond;
 
 class Worker {

@@ -18,14 +18,14 @@ def start() -> None:
 
 def stop() -> None: ...
 def print_uncaught(error: BaseException) -> None:
-    """As the interpreter does: through sys.excepthook, and setting sys.last_value."""
+    """Prints the error as the interpreter does: through sys.excepthook, setting sys.last_value."""
 
 def capabilities() -> Capabilities: ...
 def open_spool(
     path: bytes, preamble: bytes, size_limit: int, refuge: bytes, manifest: bytes, owner: int
 ) -> None:
-    """csrc/output/spool_file.h explains the last three. The path is the spool's name from then
-    on."""
+    """Opens a spool, whose name from then on is `path`. csrc/output/spool_file.h explains the last
+    three arguments."""
 
 def locate_spool(name: bytes) -> tuple[bytes, bool]:
     """Returns where the file is now, and whether it has all of its data so far."""
@@ -44,11 +44,12 @@ def exit_recorded(
     **kwargs: Any,
 ) -> Any:
     """Ends the spools that this child writes for its ancestors, and calls `exit`. No other Python
-    code runs meanwhile. Each final_write has the name of a spool, the pid of that recording's
-    owner, and a command to start if the owner has left. That gets GILMON_SPOOL_FOLDER."""
+    code runs meanwhile. Each of `final_writes` has the name of a spool, the pid of that recording's
+    owner, and a command to start if the owner has left. The command finds the spool's folder in
+    GILMON_SPOOL_FOLDER."""
 
 def wall_offset() -> int:
-    """How far Unix time is ahead of the monotonic clock now."""
+    """Returns how far Unix time is ahead of the monotonic clock now."""
 
 def flush() -> None:
     """Returns once all that has happened so far is in the spools."""
@@ -57,13 +58,13 @@ def set_hang_after(nanoseconds: int) -> None: ...
 def ticks() -> int: ...
 def add_notes(lines: bytes) -> None: ...
 def add_lasting_notes(lines: bytes) -> None:
-    """They also begin every later spool file of this recording."""
+    """Adds notes that also begin every later spool file of this recording."""
 
 def name_thread(tid: int, name: bytes, is_new: bool) -> None: ...
 def mark(kind: int, value: int) -> None: ...
 def mark_step(kind: int, value: int, number: int) -> None:
-    """Also marks the thread's CPU time, and makes it the one that the sampler looks at. Only a
-    process that can be attached to records the `number`."""
+    """Marks a step and the thread's CPU time, and makes this the thread that the sampler looks at.
+    Only a process that can be attached to records the `number`."""
 
 def mark_run_queue() -> None: ...
 def call_timed(activity: int, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -77,27 +78,29 @@ def call_awaiting(
 def call_then(
     then: Callable[[Any], object], function: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
-    """Shows `then` the result of the call."""
+    """Calls `function`, and passes its result to `then` before returning it."""
 
 def needs_gil(module: object) -> bool:
-    """Whether a free-threaded build turns its GIL on for this module, if it is an extension."""
+    """Returns whether a free-threaded build turns its GIL on for this module, if an extension."""
 
 def as_method(function: Callable[..., Any]) -> Callable[..., Any]: ...
 def call_before_fork(handler: Callable[[], None], /) -> None:
-    """Python would swallow what a signal handler raises in a fork handler. This keeps it."""
+    """Calls a fork handler, and keeps what a signal handler raises in it. Python would swallow that
+    exception."""
 
 def call_after_fork(handler: Callable[[], None], /) -> None:
-    """The same, and has the main thread raise what was kept, once the fork has returned."""
+    """Does the same as `call_before_fork`, and has the main thread raise the exception that was
+    kept, once the fork has returned."""
 
 def resend_after_fork() -> None:
-    """A fork handler that sends any other thread what was kept."""
+    """Runs as a fork handler, and sends the kept exception to a thread other than the main one."""
 
 def add_resender(register: Callable[[], None], main_thread: int | None, /) -> None:
-    """`register` adds `resend_after_fork` as a handler. Only the latest of them acts."""
+    """Calls `register`, which adds `resend_after_fork` as a handler. Only the latest one acts."""
 
 def on_collection(phase: str, info: dict[str, int]) -> None: ...
 def frozen_instances(kind: type) -> list[Any]:
-    """Those that gc.freeze() has hidden, and perhaps others."""
+    """Returns the instances of `kind` that gc.freeze() has hidden, and perhaps others."""
 
 def watch_asyncio(select: ModuleType, socket: ModuleType, run_once: CodeType) -> None:
     """Records the loops' turns until the recording ends. Raises RuntimeError if it cannot."""
@@ -112,14 +115,14 @@ def on_python_leave(*event: object) -> None: ...
 def on_call(*event: object) -> None: ...
 def on_native_leave(*event: object) -> None: ...
 def start_thread(name: str, function: Callable[[], None]) -> int:
-    """Returns its id. It is a real thread, also under gevent, and starts with all signals
-    blocked."""
+    """Starts a thread and returns its id. It is a real thread, also under gevent, and starts with
+    all signals blocked."""
 
 def thread_ident() -> int:
-    """What `threading.get_ident` gives unless gevent has replaced it."""
+    """Returns what `threading.get_ident` gives unless gevent has replaced it."""
 
 def sleep(seconds: float) -> None:
-    """Without the GIL, and without switching to another greenlet. A signal ends it early."""
+    """Sleeps without the GIL and without switching to another greenlet. A signal ends it early."""
 
 def start_profiler(
     prepare: Callable[[], object],
@@ -131,14 +134,14 @@ def start_profiler(
     """Starts torch.profiler behind csrc/hooks/op_gate.h. Raises RuntimeError if it cannot."""
 
 def stop_profiler(disable: Callable[[], Any], export_path: str) -> bool:
-    """False if none was running."""
+    """Stops the profiler and exports its events. Returns False if none was running."""
 
 def limit_ops(limit: int) -> None:
-    """The profiler is muted while it has recorded so many ops in all."""
+    """Sets the limit: the profiler is muted while it has recorded this many ops in all."""
 
 def ops_recorded() -> int: ...
 def profiler_switches() -> list[int]:
-    """The ticks at which it was muted, heard again, was muted, and so on."""
+    """Returns the ticks at which the profiler was muted, unmuted, muted again, and so on."""
 
 class Channel:
     """csrc/channel.h describes it."""
@@ -155,10 +158,11 @@ class HiddenChild:
 
 def start_tally(tid: int, threshold_ns: int, long_wait: Channel) -> None: ...
 def take_tally() -> tuple[dict[str, int], dict[str, int], int]:
-    """The watched thread's totals and all threads' since the last call, and the events dropped."""
+    """Returns the watched thread's totals and all threads' totals since the last call, and the
+    number of events dropped."""
 
 class ThreadTotals(TypedDict):
-    tid: int  # Zero for a row of several ended threads.
+    tid: int  # This is zero for a row of several ended threads.
     name: bytes
     threads: int
     is_victim: bool
@@ -185,25 +189,25 @@ class HolderRow(TypedDict):
 WAIT_BOUNDS_US: list[int]
 
 def read_totals() -> tuple[list[ThreadTotals], list[HolderRow], int]:
-    """The threads since the start, with the watched one first; the holders since the last call;
-    and the events dropped."""
+    """Returns the threads' totals since the start, with the watched thread first; the holders since
+    the last call; and the number of events dropped."""
 
 def take_long_wait() -> bool:
-    """Whether a wait has passed the threshold since the last call."""
+    """Returns whether a wait has passed the threshold since the last call."""
 
 def stop_tally() -> None: ...
 def start_feed(listener_tid: int, ready: Channel) -> None: ...
 def take_feed(listener_tid: int, last: bool) -> tuple[bytes, int]:
-    """Records of (Unix ns, tid, kind) as "qII", and the events dropped so far."""
+    """Returns records of (Unix ns, tid, kind) as "qII", and the number of events dropped so far."""
 
 def open_attach_server(address: bytes, preamble: bytes) -> None:
-    """Listens as csrc/attach/server.h describes, until each call has had its
-    `close_attach_server`. Raises RuntimeError if it cannot."""
+    """Listens as csrc/attach/server.h describes, until each call has had its `close_attach_server`.
+    Raises RuntimeError if it cannot."""
 
 def set_attach_preamble(preamble: bytes) -> None: ...
 def close_attach_server() -> None: ...
 def interpreter_address() -> int:
-    """Some address in the file that has this interpreter's code."""
+    """Returns some address in the file that has this interpreter's code."""
 
 class OutsideRecorder:
     """csrc/attach/outside_recorder.h describes it. It stops when it is freed."""

@@ -32,7 +32,7 @@ class NoGilDataError(GilmonError):
 
 
 def positive(name: str, value: object) -> float:
-    """Checks an argument of a public function."""
+    """Checks that an argument of a public function is a positive number, and returns it capped."""
     if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
         raise GilmonError(f"{name} must be a positive number, not {value!r}.")
     # In seconds this is thirty years, and still fits the native core's nanoseconds.
@@ -40,7 +40,7 @@ def positive(name: str, value: object) -> float:
 
 
 def reason_of(error: BaseException) -> str:
-    """What went wrong, as a clause that fits into a sentence."""
+    """Returns what went wrong, as a clause that fits into a sentence."""
     text = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
     return " ".join(text.split()).rstrip(".") or type(error).__name__
 
@@ -64,7 +64,8 @@ def is_interruption(error: BaseException) -> bool:
 
 
 def _was_sent(error: BaseException) -> bool:
-    """By PyThreadState_SetAsyncExc, as timeouts are: a bare class, where no `raise` stands."""
+    """Returns whether PyThreadState_SetAsyncExc sent the error, as it does for timeouts. Such an
+    error has no arguments, and comes from a place where no `raise` stands."""
     innermost = error.__traceback__
     while innermost is not None and innermost.tb_next is not None:
         innermost = innermost.tb_next
@@ -80,7 +81,8 @@ def _code_of(handler: object) -> object:
 
 
 def _was_given_its_caller(frame: FrameType) -> bool:
-    """As a handler is. This finds one that has removed itself before it raised."""
+    """Returns whether the frame was passed its caller's frame, as a signal handler is. This finds a
+    handler that removed itself before it raised."""
     if str(frame.f_globals.get("__name__")).startswith("gilmon."):
         return False  # Its locals hold the error, and a copy of them would keep every frame alive.
     values = [v for x in frame.f_locals.values() for v in (x if type(x) is tuple else (x,))]
@@ -88,10 +90,10 @@ def _was_given_its_caller(frame: FrameType) -> bool:
 
 
 class ignoring:  # noqa: N801
-    """contextlib.suppress for code that runs inside the program.
+    """Stands in for contextlib.suppress in code that runs inside the program.
 
-    Not a generator: from Python 3.12, an error caught in one is part of a reference cycle, which
-    keeps the program's frames and their tensors alive until the next collection.
+    It is not a generator: from Python 3.12, an error caught in one is part of a reference cycle,
+    which keeps the program's frames and their tensors alive until the next collection.
     """
 
     def __init__(self, *kinds: type[Exception]) -> None:

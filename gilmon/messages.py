@@ -14,7 +14,7 @@ _REDRAW_SECONDS = 0.1
 
 
 def printable(text: str) -> str:
-    """`text` with whatever could steer a terminal written out as an escape."""
+    """Returns `text` with whatever could steer a terminal written out as an escape."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
@@ -26,7 +26,8 @@ def notify(message: str) -> None:
 
 
 class _Bar:
-    """One bar at a time, drawn on a terminal once the work has proved slow."""
+    """A progress bar, drawn on a terminal once the work has proved slow. Only one shows at a
+    time."""
 
     def __init__(self, description: str, total: int) -> None:
         self._description = description
@@ -48,7 +49,7 @@ class _Bar:
         from rich.markup import escape
         from rich.progress import Progress
 
-        # No refresh thread: this also runs at exit, when threads can no longer be started.
+        # The bar has no refresh thread: this also runs at exit, when none can be started.
         bar = Progress(
             console=Console(stderr=True),
             transient=True,

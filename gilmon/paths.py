@@ -24,7 +24,7 @@ def split_suffix(path: Path) -> tuple[str, str]:
 
 
 def tagged(path: Path, tag: str) -> Path:
-    """trace.json becomes trace.TAG.json."""
+    """Adds a tag to a file's name, so that trace.json becomes trace.TAG.json."""
     stem, suffix = split_suffix(path)
     return path if stem.endswith(f".{tag}") else path.with_name(f"{stem}.{tag}{suffix}")
 
@@ -35,7 +35,8 @@ def rank_in_name(path: Path) -> int | None:
 
 
 def as_earlier(path: Path, number: int) -> Path:
-    """trace.rank3.json becomes trace.earlier1.rank3.json, so that a job's files stay one job."""
+    """Returns the name of an earlier run's file. trace.rank3.json becomes
+    trace.earlier1.rank3.json, so that a job's files stay one job."""
     stem, suffix = split_suffix(path)
     stem = re.sub(r"(\.rank\d+)?$", rf".earlier{number}\1", stem, count=1)
     return path.with_name(stem + suffix)
@@ -48,7 +49,7 @@ def split_earlier(name: str) -> tuple[str, int]:
 
 
 def earlier_runs(path: Path) -> dict[int, list[Path]]:
-    """By number, the traces and recordings that have been set aside for any rank of this path."""
+    """Returns, by number, the traces and recordings set aside for any rank of this path."""
     found: dict[int, list[Path]] = {}
     for entry in os.listdir(path.parent):
         name, number = split_earlier(entry.partition(".spool-")[0])
@@ -63,7 +64,7 @@ def without_rank(name: str) -> str:
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Turns a failure to write into a sentence."""
+    """Turns a failure to write into a GilmonError that names the path."""
     try:
         yield
     except OSError as error:
@@ -77,7 +78,7 @@ def absolute_output(path: str | os.PathLike[str]) -> Path:
 
 
 def prepare_output(path: str | os.PathLike[str], suffixes: tuple[str, ...] = SUFFIXES) -> Path:
-    """The absolute path, once its name is known to be usable and its folder exists."""
+    """Returns the absolute path, after checking that it can be written and making its folder."""
     target = absolute_output(path)
     if not target.name.endswith(suffixes):
         raise GilmonError(f"cannot write {path}: the name must end in {' or '.join(suffixes)}.")
@@ -93,7 +94,7 @@ def prepare_output(path: str | os.PathLike[str], suffixes: tuple[str, ...] = SUF
 
 
 def file_identity(path: Path) -> list[int] | None:
-    """What tells a file from one that has taken its place."""
+    """Returns what tells a file from one that has taken its place, or None if there is no file."""
     with ignoring(OSError):
         status = path.stat()
         return [status.st_ino, status.st_size, status.st_mtime_ns]
@@ -111,17 +112,17 @@ def drafting(path: Path) -> Iterator[Path]:
 
 
 class Rivalry(NamedTuple):
-    """Other runs may write to the same path. A file that one of them has written stays."""
+    """Says what to do if other runs write to the same path. A file that one of them wrote stays."""
 
-    # By the file system's clock. An older file is an earlier run's, and is replaced.
+    # This is on the file system's clock. An older file is an earlier run's, and is replaced.
     since_ns: int
-    # Where to go instead. A number is added if that is taken too.
+    # The file goes here if its own path is taken. A number is added if this one is taken too.
     elsewhere: Path
     is_path_taken: bool = False
 
 
 def put_in_place(draft: Path, path: Path, rivalry: Rivalry | None = None) -> Path:
-    """Returns where the draft has gone."""
+    """Moves the draft to `path`, or elsewhere if a rival has that. Returns where it has gone."""
     _copy_permissions(path, draft)
     if rivalry is None:
         draft.replace(os.path.realpath(path))
@@ -135,8 +136,11 @@ def put_in_place(draft: Path, path: Path, rivalry: Rivalry | None = None) -> Pat
 
 
 def _replace_if_older(draft: Path, path: Path, since_ns: int) -> bool:
-    """Two runs may end together, so each first makes a claim. That works on NFS too, and unlike a
-    lock it never waits: whoever has the claim is about to write a newer file."""
+    """Moves the draft to `path` unless a newer file is there, and returns whether it did.
+
+    Two runs may end together, so each first makes a claim. That works on NFS too, and unlike a lock
+    it never waits: whoever has the claim is about to write a newer file.
+    """
     path = Path(os.path.realpath(path))
     claim = path.with_name(f".{path.name}.claim")
     with contextlib.suppress(FileNotFoundError):
@@ -156,7 +160,8 @@ def _replace_if_older(draft: Path, path: Path, since_ns: int) -> bool:
 
 
 def _copy_permissions(path: Path, draft: Path) -> None:
-    """Nobody who could not read the last file at this path may read the next."""
+    """Gives the draft the permissions of the last file at this path, so that nobody who could not
+    read that one can read the next."""
     import shutil
 
     real = Path(os.path.realpath(path)).with_name(path.name)

@@ -38,8 +38,8 @@ def finish(
 ) -> dict[str, Any]:
     """Turns a finished recording into its trace, or else says where it is `kept`.
 
-    `is_whole` is false if the disk cut it short, of which the user has been warned. `children` is
-    how many were asked to record.
+    `is_whole` is false if the disk cut the recording short, of which the user has been warned.
+    `children` is how many child processes were asked to record.
     """
     from gilmon.merging import write_recording
     from gilmon.traces.contents import read_recording
@@ -103,8 +103,8 @@ def finish(
 def finish_if_last(
     beside: str, pid: int, folder: str = "", has_failed: bool = False
 ) -> dict[str, Any]:
-    """The process `pid` is leaving a recording whose owner has gone. If it is the last, as a daemon
-    is, this writes the trace, which was meant for the folder `beside`."""
+    """Writes the trace if the process `pid` is the last to leave a recording whose owner has gone,
+    as a daemon is. The trace was meant for the folder `beside`."""
     folder = folder or os.environ["GILMON_SPOOL_FOLDER"]
     spool = SpoolFolder(Path(folder))
     # An owner that never said how it ended was killed.
@@ -149,7 +149,7 @@ def _wait_for_children(spool: SpoolFolder, ended_ns: int) -> None:
 
 
 def export_cycle(folder: str, torch_trace: str, began_ns: int, ended_ns: int, path: str) -> None:
-    """One cycle of a profiler's schedule, from a recording that goes on."""
+    """Writes one cycle of a profiler's schedule as a trace, from a recording that goes on."""
     from gilmon.blame.recording import Window
     from gilmon.merging import write_recording
     from gilmon.traces.contents import read_recording
@@ -168,7 +168,7 @@ def convert(source: str, path: str) -> None:
 
 
 def main(request: str) -> None:
-    gc.disable()  # It makes millions of objects, and hardly a cycle.
+    gc.disable()  # Writing a trace makes millions of objects, and hardly a cycle.
     name, arguments = json.loads(request)
     jobs: list[Any] = [finish, finish_if_last, export_cycle, convert]
     try:

@@ -20,11 +20,11 @@ class OutsideRecorder {
   // These three wait for a background thread, so callers release the GIL first.
   void open_spool(const std::string& path, const std::string& preamble);
   void close_spool(const std::string& path);
-  // Of a call on the main thread's stack, if it is a small number.
+  // Returns an argument of a call on the main thread's stack, if it is a small number.
   std::optional<uint32_t> argument(const std::string& function, const std::string& name);
 
-  // When we came, its interpreter had a thread that is its own. It has none while it starts, nor
-  // between a vfork and its exec, when the memory is still its parent's.
+  // Whether its interpreter had a thread of its own when we attached. It has none while it starts,
+  // nor between a vfork and its exec, when the memory is still its parent's.
   bool was_running() const { return was_running_; }
   // It has exited, or gone on to another program.
   bool has_ended() const { return has_ended_; }

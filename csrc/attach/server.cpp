@@ -10,7 +10,7 @@ namespace gilmon {
 namespace {
 
 constexpr std::string_view kRecord = "record\n", kStop = "stop\n";
-// For a client to say what it wants, and to take some of what it has been sent.
+// A client has this long to say what it wants, and to take some of what it has been sent.
 constexpr int64_t kTimeToAsk = 2 * kSecond, kTimeToRead = 20 * kSecond;
 constexpr int64_t kTimeAtExit = 200 * kMillisecond;
 constexpr size_t kMaxBacklog = 32 << 20;

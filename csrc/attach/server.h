@@ -1,6 +1,6 @@
 // The socket on which an armed process gives its recording to `gilmon attach` and `gilmon top`.
 //
-// A client says "record\n" and is sent a spool, until it says "stop\n". Anything else ends the
+// A client sends "record\n" and is sent a spool, until it sends "stop\n". Anything else ends the
 // connection. None of this needs the GIL, which may be stuck for good.
 #pragma once
 
@@ -19,11 +19,12 @@ class AttachServer {
   AttachServer& operator=(const AttachServer&) = delete;
 
   void set_preamble(const std::string& preamble);
-  // Takes no lock. With the child's copies open, a client would not see its host end.
+  // Closes the sockets in the child of a fork, and takes no lock. With the child's copies open, a
+  // client would not see the recorded process end.
   void abandon_after_fork();
 
  private:
-  // Filled by the writer, so that no client can hold that up.
+  // The writer thread only appends to this buffer, so that no slow client can hold it up.
   struct Backlog {
     std::mutex mutex;
     std::string bytes;
@@ -50,7 +51,7 @@ class AttachServer {
 
   const std::shared_ptr<Recorder> recorder_;
   const std::string address_;
-  std::mutex mutex_;  // For the next two.
+  std::mutex mutex_;  // Guards the next two members.
   std::string preamble_;
   Descriptor listener_;
   int64_t lost_ns_ = 0;

@@ -1,4 +1,4 @@
-// Makes of looks at the GIL the events that a hook would have seen, as far as they can be told.
+// Turns looks at the GIL into the events that a hook would have seen, as far as they can be told.
 #pragma once
 
 #include "output/encoder.h"

@@ -17,11 +17,12 @@ class ObjectReader {
   bool read_text(uintptr_t object, std::string& out);
   bool is_text(uintptr_t object, const std::string& wanted);
   bool read_bytes(uintptr_t object, std::string& out);
-  // If it is an int from zero to a few million.
+  // Returns the value of an int from zero to a few million, and nothing for any other object.
   std::optional<uint32_t> small_number(uintptr_t object);
   // Where a tuple of strings has this one.
   std::optional<size_t> index_of(uintptr_t tuple, const std::string& name);
-  // Of an instance of a class that is written in Python. Zero if it has none.
+  // Returns an attribute of an instance of a class that is written in Python, or zero if it has
+  // none.
   uintptr_t attribute(uintptr_t object, const std::string& name);
 
  private:

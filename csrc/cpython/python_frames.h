@@ -41,7 +41,7 @@ struct PythonFrame {
   uint32_t line;
 };
 
-// Of the source that an instruction was compiled from. Python 3.10 does not keep them.
+// The columns of the source that an instruction was compiled from. Python 3.10 does not keep them.
 struct Columns {
   uint32_t start;
   uint32_t more_lines;
@@ -98,7 +98,7 @@ class FrameReader {
 
   // For a thread that stands still.
   HeldValues values(uintptr_t thread_state);
-  // Of the innermost call of a function so named. Zero if there is none.
+  // Returns an argument of the innermost call of a function so named, or zero if there is none.
   uintptr_t argument(uintptr_t thread_state, const std::string& function, const std::string& name);
   // Takes a lock, or one of its bound methods.
   std::optional<PythonLock> as_lock(uintptr_t object);

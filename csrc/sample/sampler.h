@@ -21,7 +21,7 @@ class Sampler {
   }
 
   int64_t turn();
-  // In place of a turn, while nothing takes the records.
+  // Runs in place of a turn, while nothing takes the records.
   int64_t rest();
   void conclude_standstill();
   void catch_up() {

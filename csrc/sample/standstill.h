@@ -1,4 +1,4 @@
-// The watchdog for someone who looks in on a running process, and knows nothing of its past. It
+// The watchdog for a client that attaches to a running process, and knows nothing of its past. It
 // relies on no hook, and what it finds goes to the spool alone. Runs on the sampling thread.
 #pragma once
 
@@ -20,7 +20,8 @@ class Standstill {
   bool is_due() const { return began_ns_ != 0 && monotonic_ns() >= due_ns_; }
   // `contended_ns` is how long the current hold has kept someone waiting.
   void check(const Contenders& gil, int64_t contended_ns);
-  // A look may be briefer than a hang takes to be called one. Then all of it is long enough.
+  // A client may stay for less time than it takes to call something a hang. A stall then counts as
+  // one if it lasted for nearly all of that time.
   void conclude(const Contenders& gil, int64_t contended_ns);
 
  private:

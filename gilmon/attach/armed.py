@@ -26,7 +26,8 @@ def listening_addresses() -> list[str]:
 
 
 def addresses_of(process: Running, addresses: list[str]) -> list[str]:
-    """Several if containers share a network, or if someone poses as it."""
+    """Returns the addresses on which the process may be listening. There are several if containers
+    share a network, or if someone poses as the process."""
     prefix = address_prefix(process.own_pid) if addresses else ""
     return [address for address in addresses if address.startswith(prefix)]
 
@@ -40,7 +41,8 @@ class _Stream:
             self._socket.settimeout(_ANSWER_SECONDS)
             self._socket.connect(f"\0{address}")
             peer = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER.size)
-            # Not its user, which is the one that it had when it began to listen.
+            # The peer's user is not checked: the kernel gives the one that it had when it began to
+            # listen.
             if _PEER.unpack(peer)[0] != pid:
                 raise ConnectionRefusedError
             self._socket.sendall(b"record\n")
@@ -87,7 +89,7 @@ class Armed:
         return not any(stream.copier.is_alive() for stream in self._streams.values())
 
     def argument(self, function: str, name: str) -> int | None:
-        """An armed process says what it is."""
+        """Returns None. An armed process says what it is, so its stack need not be read."""
         return None
 
     def begin(self, spool: Path) -> None:

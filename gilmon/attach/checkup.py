@@ -44,7 +44,7 @@ def check_attaching() -> list[Check]:
 
 @contextlib.contextmanager
 def _staged_process(is_armed: bool) -> Iterator[int]:
-    """It ends when its input is closed."""
+    """Starts the staged process and yields its pid. The process ends when its input is closed."""
     command = [sys.executable, "-I", "-c", _PROGRAM]
     if is_armed:
         command.append(os.path.dirname(PACKAGE))

@@ -15,9 +15,9 @@ from gilmon.attach.processes import FamilyTree, Running
 from gilmon.errors import GilmonError
 
 SCAN_SECONDS = 0.25
-# So young a process may not have loaded Python yet.
+# A process younger than this may not have loaded Python yet.
 _LOADING_SECONDS = 1.0
-# So young a process may still be importing, and has yet to arm itself or to begin its work.
+# A process younger than this may still be importing, and have yet to arm itself or begin its work.
 _STARTING_SECONDS = 120
 _MULTIPROCESSING_SERVICES = ("multiprocessing.resource_tracker", "multiprocessing.forkserver")
 
@@ -33,18 +33,20 @@ class Member:
     started_ns: int
     root: str
     image: str
-    # The oldest first. Each stands alone, and all are written until it ends.
+    # The oldest spool comes first. Each stands alone, and all are written until the recording ends.
     spools: list[Path] = field(default_factory=list)
     worker_number: int | None = None
     spawn_index: int | None = None
     ended_at: float | None = None
-    # Whether the process went on after its recording had ended, and did so as another program.
+    # These say whether the process went on after its recording had ended, and whether it did so as
+    # another program.
     has_outlived_it: bool = False
     has_execed: bool = False
 
 
 class Follower:
-    """`command` is the user's, from the subcommand on, for a refusal to quote."""
+    """Records the process `pid` and its descendants. `command` is the user's command line, from the
+    subcommand on, which a refusal may quote."""
 
     def __init__(self, pid: int, folder: Path, command: list[str]) -> None:
         found = Running.find(pid)
@@ -77,7 +79,7 @@ class Follower:
         return self
 
     def __exit__(self, *_: object) -> None:
-        # Together, so that the ranks' recordings end at about the same moment.
+        # They are ended in parallel, so that the ranks' recordings end at about the same moment.
         with ThreadPoolExecutor(64) as pool:
             list(pool.map(self._end, self.active))
 
@@ -87,7 +89,8 @@ class Follower:
 
     @property
     def is_over(self) -> bool:
-        """A shell or a launcher that is not recorded may yet start another Python."""
+        """Whether nothing is left to record. While the root is a living shell or launcher that is
+        not recorded, it may yet start another Python."""
         return not self.active and (self.root in self._latest or not self.root.is_alive)
 
     def describe(self) -> str:
@@ -102,7 +105,7 @@ class Follower:
         return f"process {self.root.pid}{descendants} ({manner})"
 
     def follow(self, seconds: float, signals: list[int]) -> None:
-        """For so long, or until the job is over or a signal has come."""
+        """Keeps scanning for `seconds`, or until the job is over or a signal has come."""
         deadline = time.monotonic() + seconds
         while not signals and not self.is_over and (left := deadline - time.monotonic()) > 0:
             time.sleep(min(SCAN_SECONDS, left))
@@ -122,7 +125,8 @@ class Follower:
             elif latest.ended_at is None:
                 if latest.source.is_sampled:
                     self._look_again(latest, addresses)
-            # One that has only closed its socket is on its way out.
+            # An armed process that has only closed its socket is exiting, and is not taken on
+            # again.
             elif process != self.root and (latest.source.is_sampled or latest.has_execed):
                 self._take_on(process, addresses)
         self._forget_the_dead()
@@ -159,7 +163,8 @@ class Follower:
                 self.refused[process] = error
 
     def _add_if_armed(self, process: Running, addresses: list[str]) -> bool:
-        """Each address is tried once, since one that does not answer takes seconds to tell."""
+        """Records the process through its socket, and returns whether that worked. Each address is
+        tried only once, since it takes seconds to tell that one does not answer."""
         untried = [
             address for address in addresses if (process, address) not in self._tried_addresses
         ]
@@ -172,7 +177,8 @@ class Follower:
         return False
 
     def _is_multiprocessing_service(self, process: Running) -> bool:
-        """multiprocessing's helpers. What the fork server forks has the same command line."""
+        """Returns whether this is multiprocessing's resource tracker or fork server. The parent is
+        compared because the fork server's children have the same command line as it does."""
         parent = self._tree.parents[process]
         command = process.command
         has_service_command = any(
@@ -228,7 +234,8 @@ class Follower:
             child.parent = replacement
 
     def renew(self, keep_seconds: float) -> None:
-        """Called so often, it keeps at least the last `keep_seconds`, and at most twice that."""
+        """Begins new spools and deletes old ones. If it is called every `keep_seconds`, at least
+        that much of the recording is kept, and at most twice as much."""
         self.refused = {p: error for p, error in self.refused.items() if p in self._tree.parents}
         for member in list(self.members):
             if member.ended_at is None:

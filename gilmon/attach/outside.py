@@ -1,5 +1,5 @@
 """Samples a process that knows nothing of gilmon. It must run the very build of Python that we do:
-then all that we know of our own interpreter holds for its one, at another address."""
+then all that we know of our own interpreter holds for that one too, at another address."""
 
 import ctypes
 import os
@@ -16,7 +16,8 @@ from gilmon.record.extension import PACKAGE, native, note
 _INTERPRETER = re.compile(r"(?:lib)?python(\d+\.\d+t?)?")
 _EXTENSION = re.compile(r"\.cpython-(3)(\d+t?)-")
 _LIBC = re.compile(r"libc[.-]")
-# Never written to. It has the headers, which give each segment's size, and the build id.
+# A file's first page identifies it: it is never written to, and it has the build id and the
+# headers, which give each segment's size.
 _FIRST_PAGE = 4096
 
 
@@ -36,16 +37,18 @@ def _mapped_files(maps: str) -> list[_File]:
 
 
 def _version(files: list[_File]) -> str | None:
-    """Empty if it is Python but does not say which, and None if it is not."""
+    """Returns the version of Python that these mapped files belong to. It is empty if they do not
+    say which, and None if the process is not Python."""
     found = [match[1] or "" for file in files if (match := _INTERPRETER.match(file.name))]
     found += [f"{m[1]}.{m[2]}" for file in files if (m := _EXTENSION.search(file.name))]
     return max(found, key=bool, default=None)
 
 
 def _shift(memory: int, files: list[_File], own: _File) -> int | None:
-    """How much higher than ours its copy of this file lies, if it has one."""
+    """Returns how much higher than ours the process has mapped the file `own`, or None if it has no
+    copy of that file."""
     page = ctypes.string_at(own.base, _FIRST_PAGE)
-    # Others may be devices, which reading could disturb.
+    # Files with other names may be devices, which reading could disturb.
     for file in (file for file in files if file.name[:6] == own.name[:6]):
         if os.pread(memory, _FIRST_PAGE, file.base) == page:
             return file.base - own.base
@@ -86,14 +89,15 @@ class Outside:
         )
 
     def _forbidden(self, is_armed: bool) -> GilmonError:
-        """A shell or a `tee` among a job's processes is not worth a word."""
+        """Returns the error for a process that we may not read. A shell or a `tee` among a job's
+        processes gets an UnknownError, since it is not worth telling the user about."""
         name = os.path.basename(self._process.command[0])
         error = refusals.no_permission(self._process, is_armed)
         return error if is_armed or _INTERPRETER.match(name) else refusals.UnknownError(str(error))
 
     def _start(self, command: list[str]) -> "native.OutsideRecorder":
         process = self._process
-        # Before the memory is opened, because Yama forbids only that.
+        # The maps are checked before the memory is opened, because Yama forbids only the latter.
         if _version(_mapped_files(os.fsdecode(process.path("maps").read_bytes()))) is None:
             raise refusals.NotPythonError(process)
         self._memory = os.open(process.path("mem"), os.O_RDONLY)
@@ -112,7 +116,7 @@ class Outside:
         is_nested = process.own_pid != process.pid
         recorder = native.OutsideRecorder(process.pid, self._memory, shift, is_nested, has_our_libc)
         if not recorder.was_running():
-            del recorder  # Before its descriptor is closed.
+            del recorder  # It must stop before its descriptor is closed.
             raise refusals.not_started(process)
         return recorder
 

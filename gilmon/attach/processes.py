@@ -13,7 +13,7 @@ _OPTIONS_WITH_A_VALUE = ("-W", "-X")
 
 @dataclass(frozen=True)
 class Running:
-    """The time tells it from a later process with the same pid."""
+    """A process, with the start time that tells it from a later process with the same pid."""
 
     pid: int
     started_ticks: int
@@ -40,14 +40,14 @@ class Running:
 
     @cached_property
     def started_ns(self) -> int:
-        """At the latest, since the kernel rounds down."""
+        """The latest Unix time at which the process can have started; the kernel rounds it down."""
         return time.time_ns() - int(1e9 * (self.age_seconds - 1 / os.sysconf("SC_CLK_TCK")))
 
     def path(self, name: str) -> Path:
         return Path(f"/proc/{self.pid}/{name}")
 
     def read(self, name: str) -> str:
-        """Empty if we may not, or if it has ended."""
+        """Returns a file of /proc/PID, or "" if we may not read it or the process has ended."""
         with contextlib.suppress(OSError):
             return os.fsdecode(self.path(name).read_bytes())
         return ""
@@ -63,7 +63,7 @@ class Running:
 
     @property
     def own_pid(self) -> int:
-        """As it knows itself, which in a container is another number."""
+        """The pid by which the process knows itself, which in a container is another number."""
         return [self.pid, *self.status("NSpid")][-1]
 
     @property
@@ -72,7 +72,8 @@ class Running:
 
     @property
     def image(self) -> str:
-        """What an exec changes. The second part has addresses, which are chosen at random."""
+        """A text that changes with each exec, since auxv has addresses that are chosen at
+        random."""
         return self.link("exe") + self.read("auxv")
 
     @property
@@ -90,25 +91,26 @@ class Running:
         return os.path.basename(interpreter) or "python"
 
     def shares(self, namespace: str) -> bool:
-        """True also if we may not know."""
+        """Returns whether the process is in the same namespace as we are, or True if we may not
+        know."""
         theirs = self.link(f"ns/{namespace}")
         return not theirs or theirs == os.readlink(f"/proc/self/ns/{namespace}")
 
 
 def _stat(pid: int) -> list[bytes]:
-    """The fields after its name."""
+    """Returns the fields of /proc/PID/stat that follow the process's name."""
     with contextlib.suppress(OSError):
         return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].split()
     return []
 
 
 class FamilyTree:
-    """It remembers each process's parent, so an orphan stays in its family, and on a large host
-    only the new processes have to be read."""
+    """The descendants of one process. It remembers each one's parent, so an orphan stays in its
+    family, and on a large host only the new processes have to be read."""
 
     def __init__(self, root: Running) -> None:
         self._unrelated_pids: set[int] = set()
-        # In order of descent.
+        # A parent comes before its children.
         self.parents: dict[Running, Running | None] = {root: None}
 
     def update(self) -> None:
@@ -121,7 +123,7 @@ class FamilyTree:
             if fields := _stat(pid):
                 children[int(fields[1])].append(Running(pid, int(fields[19])))
         self.parents = {process: self.parents[process] for process in living}
-        for parent in living:  # It grows meanwhile.
+        for parent in living:  # The list grows during the loop.
             for child in children.pop(parent.pid, ()):
                 self.parents[child] = parent
                 living.append(child)

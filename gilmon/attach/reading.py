@@ -26,7 +26,7 @@ class NothingRecordedError(GilmonError):
 
 
 def read_job(follower: Follower, window: Window | None = None) -> list[Rank]:
-    """With a `window`, the recording goes on."""
+    """Returns the job's ranks. A `window` is given when the recording is still going on."""
     job = ranks_of(list(_read_members(follower, window).values()))
     job.sort(key=lambda rank: (rank.number is None, rank.number or 0))
     has_ranks = job[0].number is not None
@@ -44,7 +44,7 @@ def read_job(follower: Follower, window: Window | None = None) -> list[Rank]:
 
 
 def _read_members(follower: Follower, window: Window | None) -> dict[Member, Process]:
-    """An idle launcher is left out."""
+    """Reads the spool of each member, and leaves out an idle launcher."""
     processes: dict[Member, Process] = {}
     first_clock = None
     for member in follower.members:
@@ -63,7 +63,8 @@ def _read_members(follower: Follower, window: Window | None) -> dict[Member, Pro
 
 
 def described_spools(follower: Follower) -> dict[Path, dict[str, Any]]:
-    """For each spool, what a later reader cannot find in it. blame/recording.py reads this."""
+    """Returns, for each spool, what a later reader cannot find in the spool itself.
+    blame/recording.py reads this from the manifest."""
     roles: dict[Member, ProcessFacts | None] = dict.fromkeys(follower.members)
     # Reading may be the very thing that failed.
     with contextlib.suppress(Exception):
@@ -107,8 +108,8 @@ def _read(member: Member, spool: Spool, recording: str, window: Window | None) -
 
 
 def _assign_roles(processes: dict[Member, Process]) -> set[Member]:
-    """A process is a worker of its parent's unless it has been given a rank of its own. Returns
-    those that have handed out ranks."""
+    """Makes each process a worker of its parent's unless it has been given a rank of its own.
+    Returns the launchers, which are the processes that have handed out ranks."""
     launchers = set()
     for member in sorted(processes, key=_depth):
         facts = processes[member].facts

@@ -1,4 +1,4 @@
-"""Why a process cannot be recorded, and the way out."""
+"""The errors that say why a process cannot be recorded, and what the user can do about it."""
 
 import contextlib
 import os
@@ -15,7 +15,7 @@ _ARM = "start it with `gilmon run --armed` or call `gilmon.arm()` in it"
 
 
 class UnknownError(GilmonError):
-    """Of a process that does not seem to be Python at all."""
+    """The process does not seem to be running Python at all."""
 
 
 class NotPythonError(UnknownError):
@@ -70,7 +70,8 @@ def _user(uid: int) -> str:
 
 
 def other_build(process: Running, version: str, command: list[str]) -> GilmonError:
-    """`command` is ours, from the subcommand on."""
+    """Returns the error for a process that runs another Python. `command` is our own command line,
+    from the subcommand on."""
     ours = f"{sys.version_info.major}.{sys.version_info.minor}{sys.abiflags}"
     if version in (ours, ""):
         what = f"another build of Python than this gilmon's {ours}"
@@ -87,7 +88,8 @@ def other_build(process: Running, version: str, command: list[str]) -> GilmonErr
 
 
 def _interpreter(process: Running) -> str:
-    """By the name that it was started with, which unlike /proc/PID/exe keeps its virtualenv."""
+    """Returns the path of the process's Python, or "". It prefers the name by which the process was
+    started, which unlike /proc/PID/exe keeps its virtualenv."""
     started_as = process.command[0]
     real = process.link("exe")
     if "/" in started_as:

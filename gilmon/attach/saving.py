@@ -1,4 +1,5 @@
-"""Writes a followed job's trace. It replaces no other, and if it fails its recording is kept."""
+"""Writes a followed job's trace. No other run's trace is replaced, and if the writing fails, the
+recording is kept."""
 
 import contextlib
 import os
@@ -21,7 +22,7 @@ from gilmon.traces.earlier_runs import reason_to_keep, recordings_for, set_aside
 def save(
     follower: Follower, target: Path, began_ns: int, window: Window | None = None
 ) -> tuple[list[Rank], Path]:
-    """Returns the job, and where its trace is. With a `window`, the recording goes on."""
+    """Returns the job and its trace's path. A `window` is given if the recording is going on."""
     try:
         job = read_job(follower, window)
         prepare_output(target)  # The job may have deleted the folder.
@@ -29,7 +30,7 @@ def save(
         for notice in () if is_taken else set_aside(target, with_the_file=True):
             notify(notice)
         elsewhere = tagged(target, f"attached{follower.root.pid}")
-        # Whatever is still there then is another's.
+        # Any file that is still at the path by then is another run's.
         rivalry = Rivalry(0, elsewhere, is_taken)
         return job, write_recording(Contents(job, []), target, rivalry, "attached")[1]
     except NothingRecordedError:
@@ -43,7 +44,8 @@ def save(
 
 
 def _is_anothers(target: Path, follower: Follower, began_ns: int) -> bool:
-    """Whether the job or another `gilmon attach` wrote this path, or a program is going to."""
+    """Returns whether the job or another `gilmon attach` has written this path, or a running
+    program is going to."""
     if any(not folder.is_abandoned() for folder in recordings_for(target)):
         return True
     was_attached = reason_to_keep(target) == "attached"
@@ -52,7 +54,8 @@ def _is_anothers(target: Path, follower: Follower, began_ns: int) -> bool:
 
 
 def _keep(follower: Follower, target: Path) -> SpoolFolder:
-    """It stays among the temporary files if there is no room for it beside the target."""
+    """Keeps the recording in a folder beside the target, and returns that folder. It stays among
+    the temporary files if there is no room for it there."""
     folder = SpoolFolder(Path(tempfile.mkdtemp(prefix=f"{target.name}.spool-")))
     descriptions: dict[str, object] = {}
     for number, (spool, description) in enumerate(described_spools(follower).items()):

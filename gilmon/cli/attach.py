@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    native.capabilities()  # Fails where there is no native core.
+    native.capabilities()  # This fails where there is no native core.
     from gilmon.attach.following import Follower
     from gilmon.paths import drafting, prepare_output
 
@@ -38,14 +38,14 @@ def main(arguments: argparse.Namespace) -> int:
     began_ns = time.time_ns()
     with drafting(target):
         pass  # A folder that cannot be written should fail now, and not after the recording.
-    # Not beside the trace, where the job could rename or delete it.
+    # The spools do not go beside the trace, where the job could rename or delete them.
     with tempfile.TemporaryDirectory(prefix="gilmon-") as folder, interruption.noted() as signals:
         with Follower(arguments.pid, Path(folder), arguments.words) as follower:
             seconds = arguments.seconds
             until = "Ctrl-C" if math.isinf(seconds) else f"{seconds:g} s are over"
             notify(f"recording {follower.describe()} until {until}.")
             follower.follow(seconds, signals)
-        # Only now, so that the recording need not wait for numpy to load.
+        # This is imported only now, so that the recording need not wait for numpy to load.
         from gilmon.attach.saving import save
 
         job, written = save(follower, target, began_ns)

@@ -9,7 +9,7 @@ from gilmon.version import VERSION
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none."""
+    """Adds nothing, since this command takes no arguments."""
 
 
 def main(arguments: argparse.Namespace) -> int:

@@ -10,7 +10,7 @@ _SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")
 
 @contextlib.contextmanager
 def noted() -> Iterator[list[int]]:
-    """Yields the signals that have come, in place of dying of them."""
+    """Yields a list to which the signals that come are added, instead of ending the process."""
     received: list[int] = []
     with contextlib.ExitStack() as stack:
         for number in (getattr(signal, name) for name in _SIGNALS if hasattr(signal, name)):

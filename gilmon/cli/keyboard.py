@@ -1,4 +1,4 @@
-"""Single keys from a terminal."""
+"""Reads single keys from a terminal."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 
 @contextlib.contextmanager
 def keys() -> Iterator[Callable[[float], str]]:
-    """Yields a function that waits so many seconds for keys, and returns them."""
+    """Yields a function that waits up to the given seconds for keys, and returns them."""
     if not sys.stdin.isatty():
         yield _no_keys
         return

@@ -11,7 +11,7 @@ from gilmon.errors import GilmonError, reason_of
 from gilmon.messages import notify
 
 _UI = "https://ui.perfetto.dev"
-# The only port on this machine that the public UI's content security policy lets it fetch from.
+# This is the only local port that the public UI's content security policy lets it fetch from.
 _PORT = 9001
 
 
@@ -67,7 +67,7 @@ def _as_one_file(path: str, scratch: Path) -> Path:
     sources = find_sources([path])
     if len(sources) == 1 and isinstance(trace := sources[0].location, Path):
         with reading(trace):
-            next(open_events(trace).batches(), None)  # Refuses what is no trace.
+            next(open_events(trace).batches(), None)  # This refuses a file that is no trace.
         return trace
     merge([path], scratch / "merged.json")
     return scratch / "merged.json"

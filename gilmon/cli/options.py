@@ -11,7 +11,8 @@ Number = TypeVar("Number", int, float)
 
 
 def reading_cores() -> int:
-    """Each reader also passes over the others' share of a file, so more than four gain little."""
+    """Returns how many processes should read a trace. Each also passes over the others' share of a
+    file, so more than four gain little."""
     usable = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
     return min(usable or 1, 4)
 

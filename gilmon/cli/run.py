@@ -23,7 +23,7 @@ _displaced: list[types.ModuleType] = []
 
 
 class _WholeProgram(Session):
-    """Stopped at exit, after the program's threads have been joined."""
+    """A trace that is stopped at exit, after the program's threads have been joined."""
 
     first_folder = ""
 
@@ -119,7 +119,8 @@ def _prepare(arguments: argparse.Namespace) -> Callable[[], object]:
     if not words:
         raise GilmonError("name a script to run, or a module with -m.")
     sys.argv[:] = words
-    # The real one must outlive this, since it is running. Spawned children look up the new one.
+    # The real __main__ must be kept alive, since it is running. Spawned children look up the new
+    # one.
     main_module = types.ModuleType("__main__")
     vars(main_module)["__builtins__"] = builtins
     _displaced.append(sys.modules["__main__"])
@@ -145,7 +146,7 @@ def _prepare(arguments: argparse.Namespace) -> Callable[[], object]:
 
 
 def _put_first_on_path(folder: str) -> None:
-    """In the place of the entry that Python made for gilmon itself."""
+    """Puts `folder` in the place of the entry that Python made in sys.path for gilmon itself."""
     if sys.flags.isolated or getattr(sys.flags, "safe_path", False):
         return
     sys.path[0] = folder

@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    native.capabilities()  # Fails where there is no native core.
+    native.capabilities()  # This fails where there is no native core.
     from gilmon.attach.following import Follower
     from gilmon.cli import top_views
 

@@ -21,7 +21,7 @@ from gilmon.render.live import ORDERS, Screen
 
 _REFRESH_SECONDS = 1.0
 _SLOWEST_REFRESH_SECONDS = 8.0
-# A large job is analysed less often, so that this takes one part in so many of a core.
+# A large job is analysed less often, so that the analysis takes one part in this many of a core.
 _PARTS_OF_A_CORE = 25
 _MESSAGE_SECONDS = 4
 
@@ -39,7 +39,7 @@ def once(follower: Follower, signals: list[int], is_json: bool) -> None:
 def _screens(
     watch: Watch, signals: list[int], is_wanted: Callable[[], bool]
 ) -> Iterator[Screen | None]:
-    """A new screen when one is due and at the end, and None in between."""
+    """Yields a new screen when one is due and when the job ends, and None in between."""
     follower = watch.follower
     due = time.monotonic() + _REFRESH_SECONDS
     costs = [0.0]
@@ -50,7 +50,8 @@ def _screens(
             began = time.thread_time()
             with contextlib.suppress(GilmonError):  # For now there is no process to show.
                 screen = Screen(follower.root.pid, *watch.look())
-            # The first analysis is slow for loading its code.
+            # The lower of the last two costs is used, because the first analysis has to load its
+            # code.
             costs = [costs[-1], time.thread_time() - began]
             delay = _PARTS_OF_A_CORE * min(costs)
             due = time.monotonic() + min(max(delay, _REFRESH_SECONDS), _SLOWEST_REFRESH_SECONDS)
@@ -72,7 +73,7 @@ def on_a_pipe(follower: Follower, signals: list[int]) -> None:
 
 
 class _Viewer:
-    """What the keys have set."""
+    """Acts on the keys that the user presses, and keeps what they have set."""
 
     def __init__(self, watch: Watch) -> None:
         self._watch = watch

@@ -1,1 +1,1 @@
-"""Recording. Only this package imports torch or the native core, and only when it is used."""
+"""The recording side. Only this package imports torch or the native core, and only on first use."""

@@ -1,4 +1,4 @@
-"""`gilmon.arm`."""
+"""Implements `gilmon.arm`."""
 
 from contextlib import ExitStack
 
@@ -19,8 +19,8 @@ def arm() -> None:
 
 
 def _arm_as(worker_name: str | None) -> None:
-    """All hooks go in now and lie idle. Later, the GIL may be stuck, and patching torch under a
-    loop that is running would not be safe."""
+    """Installs all hooks now, to lie idle until a client asks. By then the GIL may be stuck, and
+    patching torch under a running training loop would not be safe."""
     if _armed:
         if worker_name is not None:  # A spawned child has run its parent's main module again.
             _armed[0][0].rename(worker_name)

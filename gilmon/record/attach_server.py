@@ -11,12 +11,14 @@ from gilmon.record.spooling import NotedRank, preamble
 
 
 def address_prefix(pid: int) -> str:
-    """Random digits follow, so that nobody can take the address first."""
+    """Returns the start of the address on which process `pid` listens. Random digits follow it, so
+    that nobody can take the address first."""
     return f"gilmon/{pid}/"
 
 
 class AttachServer:
-    """What a visitor is told of the process is written ahead, since the GIL may be stuck then."""
+    """Serves the recording to clients. What a client is told about the process (the preamble) is
+    written in advance, because the GIL may be stuck when one connects."""
 
     def __init__(self, worker_name: str | None = None) -> None:
         self._worker_name = worker_name
@@ -24,7 +26,8 @@ class AttachServer:
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
-        """The recorder must be running throughout. All that are open share one socket."""
+        """Listens until the block ends. The recorder must be running throughout. All servers that
+        are open in a process share one socket."""
         address = address_prefix(os.getpid()) + os.urandom(8).hex()
         try:
             native.open_attach_server(address.encode(), self._preamble())

@@ -1,4 +1,4 @@
-"""What the program does that several parts of a recording want to hear of."""
+"""Events in the program that several parts of a recording subscribe to."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -26,10 +26,12 @@ class Signal(Generic[P]):
             callback(*args, **kwargs)
 
 
-# On the new thread, before it runs.
+# This is emitted on the new thread, before it runs.
 thread_started: Signal[[]] = Signal()
-# On the training thread, with the optimizer's number, or None for the program's own mark.
+# This is emitted on the training thread, with the optimizer's number, or with None if the program
+# has marked the step itself.
 stepped: Signal[[int | None]] = Signal()
 joined_process_group: Signal[[RankInfo]] = Signal()
-# In the child of a fork, once the parent's hooks and threads have been cleared away.
+# This is emitted in the child of a fork, once the parent's hooks and threads have been cleared
+# away.
 forked: Signal[[]] = Signal()

@@ -33,7 +33,8 @@ def _monitoring_tool(name: str) -> Iterator[int]:
 
 
 def regain_hook(*_: object) -> None:
-    """Before 3.12 there is one hook a thread, and whoever sets it pushes ours out."""
+    """Puts our profile function back. Before Python 3.12 each thread has only one, and whoever sets
+    it pushes ours out."""
     if sys.version_info < (3, 12):
         native.chain_profile_functions()
 
@@ -48,8 +49,9 @@ def _without_hook(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _make_way_for_torch(until: contextlib.ExitStack) -> None:
-    """torch.profiler's `with_stack` takes the hook too. It must not start under ours, or it sees
-    a return without a call. Nor stop under ours, or it leaves its own in place and frees it."""
+    """Removes our hook whenever torch.profiler starts or stops, since its `with_stack` takes the
+    hook too. If it started under ours, it would see a return without a call. If it stopped under
+    ours, it would leave its own hook in place and free it."""
     with contained("calls"):
         profile = sys.modules["torch.autograd.profiler"].profile
         for name in ("_start_trace", "__exit__"):
@@ -57,8 +59,11 @@ def _make_way_for_torch(until: contextlib.ExitStack) -> None:
 
 
 def can_run_beside(profiler: object) -> bool:
-    """A thread that is in a C call under our hook returns from it under torch's, and older releases
-    of torch then fail as they stop."""
+    """Returns whether exact calls can be recorded beside `profiler`, and tells the user if not.
+
+    A thread that is in a C call under our hook returns from it under torch's, and older releases of
+    torch then fail as they stop.
+    """
     if native.capabilities()["gil_disabled"]:
         degrade("The trace has no exact calls: they need the GIL, and it is off.")
         return False

@@ -17,7 +17,7 @@ from gilmon.record.spooling import limitations
 from gilmon.record.tracing import trace
 
 _CAPTURE = "GIL capture"
-# Compiled under a name of its own, because gilmon's frames are left out of every stack.
+# This is compiled under a file name of its own, because stacks leave out gilmon's frames.
 _STALLS = """
 def blocked():
     libc.usleep(30_000)
@@ -34,7 +34,7 @@ class Check:
 
 
 def check_everything() -> list[Check]:
-    """The first check says whether recording works at all."""
+    """Runs the checks of recording. The first result says whether it works at all."""
     try:
         capabilities = native.capabilities()
         holders = _stage_stalls(capabilities["gil_disabled"])

@@ -23,7 +23,7 @@ from gilmon.spool import layout
 from gilmon.spool.folder import SpoolFolder, is_alive
 
 T = TypeVar("T")
-# A function that a child calls with its own name. It is pickled for a child that is spawned.
+# A function that a child process calls with its own name. It is pickled for a spawned child.
 ChildCallback = Callable[[str], None]
 
 _CHILDREN = "child processes"
@@ -42,6 +42,8 @@ else:
 
 @dataclass(frozen=True)
 class SharedRecording:
+    """What a child process needs in order to record into an ancestor's spool folder."""
+
     folder: SpoolFolder
     recording: str
     # The path that the parent was given, which a child's own trace must not overwrite.
@@ -53,11 +55,11 @@ class SharedRecording:
 
 class _Family:
     def __init__(self) -> None:
-        # Each says what a child that starts now is to record into.
+        # Each of these returns a recording that a child which starts now is to join.
         self._sharers: list[Callable[[], SharedRecording]] = []
         self._callbacks: list[ChildCallback] = []
         self.ancestors_targets: set[Path] = set()
-        # By thread, the setup of the multiprocessing.Process that it is starting.
+        # This maps each thread to the setup of the multiprocessing.Process that it is starting.
         self._starting: dict[int, _ChildSetup] = {}
         self._hooks = ExitStack()
         self._as_child = ExitStack()
@@ -118,7 +120,7 @@ class _Family:
         return functools.partial(self.set_up, setup.recordings, setup.callbacks, setup.name)
 
     def _abandon(self) -> None:
-        """In the child of a child, where these spools belong to its parent."""
+        """Forgets the spools in the forked child of a child, where they belong to its parent."""
         self._own_spools, self._joined = [], {}
         self._as_child.close()
 
@@ -167,8 +169,8 @@ class _Family:
         return spooling
 
     def leave_recording(self, recording: str, has_failed: bool = False) -> Any:
-        """If this process is the last in it, as a daemon is, it has the trace written, and returns
-        the writer's result."""
+        """Stops recording into an ancestor's folder. If this process is the last one in that
+        recording, as a daemon is, it has the trace written and returns the writer's result."""
         if recording not in self._joined:
             return {}
         shared, spooling, until = self._joined.pop(recording)
@@ -186,7 +188,8 @@ class _Family:
                 self.leave_recording(recording)
 
     def take_over(self) -> None:
-        """For a child that starts a trace of its own."""
+        """Leaves the ancestors' recordings and deletes this process's spools in them. A child does
+        this when it starts a trace of its own."""
         self.leave()
         while self._own_spools:
             self._own_spools.pop().path.unlink(missing_ok=True)
@@ -201,7 +204,8 @@ family = _Family()
 
 @dataclass(frozen=True)
 class _ChildSetup:
-    """Travels with a spawned child's Process object, and starts its recording when unpickled."""
+    """Tells a new child what to record and call. It travels with a spawned child's Process object,
+    and starts the child's recording when it is unpickled."""
 
     recordings: tuple[SharedRecording, ...]
     callbacks: tuple[ChildCallback, ...]
@@ -217,7 +221,7 @@ def set_up_child(pickled: bytes) -> None:
 
 
 def _is_about_to_exec() -> bool:
-    """subprocess runs the fork handlers too, if it has a preexec_fn."""
+    """Returns whether subprocess is forking. It runs the fork handlers if it has a preexec_fn."""
     frame: Any = sys._getframe()
     while frame is not None and frame.f_globals.get("__name__", "").startswith("gilmon."):
         frame = frame.f_back

@@ -39,13 +39,14 @@ class Dumps:
         self._max_dumps = max_dumps
         self._written: deque[Path | SpoolFolder] = deque()
         self._next_allowed = 0.0
-        # When the stall was seen that has yet to be dumped, and how long to wait after a failure.
+        # These say when the stall that has yet to be dumped was seen, and how long to wait after a
+        # failure.
         self._due_since: float | None = None
         self._retry_seconds = 0.0
 
     def look(self, saw_long_wait: bool) -> float | None:
-        """Dumps if that is due. A dump that fails stays due, and then this returns the seconds
-        after which to look again."""
+        """Writes a dump if one is due. A dump that fails stays due, and then this returns the
+        seconds after which to try again."""
         now = time.monotonic()
         if saw_long_wait and self._due_since is None and now >= self._next_allowed:
             self._due_since = now
@@ -76,7 +77,8 @@ class Dumps:
         return None
 
     def keep_if_due(self) -> bool:
-        """For a monitor that has stopped. Its recording is then the only copy of that stall."""
+        """Keeps a stopped monitor's recording if a dump is still due, since it is then the only
+        copy of that stall. Returns whether it was kept."""
         if self._due_since is None:
             return False
         folder = self._spooling.folder
@@ -93,7 +95,8 @@ class Dumps:
         return True
 
     def _pin(self) -> None:
-        """Links keep the stall from rolling out meanwhile. They need no room and no descriptor."""
+        """Makes hard links to the spool, so that the stall does not roll out of it before the dump
+        succeeds. Links need no disk space and no descriptor."""
         folder = self._spooling.folder
         for part, link in zip(
             _parts_of(folder.main), _parts_of(folder.path / _PINNED), strict=True
@@ -154,7 +157,7 @@ def _parts_of(spool: Path) -> tuple[Path, Path]:
 
 
 def _copy_spool(source: Path, target: Path) -> None:
-    """The writer may be rotating the two files meanwhile."""
+    """Copies both files of a rolling spool, which the writer may be rotating meanwhile."""
     with ExitStack() as stack:
         files = []
         for name in _parts_of(source):
@@ -168,8 +171,9 @@ def _copy_spool(source: Path, target: Path) -> None:
 
 
 def clear_killed_monitors(folder: Path, rank: int | None, most: int) -> None:
-    """Of this rank's killed monitors, the latest stay. So does the one that ran longest, which a
-    job that keeps failing at its start would otherwise push out."""
+    """Removes the recordings of this rank's killed monitors, except the latest `most`. Of the older
+    ones, the one that ran longest stays too, because a job that keeps failing at its start would
+    otherwise push it out."""
     ends: dict[SpoolFolder, int] = {}
     with ignoring(OSError):
         for spool in SpoolFolder.all_in(folder, "monitor-"):

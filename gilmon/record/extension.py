@@ -45,17 +45,17 @@ def _why_missing(error: ImportError) -> str:
 
 
 def note(kind: str, /, **fields: Any) -> bytes:
-    """One line for a spool. spool/notes.py has the kinds."""
+    """Returns a note as one line of a spool. spool/notes.py lists the kinds."""
     return json.dumps({"note": kind, **fields}, ensure_ascii=False).encode(errors="replace") + b"\n"
 
 
 def places(walk: Iterable[tuple[FrameType, int]]) -> list[tuple[str, int, str]]:
-    """A stack as notes have it."""
+    """Returns a stack in the form that notes use: the file, line and function of each frame."""
     return [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in walk]
 
 
 def notice(kind: str, message: str) -> bytes:
-    """A note that becomes a finding in the report."""
+    """Returns a note that becomes a finding in the report."""
     return note("notice", kind=kind, message=message)
 
 

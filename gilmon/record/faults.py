@@ -4,7 +4,7 @@ from gilmon.errors import ignoring, reason_of
 from gilmon.messages import notify
 from gilmon.record.extension import native, notice
 
-# The sentences since the recording began. Each spool gets them, whenever it opens.
+# These sentences say what the recording has lost so far. Each spool gets them, whenever it opens.
 degradations: list[str] = []
 
 
@@ -16,8 +16,8 @@ def degrade(sentence: str) -> None:
 
 
 class contained(ignoring):  # noqa: N801
-    """For whatever we do inside one of the program's own calls. `loss` names what is missing from
-    the trace if that fails."""
+    """Keeps an error of ours from reaching the program. It goes around whatever we do inside one of
+    the program's own calls. `loss` names what is missing from the trace if that fails."""
 
     def __init__(self, loss: str) -> None:
         super().__init__(Exception)
@@ -30,5 +30,6 @@ class contained(ignoring):  # noqa: N801
         return True
 
 
-# Made once: after a step's work the caches are cold, and every call costs microseconds.
+# This is made once, because after a step's work the caches are cold and each call costs
+# microseconds.
 MARKING_STEP = contained("steps")

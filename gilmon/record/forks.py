@@ -1,5 +1,5 @@
-"""All that happens around a fork: it is timed, our threads set off no warning, and the child
-leaves its parent's recording and starts its own."""
+"""Handles a fork: it is timed, our threads set off no warning, and the child leaves its parent's
+recording and starts its own."""
 
 import contextlib
 import functools
@@ -30,14 +30,16 @@ _FILTER = ("ignore", re.compile(r"This process .* is multi-threaded"), Deprecati
 
 @dataclass
 class _Fork:
-    # Its note but for the end: after the fork, each page that we touch must be copied.
+    # This is the fork's note without its end time. It is built beforehand, because after the fork
+    # each page that we touch must be copied.
     opening: bytes
     in_child: Action | None = None
 
 
 class _Forks:
     def __init__(self) -> None:
-        # Called before a fork, for what the child is to do once all fork handlers have run.
+        # This is called before a fork. It returns what the child is to do once all fork handlers
+        # have run.
         self.plan_for_child: Callable[[], Action | None] = lambda: None
         self._leave_recording: Action | None = None
         self._under_way: dict[int, _Fork] = {}
@@ -47,7 +49,7 @@ class _Forks:
 
     @contextlib.contextmanager
     def watched(self, leave_recording: Action) -> Iterator[None]:
-        """`leave_recording` is the first thing that a child does."""
+        """Handles forks until the block ends. A child calls `leave_recording` before all else."""
         if self._last_handler is None:  # Python cannot remove a fork handler.
             self._last_handler = functools.partial(native.call_after_fork, self._last_in_child)
             os.register_at_fork(
@@ -87,7 +89,8 @@ class _Forks:
                 self._last_registered += 1
 
     def _add_resender(self) -> None:
-        """It has to be the parent's last handler, which only a new one is sure to be."""
+        """Registers the handler that passes on an exception which came during a fork. It has to be
+        the parent's last handler, and only a newly registered one is sure to be."""
         if self._resenders < _MOST_HANDLERS:
             self._resenders += 1
             add = functools.partial(os.register_at_fork, after_in_parent=native.resend_after_fork)
@@ -96,7 +99,7 @@ class _Forks:
     def _in_parent(self) -> None:
         if fork := self._under_way.pop(native.thread_ident(), None):
             with contained("a fork"):
-                # Again, because OpenBLAS ends its threads during the fork.
+                # The threads are counted again, because OpenBLAS ends its own during the fork.
                 self._update_warning_filter()
                 native.add_notes(b'%b, "ended": %d}\n' % (fork.opening, native.ticks()))
 
@@ -109,8 +112,11 @@ class _Forks:
                 self._leave_recording()
 
     def _last_in_child(self) -> None:
-        """Until now the child must start no thread. An allocator hook such as memray's has its
-        lock repaired by a handler, and a new thread's first malloc would wait for it for ever."""
+        """Carries out the child's plan, if this is the last fork handler.
+
+        Until then the child must start no thread. An allocator hook such as memray's has its lock
+        repaired by a handler, and a new thread's first malloc would wait for that lock for ever.
+        """
         self._last_called += 1
         if self._last_called == self._last_registered:
             fork = self._under_way.pop(native.thread_ident(), None)
@@ -123,7 +129,7 @@ class _Forks:
             filters[:] = [_FILTER, *(other for other in filters if other != _FILTER)]
 
     def _update_warning_filter(self) -> None:
-        # First, so that an exception while the threads are counted cannot leave the filter out.
+        # The filter goes in first, so that an exception while counting threads cannot leave it out.
         self._add_warning_filter()
         if _FORK_WARNS and (self._leave_recording is None or _program_has_threads()):
             filters = _warning_filters()
@@ -131,14 +137,16 @@ class _Forks:
 
 
 def _warning_filters() -> Any:
-    """From Python 3.14t, `catch_warnings` keeps a list of its own for the current context."""
+    """Returns the list of warning filters that is in force. From Python 3.14t, `catch_warnings`
+    keeps a list of its own for the current context."""
     return vars(warnings).get("_get_filters", lambda: warnings.filters)()
 
 
 def _program_has_threads() -> bool:
     count = 0
     with ignoring(OSError):
-        # Not Path.iterdir: Python discards an exception that comes as it closes a generator.
+        # This avoids Path.iterdir, because Python discards an exception that comes as it closes a
+        # generator.
         for tid in os.listdir("/proc/self/task"):
             with ignoring(OSError):
                 count += not Path(f"/proc/self/task/{tid}/comm").read_bytes().startswith(b"gilmon-")

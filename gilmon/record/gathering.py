@@ -15,12 +15,12 @@ from gilmon.record.ranks import RankInfo
 # The TCP store refuses values over 8 MiB.
 _PIECE_BYTES = 4 << 20
 _POLL_SECONDS = 0.02
-# Keeps a job's successive gatherings apart.
+# The number of the round keeps a job's successive gatherings apart.
 _rounds = itertools.count()
 
 
 def gather(info: RankInfo, summary: bytes, timeout: float) -> dict[int, bytes]:
-    """On rank 0, the summaries that arrived in time. The other ranks only send."""
+    """Returns, on rank 0, the summaries that arrived in time. The other ranks only send theirs."""
     prefix = f"gilmon/{next(_rounds)}"
     deadline = time.monotonic() + timeout
     received = {0: summary} if info.rank == 0 else {}
@@ -35,7 +35,7 @@ def gather(info: RankInfo, summary: bytes, timeout: float) -> dict[int, bytes]:
         except Exception as error:
             errors.append(error)
 
-    # On a thread, because a call to a store whose host has frozen does not return.
+    # The work runs on a thread, because a call to a store whose host has frozen does not return.
     thread = threading.Thread(target=work, name="gilmon-gather", daemon=True)
     thread.start()
     thread.join(timeout + 2 * _POLL_SECONDS)
@@ -49,7 +49,7 @@ def _send(store: Any, key: str, data: bytes) -> None:
     for index, offset in enumerate(offsets):
         store.set(f"{key}/{index}", data[offset : offset + _PIECE_BYTES])
     store.set(key, str(len(offsets)))
-    store.check([key])  # A round trip, so that this rank can exit.
+    store.check([key])  # After this round trip the data has arrived, and this rank can exit.
 
 
 def _receive(info: RankInfo, prefix: str, deadline: float, received: dict[int, bytes]) -> None:

@@ -25,7 +25,8 @@ class _Watch:
                 self._note(_name_of(module), places(traceback.walk_stack(sys._getframe(1))))
 
     def look_back(self) -> None:
-        """The modules are in the order in which their imports ended."""
+        """Notes the import that turned the GIL on before the recording began, if one did. It takes
+        the first candidate, since sys.modules is in the order in which the imports ended."""
         with contained(_LOSS):
             if not self._is_news():
                 return
@@ -47,7 +48,7 @@ class _Watch:
 
 
 def _own_attributes(module: object) -> dict[str, object]:
-    """Asking a lazy module for an attribute would load it."""
+    """Returns the module's dictionary. Asking a lazy module for an attribute would load it."""
     attributes: dict[str, object] = object.__getattribute__(module, "__dict__")
     return attributes
 

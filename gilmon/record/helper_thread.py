@@ -14,8 +14,8 @@ _LONG_SECONDS = 1e6
 
 
 class HelperThread:
-    """It uses nothing of `threading`'s: the program could find, join or wait for such a thread,
-    and gevent turns them into greenlets."""
+    """A thread that uses nothing of `threading`'s, because the program could find, join or wait for
+    such a thread, and gevent turns them into greenlets."""
 
     def __init__(
         self,
@@ -51,7 +51,8 @@ class HelperThread:
                 self._has_ended = True
 
     def stop(self, timeout: float = math.inf) -> None:
-        """`on_wakeup` runs once more, and then `on_end`. This may be called again."""
+        """Has the thread run `on_wakeup` once more and then `on_end`, and waits for that. It is
+        safe to call this again."""
         self.is_stopping = True
         if self.tid and self._pid == os.getpid():
             self.channel.wake()

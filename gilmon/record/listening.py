@@ -1,4 +1,4 @@
-"""`gilmon.listen`."""
+"""Implements `gilmon.listen`."""
 
 import math
 import struct
@@ -93,7 +93,8 @@ def listen(callback: Callback | None) -> None:
     if callback is not None and not callable(callback):
         raise GilmonError(f"the listener must be callable or None, not {callback!r}.")
     while True:
-        # Not under the lock, since it waits for the callback, which may call this function too.
+        # The lock is not held here, because `stop` waits for the callback, which may call this
+        # function too.
         if (current := _Listener.current) is not None:
             current.stop()
         with recorder.lock:

@@ -1,4 +1,4 @@
-"""`gilmon.monitor`: a rolling recording, its figures and its dumps."""
+"""Implements `gilmon.monitor`: a rolling recording, its figures and its dumps."""
 
 from __future__ import annotations
 
@@ -26,7 +26,8 @@ from gilmon.spool.folder import SpoolFolder
 _MIN_BYTES = 1 << 20
 _NEVER_NS = 2**62
 _POLL_SECONDS = 0.001
-# The monitor that runs, by pid. One `setdefault` decides between two threads that start one.
+# This maps a pid to its running monitor. One `setdefault` decides between two threads that start
+# one together.
 _monitors: dict[int, monitor] = {}
 
 
@@ -118,9 +119,9 @@ class monitor:  # noqa: N801
         self.stop()
 
     def stats(self) -> dict[str, float]:
-        """Figures since the previous call, or since the start. Times are milliseconds.
+        """Returns the figures since the previous call, or since the start. Times are milliseconds.
 
-        Those without a prefix are of the thread that made the monitor.
+        The figures without a prefix are those of the thread that made the monitor.
         """
         self._require_running()
         own, everyone, dropped = native.take_tally()
@@ -130,8 +131,8 @@ class monitor:  # noqa: N801
         return overall(own, everyone, elapsed, dropped)
 
     def totals(self) -> dict[str, Any]:
-        """Figures since the start, which reading does not reset: those of `stats()`, and
-        `threads`, `wait_histogram` and `holders`."""
+        """Returns the figures since the start, which reading does not reset: those of `stats()`,
+        and `threads`, `wait_histogram` and `holders`."""
         self._require_running()
         rank = self._spooling.rank.info
         try:
@@ -163,7 +164,7 @@ class monitor:  # noqa: N801
             raise GilmonError("the monitor has stopped.")
 
     def _in_own_process(self, action: Callable[[], None]) -> None:
-        """A forked child must leave its parent's files alone."""
+        """Runs `action` except in a forked child, which must leave its parent's files alone."""
         if self._pid == os.getpid():
             action()
 

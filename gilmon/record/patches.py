@@ -39,7 +39,8 @@ def patched(owner: Any, name: str, wrap: Callable[[Any], Any], loss: str) -> Ite
 
 
 class _StandIn(functools.partial[Any]):
-    """Like a built-in function, and unlike one of Python's, it is no method in a class."""
+    """Replaces a built-in function. Like one, and unlike a Python function, it does not become a
+    bound method when it is stored in a class."""
 
     def __get__(self, *_: object) -> Any:
         return self
@@ -49,7 +50,7 @@ class _StandIn(functools.partial[Any]):
 
 
 def preceded(hook: Callable[..., None], loss: str) -> Callable[[Any], Any]:
-    """A `wrap` for a built-in function, which shows `hook` the arguments of each call first."""
+    """Returns a `wrap` for a built-in function that shows `hook` each call's arguments first."""
 
     def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with contained(loss):
@@ -60,7 +61,8 @@ def preceded(hook: Callable[..., None], loss: str) -> Callable[[Any], Any]:
 
 
 def passed_to(caller: Callable[..., Any], *more: object) -> Callable[[Any], Any]:
-    """A `wrap` for a built-in function. `caller` gets that, `more`, and each call's arguments."""
+    """Returns a `wrap` for a built-in function that hands each call to `caller`, which gets the
+    function, then `more`, and then the call's arguments."""
     return lambda function: functools.update_wrapper(_StandIn(caller, function, *more), function)
 
 

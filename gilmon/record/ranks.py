@@ -1,4 +1,4 @@
-"""Which rank of which job this process is, as far as can be told yet."""
+"""Works out which rank of which job this process is, as far as can be told yet."""
 
 import os
 import sys
@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-# (rank, size) as torchrun, Slurm's srun, Open MPI and MPICH set them.
+# These are the variables for (rank, size) that torchrun, Slurm's srun, Open MPI and MPICH set.
 ENVIRONMENTS = (
     ("RANK", "WORLD_SIZE"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
@@ -33,8 +33,8 @@ def from_process_group() -> RankInfo | None:
 
 
 def _backend(dist: Any) -> str:
-    """ "gloo" only if every collective keeps the CPU waiting. A GPU's return at once, and the time
-    in them says nothing of who came last."""
+    """Returns the backend's name, which is "gloo" only if every collective keeps the CPU waiting. A
+    GPU's collectives return at once, and the time in them says nothing of who came last."""
     from gilmon.record.torch import devices
 
     given = str(dist.get_backend())
@@ -55,7 +55,7 @@ def from_environment(variables: Mapping[str, str]) -> RankInfo | None:
 
 
 def of_job() -> RankInfo | None:
-    """None in a job of one."""
+    """Returns this process's rank, or None unless it belongs to a job of several ranks."""
     info = from_process_group() or from_launcher()
     return info if info and info.world_size != 1 else None
 

@@ -59,7 +59,7 @@ class _Recorder:
                 native.set_hang_after(int(min(self._hang_limits, default=0) * 1e9))
 
     def mark_step(self, kind: layout.Mark, optimizer: int | None) -> None:
-        """The caller contains its faults."""
+        """Marks the end of a step. The caller must keep any error from reaching the program."""
         # Reading /proc costs microseconds, and only the comparison of ranks uses it.
         if self.is_distributed:
             native.mark_run_queue()

@@ -50,8 +50,8 @@ class Session:
         native.capabilities()  # Fails before anything is made, where there is no native core.
         self.target = self.path = prepare_output(options.path)
         self.rank: ranks.RankInfo | None = None
-        # Once it has ended: its summary and what tells its file from a later one, or else the
-        # folder in which its recording is kept.
+        # A trace that has ended has its summary and the identity that tells its file from a later
+        # one, or else the folder in which its recording is kept.
         self.summary: bytes | None = None
         self.identity: list[int] | None = None
         self.kept: Path | None = None
@@ -63,7 +63,7 @@ class Session:
         self._ending: dict[str, Any] = {}
         self._recording = os.urandom(8).hex()
         self._children = 0
-        # Only their ids, since an exception keeps its frames and their tensors alive.
+        # Only the ids are kept, since an exception keeps its frames and their tensors alive.
         self._earlier_errors = set(map(id, _current_errors()))
         self._has_failed = False
         self._cleared: Path | None = None  # The path from which earlier runs have been set aside.
@@ -103,7 +103,7 @@ class Session:
         )
 
     def _begin(self, stack: ExitStack) -> None:
-        """Set up in this order, so that the stack undoes it in the right one."""
+        """Starts the parts of the trace, in the reverse of the order in which they must stop."""
         options = self._options
         stack.enter_context(recorder.use(self._stop_at_exit))
         stack.enter_context(broadcasts.forked.connected(self._abandon))
@@ -143,14 +143,15 @@ class Session:
         self._ending = {"error": kind.__name__, "tid": tid, "traceback": frames[::-1][:100]}
 
     def note_ending(self, error: BaseException) -> None:
-        """Ctrl-C and a successful exit are no failures, but an exit from a signal handler is: a
-        scheduler ends a job in that way."""
+        """Notes whether the exception that ends the program is a failure. Ctrl-C and a successful
+        exit are not, but an exit from a signal handler is: a scheduler ends a job in that way."""
         is_success = isinstance(error, SystemExit) and error.code in (0, None)
         is_success = is_success and not is_interruption(error)
         self._has_failed |= not is_success and not isinstance(error, KeyboardInterrupt)
 
     def stop(self, is_exiting: bool = False) -> None:
-        """If the process `is_exiting`, a child that it forked carries the recording on."""
+        """Ends the recording and writes the trace. If the process `is_exiting`, a child that it
+        forked carries the recording on."""
         running, self._running = self._running, None
         if running is None:
             if self._pid != os.getpid() and not self.has_ended:
@@ -248,13 +249,13 @@ class Session:
             spooling.close(**self._ending)
 
     def _abandon(self) -> None:
-        """In the child of a fork, where this trace belongs to the parent."""
+        """Drops the trace, unwritten, in the child of a fork, where it belongs to the parent."""
         running, self._running = self._running, None
         if running is not None:
             running.close()
 
 
 def _current_errors() -> list[BaseException]:
-    """The exception that is being handled, and the last one that nobody handled."""
+    """Returns the exception that is being handled, and the last one that nobody handled."""
     errors = sys.exc_info()[1], getattr(sys, "last_value", None)
     return [error for error in errors if isinstance(error, BaseException)]

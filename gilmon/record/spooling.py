@@ -27,7 +27,7 @@ class Child(NamedTuple):
 
 
 def limitations() -> Iterator[str]:
-    """What cannot be seen on this machine, in sentences."""
+    """Yields a sentence for each thing that cannot be recorded on this machine."""
     capabilities = native.capabilities()
     if obstacle := capabilities["pause_obstacle"]:
         yield (
@@ -67,7 +67,7 @@ def preamble(
     calls: bool = False,
     is_whole_program: bool = False,
 ) -> bytes:
-    """The notes with which a spool of this process begins."""
+    """Returns the notes with which a spool of this process begins."""
     cwd = "/"
     with ignoring(OSError):
         cwd = os.getcwd()
@@ -110,7 +110,8 @@ class NotedRank:
             yield
 
     def note_backend(self) -> None:
-        """Which backend does the work shows only once the program has chosen its device."""
+        """Notes the rank again. Which backend does the work shows only once the program has chosen
+        its device."""
         if self.info is not None:
             with faults.contained("its process group's backend"):
                 self._note(ranks.from_process_group() or self.info)
@@ -128,7 +129,7 @@ class NotedRank:
 
 
 class Spooling:
-    """The recorder must be running from here until `close`.
+    """One open spool of this process. The recorder must be running until `close`.
 
     The program may rename or delete the folder meanwhile, so ask `locate` before each use of it.
     """
@@ -162,7 +163,7 @@ class Spooling:
             path = folder.child(self._pid, is_plain_fork)
         self.name = os.fsencode(path)
         self._file_name = path.name
-        # As the last `locate` or `close` found it. False if the disk had not taken all its data.
+        # This is false if the disk had not taken all the data at the last `locate` or `close`.
         self.has_caught_up = True
         self._is_open = True
         first_notes = preamble(
@@ -183,7 +184,7 @@ class Spooling:
         return self.folder.path / self._file_name
 
     def now_ns(self) -> int:
-        """The time on the recording's clock, which ignores any later change of the wall clock."""
+        """Returns the time on the recording's clock, which ignores changes of the wall clock."""
         return time.monotonic_ns() + self._wall_offset
 
     def locate(self) -> SpoolFolder:

@@ -39,7 +39,8 @@ def watched(stop_all: Callable[[], None]) -> Iterator[None]:
             )
             senders.enter_context(patched(os, "kill", preceded(before_kill, _LOSS), _LOSS))
 
-    # Not signal.signal itself, which programs import by name and pickle as a pool's initializer.
+    # signal.signal itself is left alone, because programs import it by name and pickle it as a
+    # pool's initializer.
     setter = patched(sys.modules["_signal"], "signal", preceded(before_signal, _LOSS), _LOSS)
     with ExitStack() as senders, setter:
         yield

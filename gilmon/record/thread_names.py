@@ -15,7 +15,8 @@ from gilmon.record.faults import contained
 from gilmon.record.patches import patched
 
 _NAMES = "the names of threads"
-# Whose each id is now. A greenlet, or a thread that has ended, must not rename another.
+# This maps each id to the thread that has it now. A greenlet, or a thread that has ended, must not
+# rename another.
 _threads: weakref.WeakValueDictionary[int, threading.Thread] = weakref.WeakValueDictionary()
 
 

@@ -52,7 +52,8 @@ class Totals:
         self._is_adding = False
 
     def _ranked_holders(self) -> list[_Json]:
-        """A signal handler may read the totals in the middle of this, and leaves its rows to it."""
+        """Adds the pending rows and returns the holders. A signal handler may read the totals in
+        the middle of this; that inner call adds no rows, and leaves them pending."""
         if self._rows and not self._is_adding:
             try:
                 self._is_adding = True
@@ -67,7 +68,7 @@ class Totals:
         return self._holders.ranked() if self._holders else []
 
     def read(self, rank: int | None) -> _Json:
-        """Raises RuntimeError if another thread has stopped the monitor meanwhile."""
+        """Returns the totals, or raises RuntimeError if another thread has stopped the monitor."""
         whose = {"pid": os.getpid(), "rank": rank}
         with self._lock:
             threads, rows, dropped = native.read_totals()

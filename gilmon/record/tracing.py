@@ -1,4 +1,4 @@
-"""`gilmon.trace`."""
+"""Implements `gilmon.trace`."""
 
 from __future__ import annotations
 
@@ -34,8 +34,9 @@ class trace:  # noqa: N801
             waiting or, once steps have begun, without a step.
     """
 
-    # The latest to start, and the object by which the program can stop it. The recorder keeps a
-    # session alive while it runs; afterwards its summary and profiler go when the program lets go.
+    # This is the latest session to start, and the object by which the program can stop it. The
+    # recorder keeps a session alive while it runs; afterwards its summary and profiler are freed
+    # when the program lets go of them.
     _latest: ClassVar[tuple[weakref.ref[Session], weakref.ref[trace]] | None] = None
 
     def __init__(
@@ -93,7 +94,8 @@ class trace:  # noqa: N801
         return self
 
     def _make_room(self, running: Session, owner: trace | None) -> None:
-        """A notebook cell that is run again makes a new object under the old one's name."""
+        """Stops the running trace if it has the same path and its object is gone, and otherwise
+        raises. A notebook cell that is run again makes a new object under the old one's name."""
         is_same_path = running.target == absolute_output(self._options.path)
         if owner is None and is_same_path:
             notify(
@@ -127,7 +129,7 @@ class trace:  # noqa: N801
         steps: Steps | None = None,
         between: Seconds | None = None,
     ) -> Report:
-        """The report of the finished trace. See `gilmon.load` for the arguments."""
+        """Returns the report of the finished trace. See `gilmon.load` for the arguments."""
         from gilmon.loading import build_job, decode_summaries
         from gilmon.traces.sources import Source, find_sources
 
@@ -138,7 +140,8 @@ class trace:  # noqa: N801
             where = session.kept if session.kept.exists() else session.path
             return report_of([where], find_sources([where]), *choices)
         if session.identity == file_identity(session.path):
-            # Not by its path, which also stands for the recording of a job that still runs.
+            # The file is given as the source, because its path also stands for the recording of a
+            # job that still runs.
             return report_of(
                 [self._options.path.with_name(session.path.name)], [Source(session.path)], *choices
             )
@@ -147,10 +150,10 @@ class trace:  # noqa: N801
         return Report(build_job(decode_summaries(session.summary), []))
 
     def job_report(self, *, timeout: float = 60.0) -> Report | None:
-        """The report of all ranks, on rank 0; None on the others. Every rank calls it.
+        """Returns the report of all ranks on rank 0, and None on the others. Every rank calls it.
 
-        It needs no shared disk. Ranks that have not called it within `timeout` seconds are
-        reported as missing.
+        It needs no shared disk. Ranks that have not called it within `timeout` seconds are reported
+        as missing.
         """
         from gilmon.loading import build_job, decode_summaries
         from gilmon.record.gathering import gather

@@ -28,9 +28,9 @@ except ImportError as error:  # On Python 3.13t, for which msgspec cannot be ins
 main(sys.argv[1])
 """
 _PATH_AT_IMPORT = list(sys.path)
-# As it was then, too: what the program sets later is for its own children.
+# The environment is taken at import too: what the program sets later is for its own children.
 _ENVIRONMENT = os.environ | {"OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": "", "PYTHONINSPECT": ""}
-# Or glibc hands back, and faults in again, the arrays of every batch.
+# Without these, glibc hands the arrays of every batch back to the kernel and faults them in again.
 _ENVIRONMENT |= {"MALLOC_MMAP_THRESHOLD_": str(8 << 20), "MALLOC_TRIM_THRESHOLD_": str(128 << 20)}
 
 
@@ -53,7 +53,8 @@ def write(job: str, **arguments: object) -> Any:
 
 
 def finish(job: str, folder: SpoolFolder, **arguments: object) -> Any:
-    """Raises nothing of its own. If there is no trace, the user is told where the recording is."""
+    """Runs a job that ends a recording, and raises no error of its own. If no trace comes of it,
+    the user is told where the recording is."""
     try:
         return write(job, folder=folder.path, **arguments)
     except Exception as error:
@@ -74,21 +75,25 @@ def command(job: str, **arguments: object) -> "native.Command":
 
 
 def _interpreter() -> str:
-    """Where Python is embedded, sys.executable may be the server that embeds it."""
+    """Returns Python's path. Where it is embedded, sys.executable may be the embedding server."""
     if "python" in os.path.basename(sys.executable or ""):
         return sys.executable
     return f"{sys.base_exec_prefix}/bin/python{sys.version_info.major}.{sys.version_info.minor}"
 
 
 def _search_path() -> list[str]:
-    """What follows the standard library: this very gilmon, and the program's own folder last."""
+    """Returns the entries that follow the standard library on the writer's path: this very gilmon
+    first, and the program's own folder last."""
     entries = [*_PATH_AT_IMPORT[1:], *sys.path[1:], *_PATH_AT_IMPORT[:1]]
     return list(dict.fromkeys(map(str, [Path(PACKAGE).parent, *entries])))
 
 
 def _ask(words: "native.Command", reader: int, writer: int) -> dict[str, Any]:
-    """An exception from a signal handler waits for the file, as one in the block does. A second
-    one leaves the writer to finish alone."""
+    """Starts the writer and returns its last reply.
+
+    An exception from a signal handler is held back until the file is written, as one in the traced
+    block is. A second exception leaves the writer to finish alone.
+    """
     output = bytearray()
     child = native.HiddenChild()
     posix.set_blocking(reader, False)
@@ -109,7 +114,8 @@ def _ask(words: "native.Command", reader: int, writer: int) -> dict[str, Any]:
 
 
 def _collect(child: "native.HiddenChild", reader: int, output: bytearray) -> None:
-    """Not until the end of the pipe, which a child forked meanwhile would keep open."""
+    """Reads the writer's output until it exits. The end of the pipe would not do as a sign, because
+    a child that the program forks meanwhile would keep the pipe open."""
     running = True
     while running:
         native.sleep(_POLL_SECONDS)

@@ -1,13 +1,13 @@
-"""Decides which ops torch.profiler hears. It keeps them all in memory until it stops."""
+"""Decides which ops torch.profiler records. It keeps them all in memory until it stops."""
 
 from gilmon.record.extension import native
 
-# Until the first step ends, which in a program without steps is never.
+# This is the limit until the first step ends, which in a program without steps is never.
 SET_UP_OPS = 100_000
-# After that it hears whole steps: enough of them to reach both of these,
+# After that, whole steps are recorded until both of these numbers have been reached.
 _STEADY_OPS = 100_000
 _STEADY_STEPS = 3
-# but never more ops than this in all.
+# No more ops than this are ever recorded in all.
 _MOST_OPS = 400_000
 
 
@@ -25,7 +25,7 @@ class Budget:
         return bool(self._ends)
 
     def on_step(self, optimizer: int | None) -> None:
-        """`optimizer` is None where the program has marked the step itself."""
+        """Updates the limit after a step. `optimizer` is None if the program marked it itself."""
         if self._is_spent or not self._ends_step(optimizer):
             return
         ends = self._ends
@@ -38,7 +38,8 @@ class Budget:
         native.limit_ops(0 if self._is_spent else _MOST_OPS)
 
     def _ends_step(self, optimizer: int | None) -> bool:
-        """Of several optimizers, the one before the first repeat is the last in a step."""
+        """Returns whether this mark ends a training step. Of several optimizers, the one before the
+        first repeat is taken to be the last in a step."""
         if optimizer is None and not self._has_marked_steps:
             self._has_marked_steps = True
             self._ends = []

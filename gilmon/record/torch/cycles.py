@@ -10,8 +10,8 @@ from gilmon.spool.folder import SpoolFolder
 
 
 class Cycle:
-    """It is noted in the spool, so that a reader knows if its events never came, and whether the
-    wall clock was changed meanwhile."""
+    """A cycle is noted in the spool, so that a reader knows if its events never came, and whether
+    the wall clock was changed meanwhile."""
 
     def __init__(self, folder: Callable[[], SpoolFolder], recording: str) -> None:
         self._folder = folder
@@ -33,8 +33,8 @@ class Cycle:
 
 
 def check_export(path: Path) -> None:
-    """torch says nothing when its export fails. What it left is removed, to leave room for the
-    rest of the trace."""
+    """Tells the user if torch's export has failed, since torch says nothing. What the export left
+    is removed, to leave room for the rest of the trace."""
     with ignoring(OSError), path.open("rb") as file:
         file.seek(max(path.stat().st_size - 4096, 0))
         if b'"traceName"' in (tail := file.read()) and tail.rstrip().endswith(b"}"):

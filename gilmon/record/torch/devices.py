@@ -19,7 +19,7 @@ _DRIVERS = {
 
 
 def modules() -> dict[str, ModuleType]:
-    """Those that initialise their device on first use."""
+    """Returns torch's device modules, such as torch.cuda, that initialise a device on first use."""
     found = {kind: vars(torch).get(kind) for kind in _KINDS}
     return {kind: module for kind, module in found.items() if hasattr(module, "_lazy_init")}  # type: ignore[misc]
 
@@ -29,7 +29,7 @@ def in_use() -> list[str]:
 
 
 def driver_is_untouched() -> bool:
-    """Whether this torch has a GPU to use, and the program has not yet begun to."""
+    """Returns whether this torch has a GPU that the program has not yet begun to use."""
     paths = (
         path
         for runtime, some in _DRIVERS.items()

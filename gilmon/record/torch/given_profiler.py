@@ -82,7 +82,8 @@ class GivenProfiler:
             )
 
     def _export_later(self, path: str, *_: object, **__: object) -> None:
-        """torch can export a cycle only once, and we have. So this copies gilmon's trace."""
+        """Copies gilmon's trace to `path`, since torch exports a cycle only once, and already
+        has."""
         writer_process.write("convert", source=self._trace_path(), path=os.path.abspath(path))
 
     def _as_own_work(self, transit: Callable[[Any, Any], None]) -> Callable[[Any, Any], None]:

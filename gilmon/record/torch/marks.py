@@ -29,8 +29,11 @@ class Marker(Protocol):
 
 
 class _OptimizerSteps:
-    """DeepSpeed steps one optimizer once for each group of parameters. Each such turn is marked as
-    an optimizer of its own, and of several optimizers only one ends the training step."""
+    """Marks each step of an optimizer.
+
+    DeepSpeed steps one optimizer once for each group of parameters. Each such turn is marked as an
+    optimizer of its own, and of several optimizers only one ends the training step.
+    """
 
     def __init__(self, marker: Marker) -> None:
         self._marker = marker
@@ -55,7 +58,7 @@ class _OptimizerSteps:
 def _through(
     caller: Callable[..., Any], how: object, owner: Any, name: str, loss: str
 ) -> contextlib.AbstractContextManager[bool]:
-    """Has one of the native core's callers make the call, so that it gains no frame."""
+    """Patches a function so that the native core's `caller` calls it, which adds no frame."""
 
     def wrap(function: Callable[..., Any]) -> Callable[..., Any]:
         marked = functools.update_wrapper(functools.partial(caller, how, function), function)
@@ -107,8 +110,8 @@ def installed(marker: Marker) -> Iterator[None]:
 
 
 def _waiting_calls() -> list[tuple[Any, str, int]]:
-    """Where a rank waits for the others. Not all_reduce and its kin, which torch.compile knows by
-    identity; they wait through Work.wait."""
+    """Returns the calls in which a rank waits for the others. all_reduce and its kin are not among
+    them, because torch.compile knows those by identity; they wait through Work.wait."""
     dist: Any = torch.distributed
     backward = "backward" if torch.__version__ < "2.3" else "_engine_run_backward"
     return [
@@ -122,7 +125,7 @@ def _waiting_calls() -> list[tuple[Any, str, int]]:
 
 @contextlib.contextmanager
 def _collectives_marked(marker: Marker) -> Iterator[None]:
-    """From the moment that there is a process group."""
+    """Marks the collectives from the moment that there is a process group."""
     with ExitStack() as stack:
 
         def mark_collectives() -> None:

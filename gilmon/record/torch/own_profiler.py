@@ -58,7 +58,7 @@ class OwnProfiler:
         self._lock = RLock()
         self._watching = ExitStack()
         self._waiting_for_gpu = ExitStack()
-        self._budget: Budget | None = None  # From when it runs.
+        self._budget: Budget | None = None  # This is None until the profiler has begun.
         self._notes = b""
 
     def start(self) -> None:
@@ -95,10 +95,10 @@ class OwnProfiler:
             self._waiting_for_gpu.enter_context(patch)
 
     def step(self) -> None:
-        """It hears of all steps, the optimizers' too, through `broadcasts.stepped`."""
+        """Does nothing: all steps, the optimizers' too, arrive through `broadcasts.stepped`."""
 
     def last_notes(self) -> bytes:
-        """For the end of the spool."""
+        """Returns the notes that go at the end of the spool."""
         if OwnProfiler.current is self:
             self._note_muting()
             if self._budget is None:
@@ -203,13 +203,13 @@ class OwnProfiler:
 def _settings(device_kinds: list[str]) -> tuple[Any, set[Any]]:
     kinds = torch.profiler.ProfilerActivity
     activities = {getattr(kinds, kind.upper()) for kind in device_kinds}
-    if activities:  # Asking counts the GPUs.
+    if activities:  # Asking what is supported counts the GPUs, which starts the driver.
         activities &= _kineto._supported_activities()
     return torch.autograd.profiler.profile(use_kineto=True).config(), {kinds.CPU, *activities}
 
 
 def _describe_job() -> None:
-    """As torch.profiler does, for the tools that read its traces."""
+    """Adds the process groups to the trace as torch.profiler does, for the tools that read it."""
     profile: Any = torch.profiler.profile
     with contained("torch's description of the process groups"):
         if job := profile._get_distributed_info(None):
@@ -233,7 +233,8 @@ def give_way(why: str = _GAVE_WAY) -> None:
 
 
 def program_has_profiler() -> bool:
-    """On any thread. While a schedule warms up, torch's own flags are still off."""
+    """Returns whether the program runs a profiler on any thread. It also searches the heap, because
+    torch's own flags are still off while a schedule warms up."""
     profiler: Any = torch.autograd.profiler
     if torch.autograd._profiler_enabled() or getattr(profiler, "_is_profiler_enabled", False):
         return True
