@@ -124,13 +124,18 @@ py::tuple read_totals() {
                                    symbol->in_interpreter, py::bytes(frame.module->path)));
       ++symbol;
     }
-    holders.append(py::dict("name"_a = py::bytes(row.name), "tids"_a = to_list(row.tids),
-                            "stack"_a = py::bytes(example.stack ? *example.stack : ""),
-                            "native"_a = native, "syscall"_a = syscall_name(example.syscall),
-                            "kind"_a = example.sample.kind, "signs"_a = example.sample.signs,
-                            "followed"_a = row.followed, "stayed"_a = row.stayed,
-                            "caused_ns"_a = row.cost.caused_ns, "held_ns"_a = row.cost.held_ns,
-                            "max_hold_ns"_a = row.cost.max_hold_ns, "holds"_a = row.cost.holds));
+    py::list columns;
+    if (const auto& known = example.columns) {
+      for (const uint32_t column : {known->start, known->more_lines, known->end})
+        columns.append(column);
+    }
+    holders.append(py::dict(
+        "columns"_a = columns, "name"_a = py::bytes(row.name), "tids"_a = to_list(row.tids),
+        "stack"_a = py::bytes(example.stack ? *example.stack : ""), "native"_a = native,
+        "syscall"_a = syscall_name(example.syscall), "kind"_a = example.sample.kind,
+        "signs"_a = example.sample.signs, "followed"_a = row.followed, "stayed"_a = row.stayed,
+        "caused_ns"_a = row.cost.caused_ns, "held_ns"_a = row.cost.held_ns,
+        "max_hold_ns"_a = row.cost.max_hold_ns, "holds"_a = row.cost.holds));
   }
   return py::make_tuple(threads, holders, g_events.dropped());
 }

@@ -175,6 +175,7 @@ class HolderRow(TypedDict):
     name: bytes
     tids: list[int]
     stack: bytes
+    columns: list[int]  # These are as in a spool's note `columns`, if they are known.
     native: list[tuple[bytes, bytes, bool, bytes]]  # Function, library, is the interpreter's, path.
     syscall: str
     kind: int

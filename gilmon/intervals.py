@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from struct import pack
 from typing import Any, Generic, TypeVar
@@ -52,26 +52,18 @@ class Numbering(Generic[Key]):
 class Coverage:
     """How many of some intervals are open at each time, and the integral of that."""
 
-    def __init__(self, spans: Spans) -> None:
-        times = np.concatenate((spans.start, spans.end))
-        self._order = np.argsort(times, kind="stable")
-        self.times: Ints = np.concatenate(([0], times[self._order]))
-        self.level: Ints = np.append(0, np.cumsum(np.where(self._order < len(spans), 1, -1)))
-        self._integrate(self.level)
-
-    @classmethod
-    def weighted(cls, *parts: tuple[Spans, Floats | float]) -> "Coverage":
+    def __init__(self, spans: Spans, weights: Floats | None = None) -> None:
         """In the integral each interval counts by its weight, such as a folded row's density."""
-        coverage = cls(Spans.join([spans for spans, _ in parts]))
-        weights = np.concatenate([np.broadcast_to(weight, len(spans)) for spans, weight in parts])
-        height = np.append(0, np.cumsum(np.concatenate((weights, -weights))[coverage._order]))
-        # What rounding leaves over must not count through the ages in which nothing is open.
-        coverage._integrate(np.where(coverage.level > 0, height, 0.0))
-        return coverage
-
-    def _integrate(self, height: Any) -> None:
-        self._height = height
-        self._integral = np.append(0, np.cumsum(height[:-1] * np.diff(self.times)))
+        times = np.concatenate((spans.start, spans.end))
+        order = np.argsort(times, kind="stable")
+        self.times: Ints = np.append(0, times[order])
+        self.level: Ints = np.append(0, np.cumsum(np.where(order < len(spans), 1, -1)))
+        self._height: Any = self.level
+        if weights is not None and (weights != 1).any():
+            self._height = np.append(0, np.cumsum(np.append(weights, -weights)[order]))
+            # What rounding leaves over must not count through the ages in which nothing is open.
+            self._height[self.level == 0] = 0
+        self._integral = np.append(0, np.cumsum(self._height[:-1] * np.diff(self.times)))
 
     def stretch(self, times: Ints) -> Ints:
         """An index that changes wherever an interval begins or ends."""
@@ -107,6 +99,21 @@ class EndToEnd:
 
     def moved_back(self, spans: S) -> S:
         return spans.shifted(-self._shift[spans.thread])
+
+
+def time_within(windows: Spans, spans: Spans, weights: Floats | None = None) -> Floats:
+    """Returns for each window the weighted time of those spans in it that have its thread."""
+    if not len(windows) or not len(spans):
+        return np.zeros(len(windows))
+    if (spans.thread == spans.thread[0]).all():
+        is_own = windows.thread == spans.thread[0]
+        return np.where(is_own, Coverage(spans, weights).within(windows), 0.0)
+    layout = EndToEnd(spans, int(max(windows.thread.max(), spans.thread.max())) + 1)
+    return Coverage(layout.moved(spans), weights).within(layout.moved(windows)).astype(np.float64)
+
+
+def most_at_once(spans: Spans) -> int:
+    return max(int(Coverage(spans[spans.duration > 0]).level.max()), 1)
 
 
 def rounded(values: Floats) -> Ints:
@@ -148,13 +155,18 @@ def distinct(values: Ints) -> Ints:
     return values[run_starts(values)]
 
 
+def rows_by(part: Ints, count: int | None = None) -> list[Ints]:
+    """Returns the rows of each part from 0 to `count` - 1, in one pass however many there are."""
+    order = np.argsort(part, kind="stable")
+    count = int(part.max(initial=-1)) + 1 if count is None else count
+    bounds = np.searchsorted(part[order], np.arange(count + 1))
+    return [order[first:last] for first, last in itertools.pairwise(bounds)]
+
+
 def split(spans: S, part: Ints, count: int) -> list[S]:
-    """The rows of each part from 0 to `count` - 1, in one pass however many there are."""
     if count == 1 and not part.any():
         return [spans]
-    order = np.argsort(part, kind="stable")
-    bounds = np.searchsorted(part[order], np.arange(count + 1))
-    return [spans[order[first:last]] for first, last in itertools.pairwise(bounds)]
+    return [spans[rows] for rows in rows_by(part, count)]
 
 
 def union(spans: Spans) -> Spans:
@@ -230,13 +242,29 @@ def contended_parts(holds: Holds, waits: Spans) -> tuple[Blame, Ints]:
     rows = np.searchsorted(waiting.end, holds.start, "right")
     since = np.maximum(np.append(waiting.start, FOREVER)[rows], holds.start)
     contended = np.flatnonzero(since < holds.end)
-    parts, since = holds[contended], since[contended]
+    parts = holds[contended]
+    since = since[contended]
     held = rounded((parts.end - since) * parts.density)
     return Blame.of(parts.thread, since, parts.end, held=held), contended
 
 
 def sum_by(keys: Ints, values: npt.NDArray[Any], size: int) -> Floats:
     return np.bincount(keys, values, size).astype(np.float64, copy=False)
+
+
+def heaviest(keys: Ints, weights: Floats) -> int:
+    """Returns the key whose rows weigh the most."""
+    totals = sum_by(keys, weights, 0)
+    return int(keys[totals[keys].argmax()])
+
+
+def by_step(steps: Ints, rows: Sequence[tuple[Any, Any]]) -> Floats:
+    """Makes a row of each pair of step numbers and values, with NaN for the `steps` it lacks."""
+    matrix = np.full((len(rows), len(steps)), np.nan)
+    for row, (numbers, values) in zip(matrix, rows, strict=True):
+        wanted = np.isin(numbers, steps)
+        row[np.searchsorted(steps, numbers)[wanted]] = np.array(values)[wanted]
+    return matrix
 
 
 def max_by(keys: Ints, values: npt.NDArray[Any], size: int) -> Any:

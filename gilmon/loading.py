@@ -8,21 +8,18 @@ from typing import TypeVar
 
 import msgspec
 
+from gilmon import windows
 from gilmon.analysis.findings import run, words
-from gilmon.analysis.findings.gil import gil_findings
-from gilmon.analysis.findings.loops import loop_findings
-from gilmon.analysis.findings.pauses import pause_findings
-from gilmon.analysis.job import windows
-from gilmon.analysis.job.copies import without_copies
-from gilmon.analysis.job.results import Finding, Job, analyze
-from gilmon.analysis.rank.summarize import has_window, summarize
-from gilmon.analysis.rank.tables import Columns, tables_of_rank
+from gilmon.analysis.job.job import Finding, Job
+from gilmon.analysis.summarize import has_window, summarize, tables_of_rank
 from gilmon.analysis.summary import RankSummary, Selection, identity_of
+from gilmon.analysis.views.tables import Columns
 from gilmon.errors import GilmonError, NoGilDataError
 from gilmon.messages import progress
 from gilmon.model import Rank
 from gilmon.paths import rank_in_name
 from gilmon.traces.contents import read_contents, reading
+from gilmon.traces.copies import without_copies
 from gilmon.traces.sources import Source, find_sources
 from gilmon.traces.stored_summary import read_summary
 
@@ -42,7 +39,8 @@ def load_job(
     sources: list[Source] | None = None,
 ) -> Job:
     """`sources` are what the paths stand for, if the caller has found that already."""
-    paths, selection = list(paths), Selection(victim, workers)
+    paths = list(paths)
+    selection = Selection(victim, workers)
     sources = sources or find_sources(paths)
     ranges = (
         windows.ends_of(steps, "steps", int, "(100, 120)"),
@@ -52,7 +50,7 @@ def load_job(
         job = _job(*_read(sources, selection, cores), selection)
     else:
         # Mostly from the stored summaries: which steps there are, and when the first rank began.
-        whole = analyze(_read(sources, Selection(), cores)[0])
+        whole = Job(_read(sources, Selection(), cores)[0])
         window = windows.window_in(whole, *ranges)
         selection = Selection(victim, workers, window)
         summaries, findings = _read(sources, selection, cores)
@@ -68,7 +66,7 @@ def load_job(
 def _report_command(paths: Sequence[str | os.PathLike[str]], selection: Selection) -> str:
     files = shlex.join(map(os.fsdecode, paths)) if len(paths) <= _PATHS_QUOTED else "PATH..."
     victim = "" if selection.victim is None else f" --victim {shlex.quote(selection.victim)}"
-    return f"gilmon report {files}{victim}{' --workers' * selection.workers}"
+    return f"gilmon report {files}{victim}{' --workers' if selection.workers else ''}"
 
 
 def load_tables(job: Job, sources: list[Source]) -> dict[str, Columns]:
@@ -138,7 +136,8 @@ def _job(
     selection: Selection,
     outside: Set[int | None] = frozenset(),
 ) -> Job:
-    job, victim = build_job(summaries, findings, outside), selection.victim
+    job = build_job(summaries, findings, outside)
+    victim = selection.victim
     job.selection = selection
     if victim is not None and not job.victims and (job.roles or not job.has_no_gil):
         names = dict.fromkeys(t.name for r in summaries for p in r.processes for t in p.threads)
@@ -169,17 +168,8 @@ def build_job(
     summaries: list[RankSummary], findings: list[Finding], outside: Set[int | None] = frozenset()
 ) -> Job:
     """`outside` are the ranks that have nothing in its window."""
-    job = analyze(summaries)
-    job.findings = [
-        *run.trouble(job),
-        *loop_findings(job),
-        *sorted(
-            [*gil_findings(job), *pause_findings(job), *run.other_causes(job)],
-            key=lambda found: -found.cost_ns,
-        ),
-        *findings,
-        *run.caveats(job, outside),
-    ]
+    job = Job(summaries)
+    job.findings = run.all_findings(job, findings, outside)
     return job
 
 
@@ -219,12 +209,12 @@ def _deduplicated(summary: RankSummary, shared: dict[object, object]) -> RankSum
         return shared.setdefault(value, value)  # type: ignore[return-value]
 
     for holder in summary.holders:
+        holder.fix = once(holder.fix)
         for part in holder.parts:
             part.site = once(part.site)
     for site in summary.wait_sites:
         site.stack = once(site.stack)
     for place in summary.places.values():
         place.stack = once(place.stack)
-    for flame in summary.flames:
-        flame.frames = list(map(once, flame.frames))
+    summary.stacks = [(thread, once(site), ns) for thread, site, ns in summary.stacks]
     return summary

@@ -8,10 +8,9 @@ from pathlib import Path
 from gilmon.analysis.findings.ranks import describe_clocks
 from gilmon.analysis.findings.words import duration
 from gilmon.analysis.job.clocks import ClockFix, align_clocks
-from gilmon.analysis.job.copies import without_copies
-from gilmon.analysis.rank import collectives
-from gilmon.analysis.rank.steps import find_steps
-from gilmon.analysis.summary import SyncEnds
+from gilmon.analysis.summary import Syncs
+from gilmon.analysis.timeline.steps import find_steps
+from gilmon.analysis.views import collectives
 from gilmon.errors import GilmonError
 from gilmon.intervals import gaps
 from gilmon.loading import encode_summaries, skipped
@@ -21,6 +20,7 @@ from gilmon.paths import Rivalry, drafting, prepare_output, put_in_place, replac
 from gilmon.traces.chrome.writer import write_json
 from gilmon.traces.combine import Timeline
 from gilmon.traces.contents import Contents, read_contents
+from gilmon.traces.copies import without_copies
 from gilmon.traces.earlier_runs import Reason
 from gilmon.traces.sources import find_sources
 
@@ -132,7 +132,8 @@ def _join_halves(parts: list[Contents]) -> None:
     which."""
     recorded = [rank for part in parts for rank in part.ranks if rank.processes]
     for part in parts:
-        half, file = part.ranks[0], next(iter(part.files), None)
+        half = part.ranks[0]
+        file = next(iter(part.files), None)
         if half.processes or file is None or file.rank_of_pid:
             continue
         owners = [rank for rank in recorded if rank.torch_pid in file.pids]
@@ -148,9 +149,9 @@ def _join_halves(parts: list[Contents]) -> None:
 
 
 def _clock_fixes(ranks: list[Rank]) -> dict[int | None, ClockFix]:
-    by_number: dict[int | None, tuple[str, list[SyncEnds]]] = {}
+    by_number: dict[int | None, tuple[str, list[Syncs]]] = {}
     for rank in ranks:
-        seen = collectives.sync_ends(rank, find_steps(rank))
+        seen = collectives.find_syncs(rank, find_steps(rank))
         host = rank.processes[0].facts.host if rank.processes else ""
         known_host, known = by_number.get(rank.number, (host, seen))
         best = [

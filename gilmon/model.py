@@ -34,18 +34,42 @@ S = TypeVar("S", bound="Spans")
 B = TypeVar("B", bound="Blocks")
 
 
+def _repeated(column: Any, count: int) -> Any:
+    return np.ndarray(count, column.dtype, column.flat[:1].tobytes(), strides=(0,))
+
+
+def _is_repeated(column: Any) -> bool:
+    return column.strides == (0,) and len(column) > 0
+
+
+def _joined(columns: list[Any]) -> Any:
+    if len(columns) == 1:
+        return columns[0]
+    if all(_is_repeated(column) and column[0] == columns[0][0] for column in columns):
+        return _repeated(columns[0], sum(map(len, columns)))
+    return np.concatenate(columns)
+
+
 @dataclass(frozen=True)
 class Table:
-    """Columns of whole numbers, all equally long."""
+    """Columns of numbers, all equally long."""
+
+    # If this is set, a column that is given as one number takes no memory, and cannot be written.
+    is_frugal = False
 
     @classmethod
     def of(cls: type[T], *columns: Any, **named: Any) -> T:
         """A number stands for a whole column of it, and a column that is left out is zero."""
         given = dict(zip(cls.__dataclass_fields__, columns, strict=False)) | named
         given = dict.fromkeys(cls.__dataclass_fields__, 0) | given
-        arrays = {name: np.asarray(column, np.int64) for name, column in given.items()}
+        types = {name: field.type for name, field in cls.__dataclass_fields__.items()}
+        arrays = {
+            name: np.asarray(column, np.float64 if types[name] == Floats else np.int64)
+            for name, column in given.items()
+        }
         count = next((len(array) for array in arrays.values() if array.ndim), 0)
-        return cls(**{name: a if a.ndim else np.full(count, a) for name, a in arrays.items()})
+        fill = _repeated if cls.is_frugal else np.repeat
+        return cls(**{name: a if a.ndim else fill(a, count) for name, a in arrays.items()})
 
     @classmethod
     def empty(cls: type[T]) -> T:
@@ -53,20 +77,25 @@ class Table:
 
     @classmethod
     def join(cls: type[T], parts: Sequence[T]) -> T:
-        """Of the parts' columns, those that this kind of table has."""
+        """Joins those of the parts' columns that this kind of table has."""
         filled = [part for part in parts if len(part)] or [cls.empty()]
         columns = ([vars(part)[name] for part in filled] for name in cls.__dataclass_fields__)
-        return cls(*(np.concatenate(some) if len(some) > 1 else some[0] for some in columns))
+        return cls(*map(_joined, columns))
 
     def __len__(self) -> int:
         return len(next(iter(vars(self).values())))
 
     def __getitem__(self: T, rows: Ints | Mask | slice) -> T:
-        if not isinstance(rows, slice) and rows.dtype == bool:
+        columns = vars(self).values()
+        if isinstance(rows, slice):
+            return type(self)(*(column[rows] for column in columns))
+        if rows.dtype == bool:
             if rows.all():
                 return self
             rows = np.flatnonzero(rows)
-        return type(self)(*(column[rows] for column in vars(self).values()))
+        return type(self)(
+            *(_repeated(c, len(rows)) if _is_repeated(c) else c[rows] for c in columns)
+        )
 
 
 @dataclass(frozen=True)
@@ -87,6 +116,17 @@ class Spans(Table):
         if (spans.start[1:] == spans.start[:-1]).any():
             return spans[np.lexsort((spans.thread, -spans.end, spans.start))]
         return spans
+
+    def without_overlaps(self: S, exclusive: Mask) -> S:
+        """Cuts from each of the `exclusive` spans the time that an earlier one of them has."""
+        spans = self
+        if (np.diff(spans.start) < 0).any():
+            order = np.argsort(spans.start, kind="stable")
+            spans = spans[order]
+            exclusive = exclusive[order]
+        reach = np.append(0, np.maximum.accumulate(spans.end * exclusive))[:-1]
+        spans = replace(spans, start=np.maximum(spans.start, reach * exclusive))
+        return spans[spans.duration > 0]
 
     def shifted(self: S, nanoseconds: int | Ints) -> S:
         return replace(self, start=self.start + nanoseconds, end=self.end + nanoseconds)
@@ -364,6 +404,10 @@ class ProcessFacts(Struct):
     def cores(self) -> float:
         """How many it can keep busy, or 0 if that is not known."""
         return min(len(self.cpus), self.cpu_quota or len(self.cpus))
+
+    @property
+    def worker(self) -> str:
+        return self.name if self.is_worker else ""
 
     @property
     def machine(self) -> Machine:

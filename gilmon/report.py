@@ -12,7 +12,7 @@ from gilmon.errors import GilmonError
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-    from gilmon.analysis.job.results import Job
+    from gilmon.analysis.job.job import Job
     from gilmon.traces.sources import Source
 
 Steps = tuple[int | None, int | None]
@@ -23,7 +23,8 @@ class Report:
     """What `gilmon report` prints. Show it with `print` or rich, or as a notebook cell's value."""
 
     def __init__(self, job: Job, sources: list[Source] | None = None) -> None:
-        self._job, self._sources = job, sources
+        self._job = job
+        self._sources = sources
 
     def to_dict(self) -> dict[str, Any]:
         """The data of `gilmon report --json`."""

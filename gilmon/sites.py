@@ -140,15 +140,34 @@ def entry_point(stack: Sequence[Frame]) -> Frame | None:
     return working[-1] if working else next(iter(stack), None)
 
 
+def user_calls(stack: Sequence[Frame]) -> tuple[list[Frame], bool]:
+    """Returns the user's frames since the thread, task or process began, outermost first. Also
+    tells whether the first was called by a library's loop, and so is one task of many."""
+    frames: list[Frame] = []
+    callers: list[Frame] = []
+    for frame in stack:
+        if frames and frame.in_library:
+            callers.append(frame)
+            if _STARTERS.search(frame.file):
+                break
+        # A comprehension or a lambda is a part of the function around it.
+        elif not frame.in_library and (frame.function == "<module>" or frame.function[:1] != "<"):
+            frames.insert(0, frame)
+            callers.clear()
+    return frames, any(frame.file_name not in ("threading.py", "process.py") for frame in callers)
+
+
 def _import_frame(stack: Sequence[Frame]) -> Frame | None:
     """The user's line that began the import that is running. It may go through their modules."""
-    found, is_importing = None, False
+    found = None
+    is_importing = False
     for frame in stack:
         if frame.in_library:
             is_importing |= frame.is_importer
             continue
         if is_importing:
-            found, is_importing = frame, False
+            found = frame
+            is_importing = False
         elif found:
             break
         if frame.function not in ("<module>", "<listcomp>", "<dictcomp>", "<genexpr>"):
@@ -189,6 +208,10 @@ class Site(Struct, frozen=True, omit_defaults=True):
         if innermost and innermost.file_name == "threading.py":
             innermost = next((frame for frame in self.stack if frame.package), innermost)
         return self.own_frame or innermost
+
+    @property
+    def line(self) -> tuple[str, int] | None:
+        return (frame.file, frame.line) if (frame := self.frame) else None
 
     @property
     def is_import(self) -> bool:
@@ -266,7 +289,8 @@ class Site(Struct, frozen=True, omit_defaults=True):
         offset, nor a helper of the function that was called."""
         if not self.native:
             return ""
-        entry, innermost = self.native_entry, self.native[0]
+        entry = self.native_entry
+        innermost = self.native[0]
         # A destructor runs on lines that call something else.
         called = "" if self.cause in ("dealloc", "gc") else self.python_call
         names = [entry.function if entry else called]

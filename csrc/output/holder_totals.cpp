@@ -33,6 +33,15 @@ void vote(HolderRow& row, const Sighting& sighting) {
   row.native_lead += agrees ? 1 : -1;
 }
 
+// So does the instruction at which most of its samples were.
+void vote_on_instruction(HolderRow& row, const Sighting& sighting) {
+  if (row.instruction_lead == 0) {
+    row.example.sample.instruction = sighting.sample.instruction;
+    row.example.columns = sighting.columns;
+  }
+  row.instruction_lead += sighting.sample.instruction == row.example.sample.instruction ? 1 : -1;
+}
+
 }  // namespace
 
 std::string role_of(const std::string& name) {
@@ -111,6 +120,7 @@ void HolderTotals::sample(HoldingThread& holder, const HoldCost& cost, const Sig
     if (last_row_ == &row && last_instruction_ == sighting.sample.instruction) ++row.stayed;
   }
   vote(row, sighting);
+  vote_on_instruction(row, sighting);
   charge(row, cost);
   last_row_ = &row;
   last_instruction_ = sighting.sample.instruction;

@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "cpython/python_frames.h"
 #include "unwind/unwinder.h"
 
 namespace gilmon {
@@ -52,6 +53,7 @@ struct Sighting {
   std::shared_ptr<const std::string> stack;  // File, line and function of each frame, between NULs.
   std::vector<NativeFrame> native;
   long syscall = -1;
+  std::optional<Columns> columns;
 };
 
 // One line of JSON.

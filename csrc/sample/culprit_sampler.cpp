@@ -39,16 +39,17 @@ void CulpritSampler::sample(const Hold& hold, uintptr_t thread_state,
       sample.native_stack = table_.id_of(native, blocked->syscall);
     }
   }
-  record(sample, seen->frames, native, blocked_in_hold ? blocked->syscall : -1);
+  record(sample, seen->frames, native, blocked_in_hold ? blocked->syscall : -1, place->columns);
   earlier_ = std::exchange(last_, {std::move(seen->frames), sample});
 }
 
 void CulpritSampler::record(const Sample& sample, const std::vector<RawFrame>& frames,
-                            const std::vector<NativeFrame>& native, long syscall) {
+                            const std::vector<NativeFrame>& native, long syscall,
+                            const std::optional<Columns>& columns) {
   records_.add(sample);
   if (!is_tallied || !records_.wants_sightings) return;
   if (auto stack = table_.text_of(sample.python_stack, frames, reader_.frames)) {
-    records_.add_sighting({sample, std::move(stack), native, syscall});
+    records_.add_sighting({sample, std::move(stack), native, syscall, columns});
   }
 }
 
@@ -76,7 +77,7 @@ void CulpritSampler::offer(const CpuSnapshot* snapshot) {
     native_frames = reader_.unwinder.unwind(snapshot->stack);
     const long syscall = reader_.unwinder.syscall_before(snapshot->stack.program_counter);
     sample.native_stack = table_.id_of(native_frames, syscall);
-    record(sample, sighting->frames, native_frames, syscall);
+    record(sample, sighting->frames, native_frames, syscall, std::nullopt);
     return;
   }
 }

@@ -37,7 +37,8 @@ class CulpritSampler {
   };
   bool has_lost_its_core(uint32_t tid);
   void record(const Sample& sample, const std::vector<RawFrame>& frames,
-              const std::vector<NativeFrame>& native, long syscall);
+              const std::vector<NativeFrame>& native, long syscall,
+              const std::optional<Columns>& columns);
 
   RecordQueue& records_;
   StackReader& reader_;

@@ -10,9 +10,19 @@ namespace {
 constexpr int64_t kNotingInterval = 100 * kMillisecond;
 constexpr size_t kMostSampled = 8;
 
+// This is the rule of gilmon/sites.py. A user's own folder may well be named after a Python.
 bool is_library(const std::string& file) {
-  return file.rfind("<frozen ", 0) == 0 || file.find("-packages/") != std::string::npos ||
-         file.find("/python3.") != std::string::npos;
+  const auto has = [&](const char* part) { return file.find(part) != std::string::npos; };
+  if (file.rfind("<frozen ", 0) == 0 || has("/site-packages/") || has("/dist-packages/")) {
+    return true;
+  }
+  for (const std::string_view folder : {"/lib/python3.", "/lib64/python3."}) {
+    const size_t start = file.rfind(folder);
+    if (start == std::string::npos) continue;
+    const size_t end = file.find_first_not_of("0123456789t", start + folder.size());
+    if (end != std::string::npos && file[end] == '/') return true;
+  }
+  return false;
 }
 
 }  // namespace

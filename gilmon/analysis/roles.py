@@ -10,8 +10,12 @@ def thread_role(name: str) -> str:
     return _NUMBER.sub("N", name)
 
 
+def role_key(worker: str, thread: str) -> tuple[str, str]:
+    return thread_role(worker), thread_role(thread)
+
+
 def common_name(names: Iterable[str]) -> str:
-    """For threads of one role: their name, with N for each number that is not the same in all."""
+    """Names threads of one role, with N for each number that is not the same in all."""
     parts = [_NUMBER.split(name) for name in set(names)]
     if len(set(map(len, parts))) > 1:
         return thread_role("".join(parts[0]))

@@ -1,37 +1,74 @@
-"""What makes one row of a report, and one part of a row."""
+"""What makes one row of a report, one part of a row, and one fix."""
 
-import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
+from typing import TypeVar
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from gilmon.sites import NativeFrame, Site, entry_point, library_frames, stage_frame
-
-# The native stack is followed inwards for as long as it stands for this much of the wait.
-_NATIVE_SHARE = 0.3
-_WHOLE_SHARE = 0.1
-# Calls that answer at once whether something has happened. They decide advice, and never blame.
-_CHECK = re.compile(
-    r"\b(empty|qsize|is_set|is_alive|done|ready|locked|query|is_completed|poll)\(0?\)"
-)
-# These do the work if there is any, so they are checks only in a thread that is seen to fail.
-_TRY = re.compile(r"_nowait\(|\b(block|blocking)=False|\.(get|acquire)\(False\)")
-_FAILURE = re.compile(r"(except|raise)\b.*(Empty|Full|BlockingIOError)")
-_TEST = re.compile(
-    r"(while|if|elif) [^-+*/%]+:|(while|if|elif|except)\b.*: *(pass|continue)|(try|except\b.*):"
-    r"|while .*\b(time|monotonic|perf_counter)\(\).*:|pass|continue"
+from gilmon.analysis import heuristics as guess
+from gilmon.sites import (
+    Frame,
+    NativeFrame,
+    Site,
+    entry_point,
+    library_frames,
+    stage_frame,
+    user_calls,
 )
 
-Weighted = list[tuple[Site, float]]
+T = TypeVar("T")
+Row = TypeVar("Row", bound=Struct)
+WeightedSites = list[tuple[Site, float]]
 
 
-def row_key(role: str, site: Site) -> Hashable:
+class Fix(Struct, frozen=True, gc=False):
+    """The work that one change removes: a function's, or with no name just one holder's."""
+
+    file: str = ""
+    function: str = ""
+    # A fix has all that the function calls too, unless the function is the thread's own loop.
+    is_loop: bool = False
+    called_at: Frame | None = None
+
+
+def fix_of(site: Site, rest: tuple[Frame, ...], is_task: bool) -> Fix:
+    """A thread goes round a loop, and each call that it makes from there is one piece of work,
+    however that is laid out. The loop is where the thread rests, or else its first function. A
+    thread that `is_task` was started for one piece of work, and has no loop."""
+    calls, is_called_back = user_calls(site.stack)
+    if not calls or site.cause == "gc" or site.is_import or not site.own_frame:
+        return Fix()
+    depth = 0
+    for frame, resting in zip(calls, user_calls(rest)[0], strict=False):
+        if (frame.file, frame.function) != (resting.file, resting.function):
+            break
+        depth += 1
+    depth = depth or int(not (is_task or is_called_back))
+    if depth == len(calls):
+        return Fix(calls[-1].file, calls[-1].function, is_loop=True)
+    return Fix(calls[depth].file, calls[depth].function, False, calls[depth - 1] if depth else None)
+
+
+def grouped(rows: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    groups: dict[Hashable, list[T]] = defaultdict(list)
+    for row in rows:
+        groups[key(row)].append(row)
+    return list(groups.values())
+
+
+def summed(rows: list[Row], *fields: str) -> Row:
+    """Copies the first row, with the totals of all in these fields."""
+    return replace(rows[0], **{name: sum(getattr(row, name) for row in rows) for name in fields})
+
+
+def row_key(role: Hashable, site: Site) -> Hashable:
     return place_key(role, site), site.pause
 
 
-def place_key(role: str, site: Site) -> Hashable:
-    """A thread's role at one line of the user's, or else in one library loop. Collections are one
+def place_key(role: Hashable, site: Site) -> Hashable:
+    """A row is a role at one line of the user's, or else in one library loop. Collections are one
     row whoever sets them off, unless an import does, and so is each finalizer."""
     if site.is_collector and not site.is_import:
         return "gc"
@@ -56,37 +93,18 @@ def part_key(site: Site) -> Hashable:
     return site.stack[0].file, site.stack[0].line
 
 
-def is_failure(site: Site) -> bool:
-    return any(_FAILURE.match(frame.source) for frame in site.stack[:1])
-
-
-def is_check(site: Site, fails: bool) -> bool:
-    """Whether it asks if something has happened, and does not wait for it."""
-    lines = [frame.source for frame in (*site.stack[:1], site.frame) if frame]
-    return any(_CHECK.search(line) or (fails and _TRY.search(line)) for line in lines)
-
-
-def is_test(site: Site) -> bool:
-    """Whether it is the user's line and does nothing but branch."""
-    code = site.stack[0].source.partition("#")[0].strip() if site.stack else ""
-    return _TEST.fullmatch(code) is not None and not site.stack[0].in_library
-
-
-def _total(weighted: Weighted) -> float:
+def _total(weighted: WeightedSites) -> float:
     return sum(weight for _, weight in weighted)
 
 
-def _heaviest(weighted: Weighted, key: Callable[[Site], Hashable]) -> Weighted:
-    """The sites that agree on this with most of the wait."""
+def _heaviest(weighted: WeightedSites, key: Callable[[Site], Hashable]) -> WeightedSites:
+    """Keeps the sites that agree on this with most of the wait."""
     if len(weighted) == 1:
         return weighted
-    groups: dict[Hashable, Weighted] = defaultdict(list)
-    for pair in weighted:
-        groups[key(pair[0])].append(pair)
-    return max(groups.values(), key=_total)
+    return max(grouped(weighted, lambda pair: key(pair[0])), key=_total)
 
 
-def typical_site(weighted: Weighted) -> Site:
+def typical_site(weighted: WeightedSites) -> Site:
     weighted = [pair for pair in weighted if pair[0].stack] or weighted
     for key in (
         lambda site: site.is_import and site.package,
@@ -102,14 +120,14 @@ def typical_site(weighted: Weighted) -> Site:
     with_native = [pair for pair in with_native if pair[0].native] or with_native
     # A stack that was not followed to its end says less than one that was, unless that is a stray.
     whole = [pair for pair in with_native if not pair[0].hides_entry]
-    if _total(whole) >= _WHOLE_SHARE * _total(with_native):
+    if _total(whole) >= guess.WHOLE_STACK_SHARE * _total(with_native):
         with_native = whole or with_native
     native = _heaviest_path([(site.native[::-1], weight) for site, weight in with_native])
     return replace(with_native[0][0], native=native[::-1])
 
 
 def _heaviest_path(paths: list[tuple[tuple[NativeFrame, ...], float]]) -> tuple[NativeFrame, ...]:
-    needed = _NATIVE_SHARE * sum(weight for _, weight in paths)
+    needed = guess.NATIVE_FRAME_SHARE * sum(weight for _, weight in paths)
     prefix: tuple[NativeFrame, ...] = ()
     while True:
         totals: dict[NativeFrame, float] = defaultdict(float)

@@ -4,19 +4,14 @@ from typing import Literal
 
 from msgspec import Struct
 
+from gilmon.analysis.rows import Fix
 from gilmon.model import Process, ProcessFacts
 from gilmon.sites import Frame, Site
 
-CONTENDED_SHARE = 0.02
-CONTENDED_AT_ONCE_NS = 20_000_000
-# A collection that takes this long does so for the size of the heap, unless finalizers are slow.
-LONG_COLLECTION_NS = 3_000_000
-# `work` is another thread's or a worker's, through a queue, an event, a future or a join.
-Awaited = Literal["lock", "work", "callback", "asleep"]
+# So many of a rank's fixes have figures for each step, and the rest have theirs together.
+FIXES_BY_STEP = 8
 LagKind = Literal["callback", "gil", "gc", "run_queue"]
-
-
-# Tells one recording of a process from any other: its name, the pid and its start.
+# The name of a recording, a pid and a start tell one recorded process from any other.
 Identity = tuple[str, int, int]
 
 
@@ -25,11 +20,11 @@ def identity_of(process: Process) -> Identity:
 
 
 class Window(Struct, frozen=True):
-    """A part of a job. Each range leaves out its second number, and None leaves an end open."""
+    """A part of a job. Each range leaves out its second number, and None leaves an end open. The
+    seconds count from each rank's origin, which is on its own clock."""
 
     steps: tuple[int | None, int | None]
     seconds: tuple[float | None, float | None]
-    # For each of the job's ranks, the time on its clock from which the seconds count.
     origins: dict[Identity, int]
 
 
@@ -45,44 +40,25 @@ class ThreadSummary(Struct, gc=False):
     tid: int
     name: str
     is_victim: bool
+    # It runs the event loop of a program that has no steps.
+    serves: bool
     life_ns: int
+    cpu_ns: int
+    run_queue_ns: int
     held_ns: int
-    waited_ns: int
-    # The part of the wait in which some thread held the GIL.
-    kept_waiting_ns: int
-    longest_kept_ns: int
     acquisitions: int
+    waited_ns: int
     waits: int
     max_wait_ns: int
-    run_queue_ns: int
-    cpu_ns: int
-    # As a victim: the waits of the threads on which it was blocked, and so on as for its own.
+    # These count indirect waits too. A wait is `kept` for as long as it has a cause.
     indirect_ns: int
-    indirect_kept_ns: int
-    longest_indirect_ns: int
+    kept_ns: int
+    longest_kept_ns: int
+    caused_ns: int
     # It works only while another victim sleeps in a call to it, so its life is that one's.
     is_stand_in: bool = False
     # It stands for the threads that train together, and the others' waits matter too.
     has_company: bool = False
-    # What its holds cost the victims, of both kinds of wait.
-    caused_ns: int = 0
-    # It runs the event loop of a program that has no steps.
-    serves: bool = False
-
-    @property
-    def kept_ns(self) -> int:
-        return self.kept_waiting_ns + self.indirect_kept_ns
-
-    @property
-    def is_contended(self) -> bool:
-        longest_ns = max(self.longest_kept_ns, self.longest_indirect_ns)
-        return (
-            longest_ns >= CONTENDED_AT_ONCE_NS or self.kept_ns >= CONTENDED_SHARE * self.life_ns > 0
-        )
-
-    @property
-    def lost_ns(self) -> int:
-        return self.waited_ns + self.indirect_ns
 
 
 class ProcessSummary(Struct):
@@ -90,14 +66,13 @@ class ProcessSummary(Struct):
     start: int
     end: int
     threads: list[ThreadSummary]
-    own_work_ns: int
-    # The victims as the shares count them: the threads that train together are one.
+    # The threads that train together are one victim.
     victims: list[ThreadSummary]
-    # Less gilmon's own work in it.
+    full_collections: int
+    # These three are left out of all other figures, and do not overlap.
+    own_work_ns: int
+    unrecorded_ns: int
     start_up_ns: int = 0
-    full_collections: int = 0
-    # The gaps in the recording, also those in start-up, which may have hidden its end.
-    unrecorded_ns: int = 0
 
     @property
     def counted_ns(self) -> int:
@@ -106,15 +81,15 @@ class ProcessSummary(Struct):
 
     @property
     def worker(self) -> str:
-        return self.facts.name if self.facts.is_worker else ""
+        return self.facts.worker
 
 
-class Detour(Struct, gc=False):
+class Chain(Struct, gc=False):
     """How a holder's indirect wait reached the victims. Threads go from the holder's end."""
 
     via: list[str]
-    # Of the costliest route: its threads, and the number of the place where the victim was blocked.
-    chain: list[str]
+    # These are of the costliest route, which ends where a victim was blocked.
+    threads: list[str]
     is_inferred: bool
     place: int
 
@@ -127,48 +102,73 @@ class Part(Struct, gc=False):
     held_ns: float
     max_hold_ns: float
     holds: int
-    # The victims' waits that it prolonged, and how many of them lasted just one switch interval.
-    waits: int
-    waits_of_one_interval: int
-    # Of its cost: in holds that someone waited through for a whole switch interval, in calls that
-    # only ask whether something has happened, and in those or on lines that only branch.
+    # So many of the holds ended just when someone had waited for one switch interval.
+    forced_out: float
+    # These parts of its cost are in holds that someone waited through for a whole interval, in
+    # calls that only ask whether something has happened, and in those or on lines that only branch.
     whole_intervals_ns: float
     checking_ns: float
     testing_ns: float
 
 
-class Holder(Struct, gc=False):
+class Holder(Struct, gc=False, eq=False, kw_only=True):
+    """Threads of one role at one place. It has its costliest parts, and those first."""
+
     pid: int
-    # The name of its process, if that is a worker.
     worker: str
     thread: str
     threads: int
-    parts: list[Part]  # The costliest first, and not all.
-    caused_ns: float
-    indirect_ns: float
-    detour: Detour | None
+    parts: list[Part]
+    cost_ns: float
     held_ns: float
     max_hold_ns: float
     holds: int
+    # This part of its cost came through other threads.
+    indirect_ns: float = 0
+    chain: Chain | None = None
+    # The rank's holders that have the same fix have the same number, and the costliest fix has 0.
+    fix: Fix = Fix()
+    fix_number: int = 0
 
     @property
     def site(self) -> Site:
         return self.parts[0].site
 
-    @property
-    def cost_ns(self) -> float:
-        return self.caused_ns + self.indirect_ns
+
+class LagCause(Holder, kw_only=True):
+    """A cause of an event loop's freezes. Its part in one freeze counts as one hold."""
+
+    kind: LagKind
+    keeps_gil: bool
+    # It adds this much wait to requests, if one comes in every nanosecond.
+    harm: float
+
+
+class Loop(Struct):
+    pid: int
+    worker: str
+    thread: str
+    # It is the program's main work, and not a library's or one used in passing.
+    serves: bool
+    ran_ns: int
+    freezes: int
+    longest_ns: int
+    frozen_ns: float
+    lag_ns: dict[LagKind, float]
+    # It has the most harmful causes, and their total harm.
+    causes: list[LagCause]
+    harm: float
 
 
 class BlockedPlace(Struct, gc=False):
     worker: str
     thread: str
     stack: tuple[Frame, ...]
-    blocked_ns: float
+    kind: int
     woken_by: str | None
-    on: Awaited
+    blocked_ns: float
     indirect_ns: float
-    # In a job's totals: the rank that was blocked there for most of its time, and that share.
+    # In a job's totals, this rank was blocked there for the largest share of its time.
     rank: int | None = None
     share: float = 0
 
@@ -189,97 +189,49 @@ class Pool(Struct):
     name: str
     threads: int
     at_once: int
-    # While it lived, by any thread.
+    # Some thread held the GIL for this share of the pool's life.
     gil_busy_share: float
     held_ns: float
     stages: list[tuple[str, float]]
     useful_threads: int
     limit: Literal["gil", "cores"]
-    # Whether the victims regularly wait for its work.
+    # The victims regularly wait for its work.
     supplies: bool
 
 
 class StarvedThread(Struct):
+    """The victims kept it waiting for this share of its time, and mostly at this site."""
+
     thread: str
-    # How much of its time the victims kept it waiting, and where, if most of that is one line.
     share: float
     site: Site | None
 
 
-class Helper(Struct, gc=False):
+class Workload(Struct, gc=False):
     """The threads of one role that are not victims, during the steps."""
 
     role: str
     is_in_worker: bool
-    cores: float
-    # Whether the trainer regularly waits for it.
+    # The trainer regularly waits for them.
     is_needed: bool
-    # How much of the time it works, if the trainer regularly wakes it and so may come to await it.
+    # They use so many cores, and would use so many if they never had to wait.
+    cores: float
+    unhindered_cores: float
+    # If the trainer regularly wakes them, and so may come to await them, they work this much.
     driven_share: float
-    # The cores that it would use if it never waited for the GIL.
-    unhindered_cores: float = 0
 
 
-class Pace(Struct, gc=False):
+class Slack(Struct, gc=False):
     """What the victims would still have to wait for if no thread waited for the GIL."""
 
+    # This thread would absorb the waits on the path that therefore do not count, and some own ones.
     thread: str
-    # The waits on their paths that are not counted for that reason.
-    excused_ns: float
-    # How much of the counted wait would not be gained either.
+    uncounted_ns: float
     absorbed_ns: float
-    # The same if the threads that wait for input are busy then, and not idle.
+    # The next may set the pace too, and then this much of all the counted waits would be absorbed.
     possible_thread: str
+    possible_thread_listens: bool
     perhaps_absorbed_ns: float
-
-
-class LagCause(Struct, gc=False):
-    kind: LagKind
-    thread: str
-    site: Site
-    lag_ns: float
-    # The most of that in one freeze, and the freezes in which it had a part.
-    longest_ns: float
-    freezes: int
-    # The wait that it adds to requests, if one comes in every nanosecond.
-    harm: float
-    keeps_gil: bool
-
-
-class Loop(Struct):
-    pid: int
-    worker: str
-    thread: str
-    # Whether it is the program's main work, and not a library's or one used in passing.
-    serves: bool
-    ran_ns: int
-    freezes: int
-    longest_ns: int
-    lag_ns: dict[LagKind, float]
-    causes: list[LagCause]  # The most harmful first, and not all.
-
-    @property
-    def frozen_ns(self) -> float:
-        return sum(self.lag_ns.values())
-
-    @property
-    def harm(self) -> float:
-        return sum(cause.harm for cause in self.causes)
-
-
-class FlameFrame(Struct, frozen=True, gc=False):
-    """`other` stands for the stacks that are too minor to keep, and `gc` has its generation for a
-    name."""
-
-    kind: Literal["thread", "user", "library", "native", "gc", "other", "unknown"]
-    name: str = ""
-    place: str = ""
-
-
-class Flame(Struct):
-    frames: list[FlameFrame]
-    # Indexes into `frames` from the thread inwards, with the wait caused there.
-    paths: list[tuple[list[int], float]]
 
 
 class WaitSite(Struct, gc=False):
@@ -289,7 +241,7 @@ class WaitSite(Struct, gc=False):
     after_op: str
     waits: int
     waited_ns: int
-    spinning_ns: int = 0
+    spinning_ns: int
 
 
 class StopRequest(Struct):
@@ -313,11 +265,12 @@ class GpuIdle(Struct):
     span_ns: int
     idle_ns: int
     during_wait_ns: int
+    # The indexes are into the rank's holders or, in a job's total, into its culprits.
     by_holder: list[tuple[int, float]]
 
 
 class StepFigures(Struct):
-    """Columns with one row a step."""
+    """Its lists have one row a step. `gc` is the training threads' own collections."""
 
     number: list[int] = []
     duration: list[int] = []
@@ -326,43 +279,37 @@ class StepFigures(Struct):
     running: list[int] = []
     run_queue: list[int] = []
     data: list[int] = []
-    gc: list[int] = []  # The stepping thread's own collections.
-    # Rows of (step, holder, wait caused) for the holders that mattered in each step.
+    gc: list[int] = []
+    # Its rows have the row of a step, a fix up to FIXES_BY_STEP, and the wait that it caused there.
     caused: tuple[list[int], list[int], list[int]] = ([], [], [])
-    # By step number, the profiler's own work since the step before, where it is noticeable.
-    pauses: dict[int, int] = {}
-    # By row, the number of the place at which the step was blocked longest, where it is noticeable.
+    # By row, these have the holder that cost most and the place at which it was blocked longest.
+    top_holder: dict[int, int] = {}
     blocked_at: dict[int, int] = {}
-    # How many of the steps torch.profiler recorded.
+    # By step number, this has gilmon's own work since the step before, where it is noticeable.
+    own_work: dict[int, int] = {}
+    # torch.profiler recorded so many of the steps.
     profiled: int = 0
-    # Whether most of `gc` is in long collections of old objects. The others are as in a `Thread`.
+    # Most of `gc` is in long collections of old objects. The next two are as in a `Thread`.
     walks_the_heap: bool = False
     finalizer: Frame | None = None
     collects_at: Frame | None = None
 
     @property
-    def lost(self) -> list[int]:
-        return [own + other for own, other in zip(self.gil_wait, self.indirect, strict=True)]
+    def rows(self) -> list[tuple[int, int, int, int]]:
+        return list(zip(self.number, self.duration, self.gil_wait, self.indirect, strict=True))
 
 
 class Syncs(Struct):
-    """Columns, one row for each step that has collectives, by one way of seeing them."""
+    """Each step that has collectives has a row, with when they ended and the time inside them. The
+    others have what the training threads lost since the row before."""
 
     step: list[int] = []
-    inside: list[int] = []  # Time in collectives.
-    end: list[int] = []  # When the last one ended.
-    # What the training threads lost since the previous row's end.
+    end: list[int] = []
+    inside: list[int] = []
     gil: list[int] = []
     gc: list[int] = []
     data: list[int] = []
     cpu: list[int] = []
-
-
-class SyncEnds(Struct):
-    """When each step's last collective ended, by one way of seeing them. Start-up counts too."""
-
-    step: list[int]
-    end: list[int]
 
 
 class Ending(Struct):
@@ -378,10 +325,10 @@ class Ending(Struct):
 
 
 class StartUp(Struct):
-    lost_ns: int
+    lost_ns: float
     is_contended: bool
     worst: Holder | None
-    # The steps that belong here wholly: number, duration, and own and indirect wait.
+    # These are the `rows` of the steps that belong here wholly.
     steps: list[tuple[int, int, int, int]]
     longest_freeze_ns: int
 
@@ -392,32 +339,35 @@ class RankSummary(Struct):
     processes: list[ProcessSummary]
     holders: list[Holder]
     wait_sites: list[WaitSite]
-    # (holding thread, waiting thread, wait caused), for all threads.
+    # These have the wait that each thread caused each other one, and the victims at each site.
     blocking: list[tuple[str, str, float]]
-    flames: list[Flame]  # One for each process.
+    stacks: list[tuple[str, Site | None, float]]
     ops: list[OpCost]
     gpu: GpuIdle | None
     steps: StepFigures
-    torch_syncs: Syncs
-    own_syncs: Syncs
+    # The first is as torch saw them, and the second as gilmon's marks did.
+    syncs: list[Syncs]
     ending: Ending
     time: TimeSpent
-    places: dict[int, BlockedPlace]  # By number, longest first.
+    places: dict[int, BlockedPlace]
     pools: list[Pool]
     starved: StarvedThread | None
-    pace: Pace
-    helpers: list[Helper]
+    slack: Slack
+    workloads: list[Workload]
+    stop_request: StopRequest | None
+    loops: list[Loop]
     start_up: StartUp | None = None
-    sync_ends: list[SyncEnds] = []
-    stop_request: StopRequest | None = None
-    loops: list[Loop] = []
-    # Of the whole recording, also in a window.
+    # These are of the whole recording, also in a window.
+    all_syncs: list[Syncs] = []
     identity: Identity = ("", 0, 0)
     recorded_until: int = 0
 
     @property
     def main(self) -> ProcessSummary:
         return self.processes[0]
+
+    def top_holder(self, row: int) -> Holder | None:
+        return self.holders[self.steps.top_holder[row]] if row in self.steps.top_holder else None
 
     @property
     def has_ended_well(self) -> bool:

@@ -5,6 +5,7 @@ first goes to numbered clues, and a clue becomes a site when a result is asked f
 """
 
 import copy
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from gilmon.blame.calls import CallTree
-from gilmon.blame.evidence import cause_of, movement_of
+from gilmon.blame.evidence import in_a_collection, movement_of, site_of
 from gilmon.blame.stacks import Stacks
 from gilmon.intervals import FOREVER, Numbering, group, sum_by
 from gilmon.model import Ints
@@ -109,7 +110,8 @@ class Clues:
     @staticmethod
     def _tally(places: list[_Place], place: Ints, samples: Samples, hold: Ints) -> None:
         python = samples.kind != layout.CPU_STACK
-        at, followed = place[python], hold[python][:-1] == hold[python][1:]
+        at = place[python]
+        followed = hold[python][:-1] == hold[python][1:]
         followed &= samples.signs[python][1:] & layout.PREEMPTED == 0
         pairs = sum_by(at[:-1], followed, len(places)).tolist()
         stays = sum_by(at[:-1], followed & (at[:-1] == at[1:]), len(places)).tolist()
@@ -134,42 +136,22 @@ class Clues:
             stack = stacks.frames(forks[clue.fork].stack)
             site = Site(stack, (_FORK,), "native", "clone") if site.stack in ((), stack) else site
         if clue.generation is not None:
-            is_finalizing = bool(clue.signs & layout.FINALIZING)
-            if not is_finalizing and site.cause != "dealloc":
-                site = Site(site.stack)
-            site = replace(
-                site, cause="gc", generation=clue.generation, is_finalizing=is_finalizing
-            )
+            site = in_a_collection(site, clue.signs, clue.generation)
         return replace(site, pause=clue.role) if clue.role else site
 
     def _sampled_site(self, clue: _Clue, stacks: Stacks) -> Site:
         if clue.place is None:
             return Site()
-        place, stack = self._places[clue.place], stacks.python(clue.place[1])
+        place = self._places[clue.place]
+        stack = stacks.python(clue.place[1])
         # Its own batch may have had no stack to lend.
         lent = (n for n, _ in place.natives[_DONOR_KINDS[clue.kind]].most_common(2) if n)
         evidence = stacks.native(clue.native or next(lent, 0))
-        is_faulting = bool(clue.signs & layout.FAULTING) and evidence.syscall is None
-        cause = (
-            "blocked" if is_faulting else cause_of(evidence, clue.kind, clue.signs, place.movement)
-        )
-        if cause == "python":
-            return Site(stack, cause=cause) if stack else Site()
-        driven = _drives(evidence.with_callers[-1:], place.natives[layout.CPU_STACK], stacks)
-        frames = evidence.with_callers if driven else evidence.frames
-        instruction = stacks.instruction(*clue.place[1:])
-        # All that can take long in storing to a name is to free what it held before.
-        if cause == "native" and instruction.rebinds:
-            cause = "dealloc"
-        hides_entry = evidence.hides_entry and not driven
-        return Site(
-            stack,
-            frames,
-            cause,
-            evidence.syscall,
-            is_faulting=is_faulting,
-            hides_entry=hides_entry,
-            call=instruction.call,
+        instruction = functools.partial(stacks.instruction, *clue.place[1:])
+        on_cpu = place.natives[layout.CPU_STACK]
+        is_driven = functools.partial(_drives, evidence.with_callers[-1:], on_cpu, stacks)
+        return site_of(
+            stack, evidence, clue.kind, clue.signs, place.movement, instruction, is_driven
         )
 
 
@@ -199,10 +181,8 @@ def _nearest_donors(place: Ints, time: Ints, hold: Ints, donors: Ints, receivers
     order = place * len(place) + np.arange(len(place))
     donors = donors[np.argsort(order[donors])]
     position = np.searchsorted(order[donors], order[receivers])
-    after, before = (
-        donors[np.minimum(position, len(donors) - 1)],
-        donors[np.maximum(position - 1, 0)],
-    )
+    after = donors[np.minimum(position, len(donors) - 1)]
+    before = donors[np.maximum(position - 1, 0)]
 
     def distance(rows: Ints, in_same_hold: int) -> Ints:
         apart = np.where(
@@ -210,6 +190,7 @@ def _nearest_donors(place: Ints, time: Ints, hold: Ints, donors: Ints, receivers
         )
         return np.where(place[rows] == place[receivers], apart, FOREVER)
 
-    to_after, to_before = distance(after, -2), distance(before, -1)
+    to_after = distance(after, -2)
+    to_before = distance(before, -1)
     best = np.where(to_after <= to_before, after, before)
     return np.where(np.minimum(to_after, to_before) < FOREVER, best, -1)

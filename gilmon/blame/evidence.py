@@ -9,8 +9,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from gilmon.blame.instructions import Instruction
 from gilmon.blame.names import UNKNOWN_CALLERS, is_pyo3_method, readable
-from gilmon.sites import Cause, Frame, NativeFrame, package_of
+from gilmon.sites import Cause, Frame, NativeFrame, Site, package_of
 from gilmon.spool import layout
 
 # An instruction is one long call if at least this share of the samples that follow one of its
@@ -81,7 +84,8 @@ def program_frames(
 
 
 def native_stack(seen: Iterable[Symbol | None], syscall: str, package: str) -> NativeStack:
-    symbols, is_cut_short = [], False
+    symbols = []
+    is_cut_short = False
     for symbol in seen:
         if symbol is None or (symbol.interpreter and _INTERPRETER_LOOP.match(symbol.function)):
             break
@@ -95,7 +99,8 @@ def native_stack(seen: Iterable[Symbol | None], syscall: str, package: str) -> N
     frees = any(_frame(symbol).is_destructor for symbol in symbols)
     frees |= bool(symbols) and symbols[0].function in _FREEING
     leaves_interpreter = any(map(_is_extension, symbols))
-    frames, with_callers = _folded(_from_entry(symbols)), _folded(symbols)
+    frames = _folded(_from_entry(symbols))
+    with_callers = _folded(symbols)
     frees |= bool(frames) and _ALLOCATORS_FREE.match(frames[-1].function) is not None
     # What libffi called is the entry, whoever called libffi.
     is_cut_short = is_cut_short and not any(map(_is_ffi, symbols))
@@ -164,7 +169,45 @@ def movement_of(followed: float, stayed: float) -> int:
     return _STUCK if stayed >= _STUCK_SHARE * followed else _MOVES
 
 
-def cause_of(evidence: NativeStack, kind: int, signs: int, movement: int) -> Cause:
+def site_of(
+    stack: tuple[Frame, ...],
+    evidence: NativeStack,
+    kind: int,
+    signs: int,
+    movement: int,
+    instruction: Callable[[], Instruction],
+    is_driven: Callable[[], bool],
+) -> Site:
+    """Names what a sampled thread did, for a report and for a monitor alike. The two questions are
+    asked only of native work."""
+    is_faulting = bool(signs & layout.FAULTING) and evidence.syscall is None
+    cause = "blocked" if is_faulting else _cause_of(evidence, kind, signs, movement)
+    if cause == "python":
+        return Site(stack, cause=cause) if stack else Site()
+    driven = is_driven()
+    # All that can take long in storing to a name is to free what it held before.
+    if cause == "native" and instruction().rebinds:
+        cause = "dealloc"
+    return Site(
+        stack,
+        evidence.with_callers if driven else evidence.frames,
+        cause,
+        evidence.syscall,
+        is_faulting=is_faulting,
+        hides_entry=evidence.hides_entry and not driven,
+        call=instruction().call,
+    )
+
+
+def in_a_collection(site: Site, signs: int, generation: int | None) -> Site:
+    """The collector's own work needs no native stack, but a finalizer's and freeing do."""
+    is_finalizing = bool(signs & layout.FINALIZING)
+    if not is_finalizing and site.cause != "dealloc":
+        site = Site(site.stack)
+    return replace(site, cause="gc", generation=generation, is_finalizing=is_finalizing)
+
+
+def _cause_of(evidence: NativeStack, kind: int, signs: int, movement: int) -> Cause:
     blocked = kind == layout.BLOCKED
     if signs & layout.MOVING and not blocked:
         return "python"

@@ -1,19 +1,16 @@
 """Turns a spool's numbered stacks into frames that a person can read."""
 
-import contextlib
 import functools
 import os
-import tokenize
 from collections.abc import Iterable
 from pathlib import Path
 
 from gilmon.blame.evidence import NativeStack, Symbol, native_stack, program_frames
-from gilmon.blame.instructions import Instruction, instruction_of
+from gilmon.blame.instructions import Instruction, instruction_of, source_around, source_lines
 from gilmon.sites import Frame
 from gilmon.spool import notes
 from gilmon.spool.reader import Spool
 
-_MAX_SOURCE_BYTES = 4 << 20
 _MAX_SOURCE_LINE = 160
 
 
@@ -55,11 +52,8 @@ class Stacks:
         # gilmon's own frames are not in the stack.
         if columns is None or not stack or stack[0].line != self._stacks[stack_id][1]:
             return Instruction()
-        first = stack[0].line - 1
-        lines = self._lines(stack[0].file)[first : first + columns.more_lines + 1]
-        text = "".join(lines).encode()
-        end = len("".join(lines[:-1]).encode()) + columns.end
-        return instruction_of(text[: columns.start], text[columns.start : end], text[end:])
+        place = stack[0].line, columns.start, columns.more_lines, columns.end
+        return instruction_of(*source_around(self._lines(stack[0].file), *place))
 
     def _make_frame(self, file: str, line: int, function: str) -> Frame:
         if not file.startswith("<"):
@@ -69,15 +63,7 @@ class Stacks:
         return Frame(file, line, function, source[:_MAX_SOURCE_LINE])
 
     def _read_lines(self, file: str) -> list[str]:
-        """Returns no lines if the file was edited after the start, because they would mislead."""
-        path = Path(self._process.root + file)
-        with contextlib.suppress(OSError, ValueError, SyntaxError):
-            status = path.stat()
-            usable = path.suffix == ".py" and path.is_file() and status.st_size < _MAX_SOURCE_BYTES
-            if usable and status.st_mtime_ns <= self._start:
-                with tokenize.open(path) as source:
-                    return source.readlines()
-        return []
+        return source_lines(Path(self._process.root + file), self._start)
 
     def _native(self, native_id: int) -> NativeStack:
         native = self._natives.get(native_id)

@@ -15,12 +15,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from gilmon.analysis.job.diff import compare
+    from gilmon.analysis.job.diff import Comparison
     from gilmon.loading import load_job
     from gilmon.render import as_json, terminal
 
     paths = arguments.before, arguments.after
-    changes = compare(
+    changes = Comparison(
         *(
             load_job(
                 [path],

@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from gilmon.analysis.findings.words import obstacle
+    from gilmon.analysis.findings.terms import Terms
     from gilmon.loading import load_job
     from gilmon.paths import prepare_output, replacing
 
@@ -62,7 +62,7 @@ def main(arguments: argparse.Namespace) -> int:
         terminal.show(terminal.report(job, arguments.top))
     if arguments.fail_over is not None and job.lost_percent > arguments.fail_over:
         notify(
-            f"the victims lost {job.lost_percent:.2f}% of their time to {obstacle(job)}, "
+            f"the victims lost {job.lost_percent:.2f}% of their time to {Terms(job).obstacle}, "
             f"over the limit of {arguments.fail_over:g}%."
         )
         return 1

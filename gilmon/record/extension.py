@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -33,6 +34,7 @@ else:
 __all__ = ["PACKAGE", "native", "note", "notice", "own_work", "places"]
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__))
+LOADED_NS = time.time_ns()
 
 
 def _why_missing(error: ImportError) -> str:

@@ -2,23 +2,37 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gilmon.analysis.roles import common_name, thread_role
 from gilmon.analysis.rows import row_key, typical_site
-from gilmon.blame.evidence import Symbol, cause_of, movement_of, native_stack, program_frames
-from gilmon.record.extension import PACKAGE
+from gilmon.blame.evidence import (
+    Symbol,
+    in_a_collection,
+    movement_of,
+    native_stack,
+    program_frames,
+    site_of,
+)
+from gilmon.blame.instructions import Instruction, rebinds, source_around, source_lines
+from gilmon.record.extension import LOADED_NS, PACKAGE
 from gilmon.sites import Frame, Site, place_json
 from gilmon.spool import layout
 
 if TYPE_CHECKING:
     from gilmon._native import HolderRow
 
-_HOLDERS_SHOWN, _HOLDERS_KEPT, _SITES_KEPT, _TIDS_KEPT = 20, 200, 8, 1000
+_HOLDERS_SHOWN = 20
+_HOLDERS_KEPT = 200
+_SITES_KEPT = 8
+_TIDS_KEPT = 1000
+_FILES_KEPT = 8
 
 
 @dataclass
@@ -38,7 +52,8 @@ class TopHolders:
 
     def add(self, rows: list[HolderRow]) -> None:
         for row in rows:
-            name, site = _text(row["name"]), _site(row)
+            name = _text(row["name"])
+            site = _site(row)
             key = row_key(thread_role(name), site)
             holder = self._holders.setdefault(key, _Holder(name, sites=Counter({site: 0})))
             if thread_role(name) == thread_role(holder.name):  # Any thread may collect garbage.
@@ -63,25 +78,34 @@ def _text(data: bytes) -> str:
     return data.decode(errors="replace")
 
 
+@functools.lru_cache(_FILES_KEPT)
+def _lines(file: str) -> list[str]:
+    return source_lines(Path(file), LOADED_NS)
+
+
 def _site(row: HolderRow) -> Site:
     parts = _text(row["stack"]).split("\0")
     places = zip(parts[0::3], map(int, parts[1::3]), parts[2::3], strict=False)
-    stack, signs = program_frames(places, PACKAGE, Frame), row["signs"]
+    stack = program_frames(places, PACKAGE, Frame)
+    signs = row["signs"]
     if not stack:
         return Site()
-    if signs & layout.COLLECTING:
-        return Site(stack, cause="gc", is_finalizing=bool(signs & layout.FINALIZING))
     symbols = (
         Symbol(_text(function), _text(library), is_pythons, os.fsdecode(path))
         for function, library, is_pythons, path in row["native"]
     )
     evidence = native_stack(symbols, row["syscall"], PACKAGE)
-    cause = cause_of(evidence, row["kind"], signs, movement_of(row["followed"], row["stayed"]))
-    if signs & layout.FAULTING and evidence.syscall is None:
-        cause = "blocked"
-    if cause == "python":
-        return Site(stack, cause=cause)
-    return Site(stack, evidence.frames, cause, evidence.syscall, hides_entry=evidence.hides_entry)
+    movement = movement_of(row["followed"], row["stayed"])
+
+    def instruction() -> Instruction:
+        # What it calls would take a parser, whose warnings cannot be silenced for one thread.
+        if not row["columns"] or stack[0].line != int(parts[1]):
+            return Instruction()
+        around = source_around(_lines(stack[0].file), stack[0].line, *row["columns"])
+        return Instruction(rebinds=rebinds(*around))
+
+    site = site_of(stack, evidence, row["kind"], signs, movement, instruction, lambda: False)
+    return in_a_collection(site, signs, None) if signs & layout.COLLECTING else site
 
 
 def _as_json(holder: _Holder) -> dict[str, Any]:

@@ -6,12 +6,12 @@ from importlib import resources
 from gilmon.analysis.findings import words
 from gilmon.analysis.findings.headline import headline
 from gilmon.analysis.findings.loops import has_frozen
-from gilmon.analysis.job.results import Job
+from gilmon.analysis.findings.terms import Terms
+from gilmon.analysis.job.job import Job
 from gilmon.render import charts, loop_sections
 from gilmon.render.cells import Cell, Section
 from gilmon.render.charts import text
 from gilmon.render.sections import report_sections
-from gilmon.render.thread_sections import holders_title
 
 _CHARTS = (
     (
@@ -63,7 +63,8 @@ def _style() -> str:
 def _body(job: Job, top: int | None) -> str:
     sections = report_sections(job, top)
     # These hold the answer, and come before the charts.
-    leading, wait = (loop_sections.TITLE, holders_title(job), "Findings"), words.waiting(job)
+    leading = (loop_sections.TITLE, Terms(job).holders_title, "Findings")
+    wait = Terms(job).waiting
     tone = "contended" if job.is_contended or has_frozen(job) else job.verdict
     parts = [f'<h1 class="{tone}">{text(headline(job))}</h1>']
     parts += [_section(section) for section in sections if section.title in leading]

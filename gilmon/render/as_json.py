@@ -5,12 +5,11 @@ from typing import Any
 import msgspec
 
 from gilmon.analysis.findings.headline import headline
-from gilmon.analysis.job.breakdowns import ranked_holders
-from gilmon.analysis.job.culprits import Culprit
+from gilmon.analysis.job.culprits import Culprit, ranked_holders
 from gilmon.analysis.job.diff import Comparison
-from gilmon.analysis.job.results import Job
-from gilmon.analysis.job.step_statistics import top_holders
+from gilmon.analysis.job.job import Job
 from gilmon.analysis.summary import Holder, Loop, RankSummary, TimeSpent
+from gilmon.analysis.timeline.kinds import KINDS, Evidence
 from gilmon.sites import Frame, frames_json, place_json
 
 FORMAT = 1
@@ -26,7 +25,7 @@ def encode(data: Json) -> bytes:
 
 
 def report_json(job: Job, top: int | None = None) -> Json:
-    ranked = ranked_holders(job)
+    ranked = ranked_holders(job.what_if)
     holders = [pair for pair in ranked if pair[1].site.pause is None][:top]
     pauses = [pair for pair in ranked if pair[1].site.pause][:top]
     numbers = {id(holder): number for number, (_, holder) in enumerate(holders)}
@@ -97,7 +96,7 @@ def report_json(job: Job, top: int | None = None) -> Json:
                 "worker": place.worker or None,
                 "blocked_ms": _ms(place.blocked_ns),
                 "woken_by": place.woken_by,
-                "inferred": place.on == "callback",
+                "inferred": KINDS[place.kind].evidence is Evidence.INFERRED,
                 "indirect_gil_ms": _ms(place.indirect_ns),
                 "stack": frames_json(place.stack),
             }
@@ -179,8 +178,8 @@ def _loop(rank: int | None, loop: Loop) -> Json:
             {
                 "kind": cause.kind,
                 "thread": cause.thread,
-                "frozen_ms": _ms(cause.lag_ns),
-                "max_ms": _ms(cause.longest_ns),
+                "frozen_ms": _ms(cause.cost_ns),
+                "max_ms": _ms(cause.max_hold_ns),
                 "package": cause.site.package,
                 **place_json(cause.site),
             }
@@ -198,10 +197,10 @@ def _holder(rank: RankSummary, holder: Holder, stacks: dict[tuple[Frame, ...], l
         "thread": holder.thread,
         "worker": holder.worker or None,
         "threads": holder.threads,
-        "caused_wait_ms": _ms(holder.caused_ns),
+        "caused_wait_ms": _ms(holder.cost_ns - holder.indirect_ns),
         "indirect_wait_ms": _ms(holder.indirect_ns),
-        "via": holder.detour.via if holder.detour else [],
-        "inferred": bool(holder.detour and holder.detour.is_inferred),
+        "via": holder.chain.via if holder.chain else [],
+        "inferred": bool(holder.chain and holder.chain.is_inferred),
         "package": holder.site.package,
         "held_ms": _ms(holder.held_ns),
         "max_hold_ms": _ms(holder.max_hold_ns),
@@ -217,9 +216,9 @@ def _pause(rank: RankSummary, holder: Holder) -> Json:
         "thread": holder.thread,
         "worker": holder.worker or None,
         "role": holder.site.pause,
-        "caused_wait_ms": _ms(holder.caused_ns),
+        "caused_wait_ms": _ms(holder.cost_ns - holder.indirect_ns),
         "indirect_wait_ms": _ms(holder.indirect_ns),
-        "via": holder.detour.via if holder.detour else [],
+        "via": holder.chain.via if holder.chain else [],
         "package": holder.site.package,
         "max_ms": _ms(holder.max_hold_ns),
         **place_json(holder.site),
@@ -227,9 +226,7 @@ def _pause(rank: RankSummary, holder: Holder) -> Json:
 
 
 def _steps(rank: RankSummary, numbers: dict[int, int]) -> list[Json]:
-    steps, holders = rank.steps, top_holders(rank)
-    columns = steps.number, steps.duration, steps.gil_wait, steps.indirect
-    rows = list(enumerate(zip(*columns, strict=True)))
+    rows = list(enumerate(rank.steps.rows))
     rows[:0] = ((-1, step) for step in (rank.start_up.steps if rank.start_up else ()))
     return [
         {
@@ -238,7 +235,7 @@ def _steps(rank: RankSummary, numbers: dict[int, int]) -> list[Json]:
             "duration_ms": duration / 1e6,
             "gil_wait_ms": wait / 1e6,
             "indirect_gil_ms": indirect / 1e6,
-            "top_holder": numbers.get(id(holders.get(row))),
+            "top_holder": numbers.get(id(rank.top_holder(row))),
             "start_up": row < 0,
         }
         for row, (number, duration, wait, indirect) in rows
@@ -282,20 +279,20 @@ def _gpu(job: Job, numbers: dict[int, int]) -> Json | None:
         "idle_ms": _ms(job.gpu.idle_ns),
         "idle_in_gil_wait_ms": _ms(job.gpu.during_wait_ns),
         "holders": [
-            {"holder": numbers.get(id(culprit.holder)), "idle_ms": _ms(idle)}
-            for culprit, idle in job.gpu.by_culprit
+            {"holder": numbers.get(id(job.culprits[index].holder)), "idle_ms": _ms(idle)}
+            for index, idle in job.gpu.by_holder
         ],
     }
 
 
 def comparison_json(comparison: Comparison) -> Json:
-    def run(job: Job, lost_ns: float, indirect_ns: float, frozen_ns: float) -> Json:
+    def run(side: int) -> Json:
         return {
-            "verdict": job.verdict,
-            "gil_wait_ms": _ms(lost_ns - indirect_ns),
-            "indirect_gil_ms": _ms(indirect_ns),
-            "frozen_ms": _ms(frozen_ns),
-            "step_summary": _step_summary(job),
+            "verdict": comparison.jobs[side].verdict,
+            "gil_wait_ms": _ms(comparison.lost_ns[side] - comparison.indirect_ns[side]),
+            "indirect_gil_ms": _ms(comparison.indirect_ns[side]),
+            "frozen_ms": _ms(comparison.frozen_ns[side]),
+            "step_summary": _step_summary(comparison.jobs[side]),
         }
 
     def side(culprit: Culprit | None, cost_ns: float) -> Json | None:
@@ -314,18 +311,8 @@ def comparison_json(comparison: Comparison) -> Json:
     return {
         "format": FORMAT,
         "per": comparison.unit,
-        "before": run(
-            comparison.before,
-            comparison.before_wait_ns,
-            comparison.indirect_ns[0],
-            comparison.frozen_ns[0],
-        ),
-        "after": run(
-            comparison.after,
-            comparison.after_wait_ns,
-            comparison.indirect_ns[1],
-            comparison.frozen_ns[1],
-        ),
+        "before": run(0),
+        "after": run(1),
         "holders": [
             {
                 "thread": change.culprit.holder.thread,

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from gilmon.analysis.findings import words
 from gilmon.analysis.job.culprits import Culprit
-from gilmon.analysis.job.results import Finding, Job
+from gilmon.analysis.job.job import Finding, Job
 from gilmon.analysis.job.thread_roles import Role
 from gilmon.analysis.roles import common_name
 from gilmon.sites import Frame, Site, framework_call, library_frames
@@ -40,9 +40,10 @@ def _owner(frame: Frame) -> str:
 
 
 def where_cell(site: Site) -> Cell:
-    own, inner = site.own_frame, library_frames(site.stack)
+    own = site.own_frame
+    inner = library_frames(site.stack)
     if site.is_collector and not site.is_import:
-        example = [("faint", f"for example at {words.line(site.stack)}")] * bool(site.stack)
+        example = [("faint", f"for example at {words.line(site.stack)}")] if site.stack else []
         return [("strong", "garbage collection"), *example]
     lines: Cell = []
     if own:
@@ -50,7 +51,8 @@ def where_cell(site: Site) -> Cell:
         if site.is_import:
             lines.append(("", words.doing(site)))
         elif inner and site.cause == "python":  # No one line inside it stands for the rest.
-            name, file = words.brief(inner[-1].function), words.brief(inner[-1].file_name)
+            name = words.brief(inner[-1].function)
+            file = words.brief(inner[-1].file_name)
             lines.append(("", f"{name} in {file}{_owner(inner[-1])}"))
         elif inner:
             lines.append(("", _line(inner[0])))
@@ -73,7 +75,7 @@ def thread_cell(job: Job, culprit: Culprit) -> Cell:
 
 def waiting_place(stack: tuple[Frame, ...], is_brief: bool = False) -> Cell:
     if frame := Site(stack).frame:
-        return [("strong", _line(frame)), *[("code", frame.source)] * bool(frame.source)]
+        return [("strong", _line(frame)), *([("code", frame.source)] if frame.source else [])]
     return [("faint", "too brief to sample" if is_brief else "no Python line seen")]
 
 

@@ -1,22 +1,27 @@
 """The HTML report's pictures, as inline SVG that needs no script."""
 
 import math
+from collections import Counter
+from dataclasses import dataclass, field
 from html import escape
 
+import numpy as np
 from msgspec.structs import astuple
 
 from gilmon.analysis.findings import words
-from gilmon.analysis.job.breakdowns import flame_tree, step_grid
-from gilmon.analysis.job.results import Job
-from gilmon.analysis.summary import FlameFrame
+from gilmon.analysis.findings.terms import Terms
+from gilmon.analysis.job.job import Job
 from gilmon.messages import printable
 from gilmon.model import Ints
+from gilmon.sites import Site
 
 _WIDTH = 1000
 _MARGIN = 70
 _ROW = 20
 _LETTER = 6.8
-_MAX_COLUMNS, _MAX_RANK_ROWS, _MAX_THREADS = 200, 64, 8
+_MAX_COLUMNS = 200
+_MAX_RANK_ROWS = 64
+_MAX_THREADS = 8
 # The colour's class and the name of each part of a `TimeSpent`.
 _TIME_PARTS = (
     ("native", "running"),
@@ -57,43 +62,68 @@ def _label(x: float, y: float, content: str, anchor: str = "start", room: float 
     return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{text(shown)}</text>'
 
 
-def _frame_words(frame: FlameFrame) -> tuple[str, str]:
-    """Its colour's class, and its label."""
-    if frame.kind == "gc":
-        return "native", f"gc, generation {frame.name}"
-    if frame.kind in ("other", "unknown"):
-        return "library", frame.kind
-    return frame.kind, f"{frame.name} ({frame.place})" if frame.place else frame.name
+@dataclass
+class _Frame:
+    """Its children go by their colour's class and their label."""
+
+    caused_ns: float = 0
+    children: dict[tuple[str, str], "_Frame"] = field(default_factory=dict)
+
+
+def _frames(site: Site | None) -> list[tuple[str, str]]:
+    if site is None:
+        return [("library", "other")]
+    frames = [
+        ("library" if frame.in_library else "user", f"{frame.function} ({frame.place})")
+        for frame in site.stack[::-1]
+    ]
+    frames += [("native", frame.function) for frame in site.native[::-1]]
+    if site.cause == "gc":
+        frames.append(("native", f"gc, generation {site.generation}"))
+    return frames or [("library", "unknown")]
 
 
 def flame_graph(job: Job) -> str:
-    root = flame_tree(job)
+    totals: Counter[tuple[str, Site | None]] = Counter()
+    for thread, site, caused_ns in (row for rank in job.ranks for row in rank.stacks):
+        totals[thread, site] += round(caused_ns)
+    root = _Frame(totals.total())
+    for (thread, site), caused_ns in totals.items():
+        node = root
+        for frame in (("thread", thread), *_frames(site)):
+            node = node.children.setdefault(frame, _Frame())
+            node.caused_ns += caused_ns
     if not root.caused_ns:
         return ""
-    parts, deepest, pending = [], 0, [(root, 0.0, 0)]
+    parts = []
+    deepest = 0
+    pending = [(root, 0.0, 0)]
     while pending:
         parent, x, depth = pending.pop()
         for frame, node in sorted(parent.children.items(), key=lambda item: -item[1].caused_ns):
             width = _WIDTH * node.caused_ns / root.caused_ns
             if width < 1:
                 break
-            kind, label = _frame_words(frame)
+            kind, label = frame
             share = words.percent(job.share_of_wait(node.caused_ns))
             tip = f"{label}: {words.duration(node.caused_ns)} ({share})"
             parts.append(_rect(f"frame {kind}", x, depth * _ROW, width, _ROW, tip))
             parts.append(_label(x + 4, depth * _ROW + 14, label, room=width - 6))
             pending.append((node, x, depth + 1))
-            x, deepest = x + width, max(deepest, depth)
+            x = x + width
+            deepest = max(deepest, depth)
     return _svg("Flame graph of caused wait", (deepest + 1) * _ROW, parts)
 
 
 def time_bar(job: Job) -> str:
     if job.steps is None or not (time := job.steps.mean).total:
         return ""
-    parts, x = [], 0.0
+    parts = []
+    x = 0.0
     for row, ((kind, part), spent_ns) in enumerate(zip(_TIME_PARTS, astuple(time), strict=True)):
-        width, key_x = _WIDTH * spent_ns / time.total, row * _WIDTH / len(_TIME_PARTS)
-        name = part.format(wait=words.waiting(job))
+        width = _WIDTH * spent_ns / time.total
+        key_x = row * _WIDTH / len(_TIME_PARTS)
+        name = part.format(wait=Terms(job).waiting)
         label = f"{name} {words.duration(spent_ns)}"
         parts.append(_rect(kind, x, 0, width, 1.5 * _ROW, label))
         parts += [
@@ -117,9 +147,12 @@ def step_chart(job: Job) -> str:
     """Where steps outnumber the bars, each bar is the slowest of its steps."""
     if job.steps is None:
         return ""
-    grid = step_grid(job)
-    steps, duration, wait = grid.steps, grid.duration.max(axis=0), grid.gil_wait.max(axis=0)
-    height, tallest, bins = 170, max(float(duration.max()), 1), _bins(len(steps), _MAX_COLUMNS)
+    steps = job.what_if.steps
+    duration = np.nanmax(job.what_if.matrix("duration"), axis=0)
+    wait = np.nanmax(job.what_if.lost, axis=0)
+    height = 170
+    tallest = max(float(duration.max()), 1)
+    bins = _bins(len(steps), _MAX_COLUMNS)
     width = (_WIDTH - _MARGIN) / len(bins)
     parts = [
         _label(_MARGIN - 8, 12, words.duration(tallest), "end"),
@@ -128,14 +161,14 @@ def step_chart(job: Job) -> str:
     for index, some in enumerate(bins):
         row = some.start + int(duration[some].argmax())
         tip = (
-            f"step {steps[row]}: {words.duration(duration[row])}, {words.waiting(job)} "
+            f"step {steps[row]}: {words.duration(duration[row])}, {Terms(job).waiting} "
             f"{words.duration(wait[row])}"
         )
         for kind, value in (("step", duration[row]), ("wait", min(wait[row], duration[row]))):
             bar = height * value / tallest
             parts.append(_rect(kind, _MARGIN + index * width, height - bar, width * 0.85, bar, tip))
     return _svg(
-        f"Step time against {words.waiting(job)}",
+        f"Step time against {Terms(job).waiting}",
         height + _ROW,
         parts + _step_axis(steps, height + 15),
     )
@@ -145,11 +178,14 @@ def heat_map(job: Job) -> str:
     """Where ranks or steps outnumber the cells, each cell is the worst of its own."""
     if job.steps is None:
         return ""
-    grid = step_grid(job)
-    steps, wait, numbers = grid.steps, grid.gil_wait, grid.ranks
-    rows, columns = _bins(len(numbers), _MAX_RANK_ROWS), _bins(len(steps), _MAX_COLUMNS)
+    steps = job.what_if.steps
+    wait = np.nan_to_num(job.what_if.lost)
+    numbers = [job.ranks[index].rank for index in job.what_if.stepping]
+    rows = _bins(len(numbers), _MAX_RANK_ROWS)
+    columns = _bins(len(steps), _MAX_COLUMNS)
     width, height = (_WIDTH - _MARGIN) / len(columns), min(_ROW + 4, 400 / len(rows))
-    worst, parts = max(float(wait.max()), 1), []
+    worst = max(float(wait.max()), 1)
+    parts = []
     for y, ranks in enumerate(rows):
         name = words.ranks(numbers[ranks]) if numbers[ranks.start] is not None else "process"
         parts.append(_rect("cell", _MARGIN, y * height, _WIDTH - _MARGIN, height - 1, name))
@@ -174,17 +210,23 @@ def heat_map(job: Job) -> str:
     bottom = len(rows) * height
     parts.append(_label(_WIDTH / 2, bottom + 15, f"full colour: {words.duration(worst)}", "middle"))
     return _svg(
-        f"{words.heading(words.waiting(job))} by rank and step",
+        f"{words.heading(Terms(job).waiting)} by rank and step",
         bottom + _ROW,
         parts + _step_axis(steps, bottom + 15),
     )
 
 
 def blocking_chart(job: Job) -> str:
-    pairs = [pair for pair in job.blocking[:_MAX_THREADS] if pair[2] >= 0.002 * job.blocking[0][2]]
-    left, parts = 470, []
+    totals: Counter[tuple[str, str]] = Counter()
+    for holder, waiter, caused_ns in (row for rank in job.ranks for row in rank.blocking):
+        totals[holder, waiter] += round(caused_ns)
+    worst = totals.most_common(_MAX_THREADS)
+    pairs = [(*pair, ns) for pair, ns in worst if ns >= 0.002 * worst[0][1]]
+    left = 470
+    parts = []
     for row, (holder, waiter, caused_ns) in enumerate(pairs):
-        y, label = row * (_ROW + 4), f"{holder} blocks {waiter}"
+        y = row * (_ROW + 4)
+        label = f"{holder} blocks {waiter}"
         width = (_WIDTH - left - _MARGIN) * caused_ns / max(pairs[0][2], 1)
         parts.append(_label(left - 8, y + 14, label, "end", left - 8))
         parts.append(_rect("wait", left, y, max(width, 1), _ROW, label))

@@ -4,9 +4,10 @@ from msgspec.structs import astuple
 
 from gilmon.analysis.findings import words
 from gilmon.analysis.findings.loops import has_frozen
+from gilmon.analysis.findings.terms import Terms
 from gilmon.analysis.findings.words import duration
 from gilmon.analysis.job.diff import Comparison, HolderChange
-from gilmon.analysis.job.results import MINOR_SHARE
+from gilmon.analysis.job.job import MINOR_SHARE
 from gilmon.render.cells import DEFAULT_TOP, Cell, Section, thread_cell, where_cell
 from gilmon.render.time_sections import time_columns, wait_heading
 
@@ -28,18 +29,18 @@ def _roles(change: HolderChange) -> Cell:
 
 
 def comparison_headline(comparison: Comparison) -> str:
-    jobs = comparison.before, comparison.after
-    was, now = map(words.waiting, jobs)
-    old, new = duration(comparison.before_wait_ns), duration(comparison.after_wait_ns)
+    jobs = comparison.jobs
+    was, now = (Terms(job).waiting for job in jobs)
+    old, new = map(duration, comparison.lost_ns)
     if was == now:
         sentence = f"{words.heading(was)} went from {old} to {new} a {comparison.unit}"
     else:
         sentence = f"A {comparison.unit} went from {old} of {was} to {new} of {now}"
-    before, after = comparison.before.estimates, comparison.after.estimates
+    before, after = (job.estimates for job in jobs)
     if before and after:
         sentence += f", and the mean step from {duration(before.step)} to {duration(after.step)}"
     sentence += "."
-    if before and after and before.free_threaded and comparison.after.has_no_gil:
+    if before and after and before.free_threaded and jobs[1].has_no_gil:
         sentence += f" The first trace foretold {duration(before.free_threaded.cautious)}."
     if any(job.indirect_ns >= MINOR_SHARE * job.lost_ns > 0 for job in jobs):
         before_ns, after_ns = comparison.indirect_ns
@@ -50,7 +51,9 @@ def comparison_headline(comparison: Comparison) -> str:
         )
     if any(map(has_frozen, jobs)):
         old, new = map(duration, comparison.frozen_ns)
-        was, now = (duration(job.longest_freeze_ns) for job in jobs)
+        was, now = (
+            duration(max((loop.longest_ns for _, loop in job.loops), default=0)) for job in jobs
+        )
         sentence = (
             f"The event loop's freezes went from {old} to {new} a {comparison.unit}, and the "
             f"longest from {was} to {now}. {sentence}"
@@ -60,20 +63,20 @@ def comparison_headline(comparison: Comparison) -> str:
 
 
 def comparison_sections(comparison: Comparison) -> list[Section]:
-    jobs = comparison.before, comparison.after
+    jobs = comparison.jobs
     wait_name = "GIL wait" if wait_heading(*jobs) == "GIL wait" else wait_heading(*jobs).lower()
     figures = [">Before", ">After", ">Change"]
     holders = Section(f"Wait caused in a {comparison.unit}", [], [*figures, "Thread", "Where"])
-    largest = max(comparison.before_wait_ns, comparison.after_wait_ns)
+    largest = max(comparison.lost_ns)
     for change in comparison.holders[: 2 * DEFAULT_TOP]:
         if max(change.before_ns, change.after_ns) >= MINOR_SHARE * largest:
             place = (
-                thread_cell(comparison.after, change.culprit),
+                thread_cell(jobs[1], change.culprit),
                 where_cell(change.culprit.site) + _roles(change),
             )
             holders.rows.append([*_change(change.before_ns, change.after_ns), *place])
     steps = Section("Steps", [], ["", *figures])
-    before, after = comparison.before.steps, comparison.after.steps
+    before, after = (job.steps for job in jobs)
     if before and after:
         steps.rows.append(["count", f"{before.count:,}", f"{after.count:,}", ""])
         for index, name in enumerate(("p50", "p99")):
@@ -83,9 +86,7 @@ def comparison_sections(comparison: Comparison) -> list[Section]:
             steps.rows.append(
                 [f"{wait_name}, {name}", *_change(before.lost_ns[index], after.lost_ns[index])]
             )
-        start_ups = [
-            max(r.main.start_up_ns for r in j.ranks) for j in (comparison.before, comparison.after)
-        ]
+        start_ups = [max(r.main.start_up_ns for r in j.ranks) for j in jobs]
         parts = zip(time_columns(*jobs), astuple(before.mean), astuple(after.mean), strict=True)
         for heading, old, new in parts:
             steps.rows.append([f"mean: {heading[1:]}", *_change(old, new)])

@@ -11,10 +11,11 @@ from rich.text import Text
 
 from gilmon.analysis.findings import words
 from gilmon.analysis.findings.headline import headline
+from gilmon.analysis.findings.terms import Terms
 from gilmon.analysis.findings.words import duration, percent
-from gilmon.analysis.job.results import Job
+from gilmon.analysis.job.job import Job
 from gilmon.analysis.job.thread_roles import Member
-from gilmon.analysis.rank.stalls import Stall
+from gilmon.analysis.views.long_waits import LongWait
 from gilmon.messages import printable
 from gilmon.sites import Site
 
@@ -37,7 +38,7 @@ _ROWS_ON_A_PIPE = 10
 class Screen:
     pid: int
     job: Job
-    stalls: list[Stall]
+    stalls: list[LongWait]
     order: str = "busiest"
     is_paused: bool = False
     message: str = ""
@@ -66,15 +67,16 @@ class Screen:
         return Group(*head, *body, *[Text()] * spare, self._keys())
 
     def _title(self) -> Text:
-        job, processes = self.job, sum(len(rank.processes) for rank in self.job.ranks)
+        job = self.job
+        processes = sum(len(rank.processes) for rank in self.job.ranks)
         parts = [
             f"gilmon top {self.pid}",
-            words.counted(job.size, "rank") * job.is_distributed,
-            f"{processes} processes" * (processes > 1),
+            words.counted(job.size, "rank") if job.is_distributed else "",
+            (f"{processes} processes" if processes > 1 else ""),
             "sampled" if job.is_sampled else "exact",
             f"last {job.counted_ns / 1e9:.0f} s",
             f"step {duration(job.steps.mean.total)}" if job.steps else "",
-            "paused" * self.is_paused,
+            ("paused" if self.is_paused else ""),
         ]
         return _line(", ".join(filter(None, parts)), "bold")
 
@@ -108,18 +110,15 @@ class Screen:
         ]
 
     def _of_ranks(self, ranks: list[int | None]) -> str:
-        return f"{words.ranks(ranks, 2)}: " * self.job.is_distributed
+        return f"{words.ranks(ranks, 2)}: " if self.job.is_distributed else ""
 
     def _tables(self, rows: list[int]) -> list[Table]:
-        members, has_no_gil = self._members(), self.job.has_no_gil
+        members = self._members()
+        busy = Terms(self.job).fields[0]
         threads = [
             [
                 self._of_ranks([member.rank]) + words.thread_in(member.worker, member.thread.name),
-                _gauge(
-                    self.job.share_of_time(
-                        member.thread.cpu_ns if has_no_gil else member.thread.held_ns
-                    )
-                ),
+                _gauge(self.job.share_of_time(getattr(member.thread, busy))),
                 _gauge(self.job.share_of_time(member.thread.waited_ns)),
                 duration(member.thread.max_wait_ns),
             ]
@@ -129,18 +128,20 @@ class Screen:
             [
                 "now" if s.goes_on else time.strftime("%H:%M:%S", time.localtime(s.end // 10**9)),
                 duration(s.end - s.start),
-                self._of_ranks([s.rank]) + words.thread_in(s.worker, s.thread),
-                f"{words.thread(s.holder)} {_whereabouts(s.site)}",
+                self._of_ranks([s.rank]) + words.thread_in(s.process.worker, s.thread.name),
+                f"{words.thread(s.cause.thread)} {_whereabouts(s.cause.site)}",
             ]
             for s in self.stalls[: rows[2]]
         ]
-        title = "Thread" + f" ({len(threads)} of {len(members)})" * (len(threads) < len(members))
+        title = "Thread" + (
+            f" ({len(threads)} of {len(members)})" if len(threads) < len(members) else ""
+        )
         gauge = 6 + _BAR_CELLS
         tables = [
             _table(
                 {
                     title: -1,
-                    "  CPU" if has_no_gil else " Held": gauge,
+                    f"{Terms(self.job).columns[0]:>5}": gauge,
                     "Waited": gauge,
                     "Longest wait": 12,
                 },

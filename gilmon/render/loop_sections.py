@@ -1,8 +1,9 @@
 """The section on event loops."""
 
 from gilmon.analysis.findings import loops, words
+from gilmon.analysis.findings.terms import Terms
 from gilmon.analysis.findings.words import duration, percent
-from gilmon.analysis.job.results import MINOR_SHARE, Job
+from gilmon.analysis.job.job import MINOR_SHARE, Job
 from gilmon.analysis.summary import LagCause, LagKind
 from gilmon.model import FREEZE_NS
 from gilmon.render.cells import Cell, Section, where_cell
@@ -14,7 +15,7 @@ _LOOPS_DESCRIBED = 3
 def _kind(job: Job, kind: LagKind) -> str:
     return {
         "callback": "in its own callbacks",
-        "gil": "paused" if job.has_no_gil else "waiting for the GIL",
+        "gil": Terms(job).stalled,
         "gc": "in garbage collection",
         "run_queue": "waiting for a CPU",
     }[kind]
@@ -37,7 +38,7 @@ def loops_section(job: Job, top: int) -> Section:
             if lag_ns >= MINOR_SHARE * loop.frozen_ns
         )
         subject = words.capitalized(loops.name(job, rank, loop))
-        longest = f", the longest {duration(loop.longest_ns)}" * (loop.freezes > 1)
+        longest = f", the longest {duration(loop.longest_ns)}" if loop.freezes > 1 else ""
         section.text.append(
             f"{subject} had {words.counted(loop.freezes, 'freeze')} of {duration(FREEZE_NS)} or "
             f"more{longest}. It was frozen for {duration(loop.frozen_ns)} of "
@@ -46,16 +47,16 @@ def loops_section(job: Job, top: int) -> Section:
         notable = loops.notable_causes(loop)
         for place, cause in enumerate(loop.causes):
             if cause in notable or (place < top and cause.harm >= MINOR_SHARE * loop.harm):
-                share = percent(cause.lag_ns / loop.frozen_ns)
+                share = percent(cause.cost_ns / loop.frozen_ns)
                 section.rows.append(
                     [
-                        [("strong", f"{duration(cause.lag_ns)} {share:>4}")],
+                        [("strong", f"{duration(cause.cost_ns)} {share:>4}")],
                         words.thread_in(loop.worker, cause.thread).removeprefix("the "),
                         "" if cause.kind == "run_queue" else where_cell(cause.site),
                         _cause(cause),
                         [
-                            ("", duration(cause.longest_ns)),
-                            ("faint", words.counted(cause.freezes, "freeze")),
+                            ("", duration(cause.max_hold_ns)),
+                            ("faint", words.counted(cause.holds, "freeze")),
                         ],
                     ]
                 )

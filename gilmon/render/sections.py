@@ -6,9 +6,10 @@ from itertools import compress
 from gilmon.analysis.findings import words
 from gilmon.analysis.findings.pauses import on_brief_locks
 from gilmon.analysis.findings.ranks import describe_clocks
+from gilmon.analysis.findings.terms import Terms
 from gilmon.analysis.findings.words import duration, percent
-from gilmon.analysis.job.breakdowns import lateness
-from gilmon.analysis.job.results import MINOR_SHARE, Job
+from gilmon.analysis.job.job import MINOR_SHARE, Job
+from gilmon.analysis.job.stragglers import lateness
 from gilmon.render.cells import (
     DEFAULT_TOP,
     Cell,
@@ -73,11 +74,10 @@ def _amplification(job: Job) -> Iterator[str]:
     if estimates is None or not job.is_contended:
         return
     if job.stragglers:
-        cause = "in pauses" if job.has_no_gil else "for the GIL"
         yield (
-            f"The average rank waits {duration(estimates.own_wait)} a step {cause}, and the "
-            f"job loses {duration(estimates.step - estimates.without_gil_wait.cautious)}, since "
-            "all wait for the last."
+            f"The average rank waits {duration(estimates.own_wait)} a step {Terms(job).waits_how}, "
+            f"and the job loses {duration(estimates.step - estimates.without_gil_wait.cautious)}, "
+            "since all wait for the last."
         )
     if estimates.projection:
         costs = ", ".join(f"{duration(wait)} on {size:,}" for size, wait in estimates.projection)
@@ -102,13 +102,13 @@ def _ranks(job: Job, top: int) -> Section | None:
         return f"{duration(late_ns)} {share:>4}", duration(late_ns * (job.size - 1))
 
     rows: list[tuple[float, list[Cell | str]]] = []
-    for late in lateness(job.stragglers):
-        worst = late.worst
+    for worst, steps, late_ns in lateness(job.stragglers):
         at_worst = f"{duration(worst.late_ns)} in step {worst.step}"
-        row = f"rank {worst.rank}", f"{late.steps:,}", *cost(late.late_ns), at_worst, worst.cause
-        rows.append((late.late_ns, list(row)))
+        rows.append(
+            (late_ns, [f"rank {worst.rank}", f"{steps:,}", *cost(late_ns), at_worst, worst.cause])
+        )
     if (end := job.late_ending) and job.share_of_time(end.late_ns) >= MINOR_SHARE:
-        why = f"{words.brief(end.collective)}, after any steps"
+        why = f"{words.brief(end.cause)}, after any steps"
         rows.append((end.late_ns, [f"rank {end.rank}", "", *cost(end.late_ns), "", why]))
     section.rows = [row for _, row in sorted(rows, key=lambda pair: -pair[0])[:top]]
     return section
@@ -124,10 +124,11 @@ def _gpu(job: Job, top: int) -> Section | None:
         f"For {duration(gpu.during_wait_ns)} of that "
         f"({percent(gpu.during_wait_ns / max(gpu.idle_ns, 1))}), "
         "the thread that launched its next kernel was "
-        f"{'paused' if job.has_no_gil else 'waiting for the GIL'}."
+        f"{Terms(job).stalled}."
     )
     section = Section("GPU", [sentence], [">Idle", "Held by", "Where"])
-    for culprit, idle_ns in gpu.by_culprit[:top]:
+    for index, idle_ns in gpu.by_holder[:top]:
+        culprit = job.culprits[index]
         section.rows.append(
             [duration(idle_ns), thread_cell(job, culprit), words.where(culprit.site)]
         )
@@ -141,7 +142,7 @@ def _wait_sites(job: Job, top: int) -> Section:
         [
             ">Waited",
             ">Spinning",
-            ">Pauses" if job.has_no_gil else ">Reacquires",
+            f">{Terms(job).count_of_waits}",
             "Thread",
             "Where",
             "After",
@@ -160,7 +161,7 @@ def _wait_sites(job: Job, top: int) -> Section:
         section.rows.append(
             [
                 duration(site.waited_ns),
-                duration(site.spinning_ns) * bool(site.spinning_ns),
+                duration(site.spinning_ns) if site.spinning_ns else "",
                 count,
                 name,
                 where,
@@ -176,7 +177,7 @@ def _ops(job: Job, top: int) -> Section:
     )
     for op in job.ops[:top]:
         if job.share_of_wait(op.wait_ns) >= MINOR_SHARE:
-            name = words.brief(op.name) + " (region)" * op.is_region
+            name = words.brief(op.name) + (" (region)" if op.is_region else "")
             share = percent(op.wait_ns / (op.wait_ns + op.work_ns))
             section.rows.append(
                 [name, f"{op.calls:,}", duration(op.work_ns), duration(op.wait_ns), share]

@@ -12,7 +12,7 @@ from rich.text import Text
 from gilmon.analysis.findings.headline import headline
 from gilmon.analysis.findings.loops import has_frozen
 from gilmon.analysis.job.diff import Comparison
-from gilmon.analysis.job.results import Job
+from gilmon.analysis.job.job import Job
 from gilmon.messages import printable
 from gilmon.render.cells import Cell, Section
 from gilmon.render.comparison import comparison_headline, comparison_sections
@@ -44,8 +44,8 @@ def report(job: Job, top: int | None = None) -> RenderableType:
 
 
 def comparison(changes: Comparison) -> RenderableType:
-    frozen_before, frozen_after = changes.frozen_ns
-    worse = max(changes.after_wait_ns, frozen_after) > max(changes.before_wait_ns, frozen_before)
+    before_ns, after_ns = map(max, changes.lost_ns, changes.frozen_ns)
+    worse = after_ns > before_ns
     return _page(comparison_headline(changes), comparison_sections(changes), worse)
 
 

@@ -1,27 +1,25 @@
 """The sections on who held the GIL, and on each thread's totals."""
 
+from operator import attrgetter
+
 from gilmon.analysis.findings import words
-from gilmon.analysis.findings.gil import is_convoy, runs_to_the_interval
 from gilmon.analysis.findings.headline import NOTABLE_SHARE
+from gilmon.analysis.findings.holders import is_convoy, runs_to_the_interval
+from gilmon.analysis.findings.terms import Terms
 from gilmon.analysis.findings.words import duration, percent
+from gilmon.analysis.heuristics import CONTENDED_SHARE
 from gilmon.analysis.job.culprits import Culprit
-from gilmon.analysis.job.results import MINOR_SHARE, Job, most_starved
+from gilmon.analysis.job.job import MINOR_SHARE, Job
 from gilmon.analysis.job.thread_roles import Role
-from gilmon.analysis.summary import CONTENDED_SHARE, Part
+from gilmon.analysis.summary import Part
 from gilmon.render.cells import Cell, Section, chosen, thread_cell, where_cell
 
 _ROLES_SHOWN = 8
-_HAND_OFF = "hand-off: free, but the waiter was not yet awake"
-_UNSEEN = "nobody seen: over too soon, or the waiter was not yet awake"
-
-
-def holders_title(job: Job) -> str:
-    return "Who held the GIL" if words.obstacle(job) == "the GIL" else "Who was in the way"
 
 
 def holders_section(job: Job, top: int | None) -> Section:
     columns = [">Wait caused", "Thread", "Where", "Cause", ">Longest"]
-    section = Section(holders_title(job), [], columns)
+    section = Section(Terms(job).holders_title, [], columns)
 
     def figure(caused_ns: float) -> str:
         return f"{duration(caused_ns)} {percent(job.share_of_wait(caused_ns)):>4}"
@@ -33,7 +31,7 @@ def holders_section(job: Job, top: int | None) -> Section:
             [
                 [("strong", figure(culprit.cost_ns))],
                 thread_cell(job, culprit),
-                where_cell(culprit.site) + _parts(culprit) + _chain(job, culprit),
+                where_cell(culprit.site) + _parts(culprit) + _chain(culprit),
                 role + ([("", "mixed")] if culprit.is_mixed else _cause(culprit.parts[0])),
                 [
                     ("", duration(culprit.max_hold_ns)),
@@ -47,7 +45,7 @@ def holders_section(job: Job, top: int | None) -> Section:
             words.counted(len(job.culprits) - len(shown), "other place"),
             blamed_ns - sum(c.cost_ns for c in shown),
         ),
-        (_UNSEEN if job.has_no_gil else _HAND_OFF, job.lost_ns - blamed_ns),
+        (f"{Terms(job).hand_off_row} the waiter was not yet awake", job.lost_ns - blamed_ns),
     ):
         if caused_ns >= 1000:
             section.rows.append([[("faint", figure(caused_ns))], "", [("faint", label)], "", ""])
@@ -55,7 +53,8 @@ def holders_section(job: Job, top: int | None) -> Section:
 
 
 def _cause(part: Part) -> Cell:
-    site, detail = part.site, words.brief(part.site.syscall or "")
+    site = part.site
+    detail = words.brief(part.site.syscall or "")
     if site.is_import:
         return [("", "import")]
     if site.cause == "gc":
@@ -64,7 +63,7 @@ def _cause(part: Part) -> Cell:
             if site.is_finalizing
             else "freeing"
             if site.native
-            else f"generation {site.generation}" * (site.pause is None)
+            else (f"generation {site.generation}" if site.pause is None else "")
         )
     elif site.is_faulting:
         detail = "page faults"
@@ -83,28 +82,29 @@ def _parts(culprit: Culprit) -> Cell:
     return lines
 
 
-def _chain(job: Job, culprit: Culprit) -> Cell:
-    found, share = job.detour_of(culprit), culprit.indirect_ns / culprit.cost_ns
+def _chain(culprit: Culprit) -> Cell:
+    found = culprit.chain()
+    share = culprit.indirect_ns / culprit.cost_ns
     if found is None or share < NOTABLE_SHARE:
         return []
-    detour, place = found
+    chain, place = found
     names = [
-        *words.chain(detour.chain),
+        *words.chain(chain.threads),
         f"{words.thread(place.thread)} at {words.line(place.stack)}",
     ]
-    return [
-        ("", f"{percent(share)} through {' > '.join(names)}{' (inferred)' * detour.is_inferred}")
-    ]
+    inferred = " (inferred)" if chain.is_inferred else ""
+    return [("", f"{percent(share)} through {' > '.join(names)}{inferred}")]
 
 
 def threads_section(job: Job, top: int | None) -> Section:
-    columns = [">Held", ">Acquisitions", ">Waited", ">Lost", ">Longest", ">Caused", ">Run queue"]
-    if job.has_no_gil:
-        columns[:3] = ">CPU", ">Pauses", ">Paused"
+    columns = [
+        f">{name}" for name in (*Terms(job).columns, "Lost", "Longest", "Caused", "Run queue")
+    ]
+    busy, counted = map(attrgetter, Terms(job).fields)
     section = Section("Threads", [], ["Thread", *columns])
 
     def busy_ns(role: Role) -> int:
-        return role.total.cpu_ns if job.has_no_gil else role.total.held_ns
+        return int(busy(role.total))
 
     def is_notable(role: Role) -> bool:
         total = role.total
@@ -116,26 +116,31 @@ def threads_section(job: Job, top: int | None) -> Section:
 
     shown = chosen(job, job.roles, top and 4 * top, is_notable, _ROLES_SHOWN)
     for role in shown:
-        total, queued = role.total, role.most_queued
+        total = role.total
+        queued = role.most_queued
         run_queue: Cell = [("", duration(total.run_queue_ns))]
         if queued.queued_share >= NOTABLE_SHARE:
             run_queue.append(
-                ("faint", percent(queued.queued_share) + " for one" * (len(role.members) > 1))
+                (
+                    "faint",
+                    percent(queued.queued_share) + (" for one" if len(role.members) > 1 else ""),
+                )
             )
         section.rows.append(
             [
                 _name(job, role),
                 duration(busy_ns(role)),
-                f"{total.waits if job.has_no_gil else total.acquisitions:,}",
+                f"{counted(total):,}",
                 duration(total.waited_ns),
                 _lost(job, role),
                 duration(total.max_wait_ns),
-                duration(total.caused_ns) * bool(total.caused_ns),
+                duration(total.caused_ns) if total.caused_ns else "",
                 run_queue,
             ]
         )
     if rest := [role for role in job.roles if role not in shown]:
-        held, count = sum(map(busy_ns, rest)), sum(len(r.members) for r in rest)
+        held = sum(map(busy_ns, rest))
+        count = sum(len(r.members) for r in rest)
         more = [("faint", f"{count:,} more")]
         section.rows.append([more, [("faint", duration(held))], *[""] * (len(columns) - 1)])
     return section
@@ -143,15 +148,18 @@ def threads_section(job: Job, top: int | None) -> Section:
 
 def _name(job: Job, role: Role) -> Cell:
     name = words.thread_in(role.worker, role.total.name).removeprefix("the ")
-    details = [words.counted(len(role.members), "thread")] * (len(role.members) > 1)
-    details += [words.ranks((member.rank for member in role.members), 3)] * job.is_distributed
+    details = [words.counted(len(role.members), "thread")] if len(role.members) > 1 else []
+    details += (
+        [words.ranks((member.rank for member in role.members), 3)] if job.is_distributed else []
+    )
     label = ("strong", f"{name} (victim)") if role.total.is_victim else ("", name)
-    return [label, *[("faint", ", ".join(details))] * bool(details)]
+    return [label, *([("faint", ", ".join(details))] if details else [])]
 
 
 def _lost(job: Job, role: Role) -> Cell:
     """A victim's share of both kinds of wait. Of several, that of the one that lost most."""
-    worst, starved = role.worst, most_starved(job)
+    worst = role.worst
+    starved = job.most_starved
     if not role.total.is_victim:
         is_starved = starved and role in job.roles_of("", starved.thread)
         return [("faint", f"{percent(starved.share)} to victims")] if starved and is_starved else []
@@ -162,7 +170,7 @@ def _lost(job: Job, role: Role) -> Cell:
         lines.append(
             (
                 "faint",
-                f"{percent(worst.hand_off_share)} {'unseen' if job.has_no_gil else 'hand-off'}",
+                f"{percent(worst.hand_off_share)} {Terms(job).hand_off}",
             )
         )
     return lines

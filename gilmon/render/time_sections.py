@@ -4,11 +4,12 @@ from msgspec.structs import astuple
 
 from gilmon.analysis.findings import words
 from gilmon.analysis.findings.headline import step_shares
+from gilmon.analysis.findings.terms import Terms
 from gilmon.analysis.findings.words import duration, percent
-from gilmon.analysis.job.estimates import Estimates, Range
-from gilmon.analysis.job.results import MINOR_SHARE, Job
-from gilmon.analysis.job.step_statistics import SlowStep
+from gilmon.analysis.job.job import MINOR_SHARE, Job
+from gilmon.analysis.job.steps import Estimates, SlowStep
 from gilmon.analysis.summary import TimeSpent
+from gilmon.analysis.what_if import Step
 from gilmon.render.cells import Cell, Section, waiting_place
 
 _NOTABLE_SHARE = 0.1
@@ -19,13 +20,13 @@ _COLD = " It may take less, since work that is interrupted this much also runs m
 _LIMITS = {
     "": "",
     "cores": " The cores allow no less.",
-    "helper": " The work of the threads that it waits for allows no less.",
+    "supplier": " The work of the threads that it waits for allows no less.",
 }
 
 
 def wait_heading(*jobs: Job) -> str:
-    kinds = set(map(words.waiting, jobs))
-    return "GIL wait" if kinds == {"GIL wait"} else "Paused" if kinds == {"pauses"} else "Waiting"
+    headings = {Terms(job).heading for job in jobs}
+    return headings.pop() if len(headings) == 1 else "Waiting"
 
 
 def time_columns(*jobs: Job) -> list[str]:
@@ -34,7 +35,8 @@ def time_columns(*jobs: Job) -> list[str]:
 
 
 def steps_section(job: Job, top: int) -> Section | None:
-    steps, estimates = job.steps, job.estimates
+    steps = job.steps
+    estimates = job.estimates
     if steps is None or estimates is None:
         return None
     text = [
@@ -44,14 +46,13 @@ def steps_section(job: Job, top: int) -> Section | None:
     ]
     if job.is_contended:
         is_stalled = steps.lost_ns[0] >= _STALLED_SHARE * steps.duration_ns[0]
-        fixed = (
-            f"the top {'cause' if job.has_no_gil else 'holder'}"
-            + "'s function" * estimates.top_is_a_loop
-        )
+        fixed = f"the top {Terms(job).culprit}"
+        if estimates.top and len(estimates.top.fixed_together) > 1:
+            fixed = words.fixed(estimates.top)
         text.append(
             f"The mean step of {duration(estimates.step)} would take "
             f"{_range(estimates.without_top_holder)} with {fixed} fixed, and "
-            f"{_range(estimates.without_gil_wait)} with no {words.waiting(job)}."
+            f"{_range(estimates.without_gil_wait)} with no {Terms(job).waiting}."
             f"{_LIMITS[estimates.without_top_holder.limit] or _COLD * is_stalled}"
         )
     text += _free_threaded(job, estimates)
@@ -86,7 +87,7 @@ def _free_threaded(job: Job, estimates: Estimates) -> list[str]:
     """Only where the GIL costs something is there anything to gain."""
     if estimates.free_threaded is None or job.has_no_gil or not job.is_contended:
         return []
-    where = "With the GIL left off" if job.is_free_threaded_build else "On free-threaded Python"
+    where = "With the GIL left off" if _is_free_threaded_build(job) else "On free-threaded Python"
     sentence = f"{where} it would take {_range(estimates.free_threaded)}, as a rough guess."
     if estimates.lasting_share >= _NOTABLE_SHARE:
         sentence += (
@@ -98,7 +99,11 @@ def _free_threaded(job: Job, estimates: Estimates) -> list[str]:
     return [sentence]
 
 
-def _range(estimate: Range) -> str:
+def _is_free_threaded_build(job: Job) -> bool:
+    return any(rank.main.facts.gil_disabled or rank.main.facts.gil_import for rank in job.ranks)
+
+
+def _range(estimate: Step) -> str:
     if estimate.cautious <= 1.1 * estimate.best:
         return f"about {duration(estimate.cautious)}"
     return f"{duration(estimate.best)} to {duration(estimate.cautious)}"
@@ -110,7 +115,8 @@ def _time(time: TimeSpent) -> list[str]:
 
 def _why_slow(step: SlowStep) -> Cell:
     """The largest part of its time that has a name."""
-    time, reasons = step.time, []
+    time = step.time
+    reasons = []
     if step.holder and time.gil + time.indirect >= _NOTABLE_SHARE * time.total:
         name = words.thread_in(step.holder.worker, step.holder.thread).removeprefix("the ")
         site = step.holder.site
@@ -133,13 +139,17 @@ def left_out(job: Job) -> list[str]:
     """What no figure of the report counts. Of several ranks, the longest."""
     sentences = []
     if start_ups := [(r.main.start_up_ns, r.start_up) for r in job.ranks if r.start_up]:
-        spent_ns, lost_ns = max(ns for ns, _ in start_ups), max(s.lost_ns for _, s in start_ups)
+        spent_ns = max(ns for ns, _ in start_ups)
+        lost_ns = max(s.lost_ns for _, s in start_ups)
         count = max(len(start_up.steps) for _, start_up in start_ups)
-        with_first = f", with the first {f'{count} steps' if count > 1 else 'step'}" * bool(count)
+        with_first = (
+            f", with the first {f'{count} steps' if count > 1 else 'step'}" if count else ""
+        )
         is_notable = lost_ns >= MINOR_SHARE * spent_ns or any(s.is_contended for _, s in start_ups)
         waited = (
-            f" ({duration(lost_ns)} of {'waiting' if job.is_free_threaded_build else 'GIL wait'})"
-            * is_notable
+            f" ({duration(lost_ns)} of {'waiting' if _is_free_threaded_build(job) else 'GIL wait'})"
+            if is_notable
+            else ""
         )
         sentences.append(
             f"Start-up took {duration(spent_ns)}{waited}{with_first}, and is left out."
@@ -150,7 +160,7 @@ def left_out(job: Job) -> list[str]:
                 "count that too, add `--between 0:`."
             )
     if (own_ns := max(rank.main.own_work_ns for rank in job.ranks)) >= _OWN_WORK_SAID_NS:
-        others = ", as is each rank's wait for another's" * job.is_distributed
+        others = ", as is each rank's wait for another's" if job.is_distributed else ""
         sentences.append(
             f"gilmon's own work, with starting and stopping torch.profiler, took "
             f"{duration(own_ns)} and is left out{others}."
@@ -185,8 +195,8 @@ def blocked_section(job: Job, top: int) -> Section:
 def pools_section(job: Job, top: int) -> Section:
     columns = ["Pool", ">Threads", ">Worth having", ">GIL busy", ">Held", "By stage"]
     section = Section("Thread pools", [], columns)
-    for ranks, pool in job.pools[:top]:
-        rank = ranks[0]
+    for ranks in job.pools[:top]:
+        rank, pool = ranks[0]
         owner = (
             f"{words.ranks([rank.rank])}, of {len(ranks):,}"
             if len(ranks) > 1
@@ -197,7 +207,7 @@ def pools_section(job: Job, top: int) -> Section:
         stages = [(name, ns) for name, ns in pool.stages[:3] if ns >= MINOR_SHARE * pool.held_ns]
         section.rows.append(
             [
-                [("", words.brief(pool.name)), *[("faint", owner)] * job.is_distributed],
+                [("", words.brief(pool.name)), *([("faint", owner)] if job.is_distributed else [])],
                 [("", f"{pool.at_once:,}"), *in_all],
                 [("strong", f"{pool.useful_threads:,}"), ("faint", f"for {limit}")],
                 percent(pool.gil_busy_share),

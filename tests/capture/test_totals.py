@@ -31,6 +31,14 @@ def test_the_holders_are_those_of_a_report(box):
         assert ours == pytest.approx(theirs, rel=0.01, abs=1)
 
 
+def test_freeing_has_the_same_cause_as_in_a_report(box):
+    for data in run(box, "freeing").values():
+        lines = (h for h in data["holders"] if h["stack"] and h["cause"] != "gc")
+        rebinding = next(h for h in lines if "# dealloc" in reports.source(h["stack"][0]))
+        assert rebinding["cause"] == "dealloc"
+        assert any(h["native"] for h in data["holders"] if h["cause"] == "gc")
+
+
 def test_reading_resets_nothing_and_steals_nothing(box):
     result = run(box, "readers")
     readings, stats = result["readings"], result["stats"]

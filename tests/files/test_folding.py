@@ -8,9 +8,9 @@ from support import made_up, made_up_spool
 
 import gilmon
 from gilmon.activities import Activity
-from gilmon.analysis.rank.contention import Contention
-from gilmon.analysis.rank.indirect import Indirect
-from gilmon.analysis.rank.step_figures import find_losses
+from gilmon.analysis.summarize import find_costs
+from gilmon.analysis.summary import Selection
+from gilmon.analysis.timeline.stretch import Recording
 from gilmon.blame import engine
 from gilmon.model import Spans
 from gilmon.spool import reader
@@ -116,11 +116,12 @@ def test_a_loss_to_a_collection_or_a_batch_is_still_told_from_the_gil(tmp_path, 
 
     def losses():
         (rank,) = read_contents(spool).ranks
-        process, training = rank.processes[0], np.array([True, False])
-        indirect = Indirect([Contention(process, training, training)], process.steps)
-        lost = find_losses(rank, indirect, training, [])
+        (process,) = rank.processes
+        costs, _ = find_costs(Recording(rank, Selection()).cut(0, process.end), Selection())
+        ledger = costs.ledger(np.array([True, False]))
         whole_run = Spans.of(0, [process.start], process.end)
-        return [int(kind.within(whole_run)[0]) for kind in (lost.gil, lost.gc, lost.data)]
+        kinds = ledger.waited, ledger.kept_by_collections, ledger.fetching
+        return [int(kind.within(whole_run)[0]) for kind in kinds]
 
     whole = losses()
     fold_nearly_all(monkeypatch)

@@ -120,13 +120,15 @@ def test_a_long_stall_at_the_end_is_not_excused_with_the_waits_before_it(tmp_pat
     assert report["time"]["indirect_gil_ms"] == pytest.approx(300, abs=0.1)
 
 
-def test_an_event_that_pauses_the_loop_now_and_then_does_not_set_its_pace(tmp_path):
+def test_an_event_that_pauses_the_loop_now_and_then_may_or_may_not_set_its_pace(tmp_path):
     begins = range(0, 1000, 100)
     stalls = [(t + 5, t + 45) for t in begins]
     blocks = [("MainThread", t + 2, t + 50, QUEUE, "first") for t in begins]
     blocks += [("MainThread", t + 51, t + 99, QUEUE, "second") for t in begins[::3]]
     report = report_of_run(tmp_path, blocks, stalls, [*begins[1:], 1000])
-    assert report["estimates"]["step_without_top_holder_ms"] == pytest.approx(60, abs=0.2)
+    assert report["lost_percent"] == pytest.approx(40, abs=0.2)
+    assert report["estimates"]["step_without_top_holder_at_best_ms"] == pytest.approx(60, abs=0.2)
+    assert report["estimates"]["step_without_top_holder_ms"] > 90
 
 
 def test_the_trainers_own_wait_counts_but_gains_nothing_behind_a_slower_thread(tmp_path):

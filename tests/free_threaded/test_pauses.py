@@ -80,6 +80,12 @@ def test_a_long_call_that_no_stop_waits_for_gets_no_blame(box):
     assert "pauses are not the problem" in report["headline"]
 
 
+def test_a_folder_named_after_a_python_is_no_library(box):
+    late_ms = run(box, "in_a_folder_named_for_python")
+    report = box.report("trace.json", "--victim", "victim")
+    assert reports.thread(report, "victim")["waited_ms"] > late_ms / 2
+
+
 def test_the_programs_own_yields_are_no_spinning(box):
     run(box, "yielding")
     assert reports.thread(box.report(), "victim")["waits"] < 10

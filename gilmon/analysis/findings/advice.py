@@ -3,6 +3,7 @@
 import re
 import sys
 
+from gilmon.analysis import heuristics as guess
 from gilmon.analysis.findings import words
 from gilmon.model import ProcessFacts
 from gilmon.sites import FORKS, Frame, NativeFrame, Site, entry_point, last_name
@@ -114,11 +115,20 @@ def on_an_import(site: Site) -> str:
     )
 
 
+def on_a_collector(site: Site, longest_ns: float, facts: ProcessFacts) -> str:
+    if site.is_finalizing and site.frame:
+        return on_a_finalizer(site.frame)
+    if site.native:
+        return ON_FREEING_GARBAGE
+    is_long = bool(site.generation) and longest_ns >= guess.LONG_COLLECTION_NS
+    return on_collections(next(iter(site.stack), None), is_long, facts)
+
+
 def on_collections(at: Frame | None, walks_the_heap: bool, facts: ProcessFacts) -> str:
     is_free_threaded = facts.gil_disabled or facts.gil_import is not None
     if at and "gc.collect(" in at.source:
         fact = f"The program calls `gc.collect()` at {words.place(at)}."
-        return f"{fact} Call it less often.{_ON_FREEZING * (not is_free_threaded)}"
+        return f"{fact} Call it less often.{'' if is_free_threaded else _ON_FREEZING}"
     if is_free_threaded and walks_the_heap:
         return ON_A_HEAP_WITHOUT_GENERATIONS
     if not walks_the_heap:
@@ -176,7 +186,7 @@ def on_a_long_call(site: Site) -> list[str]:
         return [ON_A_FORK]
     if known := on_a_known_call(site):
         return [known, ON_ANY_CALL] if known.startswith("If ") else [known]
-    general = [ON_ANY_CALL, *[ON_SPLITTING] * (site.cause != "blocked")]
+    general = [ON_ANY_CALL, *([ON_SPLITTING] if site.cause != "blocked" else [])]
     call = words.brief(site.native_call.partition(" > ")[0])
     if not site.native or not (outermost := site.native[-1]).library:
         return general
@@ -189,13 +199,17 @@ def on_a_long_call(site: Site) -> list[str]:
         is_sure = site.native_entry is not None or not site.package
         call = call if site.package else words.brief(site.sure_call) or call
         return [
-            f"That part of {call} is C code inside Python itself, which keeps the GIL." * is_sure,
+            (
+                f"That part of {call} is C code inside Python itself, which keeps the GIL."
+                if is_sure
+                else ""
+            ),
             *general,
         ]
     # In Python's own functions its authors could not release the GIL.
     if any(map(_is_pythons, site.native)) or not (site.native_entry or site.sure_call):
         return general
-    how = " with `with nogil:`" * outermost.is_cython
+    how = " with `with nogil:`" if outermost.is_cython else ""
     # The library's authors know it by their own name, and not by the variable that holds it.
     call = words.brief(site.native_entry.function) if site.native_entry else call
     return [

@@ -4,14 +4,13 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
+from gilmon.analysis import heuristics as guess
 from gilmon.analysis.findings import words
-from gilmon.analysis.job.results import Finding, Job
+from gilmon.analysis.findings.terms import Terms
+from gilmon.analysis.job.job import Finding, Job
 from gilmon.analysis.job.thread_roles import Member, Role
 from gilmon.analysis.summary import ProcessSummary
 
-_STARVED_SHARE, _LEAST_SHARE = 0.25, 0.1
-_BUSY_SHARE = 0.5
-_STARVED_MIN_NS = 50_000_000
 # The runtimes that give each calling thread a team of their own threads.
 _TEAMS = {"OpenMP": re.compile(r"lib[gi]?omp"), "BLAS": re.compile(r"lib\w*(openblas|blis)")}
 
@@ -30,27 +29,27 @@ def _throttled(job: Job) -> Finding | None:
     """The kernel may show throttled time as a wait for a core, or as sleep."""
     rank = max(job.ranks, key=lambda rank: rank.main.facts.throttled_share)
     facts = rank.main.facts
-    if facts.throttled_share < _LEAST_SHARE:
+    if facts.throttled_share < guess.LEAST_QUEUED_SHARE:
         return None
     remedy = _on_teams(rank.main) or "Raise the limit, or run fewer threads and processes."
     message = (
         f"The process was throttled: its container may use {words.cores(facts, 'CPU')} of the "
         f"{len(facts.cpus)} that it sees, and reached that limit in "
         f"{words.percent(facts.throttled_share)} of the kernel's periods. All its threads then "
-        f"stop until the next period{', also one that holds the GIL' * (not job.has_no_gil)}. "
+        f"stop until the next period{Terms(job).also_stopped}. "
         f"{remedy}"
     )
     queued_ns = max((victim.thread.run_queue_ns for victim in job.victims), default=0)
     return Finding("cpu_starved", words.of_rank(job, rank.rank, message), queued_ns)
 
 
-def _is_starved(job: Job, member: Member) -> bool:
+def _is_starved(member: Member) -> bool:
     """A team's threads also spin while they wait for one another, which counts as running."""
-    if member.queued_share < _LEAST_SHARE:
+    if member.queued_share < guess.LEAST_QUEUED_SHARE:
         return False
-    is_much = member.queued_share >= _STARVED_SHARE or bool(_on_teams(_process_of(job, member)))
-    is_much = is_much or _may_be_the_gil(job, member)
-    return is_much and member.thread.run_queue_ns >= _STARVED_MIN_NS
+    is_much = member.queued_share >= guess.QUEUED_SHARE or bool(_on_teams(member.process))
+    is_much = is_much or _may_be_the_gil(member)
+    return is_much and member.thread.run_queue_ns >= guess.LEAST_QUEUED_NS
 
 
 def _shared_cores(job: Job) -> Iterator[Finding]:
@@ -75,15 +74,15 @@ def _shared_cores(job: Job) -> Iterator[Finding]:
 def victim_queued_behind_holders(job: Job) -> Member | None:
     """The victim of the `cpu_starved` finding, if most of its queueing may be GIL wait."""
     role = _most_starved_victim(job)
-    return role.most_queued if role and _may_be_the_gil(job, role.most_queued) else None
+    return role.most_queued if role and _may_be_the_gil(role.most_queued) else None
 
 
 def _most_starved_victim(job: Job) -> Role | None:
-    roles = (r for r in job.roles if r.total.is_victim and _is_starved(job, r.most_queued))
+    roles = (r for r in job.roles if r.total.is_victim and _is_starved(r.most_queued))
     return max(roles, key=lambda role: role.most_queued.thread.run_queue_ns, default=None)
 
 
-def _behind_holders_ns(job: Job, member: Member) -> int:
+def _behind_holders_ns(member: Member) -> int:
     """The most run-queue time that a free core could have turned into GIL wait.
 
     The kernel may wake a thread on the holder's core, even beside an idle one, and it then asks
@@ -91,13 +90,15 @@ def _behind_holders_ns(job: Job, member: Member) -> int:
     without the GIL queues about as long as it works, and a free core would save it that time.
     """
     thread = member.thread
-    others_held = sum(t.held_ns for t in _process_of(job, member).threads if t is not thread)
+    others_held = sum(t.held_ns for t in member.process.threads if t is not thread)
     own_work = max(thread.cpu_ns - thread.held_ns, 0)
-    return max(min(thread.run_queue_ns, others_held - thread.kept_waiting_ns) - own_work, 0)
+    return max(
+        min(thread.run_queue_ns, others_held - min(thread.kept_ns, thread.waited_ns)) - own_work, 0
+    )
 
 
-def _may_be_the_gil(job: Job, member: Member) -> bool:
-    return 2 * _behind_holders_ns(job, member) > member.thread.run_queue_ns
+def _may_be_the_gil(member: Member) -> bool:
+    return guess.is_most(_behind_holders_ns(member), member.thread.run_queue_ns)
 
 
 def _starved_victim(job: Job) -> Finding | None:
@@ -105,10 +106,10 @@ def _starved_victim(job: Job) -> Finding | None:
     if role is None:
         return None
     member = role.most_queued
-    process = _process_of(job, member)
+    process = member.process
     cost_ns = member.thread.run_queue_ns
-    if _may_be_the_gil(job, member):
-        cost_ns -= _behind_holders_ns(job, member)
+    if _may_be_the_gil(member):
+        cost_ns -= _behind_holders_ns(member)
         remedy = (
             "To tell, record again with the two on different cores: "
             "`os.sched_setaffinity(0, {cpu})` pins the thread that calls it."
@@ -124,19 +125,15 @@ def _starved_victim(job: Job) -> Finding | None:
 
 def _starved_workers(job: Job) -> Finding | None:
     """That costs only as much as the trainer waits for them."""
-    roles = [
-        r
-        for r in job.roles
-        if r.worker and not r.total.is_victim and _is_starved(job, r.most_queued)
-    ]
-    role = next((role for role in roles if role.total.name == "MainThread"), None)
+    workers = (r for r in job.roles if r.worker and r.total.name == "MainThread")
+    role = next((r for r in workers if not r.total.is_victim and _is_starved(r.most_queued)), None)
     if role is None:
         return None
     member = role.most_queued
     cost_ns = min(member.thread.run_queue_ns, job.time.blocked / len(job.ranks))
     if cost_ns < 0.05 * job.counted_ns:
         return None
-    remedy = _on_teams(_process_of(job, member)) or "More workers will not help without more CPUs."
+    remedy = _on_teams(member.process) or "More workers will not help without more CPUs."
     message = words.of_rank(job, member.rank, f"{_queued(job, member)} {remedy}")
     return Finding("cpu_starved", message, cost_ns, (role,))
 
@@ -145,8 +142,8 @@ def _queued(job: Job, member: Member) -> str:
     meaning = (
         ". It may have queued behind the thread that held the GIL, and then a free core would only "
         "turn that time into GIL wait."
-        if _may_be_the_gil(job, member)
-        else ", which is not the GIL" * (not job.has_no_gil) + "."
+        if _may_be_the_gil(member)
+        else f"{Terms(job).innocent}."
     )
     return words.capitalized(
         f"{words.member(member)} spent {words.percent(member.queued_share)} of its time ready to "
@@ -154,16 +151,13 @@ def _queued(job: Job, member: Member) -> str:
     )
 
 
-def _process_of(job: Job, member: Member) -> ProcessSummary:
-    processes = (process for rank in job.ranks for process in rank.processes)
-    return next(p for p in processes if any(thread is member.thread for thread in p.threads))
-
-
 def _on_teams(process: ProcessSummary) -> str:
     """Empty unless native threads and the busy ones of Python's outnumber the cores together."""
-    counts, cpus = process.facts.native_threads, process.facts.cores
+    counts = process.facts.native_threads
+    cpus = process.facts.cores
     busy = sum(
-        t.cpu_ns + t.run_queue_ns >= _BUSY_SHARE * process.counted_ns for t in process.threads
+        t.cpu_ns + t.run_queue_ns >= guess.BUSY_THREAD_SHARE * process.counted_ns
+        for t in process.threads
     )
     if not counts or (threads := sum(counts.values())) + max(busy, 1) <= cpus:
         return ""

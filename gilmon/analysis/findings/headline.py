@@ -1,14 +1,15 @@
 """The sentences that open a report. Each of their figures is in a table too."""
 
+from gilmon.analysis import heuristics as guess
 from gilmon.analysis.findings import words
 from gilmon.analysis.findings.cores import victim_queued_behind_holders
 from gilmon.analysis.findings.loops import has_frozen, loop_sentence, names_holder
 from gilmon.analysis.findings.pauses import on_brief_locks
 from gilmon.analysis.findings.standstills import standstill_sentence
+from gilmon.analysis.findings.terms import Terms
 from gilmon.analysis.job.culprits import Culprit
-from gilmon.analysis.job.results import Job, most_starved, share_of_lives
+from gilmon.analysis.job.job import Job
 from gilmon.analysis.job.thread_roles import Member
-from gilmon.analysis.summary import CONTENDED_AT_ONCE_NS, CONTENDED_SHARE
 
 NOTABLE_SHARE = 0.1
 _PLACES_SHOWN = 5
@@ -35,18 +36,19 @@ def _on_the_gil(job: Job) -> str:
     if job.is_distributed:
         name += f" of {words.ranks([victim.rank])}"
     if not job.is_contended:
-        return _hardly_paused(job, name) if job.has_no_gil else _all_clear(job, name)
+        return _all_clear(job, name)
 
     when = " after start-up" * any(rank.start_up for rank in job.ranks)
+    about = "about " if job.is_sampled else ""
     sentence = words.capitalized(
-        f"{'The GIL is disabled, but ' * (words.obstacle(job) == 'pauses')}{name} lost "
-        f"{'about ' * job.is_sampled}{words.percent(victim.share)} of its time{when} "
-        f"to {words.obstacle(job)}."
+        f"{Terms(job).preface}{name} lost "
+        f"{about}{words.percent(victim.share)} of its time{when} "
+        f"to {Terms(job).obstacle}."
     )
     if not job.culprits or names_holder(job, job.culprits[0].site):
         return sentence
     top = job.culprits[0]
-    alone = victim.thread.lost_ns >= 0.98 * job.lost_ns
+    alone = victim.lost.best >= 0.98 * job.lost_ns
     holder = words.holder(top)
     if job.is_distributed and len(top.ranks) == 1:
         holder += f" of {words.ranks(top.ranks)}"
@@ -54,8 +56,16 @@ def _on_the_gil(job: Job) -> str:
         f"{sentence} {words.percent(job.share_of_wait(top.cost_ns))} of "
         f"{'that' if alone else 'all the waiting'} was {words.activity(holder, top)}, "
         f"up to {words.duration(top.max_hold_ns)} at a time."
-        f"{_detour(job, top)}{_paced(job)}{_doubt(job)}"
+        f"{_with_the_rest(job, top)}{_chain(top)}{_paced(job)}{_doubt(job)}"
     )
+
+
+def _with_the_rest(job: Job, top: Culprit) -> str:
+    if guess.is_most(top.cost_ns, top.fix_ns):
+        return ""
+    lines = words.counted(len(top.fixed_together), "line")
+    share = words.percent(job.share_of_wait(top.fix_ns))
+    return f" In all, {share} was {words.fixed(top)}, on {lines}."
 
 
 def _cannot_tell(job: Job) -> str:
@@ -69,30 +79,15 @@ def _cannot_tell(job: Job) -> str:
     part = "a part of it"
     if not missing.is_unbounded:
         part = f"{words.duration(missing.gap_ns)} of it ({words.percent(missing.gap_share)})"
-    question = "pauses are" if job.has_no_gil else "the GIL is"
-    return f"This recording cannot tell whether {question} the problem: {part} is missing."
-
-
-def _hardly_paused(job: Job, name: str) -> str:
-    if brief_locks := on_brief_locks(job):
-        return f"The GIL is disabled, but that is no cure for sharing. {brief_locks}"
-    when = " after start-up" * any(finding.kind == "start_up" for finding in job.findings)
-    victim = job.victims[0]
-    loss = f"{name} lost {words.percent(victim.share)} of its time to them"
-    if not job.lost_ns:
-        loss = "no thread was paused" if len(job.victims) > 1 else f"{name} was never paused"
-    elif victim.share >= CONTENDED_SHARE:
-        loss += f", but for {words.percent(victim.hand_off_share)} no thread was seen in its way"
-    return f"The GIL is disabled, and pauses are not the problem{when}: {loss}.{_what_is(job)}"
-
-
-def _what_is(job: Job) -> str:
-    caveat = " That holds only for the part that is in the trace." * job.is_incomplete
-    return f"{caveat}{_blocked(job)}{_paced(job)}{_elsewhere(job)}"
+    return (
+        f"This recording cannot tell whether {Terms(job).subject} the problem: {part} is missing."
+    )
 
 
 def _all_clear(job: Job, name: str) -> str:
-    if starved := most_starved(job):
+    if brief_locks := on_brief_locks(job):
+        return f"The GIL is disabled, but that is no cure for sharing. {brief_locks}"
+    if starved := job.most_starved:
         return words.capitalized(
             f"{name} hardly waits for the GIL, but keeps {words.thread(starved.thread)} waiting "
             f"for it for {words.percent(starved.share)} of that thread's time"
@@ -108,23 +103,21 @@ def _all_clear(job: Job, name: str) -> str:
     if worker := unfollowed_worker(job):
         return _only_in(worker)
     when = " after start-up" * any(finding.kind == "start_up" for finding in job.findings)
-    if has_frozen(job):
+    if has_frozen(job) and not job.has_no_gil:
         return "Waiting for the GIL is not the cause."
-    return f"The GIL is not the problem{when}: {_innocence(job, name)}{_what_is(job)}"
+    caveat = " That holds only for the part that is in the trace." if job.is_incomplete else ""
+    return (
+        f"{Terms(job).acquittal} not the problem{when}: {_innocence(job, name)}.{caveat}"
+        f"{_blocked(job)}{_paced(job)}{_elsewhere(job)}"
+    )
 
 
 def unfollowed_worker(job: Job) -> Member | None:
     """From outside, no wait can be followed into a worker."""
-    members = [
-        Member(rank.rank, process.worker, thread)
-        for rank in job.ranks
-        for process in rank.processes[1:]
-        if process.facts.is_sampled or rank.main.facts.is_sampled
-        for thread in process.threads
-        if thread.is_contended and not thread.is_victim
-    ]
-    notable = (member for member in members if member.share >= NOTABLE_SHARE)
-    return max(notable, key=lambda member: member.thread.lost_ns, default=None)
+    members = (m for role in job.roles for m in role.members if m.worker and not m.thread.is_victim)
+    sampled = (m for m in members if m.process.facts.is_sampled or job.is_sampled)
+    notable = (m for m in sampled if m.lost.is_contention and m.share >= NOTABLE_SHARE)
+    return max(notable, key=lambda member: member.lost.best, default=None)
 
 
 def _only_in(worker: Member) -> str:
@@ -135,16 +128,16 @@ def _only_in(worker: Member) -> str:
     )
 
 
-def _detour(job: Job, top: Culprit) -> str:
+def _chain(top: Culprit) -> str:
     """How the top holder's indirect wait reached the victim, if that is much of its cost."""
     share = top.indirect_ns / top.cost_ns
-    if share < NOTABLE_SHARE or (found := job.detour_of(top)) is None:
+    if share < NOTABLE_SHARE or (found := top.chain()) is None:
         return ""
-    detour, place = found
-    awaited = ", which waited for ".join(words.chain(detour.chain)[::-1])
-    inferred = " That is inferred from the timing of its callbacks." * detour.is_inferred
+    chain, place = found
+    awaited = ", which waited for ".join(words.chain(chain.threads)[::-1])
+    inferred = " That is inferred from the timing of its callbacks." if chain.is_inferred else ""
     fate = "was paused" if top.site.pause else "waited for the GIL"
-    whose = " in that worker" * bool(top.workers)
+    whose = " in that worker" if top.workers else ""
     return (
         f" {words.percent(share)} of its cost was indirect: {words.thread(place.thread)} waited at "
         f"{words.line(place.stack)} for {awaited}, which {fate}{whose}.{inferred}"
@@ -152,28 +145,30 @@ def _detour(job: Job, top: Culprit) -> str:
 
 
 def _paced(job: Job) -> str:
-    """A reader who sees the helpers' waits in the tables should learn why they do not count."""
-    excused_ns = round(sum(rank.pace.excused_ns for rank in job.ranks))
-    share = share_of_lives(job.victims, excused_ns)
-    pacer = max((rank.pace for rank in job.ranks), key=lambda pace: pace.excused_ns).thread
-    if share < NOTABLE_SHARE or excused_ns < job.lost_ns or not pacer:
+    """A reader who sees the other threads' waits in the tables should learn why they are free."""
+    uncounted_ns = sum(rank.slack.uncounted_ns for rank in job.ranks)
+    pacer = max((rank.slack for rank in job.ranks), key=lambda slack: slack.uncounted_ns).thread
+    is_notable = job.share_of_lives(uncounted_ns) >= NOTABLE_SHARE
+    if not (is_notable and pacer) or uncounted_ns < job.lost_ns:
         return ""
-    fate = "were paused for" if job.has_no_gil else "waited for the GIL"
     return (
-        f" The threads that it needs {fate} longer, but that cost nothing: the work of "
-        f"{words.thread(pacer)} sets the pace."
+        f" The threads that it needs {Terms(job).were_stalled} longer, but that cost nothing: the "
+        f"work of {words.thread(pacer)} sets the pace."
     )
 
 
 def _doubt(job: Job) -> str:
     if job.is_short_of_cores:
         return " But the cores are full, so a fix will gain little."
-    doubtful = {r.pace.possible_thread: r.pace.perhaps_absorbed_ns for r in job.ranks}
-    doubtful_ns = sum(r.pace.perhaps_absorbed_ns - r.pace.absorbed_ns for r in job.ranks)
-    if doubtful_ns < job.lost_ns / 2:
+    doubtful_ns = sum(r.slack.perhaps_absorbed_ns - r.slack.absorbed_ns for r in job.ranks)
+    slack = max((rank.slack for rank in job.ranks), key=lambda slack: slack.perhaps_absorbed_ns)
+    if not guess.is_most(doubtful_ns, job.lost_ns):
         return ""
-    name = words.thread(max(doubtful, key=doubtful.__getitem__))
-    return f" But {name} waits for input: if that sets the pace, a fix will gain little."
+    name = words.thread(slack.possible_thread)
+    fact = (
+        f"{name} waits for input" if slack.possible_thread_listens else f"it depends on {name} too"
+    )
+    return f" But {fact}: if that sets the pace, a fix will gain little."
 
 
 def _blocked(job: Job) -> str:
@@ -183,7 +178,9 @@ def _blocked(job: Job) -> str:
         return ""
     if job.victims[0].thread.serves:  # A loop that is asleep has nothing to do.
         return ""
-    name = words.thread(place.thread) + f" of {words.ranks([place.rank])}" * job.is_distributed
+    name = words.thread(place.thread) + (
+        f" of {words.ranks([place.rank])}" if job.is_distributed else ""
+    )
     return " " + words.capitalized(
         f"{name} spent {words.percent(place.share)} of its time at {words.line(place.stack)}, "
         f"{words.awaited(place)}."
@@ -191,21 +188,19 @@ def _blocked(job: Job) -> str:
 
 
 def _innocence(job: Job, name: str) -> str:
-    victim, longest_ns = job.victims[0], job.roles[0].total.max_wait_ns
-    if not victim.thread.lost_ns:
+    victim = job.victims[0]
+    terms = Terms(job)
+    if not victim.lost.best:
         if len(job.victims) > 1 and job.steps is None and not job.lost_ns:
-            return f"no thread {'was seen to wait' if job.is_sampled else 'waited'} for it."
-        return f"{name} {'was never seen to wait' if job.is_sampled else 'never waited'} for it."
-    sentence = f"{name} lost {words.percent(victim.share)} of its time to it"
-    if victim.share >= CONTENDED_SHARE:
-        return (
-            f"{sentence}, but {words.percent(victim.hand_off_share)} was hand-off, when the GIL "
-            "was free and the thread not yet awake."
-        )
+            return f"no thread {terms.ever}"
+        return f"{name} {terms.never}"
+    loss = f"{name} lost {words.percent(victim.share)} of its time to {terms.pronoun}"
+    if victim.share >= guess.CONTENDED_SHARE:
+        return f"{loss}, but {terms.hand_off_clause.format(words.percent(victim.hand_off_share))}"
     # A long wait was then largely hand-off, and so was an indirect one that has no length.
-    if not 0 < longest_ns < CONTENDED_AT_ONCE_NS:
-        return f"{sentence}."
-    return f"{sentence}, and none of its waits was longer than {words.duration(longest_ns)}."
+    if not 0 < (longest_ns := job.roles[0].total.max_wait_ns) < guess.CONTENDED_AT_ONCE_NS:
+        return loss
+    return f"{loss}, and none of its waits was longer than {words.duration(longest_ns)}"
 
 
 def step_shares(job: Job) -> list[tuple[str, float]]:
@@ -219,7 +214,7 @@ def step_shares(job: Job) -> list[tuple[str, float]]:
         "collectives": job.steps.collective_share,
     }
     ranked = sorted(shares.items(), key=lambda item: -item[1])
-    return [(what, min(share, 1)) for what, share in ranked if share >= NOTABLE_SHARE]
+    return [(what, share) for what, share in ranked if share >= NOTABLE_SHARE]
 
 
 def _elsewhere(job: Job) -> str:

@@ -2,17 +2,19 @@
 
 from collections.abc import Iterator
 
+from gilmon.analysis import heuristics as guess
 from gilmon.analysis.findings import advice, words
-from gilmon.analysis.findings.gil import on_collections
-from gilmon.analysis.job.results import Finding, Job
-from gilmon.analysis.summary import CONTENDED_AT_ONCE_NS, LagCause, Loop
+from gilmon.analysis.job.job import Finding, Job
+from gilmon.analysis.summary import LagCause, Loop
 from gilmon.model import FREEZE_NS
 from gilmon.sites import Site
 
 _MAX_FINDINGS = 3
 # A cause gets a finding if it does this much of the loop's harm, and either makes long freezes
 # that add up or takes this much of the loop's time.
-_NOTABLE_HARM, _NOTABLE_NS, _NOTABLE_SHARE = 0.05, 50_000_000, 0.05
+_NOTABLE_HARM = 0.05
+_NOTABLE_NS = 50_000_000
+_NOTABLE_SHARE = 0.05
 _SLEEPS = ("nanosleep", "clock_nanosleep", "pselect6", "select")
 _IN_A_THREAD = (
     "Run it in a thread, with `await asyncio.to_thread(...)`. FastAPI does that for a handler "
@@ -33,10 +35,10 @@ _NOT_IN_A_THREAD = (
 def notable_causes(loop: Loop) -> list[LagCause]:
     def is_notable(cause: LagCause) -> bool:
         # On any machine a thread loses its core now and then.
-        is_long = cause.longest_ns >= CONTENDED_AT_ONCE_NS and cause.kind != "run_queue"
-        adds_up = cause.lag_ns >= _NOTABLE_SHARE * loop.ran_ns
+        is_long = cause.max_hold_ns >= guess.CONTENDED_AT_ONCE_NS and cause.kind != "run_queue"
+        adds_up = cause.cost_ns >= _NOTABLE_SHARE * loop.ran_ns
         is_known = cause.kind == "run_queue" or cause.site.cause != "unknown"
-        return is_known and cause.lag_ns >= _NOTABLE_NS and (is_long or adds_up)
+        return is_known and cause.cost_ns >= _NOTABLE_NS and (is_long or adds_up)
 
     return [c for c in loop.causes if c.harm >= _NOTABLE_HARM * loop.harm and is_notable(c)]
 
@@ -46,7 +48,7 @@ def has_frozen(job: Job) -> bool:
 
 
 def name(job: Job, rank: int | None, loop: Loop) -> str:
-    of_rank = f" of {words.ranks([rank])}" * job.is_distributed
+    of_rank = f" of {words.ranks([rank])}" if job.is_distributed else ""
     return f"the event loop on {words.thread_in(loop.worker, loop.thread)}{of_rank}"
 
 
@@ -57,7 +59,7 @@ def _culprit(cause: LagCause) -> str:
     if cause.site.is_collector:
         return "garbage collection"
     where = words.where(cause.site)
-    doing = words.doing(cause.site) + f" ({where})" * bool(where)
+    doing = words.doing(cause.site) + words.aside(where)
     if cause.kind == "callback":
         return f"its own callback, {doing}"
     how = "pausing it" if cause.site.pause else "holding the GIL"
@@ -69,7 +71,8 @@ def loop_sentence(job: Job) -> str:
     if not job.loops:
         return ""
     rank, loop = job.loops[0]
-    causes, subject = notable_causes(loop), words.capitalized(name(job, rank, loop))
+    causes = notable_causes(loop)
+    subject = words.capitalized(name(job, rank, loop))
     if not causes and (job.steps or not loop.serves):
         return ""
     if not loop.freezes:
@@ -80,7 +83,7 @@ def loop_sentence(job: Job) -> str:
     sentence = f"{subject} froze {times} {words.duration(loop.longest_ns)}."
     if not causes:
         return sentence
-    share = words.percent(causes[0].lag_ns / loop.frozen_ns)
+    share = words.percent(causes[0].cost_ns / loop.frozen_ns)
     return f"{sentence} The worst cause, with {share} of that time, was {_culprit(causes[0])}."
 
 
@@ -99,9 +102,11 @@ def loop_findings(job: Job) -> Iterator[Finding]:
     for rank, loop, cause in list(found.values())[:_MAX_FINDINGS]:
         fact = (
             f"{words.capitalized(name(job, rank, loop))} stood still for up to "
-            f"{words.duration(cause.longest_ns)}, and for {words.duration(cause.lag_ns)} in all"
+            f"{words.duration(cause.max_hold_ns)}, and for {words.duration(cause.cost_ns)} in all"
         )
-        yield Finding("loop_blocked", f"{fact}, {_why(cause)}. {_advice(job, cause)}", cause.lag_ns)
+        yield Finding(
+            "loop_blocked", f"{fact}, {_why(cause)}. {_advice(job, cause)}", cause.cost_ns
+        )
 
 
 def _why(cause: LagCause) -> str:
@@ -111,8 +116,8 @@ def _why(cause: LagCause) -> str:
     if site.is_collector:
         return "during garbage collection"
     who = "its own callback" if cause.kind == "callback" else words.thread(cause.thread)
-    how = "" if cause.kind == "callback" else " in its way" if site.pause else " holding the GIL"
-    return f"while {who} was{how}{',' * bool(how)} {words.doing(site)} {words.at(site)}"
+    how = "" if cause.kind == "callback" else " in its way," if site.pause else " holding the GIL,"
+    return f"while {who} was{how} {words.doing(site)} {words.at(site)}"
 
 
 def _advice(job: Job, cause: LagCause) -> str:
@@ -122,7 +127,7 @@ def _advice(job: Job, cause: LagCause) -> str:
     if site.is_import:
         return "Import that at start-up."
     if site.cause == "gc":
-        return on_collections(job, site, cause.longest_ns)
+        return advice.on_a_collector(site, cause.max_hold_ns, job.ranks[0].main.facts)
     if cause.kind != "callback":
         if site.cause == "python":
             return advice.on_busy_code(site)

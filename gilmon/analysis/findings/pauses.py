@@ -3,47 +3,21 @@
 from collections.abc import Iterator
 
 from gilmon.analysis.findings import advice, words
-from gilmon.analysis.findings.gil import is_notable, on_collections
-from gilmon.analysis.job.culprits import Culprit
-from gilmon.analysis.job.results import Finding, Job
-from gilmon.analysis.summary import Part
+from gilmon.analysis.job.job import Finding, Job
 from gilmon.model import GilImport
 from gilmon.sites import Site
 
-_MAX_FINDINGS = 5
 # A victim spins for this much of its time at locks whose owners were not seen.
 _SPINNING_SHARE = 0.05
 
 
-def pause_findings(job: Job) -> list[Finding]:
-    findings, said = [], set[str]()
-    for culprit in job.culprits if job.is_contended else ():
-        parts = (part for part in culprit.parts if part.site.pause and part.site.cause != "unknown")
-        if part := next((p for p in parts if is_notable(job, p.cost_ns, p.max_hold_ns)), None):
-            fact, remedy = _explained(job, culprit, part)
-            message = f"{fact} {'The advice above applies.' if remedy in said else remedy}"
-            said.add(remedy)
-            findings.append(Finding("pause", words.capitalized(message), part.cost_ns, (culprit,)))
-    if message := on_brief_locks(job):
-        findings.append(Finding("pause", f"{message} {advice.ON_SHARED_OBJECTS}", job.handoff_ns))
-    return findings[:_MAX_FINDINGS]
-
-
-def _explained(job: Job, culprit: Culprit, part: Part) -> tuple[str, str]:
-    """What happens, and the advice."""
-    site, name = part.site, words.holder(culprit)
-    detail = f"for up to {words.duration(part.max_hold_ns)} {words.doing(site)}"
-    detail += f" {words.at(site)}" * bool(site.stack)
+def explained(job: Job, site: Site, name: str, detail: str) -> tuple[str, str]:
+    """Says what the thread of this name does to the others, and gives the advice."""
     if site.pause == "owner":
-        remedy = advice.ON_A_LOCK + f" {advice.ON_AN_OBJECTS_LOCK}" * (site.cause == "native")
-        return f"{name} keeps a lock that others need {detail}.", remedy
+        on_objects = f" {advice.ON_AN_OBJECTS_LOCK}" if site.cause == "native" else ""
+        return f"{name} keeps a lock that others need {detail}.", advice.ON_A_LOCK + on_objects
     if site.pause == "laggard":
         return f"{name} keeps the world from stopping {detail}.{_requester(job)}", _on_lagging(site)
-    if site.is_collector and not site.is_import:
-        fact = (
-            f"Garbage collection stops every thread for up to {words.duration(part.max_hold_ns)}."
-        )
-        return fact, on_collections(job, part.site, part.max_hold_ns)
     remedy = advice.on_an_import(site) if site.is_import else advice.ON_STOPPING_THE_WORLD
     return f"{name} stops every other thread {detail}.", remedy
 
@@ -52,7 +26,7 @@ def _requester(job: Job) -> str:
     requests = filter(None, (rank.stop_request for rank in job.ranks))
     if (request := max(requests, key=lambda request: request.waited_ns, default=None)) is None:
         return ""
-    where = f" at {words.line(request.stack)}" * bool(request.stack)
+    where = f" at {words.line(request.stack)}" if request.stack else ""
     what = "a garbage collection" if request.is_collection else "a call"
     return (
         f" The stop that waited longest was for {what} by {words.thread(request.thread)}{where}, "
@@ -70,7 +44,8 @@ def on_brief_locks(job: Job) -> str:
     """Locks that are held for microseconds have no owner to name, but can still cost much."""
     if not job.victims or not (sites := [site for site in job.wait_sites if site.spinning_ns]):
         return ""
-    victim, spun_ns = job.victims[0], sum(site.spinning_ns for site in sites)
+    victim = job.victims[0]
+    spun_ns = sum(site.spinning_ns for site in sites)
     share = min(victim.hand_off_share, victim.share * job.share_of_wait(spun_ns))
     if share < _SPINNING_SHARE:
         return ""
@@ -84,7 +59,7 @@ def on_brief_locks(job: Job) -> str:
 def gil_imports(job: Job) -> Iterator[Finding]:
     """A forked worker has its parent's GIL, so each module is named once."""
     found: dict[str, tuple[str, GilImport]] = {}
-    for process in (process for rank in job.ranks for process in rank.processes):
+    for process in job.processes:
         if cause := process.facts.gil_import:
             found.setdefault(cause.module, (process.worker, cause))
     for worker, cause in found.values():
@@ -93,7 +68,7 @@ def gil_imports(job: Job) -> Iterator[Finding]:
 
 def _on_the_import(worker: str, cause: GilImport) -> str:
     what = f"Importing `{words.brief(cause.module)}`" if cause.module else "Importing an extension"
-    where = f" at {words.line(cause.stack)}" * bool(cause.stack)
+    where = f" at {words.line(cause.stack)}" if cause.stack else ""
     when = (
         f"{words.duration(cause.after_ns)} into the recording"
         if cause.after_ns and cause.stack

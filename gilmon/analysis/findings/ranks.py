@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
+from gilmon.analysis import heuristics as guess
 from gilmon.analysis.findings import words
-from gilmon.analysis.job.breakdowns import lateness
 from gilmon.analysis.job.clocks import ClockFix
-from gilmon.analysis.job.results import Finding, Job
+from gilmon.analysis.job.job import Finding, Job
+from gilmon.analysis.job.stragglers import lateness
 from gilmon.analysis.summary import RankSummary
 from gilmon.sites import Site
 
@@ -13,8 +14,6 @@ from gilmon.sites import Site
 _STRAGGLER_SHARE = 0.05
 _LEAST_LATE_NS = 10_000_000
 _LATE_AT_THE_END_NS = 100_000_000
-# The ranks of a killed job are all at different points; only those that stood still were stuck.
-_STUCK_NS = 500_000_000
 _CAUSE_WORDS = {
     "gil": "it was waiting for the GIL",
     "pause": "it was paused by another of its threads",
@@ -40,14 +39,16 @@ def stopped_ranks(job: Job) -> Iterator[Finding]:
     if all(rank.has_ended_well for rank in ranks):
         # Under DDP's `join()`, a rank out of data takes part in the others' collectives.
         behind = [rank for rank in behind if not rank.ending.reached_collective]
-    if not behind or not any(r.main.facts.complete or r.ending.idle_ns >= _STUCK_NS for r in ahead):
+    if not behind or not any(
+        r.main.facts.complete or r.ending.idle_ns >= guess.STUCK_NS for r in ahead
+    ):
         return
     first = min(behind, key=progress)
     last_step = progress(first)[0]
     if last_step < 0 and not furthest[1]:
         return  # Only some ranks mark steps.
     behind = [rank for rank in behind if progress(rank) == progress(first)]
-    was_killed = not first.main.facts.complete and first.ending.idle_ns < _STUCK_NS
+    was_killed = not first.main.facts.complete and first.ending.idle_ns < guess.STUCK_NS
     message = f"{words.ranks(rank.rank for rank in behind)} stopped "
     message += f"after step {last_step}" if last_step >= 0 else "before the first step"
     if was_killed:
@@ -56,7 +57,8 @@ def stopped_ranks(job: Job) -> Iterator[Finding]:
         message += f", and was last seen at {words.position(Site(first.ending.stack))}"
     if first.main.facts.error:
         message += f" ({first.main.facts.error})"
-    others, ending = words.capitalized(words.ranks(rank.rank for rank in ahead)), ahead[0].ending
+    others = words.capitalized(words.ranks(rank.rank for rank in ahead))
+    ending = ahead[0].ending
     if furthest[1] or ending.stack:
         message += f". {others} went on to step {furthest[0] + 1} and waited"
         message += f" in {ending.collective or 'a collective'}" if furthest[1] else ""
@@ -70,38 +72,33 @@ def stopped_ranks(job: Job) -> Iterator[Finding]:
 
 def _was_only_cut_off(rank: RankSummary) -> bool:
     """Whoever attached to a job leaves each rank at another moment, and so does a window."""
-    longest_ns = max([_STUCK_NS, *rank.steps.duration])
+    longest_ns = max([guess.STUCK_NS, *rank.steps.duration])
     facts = rank.main.facts
     is_cut_off = rank.ending.is_cut_off or (facts.is_attached and facts.complete)
     return is_cut_off and rank.ending.idle_ns < 2 * longest_ns
 
 
-def stragglers(job: Job) -> Iterator[Finding]:
-    for late in lateness(job.stragglers)[:3]:
-        if late.late_ns >= max(_STRAGGLER_SHARE * job.counted_ns, _LEAST_LATE_NS):
+def late_ranks(job: Job) -> Iterator[Finding]:
+    for worst, steps, late_ns in lateness(job.stragglers)[:3]:
+        if late_ns >= max(_STRAGGLER_SHARE * job.counted_ns, _LEAST_LATE_NS):
             message = (
-                f"Rank {late.worst.rank} came last in {words.counted(late.steps, 'step')}, by "
-                f"{words.duration(late.late_ns)} in all "
-                f"({words.percent(job.share_of_time(late.late_ns))} of the job's time): "
-                f"{_CAUSE_WORDS[late.worst.cause]}. "
+                f"Rank {worst.rank} came last in {words.counted(steps, 'step')}, by "
+                f"{words.duration(late_ns)} in all ({words.percent(job.share_of_time(late_ns))} of "
+                f"the job's time): {_CAUSE_WORDS[worst.cause]}. "
                 f"With {words.counted(job.size - 1, 'other rank')} waiting, that is "
-                f"{words.duration(late.late_ns * (job.size - 1))} of idle ranks. "
-                f"The worst was step {late.worst.step}, by {words.duration(late.worst.late_ns)}."
+                f"{words.duration(late_ns * (job.size - 1))} of idle ranks. "
+                f"The worst was step {worst.step}, by {words.duration(worst.late_ns)}."
             )
             # Its cause, if that has a finding, is to come first.
-            has_finding = late.worst.cause in ("gil", "pause") and job.culprits
-            cost_ns = (
-                min(late.late_ns, job.culprits[0].parts[0].cost_ns) if has_finding else late.late_ns
+            causes = job.culprits[:1] if worst.cause in ("gil", "pause") else []
+            yield Finding(
+                "straggler", message, min([late_ns, *(c.parts[0].cost_ns for c in causes)])
             )
-            yield Finding("straggler", message, cost_ns)
-
-
-def late_at_the_end(job: Job) -> Iterator[Finding]:
     late = job.late_ending
     if late and late.late_ns >= max(_STRAGGLER_SHARE * job.counted_ns, _LATE_AT_THE_END_NS):
         message = (
             f"{'After the last step, rank' if job.steps else 'Rank'} {late.rank} kept the others "
-            f"waiting in {words.brief(late.collective)} for {words.duration(late.late_ns)}."
+            f"waiting in {words.brief(late.cause)} for {words.duration(late.late_ns)}."
         )
         yield Finding("straggler", message, late.late_ns)
 

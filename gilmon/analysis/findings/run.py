@@ -1,87 +1,83 @@
-"""Findings that are not about who held the GIL: data, hangs and gaps in the data."""
+"""Puts all findings in order, and has those on the run as a whole: data, hangs and gaps."""
 
 from collections import Counter
 from collections.abc import Iterator, Set
 
+from gilmon.analysis import heuristics as guess
 from gilmon.analysis.findings import advice, words
 from gilmon.analysis.findings.cores import core_findings
-from gilmon.analysis.findings.pauses import gil_imports
-from gilmon.analysis.findings.ranks import late_at_the_end, stopped_ranks, stragglers
+from gilmon.analysis.findings.holders import holder_findings
+from gilmon.analysis.findings.loops import loop_findings
+from gilmon.analysis.findings.pauses import gil_imports, on_brief_locks
+from gilmon.analysis.findings.ranks import late_ranks, stopped_ranks
 from gilmon.analysis.findings.standstills import standstills
-from gilmon.analysis.job.results import Finding, Job, most_starved
+from gilmon.analysis.findings.terms import Terms
+from gilmon.analysis.job.job import Finding, Job
 
 _DATA_SHARE = 0.25
 _GC_SHARE = 0.1
-_SPARE_CORES_BELOW = 0.7
-_START_UP_SHARE, _START_UP_NS = 0.1, 200_000_000
+_START_UP_SHARE = 0.1
+_START_UP_NS = 200_000_000
 _MAX_WORLD_SIZE = 1 << 20
+# These go by whether the program is known to have died.
+_ENDS = {
+    True: "was terminated before it could end its trace, by a signal such as SIGTERM, a crash or "
+    "os._exit",
+    False: "was terminated, ran out of disk, or still runs",
+}
 
 
-def trouble(job: Job) -> list[Finding]:
-    """What went wrong with the run itself. These come before all else."""
+def all_findings(job: Job, on_files: list[Finding], outside: Set[int | None]) -> list[Finding]:
+    """What went wrong with the run itself comes first. `outside` are the ranks that have nothing in
+    the job's window."""
     hangs = [
         Finding("hang", words.of_rank(job, rank.rank, text))
         for rank in job.ranks
         for process in rank.processes
         for text in process.facts.hangs
     ]
-    return [*_mixed_runs(job), *stopped_ranks(job), *hangs, *standstills(job), *gil_imports(job)]
+    trouble = *_mixed_runs(job), *stopped_ranks(job), *hangs, *standstills(job), *gil_imports(job)
+    finders = holder_findings, _brief_locks, _starved_thread, late_ranks, core_findings, _data, _gc
+    costs = sorted((found for find in finders for found in find(job)), key=lambda f: -f.cost_ns)
+    return [*trouble, *loop_findings(job), *costs, *on_files, *_caveats(job, outside)]
 
 
-def other_causes(job: Job) -> list[Finding]:
-    return [
-        *_starved_thread(job),
-        *stragglers(job),
-        *late_at_the_end(job),
-        *core_findings(job),
-        *_data(job),
-        *_own_collections(job),
-    ]
+def _brief_locks(job: Job) -> Iterator[Finding]:
+    if message := on_brief_locks(job):
+        yield Finding("pause", f"{message} {advice.ON_SHARED_OBJECTS}", job.handoff_ns)
 
 
-def caveats(job: Job, outside: Set[int | None]) -> list[Finding]:
-    findings = list(_start_up(job))
-    if job.dropped_events:
-        message = (
-            f"{job.dropped_events:,} events were lost to a full buffer, so the figures are too low."
-        )
-        findings.append(Finding("dropped_events", message))
+def _caveats(job: Job, outside: Set[int | None]) -> Iterator[Finding]:
+    yield from _start_up(job)
+    if lost := job.dropped_events:
+        message = f"{lost:,} events were lost to a full buffer, so the figures are too low."
+        yield Finding("dropped_events", message)
     if job.missing.gap_ns:
         message = (
             f"The recording has gaps of {words.duration(job.missing.gap_ns)} in all, from a full "
             "disk, a full buffer or damage. That time, and the steps in it, are left out."
         )
-        findings.append(Finding("incomplete", message))
-    findings += _cut_short(job)
-    findings += _sampled(job)
-    size = min(max(rank.world_size or 0 for rank in job.ranks), _MAX_WORLD_SIZE)
-    missing = set(range(size)) - {rank.rank for rank in job.ranks} - outside
+        yield Finding("incomplete", message)
+    yield from _cut_short(job)
+    yield from _sampled(job)
     if outside:
-        findings.append(
-            Finding("incomplete", f"Nothing of {words.ranks(outside)} is in this window.")
-        )
-    if missing and job.is_distributed:
-        message = (
-            f"There is no trace of {words.ranks(missing)}; the last rank of a step may be "
-            "among them."
-        )
-        findings.append(Finding("incomplete", message))
-    elif missing:
-        message = (
-            f"This is {words.ranks([job.ranks[0].rank])} of {size}, with no trace of "
-            f"{words.ranks(missing)}."
-        )
-        findings.append(
-            Finding("incomplete", f"{message} Report on all ranks' files to compare them.")
-        )
-    notices = (n for rank in job.ranks for process in rank.processes for n in process.facts.notices)
+        yield Finding("incomplete", f"Nothing of {words.ranks(outside)} is in this window.")
+    size = min(max(rank.world_size or 0 for rank in job.ranks), _MAX_WORLD_SIZE)
+    if missing := set(range(size)) - {rank.rank for rank in job.ranks} - outside:
+        lack = f"no trace of {words.ranks(missing)}"
+        message = f"There is {lack}; the last rank of a step may be among them."
+        if not job.is_distributed:
+            message = f"This is {words.ranks([job.ranks[0].rank])} of {size}, with {lack}."
+            message += " Report on all ranks' files to compare them."
+        yield Finding("incomplete", message)
+    notices = (notice for process in job.processes for notice in process.facts.notices)
     # Each rank's budget ends at another time, and one of them is enough to say.
     distinct = {kind if kind == "profiler_budget" else text: (kind, text) for kind, text in notices}
-    return findings + [Finding(*notice) for notice in distinct.values()]
+    yield from (Finding(*notice) for notice in distinct.values())
 
 
 def _sampled(job: Job) -> Iterator[Finding]:
-    facts = [process.facts for rank in job.ranks for process in rank.processes]
+    facts = [process.facts for process in job.processes]
     if count := sum(fact.is_sampled for fact in facts):
         some = f"{count} of the {len(facts)} processes {'was' if count == 1 else 'were'}"
         which = "This was" if count == len(facts) else some
@@ -93,14 +89,7 @@ def _sampled(job: Job) -> Iterator[Finding]:
 
 
 def _cut_short(job: Job) -> Iterator[Finding]:
-    for terminated, what in (
-        (
-            True,
-            "was terminated before it could end its trace, by a signal such as SIGTERM, a crash or "
-            "os._exit",
-        ),
-        (False, "was terminated, ran out of disk, or still runs"),
-    ):
+    for terminated, what in _ENDS.items():
         facts = [(rank.rank, rank.main.facts) for rank in job.ranks]
         if cut := [rank for rank, f in facts if not f.complete and f.terminated == terminated]:
             whose = f" of {words.ranks(cut)}" if job.is_distributed else ""
@@ -117,8 +106,9 @@ def _mixed_runs(job: Job) -> Iterator[Finding]:
 
 
 def _starved_thread(job: Job) -> Iterator[Finding]:
-    if starved := most_starved(job):
-        name, victim = words.thread(starved.thread), words.member(job.victims[0])
+    if starved := job.most_starved:
+        name = words.thread(starved.thread)
+        victim = words.member(job.victims[0])
         message = (
             f"{name} waits for the GIL for {words.percent(starved.share)} of its time because "
             f"{victim} holds it{words.mostly_at(starved.site)}. "
@@ -133,15 +123,15 @@ def _starved_thread(job: Job) -> Iterator[Finding]:
 def _data(job: Job) -> Iterator[Finding]:
     if job.steps and job.steps.data_share >= _DATA_SHARE:
         message = (
-            f"{words.percent(min(job.steps.data_share, 1))} of the step time went to getting the "
-            f"next batch, not counting {'pauses' if job.has_no_gil else 'GIL waits'}."
+            f"{words.percent(job.steps.data_share)} of the step time went to getting the "
+            f"next batch, not counting {Terms(job).waits}."
             f"{_on_the_pool(job) or _on_workers(job)}"
         )
-        yield Finding("data_wait", message, job.steps.data_share * job.steps.total_ns)
+        yield Finding("data_wait", message, job.steps.data_share * job.steps.ns_of_a_rank)
 
 
 def _on_the_pool(job: Job) -> str:
-    if not job.pools or not (pool := job.pools[0][1]).supplies:
+    if not job.pools or not (pool := job.pools[0][0][1]).supplies:
         return ""
     worth = words.counted(pool.useful_threads, "thread")
     if pool.useful_threads > pool.at_once:
@@ -161,13 +151,13 @@ def _on_workers(job: Job) -> str:
     rank = max(job.ranks, key=lambda rank: sum(rank.steps.data))
     if not any(process.worker for process in rank.processes):
         return ""
-    used = sum(h.cores for h in rank.helpers) + rank.time.running / max(rank.time.total, 1)
-    if used * hosts[rank.main.facts.host] > _SPARE_CORES_BELOW * rank.main.facts.cores:
+    used = sum(w.cores for w in rank.workloads) + rank.time.running / max(rank.time.total, 1)
+    if used * hosts[rank.main.facts.host] > guess.FULL_CORES_SHARE * rank.main.facts.cores:
         return " The cores are busy, so make the dataset do less for each item."
     return " Cores are idle meanwhile, so more workers may help."
 
 
-def _own_collections(job: Job) -> Iterator[Finding]:
+def _gc(job: Job) -> Iterator[Finding]:
     """Waiting for another thread's collection is a GIL wait, and has its finding there."""
     if not job.steps or job.steps.gc_share < _GC_SHARE:
         return
@@ -179,10 +169,10 @@ def _own_collections(job: Job) -> Iterator[Finding]:
             steps.collects_at, steps.walks_the_heap, job.ranks[0].main.facts
         )
     message = (
-        f"{words.percent(min(job.steps.gc_share, 1))} of the step time went to the training "
+        f"{words.percent(job.steps.gc_share)} of the step time went to the training "
         f"thread's own garbage collections. {remedy}"
     )
-    yield Finding("gc", message, job.steps.gc_share * job.steps.total_ns)
+    yield Finding("gc", message, job.steps.gc_share * job.steps.ns_of_a_rank)
 
 
 def _start_up(job: Job) -> Iterator[Finding]:
@@ -197,7 +187,7 @@ def _start_up(job: Job) -> Iterator[Finding]:
         message = (
             f"{words.duration(start_up.lost_ns)} of start-up was {what} was "
             f"{words.thread_in(worst.worker, worst.thread)} {words.doing(worst.site)}"
-            f"{f' ({where})' * bool(where)}. For a report on that part, add "
+            f"{words.aside(where)}. For a report on that part, add "
             f"`--between 0:{rank.main.start_up_ns / 1e9:.3g}`."
         )
         yield Finding("start_up", words.of_rank(job, rank.rank, message))

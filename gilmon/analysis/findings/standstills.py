@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from gilmon.analysis.findings import words
-from gilmon.analysis.job.results import Finding, Job
+from gilmon.analysis.findings.terms import Terms
+from gilmon.analysis.job.job import Finding, Job
 from gilmon.model import Standstill
 from gilmon.sites import Site
 
@@ -30,7 +31,7 @@ def _by_place(job: Job) -> list[tuple[list[int | None], Standstill]]:
 
 
 def _who(job: Job, ranks: list[int | None], still: Standstill) -> str:
-    return words.thread(still.thread) + f" of {words.ranks(ranks)}" * job.is_distributed
+    return words.thread(still.thread) + (f" of {words.ranks(ranks)}" if job.is_distributed else "")
 
 
 def standstill_sentence(job: Job) -> str:
@@ -45,10 +46,9 @@ def standstill_sentence(job: Job) -> str:
 
 
 def standstills(job: Job) -> Iterator[Finding]:
-    act = "run" if job.has_no_gil else "take or release the GIL"
     for ranks, still in _by_place(job):
         message = (
-            f"{_who(job, ranks, still)} was not seen to {act} for "
+            f"{_who(job, ranks, still)} was not seen to {Terms(job).move} for "
             f"{words.duration(still.duration_ns)}. {still.text}"
         )
         yield Finding("standstill", words.capitalized(message))

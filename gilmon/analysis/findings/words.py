@@ -4,11 +4,13 @@ import itertools
 import re
 from collections.abc import Iterable, Sequence
 
+from gilmon.analysis import heuristics as guess
 from gilmon.analysis.job.culprits import Culprit
-from gilmon.analysis.job.results import MINOR_SHARE, Job
+from gilmon.analysis.job.job import Job
 from gilmon.analysis.job.thread_roles import Member
 from gilmon.analysis.roles import common_name
 from gilmon.analysis.summary import BlockedPlace
+from gilmon.analysis.timeline.kinds import KINDS
 from gilmon.model import ProcessFacts, is_pin_memory
 from gilmon.sites import Frame, Site, entry_point, last_name
 
@@ -39,19 +41,8 @@ def percent(share: float) -> str:
     return f"{100 * share:.{0 if abs(share) >= 0.0995 or share == 0 else 1}f}%"
 
 
-def obstacle(job: Job) -> str:
-    """What the victims' time was lost to."""
-    return _by_kind(job, "the GIL", "pauses", "the GIL and pauses")
-
-
-def waiting(job: Job) -> str:
-    return _by_kind(job, "GIL wait", "pauses", "GIL wait and pauses")
-
-
-def _by_kind(job: Job, gil: str, pauses: str, both: str) -> str:
-    if MINOR_SHARE < job.paused_share < 1 - MINOR_SHARE:
-        return both
-    return pauses if job.has_no_gil else gil
+def aside(text: str) -> str:
+    return f" ({text})" if text else ""
 
 
 def heading(text: str) -> str:
@@ -100,7 +91,7 @@ def thread_in(worker: str, name: str) -> str:
 
 
 def member(who: Member) -> str:
-    company = " with the other training threads" * who.thread.has_company
+    company = " with the other training threads" if who.thread.has_company else ""
     return thread_in(who.worker, who.thread.name) + company
 
 
@@ -121,16 +112,8 @@ def awaited(blocked: BlockedPlace) -> str:
     """What a thread was doing there, as in "waiting for prefetch"."""
     if blocked.woken_by is None and any("/torch/distributed/" in f.file for f in blocked.stack[:1]):
         return "in a collective or a transfer"
-    if blocked.woken_by is None:
-        return (
-            "asleep or in I/O"
-            if blocked.on == "asleep"
-            else "in a wait that timed out or did not end"
-        )
-    waker = thread(blocked.woken_by)
-    if blocked.on == "lock":
-        return f"waiting for a lock that {waker} held"
-    return f"waiting for {waker}" + " (inferred)" * (blocked.on == "callback")
+    kind = KINDS[blocked.kind]
+    return kind.woken.format(thread(blocked.woken_by)) if blocked.woken_by else kind.unwoken
 
 
 def line(stack: Sequence[Frame]) -> str:
@@ -219,17 +202,30 @@ def native_chain(site: Site) -> str:
 
 def activity(holder: str, culprit: Culprit) -> str:
     """As in "logger in native code (encoder_call, train.py:54)"."""
-    site, how_much = culprit.site, ""
+    site = culprit.site
+    how_much = ""
     if culprit.is_mixed:
-        how_much = "mostly " if 2 * culprit.parts[0].cost_ns > culprit.cost_ns else "partly "
+        how_much = (
+            "mostly " if guess.is_most(culprit.parts[0].cost_ns, culprit.cost_ns) else "partly "
+        )
     if site.is_collector and not site.is_import and culprit.holder.threads > 1:
         holder += " and other threads"
     detail = where(site)
     if site.cause == "python" and detail == library_loop(site) != "" and not site.is_import:
-        busiest, entry = site.stack[0].function, entry_point(site.stack)
-        detail += f", most often in {brief(busiest)}" * bool(entry and entry.function != busiest)
+        busiest = site.stack[0].function
+        entry = entry_point(site.stack)
+        detail += f", most often in {brief(busiest)}" if entry and entry.function != busiest else ""
     role = _ROLES.get(site.pause, "")
-    return f"{holder} {how_much}{doing(site)}" + f" ({detail})" * bool(detail) + role
+    return f"{holder} {how_much}{doing(site)}{aside(detail)}{role}"
+
+
+def fixed(culprit: Culprit) -> str:
+    """Names the work that goes with it, as in "the call of `summarise()` at train.py:26"."""
+    fix = culprit.holder.fix
+    if fix.is_loop:
+        return f"the lines of `{brief(fix.function)}`"
+    where = f" at {place(fix.called_at)}" if fix.called_at else ""
+    return f"the call of `{brief(fix.function)}()`{where}"
 
 
 def at(site: Site) -> str:
@@ -241,15 +237,20 @@ def position(site: Site) -> str:
     """The user's line and, for a single call that is not on it, the library's."""
     if site.frame is None:
         return ""
-    innermost, loop = site.stack[0], library_loop(site)
+    innermost = site.stack[0]
+    loop = library_loop(site)
     if site.cause == "python" or site.is_import:
         return loop or place(site.frame)
     if loop:
         return f"{place(innermost)}, under {loop}"
-    inner = f", inside {brief(innermost.function)} ({place(innermost)})" * (innermost != site.frame)
+    inner = (
+        f", inside {brief(innermost.function)} ({place(innermost)})"
+        if innermost != site.frame
+        else ""
+    )
     return f"{place(site.frame)}{inner}"
 
 
 def cores(facts: ProcessFacts, noun: str) -> str:
     """What a process may use, which under a quota need not be a whole number."""
-    return f"{round(facts.cores, 2):g} {noun}{'s' * (facts.cores != 1)}"
+    return f"{round(facts.cores, 2):g} {noun}{'' if facts.cores == 1 else 's'}"

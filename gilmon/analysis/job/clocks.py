@@ -4,10 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gilmon.analysis.summary import SyncEnds
-
-# Ranks that report one host share a clock, and are moved only on overwhelming evidence.
-_SAME_HOST_TOLERANCE_NS = 100_000_000
+from gilmon.analysis import heuristics as guess
+from gilmon.analysis.summary import Syncs
 
 
 @dataclass(frozen=True)
@@ -18,7 +16,7 @@ class ClockFix:
     error_ns: int | None = 0
 
 
-def align_clocks(ranks: list[tuple[str, list[SyncEnds]]]) -> list[ClockFix]:
+def align_clocks(ranks: list[tuple[str, list[Syncs]]]) -> list[ClockFix]:
     """Takes each rank's host and its ways of seeing collectives, best first. The first rank that
     has any is the reference."""
     host, reference = next((r for r in ranks if any(syncs.step for syncs in r[1])), ranks[0])
@@ -33,7 +31,7 @@ def align_clocks(ranks: list[tuple[str, list[SyncEnds]]]) -> list[ClockFix]:
             offsets = np.array(ours.end)[here] - np.array(theirs.end)[there]
             shift = int(np.sort(offsets)[len(offsets) // 2])
             error = int(np.percentile(abs(offsets - shift), 90, method="higher"))
-            if not shares_clock or abs(shift) > max(10 * error, _SAME_HOST_TOLERANCE_NS):
+            if not shares_clock or abs(shift) > max(10 * error, guess.SAME_HOST_TOLERANCE_NS):
                 fix = ClockFix(shift, error)
             break
         fixes.append(fix)

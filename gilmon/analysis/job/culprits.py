@@ -1,38 +1,40 @@
 """Joins the holders that are the same thread at the same place in different ranks or runs."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass, field
 from functools import cached_property
 
 from msgspec.structs import replace
 
+from gilmon.analysis import heuristics as guess
 from gilmon.analysis.roles import thread_role
-from gilmon.analysis.rows import part_key, row_key
-from gilmon.analysis.summary import CONTENDED_AT_ONCE_NS, Holder, Part, RankSummary
+from gilmon.analysis.rows import grouped, part_key, row_key, summed
+from gilmon.analysis.summary import BlockedPlace, Chain, Holder, Part, RankSummary
+from gilmon.analysis.what_if import Removal, WhatIf
 from gilmon.sites import Site
 
 # A part is told apart if it has this much of its row's cost, or some of it and far longer holds.
-_NOTABLE_SHARE, _SOME_SHARE = 0.15, 0.02
-_SUMMED = (
-    "cost_ns", "held_ns", "holds", "waits", "waits_of_one_interval", "whole_intervals_ns",
-    "checking_ns", "testing_ns",
-)  # fmt: skip
+_NOTABLE_SHARE = 0.15
+_SOME_SHARE = 0.02
 
 
-@dataclass(eq=False)
 class Culprit:
-    # The most harmful of its holders.
-    holder: Holder
-    # Both kinds of wait, and the indirect part of that.
-    cost_ns: float = 0
-    indirect_ns: float = 0
-    max_hold_ns: float = 0
-    holds: int = 0
-    ranks: list[int | None] = field(default_factory=list)
-    workers: set[str] = field(default_factory=set)
-    # (index of the rank's summary, index of the holder in it)
-    members: list[tuple[int, int]] = field(default_factory=list)
-    holders: list[Holder] = field(default_factory=list)
+    def __init__(self, members: list[tuple[RankSummary, Holder]]) -> None:
+        self.holders = holders = [holder for _, holder in members]
+        # The most harmful of them speaks for all.
+        self.rank, self.holder = max(members, key=lambda member: member[1].cost_ns)
+        self.cost_ns = sum(holder.cost_ns for holder in holders)
+        self.indirect_ns = sum(holder.indirect_ns for holder in holders)
+        self.max_hold_ns = max(holder.max_hold_ns for holder in holders)
+        self.holds = sum(holder.holds for holder in holders)
+        self.ranks = list(dict.fromkeys(rank.rank for rank, _ in members))
+        self.workers = {holder.worker for holder in holders if holder.worker}
+        # These go with the same fix, this one too, and together they cost so much.
+        self.fixed_together: list[Culprit] = []
+        self.fix_ns = self.cost_ns
+
+    def removal(self) -> Removal:
+        holders = (holder for culprit in self.fixed_together for holder in culprit.holders)
+        return Removal(dict.fromkeys(holders, 1), moved=self.holder)
 
     @property
     def site(self) -> Site:
@@ -40,48 +42,69 @@ class Culprit:
 
     @cached_property
     def parts(self) -> list[Part]:
-        """The notable ones, costliest first. If there is just one, it has the row's figures."""
-        parts: dict[Hashable, Part] = {}
-        for part in sorted((p for h in self.holders for p in h.parts), key=lambda p: -p.cost_ns):
-            if (total := parts.setdefault(key := part_key(part.site), part)) is not part:
-                sums = {name: getattr(total, name) + getattr(part, name) for name in _SUMMED}
-                longest_ns = max(total.max_hold_ns, part.max_hold_ns)
-                parts[key] = replace(total, max_hold_ns=longest_ns, **sums)
-        main, *others = sorted(parts.values(), key=lambda part: -part.cost_ns)
-        long_ns = max(2 * main.max_hold_ns, CONTENDED_AT_ONCE_NS)
-        others = [
-            part
-            for part in others
-            if part.cost_ns
-            >= self.cost_ns * (_SOME_SHARE if part.max_hold_ns >= long_ns else _NOTABLE_SHARE)
+        """Lists the notable ones, costliest first. A single one has the row's figures."""
+        parts = sorted((p for h in self.holders for p in h.parts), key=lambda part: -part.cost_ns)
+        totals = [
+            replace(
+                summed(some, *Part.__struct_fields__[1:]),
+                max_hold_ns=max(part.max_hold_ns for part in some),
+            )
+            for some in grouped(parts, lambda part: part_key(part.site))
         ]
-        if others or 2 * main.cost_ns < self.cost_ns:
+        main, *others = sorted(totals, key=lambda part: -part.cost_ns)
+        long_ns = max(2 * main.max_hold_ns, guess.CONTENDED_AT_ONCE_NS)
+
+        def is_notable(part: Part) -> bool:
+            share = _SOME_SHARE if part.max_hold_ns >= long_ns else _NOTABLE_SHARE
+            return part.cost_ns >= share * self.cost_ns
+
+        others = list(filter(is_notable, others))
+        if others or not guess.is_most(main.cost_ns, self.cost_ns):
             return [main, *others]
         return [replace(main, max_hold_ns=self.max_hold_ns)]
 
+    def chain(self) -> tuple[Chain, BlockedPlace] | None:
+        """Tells how its indirect wait came about, and where that kept a victim blocked."""
+        chain = self.holder.chain
+        place = self.rank.places.get(chain.place) if chain else None
+        return (chain, place) if chain and place else None
+
     @property
     def is_mixed(self) -> bool:
-        return len(self.parts) > 1 or 2 * self.parts[0].cost_ns < self.cost_ns
+        return len(self.parts) > 1 or not guess.is_most(self.parts[0].cost_ns, self.cost_ns)
 
 
-def find_culprits(ranks: list[RankSummary]) -> list[Culprit]:
-    """Most harmful first."""
-    culprits: dict[Hashable, Culprit] = {}
-    keys: dict[tuple[str, int], Hashable] = {}  # The ranks share their sites.
-    for rank_index, rank in enumerate(ranks):
-        for holder_index, holder in enumerate(rank.holders):
-            if (same := (holder.thread, id(holder.site))) not in keys:
-                keys[same] = row_key(thread_role(holder.thread), holder.site)
-            culprit = culprits.setdefault((keys[same], bool(holder.worker)), Culprit(holder))
-            if holder.cost_ns > culprit.holder.cost_ns:
-                culprit.holder = holder
-            culprit.cost_ns += holder.cost_ns
-            culprit.indirect_ns += holder.indirect_ns
-            culprit.workers.update([holder.worker] if holder.worker else [])
-            culprit.max_hold_ns = max(culprit.max_hold_ns, holder.max_hold_ns)
-            culprit.holds += holder.holds
-            if rank.rank not in culprit.ranks[-1:]:
-                culprit.ranks.append(rank.rank)
-            culprit.members.append((rank_index, holder_index))
-            culprit.holders.append(holder)
-    return sorted(culprits.values(), key=lambda culprit: -culprit.cost_ns)
+def find_culprits(what_if: WhatIf) -> list[Culprit]:
+    """Ranks them by what their fix would gain, so that the layout of the code does not matter."""
+    # The ranks share their sites, so each key is worked out once.
+    keys: dict[tuple[str, int], Hashable] = {}
+
+    def key(member: tuple[RankSummary, Holder]) -> Hashable:
+        holder = member[1]
+        if (same := (holder.thread, id(holder.site))) not in keys:
+            keys[same] = row_key(thread_role(holder.thread), holder.site)
+        return keys[same], bool(holder.worker)
+
+    members = ((rank, holder) for rank in what_if.ranks for holder in rank.holders)
+    culprits = sorted(map(Culprit, grouped(members, key)), key=lambda culprit: -culprit.cost_ns)
+    culprit_of = {holder: culprit for culprit in culprits for holder in culprit.holders}
+    # The costliest takes along those that share its fix, on the rank where it cost most.
+    for culprit in (culprit for culprit in culprits if not culprit.fixed_together):
+        number = culprit.holder.fix_number
+        alike = dict.fromkeys(culprit_of[h] for h in culprit.rank.holders if h.fix_number == number)
+        culprit.fixed_together = together = [other for other in alike if not other.fixed_together]
+        fix_ns = what_if(culprit.removal()).blamed_ns
+        for other in together:
+            other.fixed_together = together
+            other.fix_ns = fix_ns
+    return sorted(culprits, key=lambda culprit: -culprit.fix_ns)
+
+
+def ranked_holders(what_if: WhatIf) -> list[tuple[RankSummary, Holder]]:
+    """Ranks the holders of all ranks in the same way, without joining them."""
+    rows: list[tuple[float, float, RankSummary, Holder]] = []
+    for rank in what_if.ranks:
+        for some in grouped(rank.holders, lambda holder: holder.fix_number):
+            fix_ns = what_if(Removal(dict.fromkeys(some, 1))).blamed_ns
+            rows += ((-fix_ns, -holder.cost_ns, rank, holder) for holder in some)
+    return [row[2:] for row in sorted(rows, key=lambda row: row[:2])]

@@ -1,10 +1,10 @@
 """What changed between two runs, per holder and per step."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable
+from typing import NamedTuple
 
 from gilmon.analysis.job.culprits import Culprit
-from gilmon.analysis.job.results import Job
+from gilmon.analysis.job.job import Job
 from gilmon.analysis.roles import thread_role
 from gilmon.analysis.rows import place_key
 from gilmon.sites import entry_point
@@ -12,72 +12,43 @@ from gilmon.sites import entry_point
 _WAYS_TO_MATCH = 5
 
 
-@dataclass
-class HolderChange:
+class HolderChange(NamedTuple):
+    # It is the later one, unless that has gone.
+    culprit: Culprit
     before: Culprit | None
     after: Culprit | None
-    # Wait of both kinds caused for each unit of the comparison.
     before_ns: float
     after_ns: float
 
-    @property
-    def culprit(self) -> Culprit:
-        culprit = self.after or self.before
-        assert culprit is not None
-        return culprit
 
-
-@dataclass
 class Comparison:
-    before: Job
-    after: Job
-    # "step" if both runs have steps, else "second". Runs of different length compare in it.
-    unit: str
-    # Of both kinds.
-    before_wait_ns: float
-    after_wait_ns: float
-    # The indirect part of the two.
-    indirect_ns: tuple[float, float]
-    # Largest change first.
-    holders: list[HolderChange]
-    # For each unit too: how long the event loops were frozen.
-    frozen_ns: tuple[float, float]
+    """Its pairs are of before and after. Their times are for each step if both runs have steps, and
+    else for each second, so that runs of different length compare."""
 
+    def __init__(self, before: Job, after: Job) -> None:
+        self.jobs = jobs = before, after
+        self.unit = "step" if before.steps and after.steps else "second"
+        seconds = [sum(rank.main.counted_ns for rank in job.ranks) / 1e9 for job in jobs]
+        units = [job.steps_of_all_ranks for job in jobs] if self.unit == "step" else seconds
 
-def compare(before: Job, after: Job) -> Comparison:
-    by_step = before.steps is not None and after.steps is not None
-    before_units, after_units = _units(before, by_step), _units(after, by_step)
-    changes = [
-        HolderChange(
-            old,
-            new,
-            old.cost_ns / before_units if old else 0,
-            new.cost_ns / after_units if new else 0,
-        )
-        for old, new in _match(before.culprits, after.culprits)
-    ]
-    changes.sort(key=lambda change: -abs(change.after_ns - change.before_ns))
-    waits = before.lost_ns / before_units, after.lost_ns / after_units
-    indirect = before.indirect_ns / before_units, after.indirect_ns / after_units
-    frozen = _frozen_ns(before) / before_units, _frozen_ns(after) / after_units
-    return Comparison(
-        before, after, "step" if by_step else "second", *waits, indirect, changes, frozen
-    )
+        def each(figures: Iterable[float]) -> list[float]:
+            return [figure / count for figure, count in zip(figures, units, strict=True)]
 
-
-def _frozen_ns(job: Job) -> float:
-    return sum(loop.frozen_ns for _, loop in job.loops)
-
-
-def _units(job: Job, by_step: bool) -> float:
-    if by_step:
-        return job.steps_of_all_ranks
-    return sum(rank.main.counted_ns for rank in job.ranks) / 1e9
+        self.lost_ns = each(job.lost_ns for job in jobs)
+        self.indirect_ns = each(job.indirect_ns for job in jobs)
+        self.frozen_ns = each(sum(loop.frozen_ns for _, loop in job.loops) for job in jobs)
+        self.holders = [
+            HolderChange(culprit, *pair, *each(c.cost_ns if c else 0 for c in pair))
+            for pair in _match(before.culprits, after.culprits)
+            if (culprit := pair[1] or pair[0])
+        ]
+        self.holders.sort(key=lambda change: -abs(change.after_ns - change.before_ns))
 
 
 def _keys(culprit: Culprit) -> list[Hashable | None]:
-    """Ways to recognise a holder in the other run, surest first. None where one does not apply."""
-    site, thread = culprit.site, thread_role(culprit.holder.thread)
+    """Lists the ways to know a holder in the other run, surest first, or None where one fails."""
+    site = culprit.site
+    thread = thread_role(culprit.holder.thread)
     frame = site.own_frame
     if frame is None or (site.is_collector and not site.is_import):
         # A library may have moved to another folder.

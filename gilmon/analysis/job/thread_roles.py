@@ -1,32 +1,27 @@
 """The job's threads by role. The same thread of every rank, or of every worker, is one role."""
 
-from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from msgspec.structs import replace
+from gilmon.analysis.roles import common_name, role_key
+from gilmon.analysis.rows import grouped, summed
+from gilmon.analysis.summary import ProcessSummary, RankSummary, ThreadSummary
+from gilmon.analysis.what_if import Outcome, Spared
 
-from gilmon.analysis.roles import common_name, thread_role
-from gilmon.analysis.summary import RankSummary, ThreadSummary
-
-_SUMMED = (
-    "life_ns",
-    "held_ns",
-    "waited_ns",
-    "acquisitions",
-    "waits",
-    "cpu_ns",
-    "run_queue_ns",
-    "caused_ns",
-)
+_TIMES = ("life_ns", "held_ns", "waited_ns", "cpu_ns", "run_queue_ns", "caused_ns")
 
 
-@dataclass
+@dataclass(slots=True)
 class Member:
     rank: int | None
-    # The name of its process, if that is a worker.
-    worker: str
+    process: ProcessSummary
     thread: ThreadSummary
+    # It would be spared this if nobody waited.
+    lost: Spared
+
+    @property
+    def worker(self) -> str:
+        return self.process.worker
 
     @property
     def key(self) -> Hashable:
@@ -34,11 +29,11 @@ class Member:
 
     @property
     def share(self) -> float:
-        return self.thread.lost_ns / max(self.thread.life_ns, 1)
+        return self.lost.best / max(self.thread.life_ns, 1)
 
     @property
     def hand_off_share(self) -> float:
-        return self.share - self.thread.kept_ns / max(self.thread.life_ns, 1)
+        return (self.lost.best - self.lost.cautious) / max(self.thread.life_ns, 1)
 
     @property
     def queued_share(self) -> float:
@@ -50,51 +45,49 @@ class Role:
     worker: str
     members: list[Member]
     total: ThreadSummary
-    # The members that lost the most to the GIL, and to the run queue.
+    # These lost the most to the GIL, and to the run queue.
     worst: Member
     most_queued: Member
 
 
-def role_key(worker: str, thread: str) -> Hashable:
-    return thread_role(worker), thread_role(thread)
+def _members(ranks: list[RankSummary], outcome: Outcome, rows: str) -> list[Member]:
+    return [
+        Member(rank.rank, process, thread, outcome.spared(index, thread))
+        for index, rank in enumerate(ranks)
+        for process in rank.processes
+        for thread in getattr(process, rows)
+    ]
 
 
-def find_victims(ranks: list[RankSummary]) -> list[Member]:
-    """The one that lost most first, but an event loop before the threads that work for it."""
-    victims = [Member(r.rank, p.worker, t) for r in ranks for p in r.processes for t in p.victims]
+def find_victims(ranks: list[RankSummary], outcome: Outcome) -> list[Member]:
+    """Puts the one that lost most first, but an event loop before the threads that work for it."""
+    victims = _members(ranks, outcome, "victims")
     return sorted(
-        victims, key=lambda v: (not v.thread.is_contended, not v.thread.serves, -v.thread.lost_ns)
+        victims, key=lambda v: (not v.lost.is_contention, not v.thread.serves, -v.lost.best)
     )
 
 
-def find_roles(ranks: list[RankSummary], victims: list[Member]) -> list[Role]:
-    """The worst victim's first, and then by the most that each lost, caused or held."""
-    groups: dict[Hashable, list[Member]] = defaultdict(list)
-    for rank in ranks:
-        for process in rank.processes:
-            for member in (Member(rank.rank, process.worker, t) for t in process.threads):
-                if member.thread.life_ns or member.thread.is_victim:
-                    groups[member.key].append(member)
+def find_roles(ranks: list[RankSummary], outcome: Outcome, victims: list[Member]) -> list[Role]:
+    """Puts the worst victim's first, and the others by the most that each lost, caused or held."""
+    lived = (
+        m for m in _members(ranks, outcome, "threads") if m.thread.life_ns or m.thread.is_victim
+    )
     # The threads that train together count as one victim, under the name of one of them.
     worst_victims = {victim.key: victim for victim in reversed(victims)}
     roles = []
-    for key, members in groups.items():
+    for members in grouped(lived, lambda member: member.key):
         threads = [member.thread for member in members]
-        worst = worst_victims.get(key) or max(members, key=lambda member: member.thread.lost_ns)
-        total = replace(
-            threads[0],
-            name=common_name(thread.name for thread in threads),
-            max_wait_ns=max(max(t.max_wait_ns, t.longest_indirect_ns) for t in threads),
-            **{name: sum(getattr(thread, name) for thread in threads) for name in _SUMMED},
-        )
+        total = summed(threads, "acquisitions", "waits", *_TIMES)
+        total.name = common_name(thread.name for thread in threads)
+        total.max_wait_ns = max(max(t.max_wait_ns, t.longest_kept_ns) for t in threads)
+        worst = worst_victims.get(members[0].key) or max(members, key=lambda m: m.lost.best)
         most_queued = max(members, key=lambda member: member.thread.run_queue_ns)
-        roles.append(
-            Role(common_name(m.worker for m in members), members, total, worst, most_queued)
-        )
+        worker = common_name(member.worker for member in members)
+        roles.append(Role(worker, members, total, worst, most_queued))
 
-    def place(role: Role) -> tuple[bool, int]:
-        total, lost_ns = role.total, role.worst.thread.lost_ns * role.total.is_victim
+    def place(role: Role) -> tuple[bool, float]:
+        lost_ns = role.worst.lost.best if role.total.is_victim else 0
         is_first = bool(victims) and role.worst is victims[0]
-        return not is_first, -max(lost_ns, total.caused_ns, total.held_ns)
+        return not is_first, -max(lost_ns, role.total.caused_ns, role.total.held_ns)
 
     return sorted(roles, key=place)

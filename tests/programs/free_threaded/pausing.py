@@ -156,6 +156,15 @@ def idle(stack):
     return lambda: busy(LONG_US / 1e6), nothing
 
 
+def in_a_folder_named_for_python(stack):
+    """The victim waits at a lock that it has taken itself, as a library's idle thread does."""
+    own, gate = {}, threading.Lock()
+    exec(compile("def rest(gate): gate.acquire()", "/home/python3.14-tests/a.py", "exec"), own)
+    gate.acquire()
+    stack.enter_context(beside(lambda: gate.locked() and gate.release(), "opener", pause=0.1))
+    return lambda: busy(0.05), lambda: own["rest"](gate)
+
+
 def main():
     gc.disable()
     done, late = threading.Event(), []

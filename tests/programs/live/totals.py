@@ -41,6 +41,22 @@ def culprits(monitor):
     return {"totals": monitor.totals(), "report": t.report().to_dict(), "objects": len(heap)}
 
 
+def freeing(monitor):
+    """Each rebinding frees a large list, and each collection a large cycle."""
+
+    def work():
+        rows = [str(n) for n in range(1_000_000)]
+        rows = None  # dealloc
+        cycle = [bytearray(b"x") * (64 << 20), rows]
+        cycle.append(cycle)
+        del cycle
+        gc.collect(0)
+
+    with gilmon.trace(profiler=None) as t, beside(work, pause=0.01):
+        tick(1.5)
+    return {"totals": monitor.totals(), "report": t.report().to_dict()}
+
+
 def readers(monitor):
     readings, stats = [], []
     with beside(lambda: holding.usleep(20_000), pause=0.005):

@@ -1,0 +1,235 @@
+"""Every guess that the analysis makes, each with its reason. All else is sums.
+
+Where a guess moves a figure it does so along a `ramp`, so that no result jumps. What is merely too
+small to mention is no guess, and is decided where it is said. A monitor uses this module inside the
+traced program, so it must not load numpy.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import Literal
+
+from gilmon.sites import Frame, Site
+
+_MS = 1_000_000
+
+
+def ramp(value: float, low: float, high: float) -> float:
+    """Rises evenly from 0 at `low` to 1 at `high`."""
+    return min(max((value - low) / (high - low), 0), 1)
+
+
+def is_most(part: float, whole: float) -> bool:
+    """A thing of several parts is named after one that outweighs all the others together."""
+    return bool(2 * part > whole)
+
+
+# The verdict
+
+# Less than this is within the noise of timing a step, and a user notices one stall this long.
+CONTENDED_SHARE = 0.02
+CONTENDED_AT_ONCE_NS = 20 * _MS
+# Sampling misses moments here and there. Up to this share they are taken to be like the others.
+NOTABLY_MISSED_SHARE = 0.1
+
+
+def is_contention(lost_ns: float, longest_ns: float, life_ns: float) -> bool:
+    return longest_ns >= CONTENDED_AT_ONCE_NS or lost_ns >= CONTENDED_SHARE * life_ns > 0
+
+
+# Start-up
+
+# Only a compiler or imports make a step this many times as slow as usual, and for this long.
+START_UP_SLOWER = 10
+LEAST_START_UP_NS = 100 * _MS
+# A trial step before the set-up, or a compiler that starts over, delays one of these first steps.
+EARLY_STEPS = 3
+# Fewer steps do not show what is usual. A program that marks its own may mean few, uneven ones.
+FEWEST_STEPS = 3
+FEWEST_MARKED_STEPS = 5
+# A loop that is used in passing, say to upload the results, runs for less of the program's time.
+LASTING_LOOP_SHARE = 0.25
+# A library's loop in the background turns less often than this.
+BUSY_LOOP_TURNS = 100
+
+
+# Blocks
+
+
+def need_at(stack: Sequence[Frame]) -> Literal["turn", "result"] | None:
+    """Tells what a thread that is blocked on a semaphore here needs, if that can be told.
+
+    Queues, events, futures and joins wait in the standard library. A bare lock and a SimpleQueue
+    both wait in their caller, on the same kind of semaphore, and no name there can be trusted. Only
+    a `with` statement shows a lock, which narrows an estimate and never changes a verdict.
+    """
+    if not stack:
+        return None
+    frame = stack[0]
+    if frame.in_library and frame.file.endswith("/concurrent/futures/thread.py"):
+        return "result"
+    if frame.in_library and frame.file_name == "threading.py":
+        return "result" if frame.function in ("wait", "join", "_wait_for_tstate_lock") else "turn"
+    is_librarys_lock = frame.in_library and frame.function in ("acquire", "__enter__")
+    return "turn" if is_librarys_lock or frame.source.startswith("with ") else None
+
+
+def awaits_data(stack: Sequence[Frame]) -> bool:
+    """A thread that is blocked in a queue, or just inside an iterator, waits for its next item."""
+    return any(
+        frame.function in ("__next__", "__iter__", "__anext__")
+        or (frame.function == "get" and frame.file_name in ("queue.py", "queues.py"))
+        for frame in stack[:6]
+    )
+
+
+def is_other_loader(stack: Sequence[Frame]) -> bool:
+    """torch's DataLoader is timed by marks, and must not count twice."""
+    is_torchs = any(frame.file.endswith("torch/utils/data/dataloader.py") for frame in stack)
+    return not is_torchs and any(awaits_data([frame]) for frame in stack)
+
+
+# A thread supplies a place if the path comes to it in this share of the time blocked there.
+SUPPLYING_SHARE = 0.5
+# Three samples can fall into the briefest of rests, so this much of a thread's sleep is doubted.
+CHANCE_SIGHTINGS_NS = 60 * _MS
+# More native threads than this, all of one name, live for one call each and are no pool.
+LARGEST_CALLBACK_POOL = 16
+# A look at a sleeping thread stands for a long time. A window with fewer says nothing of sleep.
+FEWEST_LOOKS = 4
+# The kernel's figures for a thread are read this often, so a briefer one may lack them.
+BRIEF_LIFE_NS = 500 * _MS
+
+
+# What a fix would gain
+
+
+def dependence(wakes_per_step: float) -> float:
+    """Tells how sure it is that a quicker run would have to wait for the same wakes.
+
+    A thread that keeps its own time, such as an evaluator, meets some steps by chance, and would
+    meet a smaller share of quicker ones. It is no chance if it meets nearly all.
+    """
+    return ramp(wakes_per_step, 0.5, 0.9)
+
+
+def credit(gained_share: float) -> float:
+    """The replay is good to some percent of the waits on the path, so a smaller gain is noise."""
+    return ramp(gained_share, 0.04, 0.08)
+
+
+# A pipeline fills and drains in one of so many parts of its wakes, and in this many at the most.
+PIPELINE_PARTS = 6
+MOST_FILLING_WAKES = 64
+# A wait outside the replayed time is taken to be like those inside if it is at most so much longer,
+# and if all of them together are at most so much more.
+ALIKE_FACTOR = 2
+
+# A thread comes back from a wait to cold caches, which shows where stalled steps run for longer
+# than calm ones. It takes five of each to show it in full. Any more than the last figure is taken
+# for work that the stalled steps had to do anyway.
+CALM_STEP_SHARE = 0.02
+STALLED_STEP_SHARE = 0.25
+STEPS_TO_COMPARE = 5
+MOST_SLOWING = 0.1
+
+# Below this, a collection is of young objects, and a free-threaded build would not make it.
+LONG_COLLECTION_NS = 3 * _MS
+
+
+def is_regular(times: float, steps: int) -> bool:
+    """What happens less often is set-up or a checkpoint, and would not come to limit each step."""
+    return times >= max(3, 0.1 * steps)
+
+
+# What a holder does
+
+# The native stack is followed inwards for as long as it stands for this much of the wait.
+NATIVE_FRAME_SHARE = 0.3
+# Native stacks that were followed to their end are strays if they have less than this.
+WHOLE_STACK_SHARE = 0.1
+# A loop polls if most of its cost is in checks, or this much in checks and lines that only branch.
+TESTING_SHARE = 0.9
+
+# These read the user's source, so they choose advice and never blame. The first are calls that
+# answer at once whether something has happened. The second do the work if there is any, so they are
+# checks only in a thread that is seen to fail.
+_CHECK = re.compile(
+    r"\b(empty|qsize|is_set|is_alive|done|ready|locked|query|is_completed|poll)\(0?\)"
+)
+_TRY = re.compile(r"_nowait\(|\b(block|blocking)=False|\.(get|acquire)\(False\)")
+_FAILURE = re.compile(r"(except|raise)\b.*(Empty|Full|BlockingIOError)")
+_BRANCH = re.compile(
+    r"(while|if|elif) [^-+*/%]+:|(while|if|elif|except)\b.*: *(pass|continue)|(try|except\b.*):"
+    r"|while .*\b(time|monotonic|perf_counter)\(\).*:|pass|continue"
+)
+
+
+def are_short_calls(cost_ns: float, mean_ns: float, longest_ns: float) -> bool:
+    """Native calls of under 0.3 ms are a part of ordinary Python work, unless a rare long one has a
+    good share of their cost."""
+    return mean_ns < 0.3 * _MS and (cost_ns > 20 * longest_ns or longest_ns < 0.6 * _MS)
+
+
+def is_forced_out(times: float, holds: float) -> bool:
+    """A holder that gives up the GIL when it is asked, time after time, is in no long call."""
+    return times >= max(0.6 * holds, 5)
+
+
+def is_failure(site: Site) -> bool:
+    return any(_FAILURE.match(frame.source) for frame in site.stack[:1])
+
+
+def is_check(site: Site, fails: bool) -> bool:
+    lines = [frame.source for frame in (*site.stack[:1], site.frame) if frame]
+    return any(_CHECK.search(line) or (fails and _TRY.search(line)) for line in lines)
+
+
+def only_branches(site: Site) -> bool:
+    code = site.stack[0].source.partition("#")[0].strip() if site.stack else ""
+    return _BRANCH.fullmatch(code) is not None and not site.stack[0].in_library
+
+
+def whole_interval_ns(switch_interval_ns: int, is_sampled: bool) -> float:
+    """A waiter comes a little late, and from outside a hold is measured only to a millisecond."""
+    return switch_interval_ns * (0.6 if is_sampled else 0.9)
+
+
+# Pools and starved threads
+
+# One more thread is worth having if this much of it would be put to use.
+WORTH_HAVING_SHARE = 0.4
+# Fewer wakes do not show whom a thread works for.
+FEWEST_POOL_WAKES = 10
+# A victim may be polling for a thread that it keeps waiting for this much of that thread's life and
+# of its own steps. It is not if the two are tied by wakes for the last share of that life.
+STARVED_SHARE = 0.25
+STARVED_STEPS_SHARE = 0.1
+TIED_SHARE = 0.05
+
+
+# Cores
+
+# Any thread waits for a core at times. It lacks cores from the first share of its life, or from the
+# second if something explains that, and never for less than the time that one hiccup can take.
+QUEUED_SHARE = 0.25
+LEAST_QUEUED_SHARE = 0.1
+LEAST_QUEUED_NS = 50 * _MS
+# A thread that is ready to run for this much of the time competes for a core.
+BUSY_THREAD_SHARE = 0.5
+# More workers would find no room on cores that are fuller than this.
+FULL_CORES_SHARE = 0.7
+
+
+# Ranks
+
+# A rank is late for a cause if it lost this much of the delay to it, beyond what the others did.
+EXPLAINING_SHARE = 0.4
+# A step of which torch missed more would seem to have spent little time in collectives.
+UNSEEN_STEP_SHARE = 0.01
+# Ranks that report one host share a clock, and are moved only on overwhelming evidence.
+SAME_HOST_TOLERANCE_NS = 100 * _MS
+# The ranks of a killed job are all at different points. Those that stood still so long were stuck.
+STUCK_NS = 500 * _MS
+# torch's events and ours are on one clock to within this.
+CLOCK_SLACK_NS = 5_000

@@ -1,0 +1,83 @@
+"""The steps of all ranks together: what they took, and what they would take after a fix."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gilmon.analysis.job.culprits import Culprit
+from gilmon.analysis.summary import BlockedPlace, Holder, RankSummary, TimeSpent
+from gilmon.analysis.what_if import Removal, WhatIf, without_the_gil
+
+_WORST_STEPS = 20
+_PROJECTED_SIZES = (8, 64, 512, 4096)
+
+
+class SlowStep(NamedTuple):
+    rank: int | None
+    number: int
+    time: TimeSpent
+    holder: Holder | None
+    blocked_at: BlockedPlace | None
+    gc_ns: int
+
+
+class StepStatistics:
+    def __init__(self, ranks: list[RankSummary]) -> None:
+        ranks = [rank for rank in ranks if rank.steps.number]
+        names = "number", "duration", "data", "gc", "running", "gil_wait", "indirect", "run_queue"
+        number, duration, data, gc, running, wait, indirect, queued = (
+            np.concatenate([getattr(rank.steps, column) for rank in ranks]) for column in names
+        )
+        lost = wait + indirect
+        blocked = np.maximum(duration - running - lost - queued, 0)
+        spent = np.stack((running, wait, indirect, queued, blocked), axis=1)
+        self.mean = TimeSpent(*spent.mean(axis=0).tolist())
+        # Each of these has the median and the 99th percentile.
+        self.duration_ns: list[float] = np.percentile(duration, (50, 99)).tolist()
+        self.gil_wait_ns: list[float] = np.percentile(wait, (50, 99)).tolist()
+        self.lost_ns: list[float] = np.percentile(lost, (50, 99)).tolist()
+        total_ns = max(int(duration.sum()), 1)
+        self.ns_of_a_rank = total_ns / len(ranks)
+        self.data_share = min(int(data.sum()) / total_ns, 1)
+        self.gc_share = min(int(gc.sum()) / total_ns, 1)
+        self.collective_share = min(sum(sum(r.syncs[0].inside) for r in ranks) / total_ns, 1)
+
+        # The ranks of a step take equally long, so each step is shown by the one that waited most.
+        order = np.lexsort((-duration, -lost, number))
+        distinct, firsts = np.unique(number[order], return_index=True)
+        early = {step[0] for rank in ranks if rank.start_up for step in rank.start_up.steps}
+        self.count = len(early.union(distinct.tolist()))
+        starts = np.cumsum([0, *(len(rank.steps.number) for rank in ranks)])
+        self.worst: list[SlowStep] = []
+        for row in order[firsts][
+            np.argsort(-duration[order[firsts]], kind="stable")[:_WORST_STEPS]
+        ]:
+            index = int(np.searchsorted(starts, row, "right")) - 1
+            rank = ranks[index]
+            own = int(row - starts[index])
+            causes = rank.top_holder(own), rank.places.get(rank.steps.blocked_at.get(own, -1))
+            time = TimeSpent(*spent[row].tolist())
+            self.worst.append(SlowStep(rank.rank, int(number[row]), time, *causes, int(gc[row])))
+
+
+class Estimates:
+    """The questions that a report asks of the what-if. Its figures are means over the steps."""
+
+    def __init__(self, what_if: WhatIf, culprits: list[Culprit]) -> None:
+        self.step = float(what_if.durations.mean())
+        self.top = next((culprit for culprit in culprits if culprit.site.cause != "unknown"), None)
+        fix = self.top.removal() if self.top else Removal({})
+        self.without_top_holder = what_if(fix).step
+        self.without_gil_wait = what_if(Removal({}, rest=1, moved=fix.moved)).step
+        free = what_if(without_the_gil(what_if.ranks))
+        is_free_already = any(rank.main.facts.never_had_a_gil for rank in what_if.ranks)
+        self.free_threaded = None if is_free_already else free.step
+        waits = np.sort(what_if.lost[np.isfinite(what_if.lost)])
+        # This share of the wait would remain on a free-threaded build.
+        self.lasting_share = float((waits.sum() - np.nansum(free.saved)) / max(waits.sum(), 1))
+        # An average rank loses this itself, which the job's loss can far exceed. On more ranks, a
+        # step loses the worst of their waits, which each is taken to draw from those seen.
+        self.own_wait = float(waits.mean())
+        share = np.arange(len(waits) + 1) / len(waits)
+        sizes = [size for size in _PROJECTED_SIZES if size > len(what_if.stepping)][:3]
+        self.projection = [(size, float(waits @ np.diff(share**size))) for size in sizes]

@@ -1,1 +1,0 @@
-"""From one rank's tables to its summary."""

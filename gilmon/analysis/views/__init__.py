@@ -1,0 +1,1 @@
+"""Groupings of a timeline, which become the tables of a report."""

@@ -1,0 +1,112 @@
+"""A rank's time in collectives, step by step, and what else it lost on the way to them."""
+
+import re
+
+import numpy as np
+
+from gilmon.activities import Activity
+from gilmon.analysis import heuristics as guess
+from gilmon.analysis.summary import Ending, Syncs
+from gilmon.analysis.timeline import Ledger
+from gilmon.analysis.timeline.steps import launch_of, unseen_by_torch
+from gilmon.intervals import FOREVER, Coverage, containing, run_starts, sum_by, union
+from gilmon.model import NOBODY, Ints, Rank, Spans, Steps
+
+_CPU_COLLECTIVES = ("gloo:", "mpi:")
+_GPU_COLLECTIVES = re.compile(r"(void )?(nccl\w*Kernel|rccl|mscclKernel)")
+
+
+def find_syncs(rank: Rank, steps: Steps, ledger: Ledger | None = None) -> list[Syncs]:
+    """Returns both ways of seeing them, the better first. With no ledger it finds only ends."""
+    return [_torch_syncs(rank, steps, ledger), _own_syncs(rank, steps, ledger)]
+
+
+def _torch_syncs(rank: Rank, steps: Steps, ledger: Ledger | None) -> Syncs:
+    """Reads torch's events. `c10d::allreduce_` and `nccl:all_reduce` only enqueue: the wait is in
+    the kernel, or in the slice on gloo's own thread."""
+    torch = rank.torch
+    on_cpu = torch.regions[torch.named(torch.regions, *_CPU_COLLECTIVES)]
+    is_collective = np.array([bool(_GPU_COLLECTIVES.match(name)) for name in torch.names], bool)
+    kernels = torch.kernels[is_collective[torch.kernels.name]]
+    # The GPU may be a step behind. A kernel belongs to the step that launched it.
+    launches = launch_of(kernels, torch.launches)
+    launched = np.where(launches.thread == NOBODY, kernels.start, launches.start)
+    unseen_ns = Coverage(unseen_by_torch(rank)).within(steps)
+    seen = steps[unseen_ns <= guess.UNSEEN_STEP_SHARE * steps.duration]
+    issued = np.append(on_cpu.start, launched)
+    return _per_step(rank, Spans.join([on_cpu, kernels]), issued, seen, ledger, False)
+
+
+def _own_syncs(rank: Rank, steps: Steps, ledger: Ledger | None) -> Syncs:
+    """Reads gilmon's marks, for when torch.profiler is off. With gloo a rank waits for the others
+    inside backward() or Work.wait(). With NCCL those return at once and say nothing."""
+    if not rank.processes or rank.processes[0].facts.backend != "gloo":
+        return Syncs()
+    spans = rank.processes[0].activities.of_kind(Activity.BACKWARD, Activity.COLLECTIVE)
+    return _per_step(rank, spans, spans.start, steps, ledger, True)
+
+
+def _per_step(
+    rank: Rank, spans: Spans, issued: Ints, steps: Steps, ledger: Ledger | None, has_stalls: bool
+) -> Syncs:
+    step = containing(steps, issued)
+    order = np.lexsort((spans.start, step))[np.count_nonzero(step < 0) :]
+    if not len(order):
+        return Syncs()
+    spans = spans[order]
+    step = step[order]
+    # Collectives overlap. Each counts only from where the earlier ones had ended.
+    reach = np.maximum.accumulate(spans.end)
+    own = Spans.of(0, np.maximum(spans.start, np.append(0, reach[:-1])), reach)
+    firsts = run_starts(step)
+    rows = step[firsts]
+    end = reach[np.roll(firsts, -1)]
+    if ledger is None:
+        return Syncs(step=steps.number[rows].tolist(), end=end.tolist())
+
+    def stalled(windows: Spans) -> Ints:
+        waited = ledger.waited.within(windows) + ledger.indirect.within(windows)
+        return waited + ledger.collecting.within(windows)
+
+    # A rank that is held up inside its own marks is not waiting for the others.
+    inside = np.maximum(own.duration - stalled(own), 0) if has_stalls else own.duration
+    # A stall after one step's last collective makes the rank late for the next step's.
+    follows = np.diff(rows, prepend=-2) == 1
+    windows = Spans.of(0, np.where(follows, np.roll(end, 1), steps.start[rows]), end)
+    gc = ledger.collecting.within(windows) + ledger.kept_by_collections.within(windows)
+    marked = rank.processes[0].steps
+    step_of_mark = containing(steps, marked.start + marked.duration // 2)
+    queued = sum_by(step_of_mark + 1, marked.run_queue, len(steps) + 1)[1:]
+    return Syncs(
+        step=steps.number[rows].tolist(),
+        inside=sum_by(np.cumsum(firsts) - 1, inside, len(rows)).astype(np.int64).tolist(),
+        end=end.tolist(),
+        gil=(stalled(windows) - gc).tolist(),
+        gc=gc.tolist(),
+        data=ledger.fetching.within(windows).tolist(),
+        cpu=queued[rows].astype(np.int64).tolist(),
+    )
+
+
+def ending(rank: Rank, steps: Steps) -> Ending:
+    main = rank.processes[0]
+    torch = rank.torch
+    last_step = int(steps.end[-1]) if len(steps) else main.start
+    later = main.activities[main.activities.start > last_step]
+    barriers = later.of_kind(Activity.BARRIER)
+    before_barrier = later[later.start < (barriers.start[0] if len(barriers) else FOREVER)]
+    named = torch.regions[torch.named(torch.regions, *_CPU_COLLECTIVES, "nccl:")]
+    named = named[named.start > last_step].by_start()
+    collective = torch.names[named.name[-1]] if len(named) else ""
+    seen_by_torch = bool(collective) and "barrier" not in collective and not len(barriers)
+    stepping = main.threads[steps.thread[-1]] if len(steps) else next(iter(main.threads), None)
+    return Ending(
+        idle_ns=main.end - last_step,
+        in_collectives_ns=int(
+            union(later.of_kind(Activity.COLLECTIVE, Activity.BARRIER)).duration.sum()
+        ),
+        reached_collective=seen_by_torch
+        or bool(len(before_barrier.of_kind(Activity.BACKWARD, Activity.COLLECTIVE))),
+        collective=collective or ("barrier" if len(barriers) else ""),
+        stack=stepping.last_seen if stepping else (),
+    )

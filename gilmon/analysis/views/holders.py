@@ -1,0 +1,100 @@
+"""The holders that cost the victims time, the way by which they did, and what fixes them."""
+
+import functools
+import itertools
+from collections import defaultdict
+
+import numpy as np
+
+from gilmon.analysis.roles import common_name, thread_role
+from gilmon.analysis.rows import fix_of, grouped
+from gilmon.analysis.summary import Chain, Holder
+from gilmon.analysis.timeline import Costs, Needs, Paths, Timeline
+from gilmon.analysis.timeline.paths import NO_ROUTE, hops
+from gilmon.analysis.views.grouping import group_causes
+from gilmon.intervals import distinct, heaviest, most_at_once, sum_by
+from gilmon.model import Floats, Ints
+from gilmon.sites import Frame
+
+# `via` leaves out the rarest routes, up to this share of a holder's indirect wait.
+_RARE_SHARE = 0.05
+
+
+def find_holders(costs: Costs) -> tuple[list[Holder], Ints]:
+    """Also returns the holder of each of the timeline's causes, or -1 if it cost nothing."""
+    timeline = costs.timeline
+    threads = costs.threads
+    holds = timeline.holds
+    causes = timeline.causes
+    most_held, most_holds = (
+        sum_by(holds.thread, c, len(threads)) for c in (holds.held, holds.count)
+    )
+    route = costs.indirect_waits.route_of(causes)
+    habits = functools.cache(functools.partial(_habits, timeline))
+    holders: list[Holder] = []
+    of_cause = np.full(len(causes), -1)
+    for holder, rows in group_causes(timeline, causes, costs.total):
+        of_cause[rows] = len(holders)
+        holders.append(holder)
+        # A hold counts twice if waits of two lanes sat through it. A pause is in no hold.
+        culprits = distinct(causes.thread[rows])
+        if not holder.site.pause and most_holds[culprits].any():
+            holder.held_ns = min(holder.held_ns, float(most_held[culprits].sum()))
+            holder.holds = min(holder.holds, int(most_holds[culprits].sum()))
+        through = rows[costs.indirect[rows] > 0]
+        holder.indirect_ns = float(costs.indirect[through].sum())
+        holder.chain = _chain(costs.paths, route[through], costs.indirect[through])
+        holder.fix = fix_of(holder.site, *habits(threads.role[culprits[0]]))
+
+    def fix_key(holder: Holder) -> object:
+        fix = holder.fix
+        return (
+            (holder.pid, thread_role(holder.thread), fix.file, fix.function)
+            if fix.function
+            else holder
+        )
+
+    fixes = sorted(grouped(holders, fix_key), key=lambda some: -sum(h.cost_ns for h in some))
+    for number, some in enumerate(fixes):
+        for holder in some:
+            holder.fix_number = number
+    return holders, of_cause
+
+
+def _habits(timeline: Timeline, role: int) -> tuple[tuple[Frame, ...], bool]:
+    """Finds where the threads of a role rest, and whether they come and go."""
+    threads = timeline.threads
+    blocks = timeline.blocks
+    rests = blocks[(threads.role[blocks.thread] == role) & ~blocks.are(Needs.TURN)]
+    rest = timeline.sites[heaviest(rests.site, rests.ns)].stack if len(rests) else ()
+    lives = threads.lives[threads.role == role]
+    return rest, most_at_once(lives) < len(lives)
+
+
+def _chain(paths: Paths, routes: Ints, caused: Floats) -> Chain | None:
+    """Describes the routes by which a holder caused these indirect waits."""
+    if not (known := routes != NO_ROUTE).any():
+        return None
+    threads = paths.timeline.threads
+    totals = sum_by(routes[known], caused[known], 0)
+    order = np.argsort(-totals, kind="stable")
+    usual = order[np.cumsum(totals[order]) - totals[order] < (1 - _RARE_SHARE) * totals.sum()]
+
+    def station(route: int) -> tuple[int, int]:
+        """Threads stand in for one another if they have one role and are equally far along."""
+        return paths.routes[route].depth, threads.role[paths.routes[route].thread]
+
+    names: dict[tuple[int, int], set[str]] = defaultdict(set)
+    seen: set[int] = set()
+    for number in usual.tolist():
+        for hop in itertools.takewhile(lambda hop: hop not in seen, hops(paths.routes, number)):
+            seen.add(hop)
+            names[station(hop)].add(threads.name(paths.routes[hop].thread))
+    places = np.array([paths.routes[number].place for number in usual])
+    main = int(usual[places == heaviest(places, totals[usual])][0])
+    return Chain(
+        via=list(dict.fromkeys(common_name(names[key]) for key in sorted(names, reverse=True))),
+        threads=[common_name(names[station(hop)]) for hop in hops(paths.routes, main)],
+        is_inferred=paths.routes[main].is_inferred,
+        place=paths.routes[main].place,
+    )

@@ -1,0 +1,92 @@
+"""Where each step's time went, and who held it up."""
+
+import numpy as np
+
+from gilmon.activities import COLLECTIONS, Activity
+from gilmon.analysis import heuristics as guess
+from gilmon.analysis.summary import FIXES_BY_STEP, Holder, StepFigures
+from gilmon.analysis.timeline import Costs, Weighted, blame
+from gilmon.intervals import Coverage, containing, group, integers, intersect, run_starts, sum_by
+from gilmon.model import Ints, Mask, Process, Spans, Steps
+
+_NOTICEABLE_OWN_WORK_NS = 1_000_000
+# A place at which a step was blocked for less of its time explains nothing.
+_NOTICEABLE_SHARE = 0.1
+
+
+def step_figures(costs: Costs, steps: Steps, holders: list[Holder], holder_of: Ints) -> StepFigures:
+    if not len(steps):
+        return StepFigures()
+    timeline = costs.timeline
+    process = costs.timeline.rank.processes[0]
+    training = timeline.threads.training
+    ledger = costs.ledger(training)
+    running, waited, indirect, queued, _ = ledger.divide(steps, *_scheduler_times(steps, process))
+    own_work = ledger.left_out.between(np.append(process.start, steps.end[:-1]), steps.end)
+    collections = process.activities.of_kind(*COLLECTIONS)
+    collections = collections[np.isin(collections.thread, steps.thread)]
+    of_old = (collections.kind > Activity.GC_0) & (collections.duration >= guess.LONG_COLLECTION_NS)
+    old_ns = collections.duration[of_old].sum()
+    step_of_op = containing(steps, timeline.rank.torch.ops.start)
+
+    causes = timeline.causes
+    cost = blame(ledger.waits, causes) + costs.indirect
+    caused = Weighted.of(0, causes.start, causes.end, cost / np.maximum(causes.duration, 1))
+    caused = caused[cost > 0]
+    holder_of = holder_of[cost > 0]
+    fixes = integers([*(min(h.fix_number, FIXES_BY_STEP) for h in holders), FIXES_BY_STEP])
+    step, fix, fix_ns = (column.tolist() for column in _totals(caused, fixes[holder_of], steps))
+    top_step, top, _ = _totals(caused, holder_of, steps)
+
+    blocks = costs.paths.blocks[training[costs.paths.blocks.thread]]
+    through = ledger.indirect_waits
+    innocent = Weighted.join([blocks, through.negated()])
+    row, place, blocked = _totals(innocent, np.append(blocks.place, through.place), steps)
+    return StepFigures(
+        number=steps.number.tolist(),
+        duration=ledger.total(steps).tolist(),
+        gil_wait=waited.tolist(),
+        indirect=indirect.tolist(),
+        running=running.tolist(),
+        run_queue=queued.tolist(),
+        data=ledger.fetching.within(steps).clip(0).tolist(),
+        gc=ledger.collecting.within(steps).clip(0).tolist(),
+        caused=(step, fix, fix_ns),
+        top_holder=_firsts(top_step, top, (top >= 0) & (waited + indirect > 0)[top_step]),
+        blocked_at=_firsts(row, place, blocked >= _NOTICEABLE_SHARE * steps.duration[row]),
+        own_work=_firsts(steps.number, own_work, own_work >= _NOTICEABLE_OWN_WORK_NS),
+        profiled=int(np.count_nonzero(np.bincount(step_of_op + 1)[1:])),
+        walks_the_heap=guess.is_most(old_ns, collections.duration.sum()),
+        finalizer=process.threads[steps.thread[-1]].finalizer,
+        collects_at=process.threads[steps.thread[-1]].collects_at,
+    )
+
+
+def _firsts(keys: Ints, values: Ints, wanted: Mask) -> dict[int, int]:
+    """Maps each key to the value in its first row, if that row is wanted."""
+    rows = run_starts(keys) & wanted
+    return dict(zip(keys[rows].tolist(), values[rows].tolist(), strict=True))
+
+
+def _totals(spans: Weighted, keys: Ints, steps: Spans) -> tuple[Ints, Ints, Ints]:
+    """Returns rows of a step, a key and its time in that step, the longest first in each step."""
+    ends = np.minimum(steps.end, np.append(steps.start[1:], steps.end[-1]))
+    pieces, rows, step = intersect(spans, Spans.of(0, steps.start, ends))
+    first, same = group(step, keys[rows])
+    totals = sum_by(same, pieces.ns, 0)
+    order = np.lexsort((-totals, step[first]))
+    return step[first][order], keys[rows][first][order], np.rint(totals[order]).astype(np.int64)
+
+
+def _scheduler_times(steps: Steps, process: Process) -> tuple[Ints, Ints]:
+    """Returns the time on a CPU and on the run queue. Only the steps that gilmon marked have
+    figures of their own, and the others get their thread's average."""
+    marked = process.steps
+    if marked.cpu.any():
+        shares = (ns / np.maximum(marked.duration, 1) for ns in (marked.cpu, marked.run_queue))
+        cpu, queued = (Coverage(marked, share).within(steps) for share in shares)
+        return cpu, queued
+    spent = np.array([(t.cpu_ns, t.run_queue_ns) for t in process.threads], np.float64)
+    spent /= [[max(thread.end - thread.start, 1)] for thread in process.threads]
+    cpu, queued = (spent.clip(0, 1)[steps.thread].T * steps.duration).astype(np.int64)
+    return cpu, queued

@@ -1,0 +1,182 @@
+"""Runs the recording again with no waits, to see how much sooner the victims finish.
+
+A wait can lie on the path and yet cost nothing: had it been shorter, the victim would only have
+waited longer for a slower thread.
+"""
+
+from array import array
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from gilmon.analysis import heuristics as guess
+from gilmon.analysis.roles import common_name
+from gilmon.analysis.summary import Slack
+from gilmon.analysis.timeline import IndirectWaits, Needs, Stalls, Timeline, Weighted
+from gilmon.analysis.timeline.paths import Route
+from gilmon.intervals import group, max_by, run_starts, sum_by
+from gilmon.model import Floats, Ints, Mask, Spans
+
+
+@dataclass(frozen=True)
+class _Replayed(Spans):
+    """The blocks that wait for another thread's result, each up to its wake."""
+
+    # This is how far the thread is ahead of the recording after it.
+    lead: Floats
+    # It lost this much of its lead there, to this thread at the far end of the chain.
+    setback: Floats
+    pacer: Ints
+
+
+class _Balance(NamedTuple):
+    """For each victim, its two kinds of wait against what it gains in the replay."""
+
+    own: Floats
+    indirect: Floats
+    gain: Floats
+    is_pacer: Mask
+
+    def absorbed(self) -> Floats:
+        """Returns how much of each kind a slower thread would absorb. Own waits gain first."""
+        gained = np.clip(self.gain - self.own, 0, self.indirect)
+        gained *= list(map(guess.credit, (gained / np.maximum(self.indirect, 1)).tolist()))
+        return np.stack((np.maximum(self.own - self.gain, 0), self.indirect - gained))
+
+
+def without_slack(
+    timeline: Timeline, steps: Spans, routes: list[Route], waits: IndirectWaits
+) -> tuple[IndirectWaits, Slack]:
+    """Scales the indirect waits down to the most that the victims could gain from them."""
+    threads = timeline.threads
+    links, sureness = _links(timeline, len(steps))
+    own = timeline.waits[threads.victims[timeline.waits.thread]]
+    run = _replay(timeline, links)
+    hopeful = cautious = _balance(timeline, run, steps, own, waits)
+    absorbed = cautious.absorbed()
+    if (is_doubtful := sureness < 1).any():
+        hopeful = _balance(timeline, _replay(timeline, links[~is_doubtful]), steps, own, waits)
+        setback = run.setback * is_doubtful
+        weight = sureness @ setback / max(setback.sum(), 1)
+        absorbed = weight * absorbed + (1 - weight) * hopeful.absorbed()
+    of_own, excess = absorbed
+    counted = cautious.own + cautious.indirect - np.minimum(excess, cautious.indirect)
+    is_pacer = hopeful.is_pacer if hopeful.is_pacer.any() else cautious.is_pacer
+
+    # The slowest thread's own waits are the last to be taken off.
+    is_pacers = is_pacer[np.array([route.thread for route in routes], np.int64)[waits.route]]
+    kept = np.ones(len(waits))
+    for turn in (~is_pacers, is_pacers):
+        total = sum_by(waits.thread, waits.ns * turn, len(threads))
+        taken = np.minimum(excess, total)
+        kept -= turn * (taken / np.maximum(total, 1))[waits.thread]
+        excess = excess - taken
+
+    def name(some: Mask) -> str:
+        return common_name(list(map(threads.name, np.flatnonzero(some).tolist())) or [""])
+
+    return replace(waits, weight=waits.weight * kept), Slack(
+        thread=name(is_pacer),
+        uncounted_ns=float(waits.ns @ (1 - kept)),
+        absorbed_ns=float(of_own.sum()),
+        possible_thread=name(cautious.is_pacer),
+        possible_thread_listens=bool(cautious.is_pacer[timeline.listeners].any()),
+        perhaps_absorbed_ns=float(np.maximum(counted - cautious.gain, of_own).sum()),
+    )
+
+
+def _links(timeline: Timeline, steps: int) -> tuple[Stalls, Floats]:
+    """Returns the blocks that a quicker run may have too, and how sure that is of each."""
+    role = timeline.threads.role
+    links = timeline.timed_wakes()
+    # Without steps there is no estimate, and nothing shows what is regular.
+    links = links[~links.are(Needs.TURN) & (timeline.is_data_site[links.site] | bool(steps))]
+    is_result = links.are(Needs.RESULT)
+    _, same = group(role[links.thread], role[links.waker])
+    rates = (sum_by(same, is_result, 0) / max(steps, 1)).tolist()
+    regular = np.array(list(map(guess.dependence, rates)))[same]
+    sureness = np.maximum(regular, timeline.is_data_site[links.site]) * is_result
+    # A thread that reads a socket may be idle there until the trainer asks for something.
+    return links, sureness * ~np.isin(links.waker, timeline.listeners)
+
+
+def _replay(timeline: Timeline, links: Stalls) -> _Replayed:
+    """A thread's lead grows by all the time in which it was idle, but at each link it falls back to
+    the waker's."""
+    post = links.end - links.lag
+    moments = (links.thread, post), (links.waker, post), (links.waker, links.start)
+    idle = [timeline.idle_ns(thread, 0, time) for thread, time in moments]
+    columns = links.thread, links.waker, post - links.start, *idle
+    is_victim = timeline.threads.victims.tolist()
+    # For each thread that has had a link, this is its lead less its idle time.
+    offset = dict.fromkeys(np.flatnonzero(is_victim).tolist(), 0.0)
+    pacer_of: dict[int, int] = {}
+    rows = array("d")
+    victims_lead = 0.0
+    for thread, waker, blocked, own_idle, wakers_idle, wakers_idle_before in zip(
+        *(column.data for column in columns), strict=True
+    ):
+        lead = offset[thread] + own_idle if thread in offset else None
+        if waker not in offset:
+            # It may have been started for this, so it begins level with whoever needs it.
+            offset[waker] = (victims_lead if lead is None else lead - blocked) - wakers_idle_before
+        wakers_lead = offset[waker] + wakers_idle
+        setback = 0 if lead is None else max(lead - wakers_lead, 0)
+        if lead is None or wakers_lead < lead:
+            lead = wakers_lead
+            offset[thread] = lead - own_idle
+            pacer_of[thread] = thread if is_victim[waker] else pacer_of.get(waker, waker)
+        rows.extend((lead, setback, pacer_of.get(thread, waker)))
+        if is_victim[thread]:
+            victims_lead = lead
+    return _Replayed.of(links.thread, links.start, post, *np.reshape(rows, (-1, 3)).T)
+
+
+def _balance(
+    timeline: Timeline, run: _Replayed, steps: Spans, own: Weighted, indirect: Weighted
+) -> _Balance:
+    """It is measured between two links of each victim's, and scaled up to all the steps. The first
+    step and the last are left out: a pipeline fills and drains in them, which gains only once."""
+    role = timeline.threads.role
+    count = len(timeline.threads)
+    is_steady = timeline.threads.victims[run.thread]
+    if len(steps):
+        is_steady &= (run.start >= steps.end[0]) & (run.end <= steps.start[-1])
+    run = run[is_steady]
+    first, last = (run[rows] for rows in _troughs(run))
+    since, until = (max_by(end.thread, end.end, count) for end in (first, last))
+    gain = np.maximum(sum_by(first.thread, last.lead - first.lead, count), 0)
+
+    both = Weighted.join([own, indirect])
+    inside = np.minimum(both.end, until[both.thread]) - np.maximum(both.start, since[both.thread])
+    is_own = np.arange(len(both)) < len(own)
+    own_ns, indirect_ns = (
+        sum_by(both.thread, inside.clip(0) * both.weight * some, count)
+        for some in (is_own, ~is_own)
+    )
+    longest = max_by(both.thread, both.duration * (inside > 0), count)[both.thread]
+    is_alike = (both.start < steps.end[:1].sum()) | (both.duration <= guess.ALIKE_FACTOR * longest)
+    alike_ns = sum_by(both.thread, both.ns * is_alike, count)
+    scale = np.clip(alike_ns / np.maximum(own_ns + indirect_ns, 1), 1, guess.ALIKE_FACTOR)
+    paced = sum_by(run.pacer, run.setback, count)
+    is_pacer = (role == sum_by(role, paced, 1).argmax()) & (paced > 0)
+    return _Balance(own_ns * scale, indirect_ns * scale, gain * scale, is_pacer)
+
+
+def _troughs(run: _Replayed) -> tuple[Ints, Ints]:
+    """Finds for each thread the rows of its least lead near its first link and near its last. A
+    lead rises and falls as the thread turns from one worker to the next."""
+    order = np.argsort(run.thread, kind="stable")
+    thread = run.thread[order]
+    before = np.arange(len(order)) - np.searchsorted(thread, thread)
+    links = np.bincount(thread)[thread]
+    near = np.clip(links // guess.PIPELINE_PARTS, 1, guess.MOST_FILLING_WAKES)
+
+    def least(rows: Ints) -> Ints:
+        rows = rows[np.lexsort((run.lead[rows], run.thread[rows]))]
+        return rows[run_starts(run.thread[rows])]
+
+    # A pipeline of several workers is still filling in the first few.
+    is_early = before // near == (links >= guess.PIPELINE_PARTS)
+    return least(order[is_early]), least(order[before >= links - near])

@@ -1,0 +1,52 @@
+"""How busy a rank's other threads are, which limits what the trainer can gain."""
+
+import numpy as np
+
+from gilmon.analysis import heuristics as guess
+from gilmon.analysis.roles import thread_role
+from gilmon.analysis.summary import Workload
+from gilmon.analysis.timeline import Needs, Paths
+from gilmon.intervals import most_at_once, sum_by, time_within
+from gilmon.model import Spans
+
+_LEAST_UNHINDERED = 0.01
+
+
+def workloads(paths: Paths, steps: Spans) -> list[Workload]:
+    """Has a row for each role but the victims'. The first step may be start-up, and is left out."""
+    if not len(steps):
+        return []
+    timeline = paths.timeline
+    threads = paths.timeline.threads
+    start, end = int(steps.start[min(1, len(steps) - 1)]), int(steps.end[-1])
+    whole = threads.working_lives
+    since = np.maximum(whole.start, start)
+    lives = Spans(whole.thread, since, np.maximum(np.minimum(whole.end, end), since))
+    busy = np.maximum(lives.duration - timeline.idle_ns(lives.thread, start, end), 0)
+    cpu = timeline.cpu_ns * lives.duration / np.maximum(whole.duration, 1)
+    waited = time_within(lives, timeline.waits, timeline.waits.weight)
+    queued = [thread.run_queue_ns for thread in threads.all] / np.maximum(threads.lives.duration, 1)
+    hindered = waited / np.maximum(lives.duration, 1) + queued
+    unhindered = np.minimum(cpu / np.maximum(1 - hindered, _LEAST_UNHINDERED), lives.duration)
+
+    times = np.bincount(paths.roots.place)
+    regular = (s for s in paths.suppliers if guess.is_regular(times[s.place], len(steps)))
+    needed = {threads.role[supplier.threads[0]] for supplier in regular}
+    asked = timeline.wakes[threads.victims[timeline.wakes.waker] & ~timeline.wakes.are(Needs.TURN)]
+    woken = sum_by(threads.role[asked.thread], asked.count, len(threads))
+    span_ns = max(end - start, 1)
+    rows = []
+    for role in np.unique(threads.role[~threads.victims & ~threads.hidden]).tolist():
+        some = np.flatnonzero((threads.role == role) & ~threads.victims)
+        share = float(busy[some].sum() / most_at_once(lives[some]) / span_ns)
+        rows.append(
+            Workload(
+                role=thread_role(threads.all[some[0]].name),
+                is_in_worker=bool(threads.process_of[some[0]]),
+                cores=float(cpu[some].sum() / span_ns),
+                is_needed=role in needed,
+                driven_share=share if guess.is_regular(woken[role], len(steps)) else 0.0,
+                unhindered_cores=float(unhindered[some].sum() / span_ns),
+            )
+        )
+    return rows

@@ -1,0 +1,129 @@
+"""What one fix removes, and that no result hangs on a name or jumps at a threshold."""
+
+import itertools
+
+import pytest
+from support import made_up
+
+import gilmon
+from gilmon.model import EventLoop
+from gilmon.sites import Frame, NativeFrame, Site
+
+PYTHON = "/usr/lib/python3.11"
+THREAD = (Frame(f"{PYTHON}/threading.py", 982, "run"),)
+POOL = (Frame(f"{PYTHON}/concurrent/futures/thread.py", 58, "run"), *THREAD)
+WAIT = Frame(f"{PYTHON}/threading.py", 320, "wait")
+THREADS = {"MainThread": 100, "logger": 101, "first": 102, "second": 103}
+BEGINS = range(0, 1000, 100)
+
+
+def own(*calls):
+    """Takes pairs of a function and a line, innermost first."""
+    return tuple(Frame("/project/train.py", line, function) for function, line in calls)
+
+
+def native(stack):
+    return Site(stack, (NativeFrame("crunch", "libcrunch.so"),), "native")
+
+
+def report_of(folder, holds, waits, blocks=(), steps=range(100, 1001, 100)):
+    firsts = [(name, n / 100, n / 100 + 0.001, None) for n, name in enumerate(THREADS)]
+    process = made_up.process(THREADS, 1000, firsts + holds, waits, blocks=blocks, steps=steps)
+    return gilmon.load(made_up.write(folder / "trace.json", process))
+
+
+def stalled_by(folder, *work, rest=None):
+    """In each step of 100 ms the trainer waits for each (thread, stack, milliseconds) in turn."""
+    ends = list(itertools.accumulate((length for _, _, length in work), initial=1))
+    holds = [
+        (thread, t + ends[n], t + ends[n + 1], native(stack))
+        for t in BEGINS
+        for n, (thread, stack, _) in enumerate(work)
+    ]
+    waits = [("MainThread", t + 1, t + ends[-1]) for t in BEGINS]
+    rests = [("logger", t + 90, t + 99, Site((WAIT, *rest)), None) for t in BEGINS if rest]
+    return report_of(folder, holds, waits, rests)
+
+
+def promise(report):
+    estimates = report.to_dict()["estimates"]
+    keys = "step_without_top_holder_at_best_ms", "step_without_top_holder_ms"
+    return [round(estimates[key]) for key in keys]
+
+
+LAYOUTS = {
+    "one line": lambda _: (*own(("summarise", 10), ("log", 30)), *THREAD),
+    "twelve lines": lambda n: (*own(("summarise", 10 + n), ("log", 30)), *THREAD),
+    "twelve functions": lambda n: (*own((f"f{n}", n + 40), ("summarise", n), ("log", 30)), *THREAD),
+    "in the loop itself": lambda n: (*own(("log", 10 + n)), *THREAD),
+    "a pool's task": lambda n: (*own((f"f{n}", n + 40), ("summarise", n)), *POOL),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_gain_and_the_ranking_do_not_depend_on_the_layout(tmp_path, layout):
+    work = [("logger", LAYOUTS[layout](n), 4) for n in range(12)]
+    report = stalled_by(tmp_path, *work, ("first", (*own(("save", 70)), *THREAD), 10))
+    assert promise(report) == [52, 52]
+    assert report.to_dict()["holders"][0]["thread"] == "logger"
+
+
+def test_the_report_names_the_call(tmp_path):
+    report = stalled_by(tmp_path, *(("logger", LAYOUTS["twelve lines"](n), 4) for n in range(12)))
+    text = " ".join(str(report).split())
+    assert "In all, 100% was the call of `summarise()` at train.py:30, on 12 lines." in text
+    assert "with the call of `summarise()` at train.py:30 fixed" in text
+
+
+@pytest.mark.parametrize("outer", [(), (("run", 60),)], ids=["first function", "further in"])
+def test_two_jobs_of_one_thread_are_two_fixes(tmp_path, outer):
+    summarise = [(*own(("summarise", 10 + n), ("log", 30), *outer), *THREAD) for n in range(3)]
+    upload = (*own(("upload", 20), ("log", 31), *outer), *THREAD)
+    work = [("logger", stack, 10) for stack in summarise] + [("logger", upload, 20)]
+    rest = (*own(("log", 29), *outer), *THREAD)
+    assert promise(stalled_by(tmp_path, *work, rest=rest)) == [70, 70]
+
+
+def behind_first(folder, *blocks):
+    """The trainer waits for "first", which waits 40 ms of each step for the logger."""
+    holds = [("logger", t + 5, t + 45, made_up.site(7)) for t in BEGINS]
+    waits = [("first", t + 5, t + 45) for t in BEGINS]
+    queue = [("MainThread", t + 2, t + 50, Site((WAIT, *own(("f", 3)))), "first") for t in BEGINS]
+    return report_of(folder, holds, waits, [*queue, *blocks])
+
+
+def test_the_loss_falls_evenly_as_a_slower_thread_meets_more_of_the_steps(tmp_path):
+    lost, event = [], Site((WAIT, *own(("f", 4))))
+    for count in range(11):
+        steps = [BEGINS[round(n * 9 / max(count - 1, 1))] for n in range(count)]
+        wakes = [("MainThread", t + 51, t + 99, event, "second") for t in steps]
+        report = behind_first(tmp_path, *wakes)
+        lost.append(report.to_dict()["lost_percent"])
+        if count in (4, 5):
+            best, cautious = promise(report)
+            assert (best, cautious > 90) == (60, True)
+    assert [round(lost[0]), round(lost[-1])] == [40, 0]
+    assert all(-0.01 <= more - less <= 12 for more, less in itertools.pairwise(lost))
+
+
+@pytest.mark.parametrize("source", ["jobs.get()", "take()", "gate.acquire()", "locks.get(k)()", ""])
+def test_no_name_says_what_kind_of_block_it_was(tmp_path, source):
+    place = Site((Frame("/project/train.py", 4, "f", source),))
+    report = behind_first(
+        tmp_path, *(("MainThread", t + 51, t + 99, place, "second") for t in BEGINS)
+    )
+    assert (round(report.to_dict()["lost_percent"]), promise(report)) == (40, [60, 100])
+    assert "if that sets the pace, a fix will gain little" in report.to_dict()["headline"]
+
+
+@pytest.mark.parametrize("imports_ms", [200, 3000])
+def test_a_brief_loop_at_the_end_hides_nothing_however_long_the_imports(tmp_path, imports_ms):
+    begins = range(imports_ms, imports_ms + 1000, 100)
+    holds = [("logger", t, t + 80, made_up.site(7)) for t in begins]
+    holds += [("MainThread", t, t + 5, None) for t in (0, imports_ms + 1005)]
+    waits = [("first", t, t + 80) for t in begins]
+    facts = {"is_whole_program": True, "imports_ns": imports_ms * 10**6}
+    process = made_up.process(THREADS, imports_ms + 1020, holds, waits, **facts)
+    process.threads[0].loop = EventLoop(process.end - 15 * 10**6, process.end - 10**6, 3)
+    report = gilmon.load(made_up.write(tmp_path / "trace.json", process)).to_dict()
+    assert report["headline"].startswith("first lost 78% of its time after start-up")
