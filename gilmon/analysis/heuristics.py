@@ -78,7 +78,7 @@ def awaits_data(stack: Sequence[Frame]) -> bool:
     """A thread that is blocked in a queue, or just inside an iterator, waits for its next item."""
     return any(
         frame.function in ("__next__", "__iter__", "__anext__")
-        or (frame.function == "get" and frame.file_name in ("queue.py", "queues.py"))
+        or (frame.function == "get" and frame.in_library and "queue" in frame.file_name)
         for frame in stack[:6]
     )
 
@@ -104,13 +104,18 @@ BRIEF_LIFE_NS = 500 * _MS
 # What a fix would gain
 
 
-def dependence(wakes_per_step: float) -> float:
+def dependence(share_of_steps: float) -> float:
     """Tells how sure it is that a quicker run would have to wait for the same wakes.
 
     A thread that keeps its own time, such as an evaluator, meets some steps by chance, and would
     meet a smaller share of quicker ones. It is no chance if it meets nearly all.
     """
-    return ramp(wakes_per_step, 0.5, 0.9)
+    return ramp(share_of_steps, 0.5, 0.9)
+
+
+def possibility(blocked_share: float) -> float:
+    """Tells how possible that is at all. A thread that is hardly ever awaited is far ahead."""
+    return ramp(blocked_share, 0.005, 0.05)
 
 
 def credit(gained_share: float) -> float:
@@ -133,13 +138,20 @@ STALLED_STEP_SHARE = 0.25
 STEPS_TO_COMPARE = 5
 MOST_SLOWING = 0.1
 
-# Below this, a collection is of young objects, and a free-threaded build would not make it.
+# A briefer collection is of young objects.
 LONG_COLLECTION_NS = 3 * _MS
 
 
-def is_regular(times: float, steps: int) -> bool:
-    """What happens less often is set-up or a checkpoint, and would not come to limit each step."""
-    return times >= max(3, 0.1 * steps)
+def walks_the_heap(mean_ns: float) -> float:
+    """A free-threaded build makes only those collections that walk the whole heap."""
+    return ramp(mean_ns, LONG_COLLECTION_NS - _MS, LONG_COLLECTION_NS + _MS)
+
+
+def regularity(times: float, steps: int) -> float:
+    """What happens once or twice, or in under a tenth of the steps, is set-up or a checkpoint, and
+    would not come to limit each step."""
+    enough = max(4, 0.2 * steps)
+    return ramp(times, enough / 4, enough)
 
 
 # What a holder does

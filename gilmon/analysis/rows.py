@@ -31,9 +31,11 @@ class Fix(Struct, frozen=True, gc=False):
     # A fix has all that the function calls too, unless the function is the thread's own loop.
     is_loop: bool = False
     called_at: Frame | None = None
+    # If the loop is only a guess, no more than the holder's own function is sure to go.
+    is_sure: bool = True
 
 
-def fix_of(site: Site, rest: tuple[Frame, ...], is_task: bool) -> Fix:
+def fix_of(site: Site, rest: list[Frame], is_task: bool) -> Fix:
     """A thread goes round a loop, and each call that it makes from there is one piece of work,
     however that is laid out. The loop is where the thread rests, or else its first function. A
     thread that `is_task` was started for one piece of work, and has no loop."""
@@ -41,14 +43,15 @@ def fix_of(site: Site, rest: tuple[Frame, ...], is_task: bool) -> Fix:
     if not calls or site.cause == "gc" or site.is_import or not site.own_frame:
         return Fix()
     depth = 0
-    for frame, resting in zip(calls, user_calls(rest)[0], strict=False):
+    for frame, resting in zip(calls, rest, strict=False):
         if (frame.file, frame.function) != (resting.file, resting.function):
             break
         depth += 1
-    depth = depth or int(not (is_task or is_called_back))
-    if depth == len(calls):
-        return Fix(calls[-1].file, calls[-1].function, is_loop=True)
-    return Fix(calls[depth].file, calls[depth].function, False, calls[depth - 1] if depth else None)
+    is_sure = bool(depth) or is_task or is_called_back
+    depth = depth if is_sure else 1
+    called = calls[min(depth, len(calls) - 1)]
+    caller = calls[depth - 1] if 0 < depth < len(calls) else None
+    return Fix(called.file, called.function, depth == len(calls), caller, is_sure)
 
 
 def grouped(rows: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:

@@ -4,12 +4,15 @@ from typing import Literal
 
 from msgspec import Struct
 
+from gilmon.analysis.roles import thread_role
 from gilmon.analysis.rows import Fix
 from gilmon.model import Process, ProcessFacts
 from gilmon.sites import Frame, Site
 
 # So many of a rank's fixes have figures for each step, and the rest have theirs together.
 FIXES_BY_STEP = 8
+# This stands for the waits that have no cause at all.
+NO_FIX = FIXES_BY_STEP + 1
 LagKind = Literal["callback", "gil", "gc", "run_queue"]
 # The name of a recording, a pid and a start tell one recorded process from any other.
 Identity = tuple[str, int, int]
@@ -118,6 +121,7 @@ class Holder(Struct, gc=False, eq=False, kw_only=True):
     worker: str
     thread: str
     threads: int
+    kind: int
     parts: list[Part]
     cost_ns: float
     held_ns: float
@@ -134,11 +138,17 @@ class Holder(Struct, gc=False, eq=False, kw_only=True):
     def site(self) -> Site:
         return self.parts[0].site
 
+    @property
+    def fix_key(self) -> object:
+        """Holders go with one fix if this is equal, also on different ranks."""
+        who = thread_role(self.worker), thread_role(self.thread)
+        return (who, self.fix.file, self.fix.function) if self.fix.function else self
+
 
 class LagCause(Holder, kw_only=True):
     """A cause of an event loop's freezes. Its part in one freeze counts as one hold."""
 
-    kind: LagKind
+    lag_kind: LagKind
     keeps_gil: bool
     # It adds this much wait to requests, if one comes in every nanosecond.
     harm: float
@@ -217,7 +227,7 @@ class Workload(Struct, gc=False):
     # They use so many cores, and would use so many if they never had to wait.
     cores: float
     unhindered_cores: float
-    # If the trainer regularly wakes them, and so may come to await them, they work this much.
+    # If the trainer regularly wakes or awaits them, they work for this share of the time.
     driven_share: float
 
 
@@ -280,7 +290,7 @@ class StepFigures(Struct):
     run_queue: list[int] = []
     data: list[int] = []
     gc: list[int] = []
-    # Its rows have the row of a step, a fix up to FIXES_BY_STEP, and the wait that it caused there.
+    # Its rows have the row of a step, a fix up to NO_FIX, and the wait that it caused there.
     caused: tuple[list[int], list[int], list[int]] = ([], [], [])
     # By row, these have the holder that cost most and the place at which it was blocked longest.
     top_holder: dict[int, int] = {}

@@ -176,7 +176,7 @@ def _loop(rank: int | None, loop: Loop) -> Json:
         **{f"{kind}_ms": _ms(lag_ns) for kind, lag_ns in loop.lag_ns.items()},
         "causes": [
             {
-                "kind": cause.kind,
+                "kind": cause.lag_kind,
                 "thread": cause.thread,
                 "frozen_ms": _ms(cause.cost_ns),
                 "max_ms": _ms(cause.max_hold_ns),

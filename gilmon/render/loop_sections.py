@@ -22,9 +22,11 @@ def _kind(job: Job, kind: LagKind) -> str:
 
 
 def _cause(cause: LagCause) -> Cell:
-    label = {"callback": "callback", "gil": "pause" if cause.site.pause else "GIL"}.get(cause.kind)
+    label = {"callback": "callback", "gil": "pause" if cause.site.pause else "GIL"}.get(
+        cause.lag_kind
+    )
     if label is None:
-        return [("", cause.kind.replace("_", " "))]
+        return [("", cause.lag_kind.replace("_", " "))]
     return [("", label), ("faint", cause.site.syscall or cause.site.cause)]
 
 
@@ -52,7 +54,7 @@ def loops_section(job: Job, top: int) -> Section:
                     [
                         [("strong", f"{duration(cause.cost_ns)} {share:>4}")],
                         words.thread_in(loop.worker, cause.thread).removeprefix("the "),
-                        "" if cause.kind == "run_queue" else where_cell(cause.site),
+                        "" if cause.lag_kind == "run_queue" else where_cell(cause.site),
                         _cause(cause),
                         [
                             ("", duration(cause.max_hold_ns)),

@@ -63,7 +63,8 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_gain_and_the_ranking_do_not_depend_on_the_layout(tmp_path, layout):
     work = [("logger", LAYOUTS[layout](n), 4) for n in range(12)]
-    report = stalled_by(tmp_path, *work, ("first", (*own(("save", 70)), *THREAD), 10))
+    other = "first", (*own(("save", 70)), *THREAD), 10
+    report = stalled_by(tmp_path, *work, other, rest=(*own(("log", 29)), *THREAD))
     assert promise(report) == [52, 52]
     assert report.to_dict()["holders"][0]["thread"] == "logger"
 
@@ -82,6 +83,29 @@ def test_two_jobs_of_one_thread_are_two_fixes(tmp_path, outer):
     work = [("logger", stack, 10) for stack in summarise] + [("logger", upload, 20)]
     rest = (*own(("log", 29), *outer), *THREAD)
     assert promise(stalled_by(tmp_path, *work, rest=rest)) == [70, 70]
+
+
+def test_where_no_loop_is_seen_the_fix_is_a_range(tmp_path):
+    stacks = [(*own(job, ("loop", 30), ("run", 60)), *THREAD) for job in (("save", 1), ("post", 9))]
+    report = stalled_by(tmp_path, ("logger", stacks[0], 30), ("logger", stacks[1], 20))
+    assert promise(report) == [50, 70]
+
+
+def test_a_fix_has_the_lines_that_only_another_rank_was_seen_at(tmp_path):
+    for rank in range(2):
+        lines = [(t + 4 * n, n + 6 * rank) for t in BEGINS for n in range(6)]
+        holds = [("logger", t, t + 4, native(LAYOUTS["twelve lines"](n))) for t, n in lines]
+        waits = [("MainThread", t, t + 24) for t in BEGINS]
+        facts = {"rank": rank, "world_size": 2, "recording": str(rank)}
+        process = made_up.process(THREADS, 1000, holds, waits, steps=range(100, 1001, 100), **facts)
+        made_up.write(tmp_path / f"trace.rank{rank}.json", process)
+    assert promise(gilmon.load(tmp_path)) == [76, 76]
+
+
+def test_a_wait_with_no_cause_does_not_go_with_a_fix(tmp_path):
+    holds = [("logger", t + 1, t + 31, made_up.site(7)) for t in BEGINS]
+    waits = [("MainThread", t + a, t + b) for t in BEGINS for a, b in ((1, 31), (50, 90))]
+    assert promise(report_of(tmp_path, holds, waits)) == [70, 70]
 
 
 def behind_first(folder, *blocks):
@@ -104,6 +128,17 @@ def test_the_loss_falls_evenly_as_a_slower_thread_meets_more_of_the_steps(tmp_pa
             assert (best, cautious > 90) == (60, True)
     assert [round(lost[0]), round(lost[-1])] == [40, 0]
     assert all(-0.01 <= more - less <= 12 for more, less in itertools.pairwise(lost))
+
+
+@pytest.mark.parametrize("wakes", [[60], [55, 60, 65, 70, 75]], ids=["brief", "in bursts"])
+def test_wakes_in_two_steps_acquit_nothing(tmp_path, wakes):
+    event = Site((WAIT, *own(("f", 4))))
+    blocks = [
+        ("MainThread", t + n, t + n + 0.4, event, "second") for t in (100, 800) for n in wakes
+    ]
+    report = behind_first(tmp_path, *blocks)
+    assert round(report.to_dict()["lost_percent"]) == 40
+    assert promise(report) == [60, pytest.approx(60, abs=2)]
 
 
 @pytest.mark.parametrize("source", ["jobs.get()", "take()", "gate.acquire()", "locks.get(k)()", ""])

@@ -61,7 +61,8 @@ def _on_the_gil(job: Job) -> str:
 
 
 def _with_the_rest(job: Job, top: Culprit) -> str:
-    if guess.is_most(top.cost_ns, top.fix_ns):
+    is_costliest = top.cost_ns == max(culprit.cost_ns for culprit in job.culprits)
+    if is_costliest and guess.is_most(top.cost_ns, top.fix_ns):
         return ""
     lines = words.counted(len(top.fixed_together), "line")
     share = words.percent(job.share_of_wait(top.fix_ns))

@@ -10,6 +10,7 @@ from gilmon.analysis.job.culprits import Culprit
 from gilmon.analysis.job.job import Finding, Job
 from gilmon.analysis.roles import role_key, thread_role
 from gilmon.analysis.summary import Part
+from gilmon.analysis.timeline.kinds import KINDS
 from gilmon.model import is_pin_memory
 from gilmon.sites import FORKS
 
@@ -84,7 +85,7 @@ def _stalls(job: Job) -> Iterator[_Draft]:
             longest = f"for up to {words.duration(part.max_hold_ns)}"
             detail = f"{longest} {words.doing(site)}" + (f" {words.at(site)}" if site.stack else "")
             kind, sentences = _explained(job, culprit, part)
-            fact = f"{name} holds the GIL {detail}."
+            fact = f"{name} holds {KINDS[culprit.holder.kind].obstacle} {detail}."
             if kind == "gc":
                 how = "stops every thread" if site.pause else "holds the GIL"
                 fact = f"Garbage collection {how} {longest}."
@@ -97,6 +98,8 @@ def _stalls(job: Job) -> Iterator[_Draft]:
 def _explained(job: Job, culprit: Culprit, part: Part) -> tuple[str, list[str]]:
     """The kind of finding, and its advice."""
     site = part.site
+    if remedy := KINDS[culprit.holder.kind].advice:
+        return "long_hold", [remedy]
     if site.is_import:
         return "import", [advice.on_an_import(site)]
     if site.cause == "gc":

@@ -35,9 +35,9 @@ _NOT_IN_A_THREAD = (
 def notable_causes(loop: Loop) -> list[LagCause]:
     def is_notable(cause: LagCause) -> bool:
         # On any machine a thread loses its core now and then.
-        is_long = cause.max_hold_ns >= guess.CONTENDED_AT_ONCE_NS and cause.kind != "run_queue"
+        is_long = cause.max_hold_ns >= guess.CONTENDED_AT_ONCE_NS and cause.lag_kind != "run_queue"
         adds_up = cause.cost_ns >= _NOTABLE_SHARE * loop.ran_ns
-        is_known = cause.kind == "run_queue" or cause.site.cause != "unknown"
+        is_known = cause.lag_kind == "run_queue" or cause.site.cause != "unknown"
         return is_known and cause.cost_ns >= _NOTABLE_NS and (is_long or adds_up)
 
     return [c for c in loop.causes if c.harm >= _NOTABLE_HARM * loop.harm and is_notable(c)]
@@ -54,13 +54,13 @@ def name(job: Job, rank: int | None, loop: Loop) -> str:
 
 def _culprit(cause: LagCause) -> str:
     """As in "its own callback, in native code (json.dumps, app.py:9)"."""
-    if cause.kind == "run_queue":
+    if cause.lag_kind == "run_queue":
         return "waiting for a CPU"
     if cause.site.is_collector:
         return "garbage collection"
     where = words.where(cause.site)
     doing = words.doing(cause.site) + words.aside(where)
-    if cause.kind == "callback":
+    if cause.lag_kind == "callback":
         return f"its own callback, {doing}"
     how = "pausing it" if cause.site.pause else "holding the GIL"
     return f"{words.thread(cause.thread)} {how}, {doing}"
@@ -90,7 +90,7 @@ def loop_sentence(job: Job) -> str:
 def names_holder(job: Job, holder: Site) -> bool:
     """Whether the `loop_sentence` has blamed this holder of the GIL already."""
     worst = notable_causes(job.loops[0][1])[:1] if job.loops else []
-    return any(cause.kind == "gil" and cause.site.frame == holder.frame for cause in worst)
+    return any(cause.lag_kind == "gil" and cause.site.frame == holder.frame for cause in worst)
 
 
 def loop_findings(job: Job) -> Iterator[Finding]:
@@ -98,7 +98,7 @@ def loop_findings(job: Job) -> Iterator[Finding]:
     found: dict[object, tuple[int | None, Loop, LagCause]] = {}
     for rank, loop in job.loops:
         for cause in notable_causes(loop):
-            found.setdefault((cause.kind, cause.site.frame), (rank, loop, cause))
+            found.setdefault((cause.lag_kind, cause.site.frame), (rank, loop, cause))
     for rank, loop, cause in list(found.values())[:_MAX_FINDINGS]:
         fact = (
             f"{words.capitalized(name(job, rank, loop))} stood still for up to "
@@ -111,24 +111,30 @@ def loop_findings(job: Job) -> Iterator[Finding]:
 
 def _why(cause: LagCause) -> str:
     site = cause.site
-    if cause.kind == "run_queue":
+    if cause.lag_kind == "run_queue":
         return "while its thread waited for a CPU"
     if site.is_collector:
         return "during garbage collection"
-    who = "its own callback" if cause.kind == "callback" else words.thread(cause.thread)
-    how = "" if cause.kind == "callback" else " in its way," if site.pause else " holding the GIL,"
+    who = "its own callback" if cause.lag_kind == "callback" else words.thread(cause.thread)
+    how = (
+        ""
+        if cause.lag_kind == "callback"
+        else " in its way,"
+        if site.pause
+        else " holding the GIL,"
+    )
     return f"while {who} was{how} {words.doing(site)} {words.at(site)}"
 
 
 def _advice(job: Job, cause: LagCause) -> str:
     site = cause.site
-    if cause.kind == "run_queue":
+    if cause.lag_kind == "run_queue":
         return "Leave it a core: run fewer threads or workers, or lower `torch.set_num_threads`."
     if site.is_import:
         return "Import that at start-up."
     if site.cause == "gc":
         return advice.on_a_collector(site, cause.max_hold_ns, job.ranks[0].main.facts)
-    if cause.kind != "callback":
+    if cause.lag_kind != "callback":
         if site.cause == "python":
             return advice.on_busy_code(site)
         return advice.on_a_known_call(site) or advice.ON_ANY_CALL

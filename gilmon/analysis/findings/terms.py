@@ -1,6 +1,7 @@
 """The words for a job's waits, which are for the GIL or, where there is none, pauses."""
 
 from gilmon.analysis.job.job import MINOR_SHARE, Job
+from gilmon.analysis.timeline.kinds import KINDS
 
 
 class Terms:
@@ -11,7 +12,9 @@ class Terms:
         def pick(gil: str, pauses: str, both: str | None = None) -> str:
             return both if has_both and both is not None else pauses if job.has_no_gil else gil
 
-        self.obstacle = pick("the GIL", "pauses", "the GIL and pauses")
+        notable = (c for c in job.culprits if job.is_contended and job.is_notable(c))
+        obstacles = [KINDS[kind].obstacle for kind in sorted({c.holder.kind for c in notable})]
+        self.obstacle = " and ".join(obstacles) or pick("the GIL", "pauses")
         self.waiting = pick("GIL wait", "pauses", "GIL wait and pauses")
         self.waits = pick("GIL waits", "pauses")
         self.heading = pick("GIL wait", "Paused", "Waiting")

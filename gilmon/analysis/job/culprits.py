@@ -10,7 +10,7 @@ from gilmon.analysis.roles import thread_role
 from gilmon.analysis.rows import grouped, part_key, row_key, summed
 from gilmon.analysis.summary import BlockedPlace, Chain, Holder, Part, RankSummary
 from gilmon.analysis.what_if import Removal, WhatIf
-from gilmon.sites import Site
+from gilmon.sites import Site, user_calls
 
 # A part is told apart if it has this much of its row's cost, or some of it and far longer holds.
 _NOTABLE_SHARE = 0.15
@@ -32,9 +32,18 @@ class Culprit:
         self.fixed_together: list[Culprit] = []
         self.fix_ns = self.cost_ns
 
-    def removal(self) -> Removal:
-        holders = (holder for culprit in self.fixed_together for holder in culprit.holders)
-        return Removal(dict.fromkeys(holders, 1), moved=self.holder)
+    def removals(self) -> tuple[Removal, Removal]:
+        """Returns all that its fix may remove, and what it surely does."""
+        fix = self.holder.fix
+
+        def is_sure(other: Culprit) -> bool:
+            if fix.is_sure or other is self:
+                return True
+            is_spread = not fix.is_loop or self.site.cause == other.site.cause == "python"
+            own, others = (user_calls(c.site.stack)[0][-1:] for c in (self, other))
+            return is_spread and [f.function for f in own] == [f.function for f in others]
+
+        return _removal(self.fixed_together), _removal(list(filter(is_sure, self.fixed_together)))
 
     @property
     def site(self) -> Site:
@@ -74,6 +83,11 @@ class Culprit:
         return len(self.parts) > 1 or not guess.is_most(self.parts[0].cost_ns, self.cost_ns)
 
 
+def _removal(culprits: list[Culprit]) -> Removal:
+    holders = (holder for culprit in culprits for holder in culprit.holders)
+    return Removal(dict.fromkeys(holders, 1), moved=culprits[0].holder)
+
+
 def find_culprits(what_if: WhatIf) -> list[Culprit]:
     """Ranks them by what their fix would gain, so that the layout of the code does not matter."""
     # The ranks share their sites, so each key is worked out once.
@@ -87,16 +101,11 @@ def find_culprits(what_if: WhatIf) -> list[Culprit]:
 
     members = ((rank, holder) for rank in what_if.ranks for holder in rank.holders)
     culprits = sorted(map(Culprit, grouped(members, key)), key=lambda culprit: -culprit.cost_ns)
-    culprit_of = {holder: culprit for culprit in culprits for holder in culprit.holders}
-    # The costliest takes along those that share its fix, on the rank where it cost most.
-    for culprit in (culprit for culprit in culprits if not culprit.fixed_together):
-        number = culprit.holder.fix_number
-        alike = dict.fromkeys(culprit_of[h] for h in culprit.rank.holders if h.fix_number == number)
-        culprit.fixed_together = together = [other for other in alike if not other.fixed_together]
-        fix_ns = what_if(culprit.removal()).blamed_ns
-        for other in together:
-            other.fixed_together = together
-            other.fix_ns = fix_ns
+    for together in grouped(culprits, lambda culprit: culprit.holder.fix_key):
+        fix_ns = what_if(_removal(together)).blamed_ns
+        for culprit in together:
+            culprit.fixed_together = together
+            culprit.fix_ns = fix_ns
     return sorted(culprits, key=lambda culprit: -culprit.fix_ns)
 
 

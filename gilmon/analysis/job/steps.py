@@ -66,8 +66,8 @@ class Estimates:
     def __init__(self, what_if: WhatIf, culprits: list[Culprit]) -> None:
         self.step = float(what_if.durations.mean())
         self.top = next((culprit for culprit in culprits if culprit.site.cause != "unknown"), None)
-        fix = self.top.removal() if self.top else Removal({})
-        self.without_top_holder = what_if(fix).step
+        fix, sure = self.top.removals() if self.top else [Removal({})] * 2
+        self.without_top_holder = what_if(fix).step._replace(cautious=what_if(sure).step.cautious)
         self.without_gil_wait = what_if(Removal({}, rest=1, moved=fix.moved)).step
         free = what_if(without_the_gil(what_if.ranks))
         is_free_already = any(rank.main.facts.never_had_a_gil for rank in what_if.ranks)

@@ -1,7 +1,7 @@
 """The kinds of stall. A new kind needs a row here, and a reader in readers.py that finds it."""
 
 import enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Account(enum.Enum):
@@ -39,38 +39,35 @@ Trait = Account | Needs | Evidence
 
 class Kind(NamedTuple):
     account: Account
-    needs: Needs
-    evidence: Evidence
-    # What a report says of such a block, if it knows the waker and if it does not.
-    woken: str
-    unwoken: str
+    # A report says that a wait is lost to this, and gives this advice if there is any.
+    obstacle: str = ""
+    advice: str = ""
+    needs: Needs = Needs.TURN
+    evidence: Evidence = Evidence.EXACT
+    # It says this of a block if it knows the waker, and the next if it does not.
+    woken: str = "waiting for {}"
+    unwoken: str = "in a wait that timed out or did not end"
 
 
 KINDS: list[Kind] = []
 
 
-def _kind(
-    account: Account,
-    needs: Needs = Needs.TURN,
-    evidence: Evidence = Evidence.EXACT,
-    woken: str = "waiting for {}",
-    unwoken: str = "in a wait that timed out or did not end",
-) -> int:
-    KINDS.append(Kind(account, needs, evidence, woken, unwoken))
+def _kind(account: Account, **traits: Any) -> int:
+    KINDS.append(Kind(account, **traits))
     return len(KINDS) - 1
 
 
-GIL = _kind(Account.WAIT)
-PAUSE = _kind(Account.WAIT)
-# These are pauses too. In the first a thread has asked for the world to stop, and waits for that.
-STOP_REQUEST = _kind(Account.WAIT)
-SPIN = _kind(Account.WAIT)
+GIL = _kind(Account.WAIT, obstacle="the GIL")
+PAUSE = _kind(Account.WAIT, obstacle="pauses")
+# In the first of these a thread has asked for the world to stop, and waits for that.
+STOP_REQUEST = _kind(Account.WAIT, obstacle="pauses")
+SPIN = _kind(Account.WAIT, obstacle="pauses")
 
 LOCK = _kind(Account.BLOCK, woken="waiting for a lock that {} held")
 # The thread waits for a queue, an event, a future or a join.
-SIGNAL = _kind(Account.BLOCK, Needs.RESULT)
-LOCK_OR_SIGNAL = _kind(Account.BLOCK, Needs.EITHER)
-WORKER = _kind(Account.BLOCK, Needs.RESULT)
+SIGNAL = _kind(Account.BLOCK, needs=Needs.RESULT)
+LOCK_OR_SIGNAL = _kind(Account.BLOCK, needs=Needs.EITHER)
+WORKER = _kind(Account.BLOCK, needs=Needs.RESULT)
 CALLBACK = _kind(Account.BLOCK, evidence=Evidence.INFERRED, woken="waiting for {} (inferred)")
 ASLEEP = _kind(Account.BLOCK, evidence=Evidence.SAMPLED, unwoken="asleep or in I/O")
 

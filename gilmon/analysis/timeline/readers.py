@@ -1,7 +1,8 @@
 """Turns the tables of one process into stalls and their causes.
 
 A reader finds stalls of one account. It numbers threads, sites and lanes within its process, and
-the timeline renumbers them. Only a waker is numbered through the rank, since it may be a worker's.
+the timeline renumbers them. Its rows are all in one lane unless it says otherwise. Only a waker is
+numbered through the rank, since it may be a worker's.
 """
 
 from typing import NamedTuple
@@ -43,10 +44,18 @@ def _stalls(spans: Spans, kind: int | Ints, **columns: object) -> Stalls:
     return Stalls.of(spans.thread, spans.start, spans.end, kind=kind, **whole | columns)
 
 
+def _causes(spans: Spans, kind: int | Ints, **columns: object) -> Causes:
+    """Makes each span one hold that explains all of the stalls that it overlaps in its lane, as far
+    as the columns do not say otherwise."""
+    whole = {"weight": 1, "held": spans.duration, "holds": 1, "waiter": NOBODY}
+    hold = {"hold": np.arange(len(spans))}
+    return Causes.of(spans.thread, spans.start, spans.end, kind=kind, **whole | hold | columns)
+
+
 def _whole_waits(source: Source) -> Reading:
     process = source.process
     waits = process.waits
-    pieces = process.blame
+    pieces = process.blame[hold_of(process.holds, process.blame) >= 0]
     holds = process.holds
     interval_ns = process.facts.switch_interval_ns
     hold = hold_of(holds, pieces)
@@ -54,14 +63,16 @@ def _whole_waits(source: Source) -> Reading:
     # A hold is shared out by the sampled part of it, since nobody waited in the rest.
     share = pieces.duration / np.maximum(sum_by(hold, pieces.duration, 0)[hold], 1)
     whole_ns = guess.whole_interval_ns(interval_ns, process.facts.is_sampled)
-    causes = Causes.of(
-        **vars(pieces) | {"held": holds.held[hold] * share},
+    causes = _causes(
+        pieces,
+        kinds.GIL,
+        site=pieces.site,
+        held=holds.held[hold] * share,
         weight=pieces.density,
         holds=holds.count[hold],
         hold=hold,
         fills_interval=contended_ns >= whole_ns,
         forced_out=model.lasts_one_interval(Spans.of(0, 0, contended_ns), interval_ns),
-        waiter=NOBODY,
     )
     return _stalls(waits, kinds.GIL, site=waits.site), causes
 
@@ -87,16 +98,14 @@ def _folded_waits(source: Source) -> Reading:
         longest_kept=waits.longest_kept,
     )
     whole_ns = guess.whole_interval_ns(process.facts.switch_interval_ns, process.facts.is_sampled)
-    causes = Causes.of(
-        blamed.holder,
-        blamed.start,
-        blamed.end,
+    causes = _causes(
+        Spans(blamed.holder, blamed.start, blamed.end),
+        np.minimum(kind[blamed.site], kinds.PAUSE),
         weight=blamed.caused / np.maximum(sum_by(lane, waits.waited, len(first))[blamed_lane], 1),
         lane=blamed_lane,
         site=blamed.site,
         held=blamed.caused,
         holds=blamed.holds,
-        hold=np.arange(len(blamed)),
         longest=blamed.longest,
         # A row has only its share of each hold's count, and that is rounded.
         fills_interval=blamed.caused >= whole_ns * np.maximum(blamed.holds - 0.5, 0),
@@ -189,17 +198,13 @@ def _freezes(source: Source) -> Reading:
     freezes = rows[first]
     lanes = np.arange(len(first))
     is_gc = np.array([site.cause == "gc" for site in sites])[rows.site]
+    held = rows.held / np.maximum(rows.seen, 1)
     causes: list[Causes] = []
     for some, unsampled in ((~is_gc, UNKNOWN_SITE), (is_gc, len(sites))):
         seen = sum_by(lane, rows.seen * some, len(first))
-        sampled = Causes.of(
-            **vars(Spans.join([rows])),
-            weight=rows.seen / np.maximum(seen, 1)[lane],
-            lane=lane,
-            site=rows.site,
-            held=rows.held / np.maximum(rows.seen, 1),
-        )
-        nothing = Causes.of(**vars(Spans.join([freezes])), weight=1, lane=lanes, site=unsampled)
+        weight = rows.seen / np.maximum(seen, 1)[lane]
+        sampled = _causes(rows, kinds.FREEZE, weight=weight, lane=lane, site=rows.site, held=held)
+        nothing = _causes(freezes, kinds.FREEZE, lane=lanes, site=unsampled, held=0)
         causes += sampled[some], nothing[seen == 0]
     stalls = _stalls(freezes, kinds.FREEZE, lane=lanes, lag=freezes.run_queue)
     return stalls, Causes.join(causes)

@@ -38,6 +38,7 @@ class Weighted(Spans):
 class InLanes(Weighted):
     lane: Ints
     site: Ints
+    kind: Ints
 
     @property
     def by_lane(self) -> Spans:
@@ -48,7 +49,6 @@ class InLanes(Weighted):
 class Stalls(InLanes):
     """Times in which a thread could not get on with its work."""
 
-    kind: Ints
     # A row is folded if it totals `count` stalls somewhere in its span.
     is_folded: Ints
     count: Ints

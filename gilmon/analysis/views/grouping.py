@@ -21,12 +21,11 @@ def group_causes(timeline: Timeline, causes: Causes, cost: Floats) -> list[tuple
     rows = np.flatnonzero(cost > 0)
     causes = causes[cost > 0]
     cost = cost[rows]
-    first, pair = group(threads.role[causes.thread], causes.site)
+    first, pair = group(threads.role[causes.thread], causes.site, causes.kind)
     roles = threads.role[causes.thread[first]].tolist()
     sites = [timeline.sites[site] for site in causes.site[first].tolist()]
-    keys = list(
-        zip(threads.process_of[causes.thread[first]], map(row_key, roles, sites), strict=True)
-    )
+    scopes = threads.process_of[causes.thread[first]], causes.kind[first]
+    keys = list(zip(*scopes, map(row_key, roles, sites), strict=True))
     holder = Numbering[Hashable]().of(keys)[pair]
     part = Numbering[Hashable]().of(zip(keys, map(part_key, sites), strict=True))
 
@@ -54,6 +53,7 @@ def group_causes(timeline: Timeline, causes: Causes, cost: Floats) -> list[tuple
             worker=threads.worker(owner),
             thread=threads.common_name(culprits[threads.role[culprits] == threads.role[owner]]),
             threads=len(culprits),
+            kind=int(causes.kind[own_rows[0]]),
             parts=[part for n, part in enumerate(ranked) if n < _PARTS_KEPT or part is longest],
             cost_ns=float(cost[own_rows].sum()),
             held_ns=held_ns,

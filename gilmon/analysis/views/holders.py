@@ -6,15 +6,15 @@ from collections import defaultdict
 
 import numpy as np
 
-from gilmon.analysis.roles import common_name, thread_role
+from gilmon.analysis.roles import common_name
 from gilmon.analysis.rows import fix_of, grouped
 from gilmon.analysis.summary import Chain, Holder
-from gilmon.analysis.timeline import Costs, Needs, Paths, Timeline
+from gilmon.analysis.timeline import Costs, Needs, Paths, Timeline, kinds
 from gilmon.analysis.timeline.paths import NO_ROUTE, hops
 from gilmon.analysis.views.grouping import group_causes
 from gilmon.intervals import distinct, heaviest, most_at_once, sum_by
 from gilmon.model import Floats, Ints
-from gilmon.sites import Frame
+from gilmon.sites import Frame, user_calls
 
 # `via` leaves out the rarest routes, up to this share of a holder's indirect wait.
 _RARE_SHARE = 0.05
@@ -36,9 +36,9 @@ def find_holders(costs: Costs) -> tuple[list[Holder], Ints]:
     for holder, rows in group_causes(timeline, causes, costs.total):
         of_cause[rows] = len(holders)
         holders.append(holder)
-        # A hold counts twice if waits of two lanes sat through it. A pause is in no hold.
+        # A hold counts twice if waits of two lanes sat through it.
         culprits = distinct(causes.thread[rows])
-        if not holder.site.pause and most_holds[culprits].any():
+        if holder.kind == kinds.GIL:
             holder.held_ns = min(holder.held_ns, float(most_held[culprits].sum()))
             holder.holds = min(holder.holds, int(most_holds[culprits].sum()))
         through = rows[costs.indirect[rows] > 0]
@@ -46,28 +46,25 @@ def find_holders(costs: Costs) -> tuple[list[Holder], Ints]:
         holder.chain = _chain(costs.paths, route[through], costs.indirect[through])
         holder.fix = fix_of(holder.site, *habits(threads.role[culprits[0]]))
 
-    def fix_key(holder: Holder) -> object:
-        fix = holder.fix
-        return (
-            (holder.pid, thread_role(holder.thread), fix.file, fix.function)
-            if fix.function
-            else holder
-        )
-
-    fixes = sorted(grouped(holders, fix_key), key=lambda some: -sum(h.cost_ns for h in some))
+    fixes = grouped(holders, lambda holder: holder.fix_key)
+    fixes.sort(key=lambda some: -sum(holder.cost_ns for holder in some))
     for number, some in enumerate(fixes):
         for holder in some:
             holder.fix_number = number
     return holders, of_cause
 
 
-def _habits(timeline: Timeline, role: int) -> tuple[tuple[Frame, ...], bool]:
-    """Finds where the threads of a role rest, and whether they come and go."""
+def _habits(timeline: Timeline, role: int) -> tuple[list[Frame], bool]:
+    """Finds the outermost place at which the threads of a role rest time and again, and whether
+    they come and go."""
     threads = timeline.threads
     blocks = timeline.blocks
     rests = blocks[(threads.role[blocks.thread] == role) & ~blocks.are(Needs.TURN)]
-    rest = timeline.sites[heaviest(rests.site, rests.ns)].stack if len(rests) else ()
-    lives = threads.lives[threads.role == role]
+    stacks = (
+        timeline.sites[s].stack for s in np.flatnonzero(sum_by(rests.site, rests.count, 0) > 1)
+    )
+    rest = min((user_calls(stack)[0] for stack in stacks if stack), key=len, default=[])
+    lives = threads.lives[(threads.role == role) & (threads.lives.duration > 0)]
     return rest, most_at_once(lives) < len(lives)
 
 

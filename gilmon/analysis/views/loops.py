@@ -65,7 +65,7 @@ def _loop(costs: Costs, index: int, freezes: Stalls, ran_ns: int) -> Loop:
     causes = [
         LagCause(
             **asdict(holder),
-            kind=kind,
+            lag_kind=kind,
             keeps_gil=guess.is_most(float(some.held[rows] @ some.weight[rows]), holder.cost_ns),
             # A request that comes at a random moment of a freeze waits for half of it.
             harm=float(some.held[rows] @ length[some.hold[rows]] / 2),

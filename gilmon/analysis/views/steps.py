@@ -4,7 +4,7 @@ import numpy as np
 
 from gilmon.activities import COLLECTIONS, Activity
 from gilmon.analysis import heuristics as guess
-from gilmon.analysis.summary import FIXES_BY_STEP, Holder, StepFigures
+from gilmon.analysis.summary import FIXES_BY_STEP, NO_FIX, Holder, StepFigures
 from gilmon.analysis.timeline import Costs, Weighted, blame
 from gilmon.intervals import Coverage, containing, group, integers, intersect, run_starts, sum_by
 from gilmon.model import Ints, Mask, Process, Spans, Steps
@@ -35,7 +35,11 @@ def step_figures(costs: Costs, steps: Steps, holders: list[Holder], holder_of: I
     caused = caused[cost > 0]
     holder_of = holder_of[cost > 0]
     fixes = integers([*(min(h.fix_number, FIXES_BY_STEP) for h in holders), FIXES_BY_STEP])
-    step, fix, fix_ns = (column.tolist() for column in _totals(caused, fixes[holder_of], steps))
+    causeless = ledger.waits[ledger.waits.kept == 0]
+    keys = np.append(fixes[holder_of], np.full(len(causeless), NO_FIX))
+    step, fix, fix_ns = (
+        c.tolist() for c in _totals(Weighted.join([caused, causeless]), keys, steps)
+    )
     top_step, top, _ = _totals(caused, holder_of, steps)
 
     blocks = costs.paths.blocks[training[costs.paths.blocks.thread]]

@@ -5,6 +5,7 @@ from collections import defaultdict
 
 from gilmon.analysis import heuristics as guess
 from gilmon.analysis.summary import Holder, Part, RankSummary
+from gilmon.analysis.timeline import kinds
 from gilmon.analysis.what_if.outcome import Removal
 from gilmon.sites import FORKS
 
@@ -20,7 +21,8 @@ def without_the_gil(ranks: list[RankSummary]) -> Removal:
             p.facts.pid: p.full_collections / max(p.counted_ns - in_calls_ns[p.facts.pid], 1)
             for p in reversed(rank.processes)
         }
-        for holder in rank.holders:
+        shares |= dict.fromkeys(rank.holders, 0)
+        for holder in (holder for holder in rank.holders if holder.kind == kinds.GIL):
             lasting_ns = sum(p.cost_ns * _lasting(p, rates[holder.pid]) for p in holder.parts)
             shares[holder] = 1 - lasting_ns / max(sum(part.cost_ns for part in holder.parts), 1)
     return Removal(shares, rest=1, frees_threads=True)
@@ -31,12 +33,12 @@ def _can_lag(part: Part) -> bool:
 
 
 def _lasting(part: Part, collections_per_ns: float) -> float:
-    """Pauses, forks and collections of the whole heap stop the world there too. From the first
+    """Forks and collections of the whole heap stop the world there too. From the first
     collection that falls into a long call, everyone waits for the rest of that call."""
     site = part.site
-    if site.pause or site.syscall in FORKS:
+    if site.syscall in FORKS:
         return 1
     if site.is_collector:
-        return float(site.generation == 2 or part.max_hold_ns >= guess.LONG_COLLECTION_NS)
+        return 1 if site.generation == 2 else guess.walks_the_heap(part.held_ns / part.holds)
     expected = collections_per_ns * part.held_ns / part.holds
     return 1 + math.expm1(-expected) / expected if expected and _can_lag(part) else 0

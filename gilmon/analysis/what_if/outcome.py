@@ -124,7 +124,7 @@ class Outcome:
 
     @cached_property
     def _shares(self) -> list[Floats]:
-        """Returns for each rank the removed share of each fix's cost, and then of all of it."""
+        """Returns for each rank the removed share of each fix up to NO_FIX, and then of all."""
         removed = self._removed
         found = []
         for rank in self._job.ranks:
@@ -132,10 +132,12 @@ class Outcome:
             fix = np.array([min(holder.fix_number, FIXES_BY_STEP) for holder in holders], np.int64)
             cost = np.array([holder.cost_ns for holder in holders])
             gone = cost * [removed.shares.get(holder, removed.rest) for holder in holders]
-            cost, gone = (
-                np.append(sum_by(fix, c, FIXES_BY_STEP + 1), c.sum()) for c in (cost, gone)
-            )
-            found.append(np.where(cost > 0, gone / np.maximum(cost, 1e-9), removed.rest))
+            of_fix, gone_of_fix = (sum_by(fix, ns, FIXES_BY_STEP + 1) for ns in (cost, gone))
+            # What kept no victim waiting has no holder, so only a removal of everything has it.
+            unknown = 0 if removed.frees_threads else removed.rest
+            shares = np.where(of_fix > 0, gone_of_fix / np.maximum(of_fix, 1e-9), unknown)
+            of_all = gone.sum() / cost.sum() if cost.any() else removed.rest
+            found.append(np.append(shares, (removed.rest, of_all)))
         return found
 
     def spared(self, rank: int, thread: ThreadSummary) -> Spared:

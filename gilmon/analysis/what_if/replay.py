@@ -15,7 +15,7 @@ from gilmon.analysis.roles import common_name
 from gilmon.analysis.summary import Slack
 from gilmon.analysis.timeline import IndirectWaits, Needs, Stalls, Timeline, Weighted
 from gilmon.analysis.timeline.paths import Route
-from gilmon.intervals import group, max_by, run_starts, sum_by
+from gilmon.intervals import containing, group, max_by, run_starts, sum_by
 from gilmon.model import Floats, Ints, Mask, Spans
 
 
@@ -50,18 +50,22 @@ def without_slack(
 ) -> tuple[IndirectWaits, Slack]:
     """Scales the indirect waits down to the most that the victims could gain from them."""
     threads = timeline.threads
-    links, sureness = _links(timeline, len(steps))
+    links, sureness, possibility = _links(timeline, steps)
     own = timeline.waits[threads.victims[timeline.waits.thread]]
     run = _replay(timeline, links)
     hopeful = cautious = _balance(timeline, run, steps, own, waits)
     absorbed = cautious.absorbed()
+    possible = 1.0
     if (is_doubtful := sureness < 1).any():
         hopeful = _balance(timeline, _replay(timeline, links[~is_doubtful]), steps, own, waits)
         setback = run.setback * is_doubtful
-        weight = sureness @ setback / max(setback.sum(), 1)
-        absorbed = weight * absorbed + (1 - weight) * hopeful.absorbed()
+        setback /= max(setback.sum(), 1)
+        sure = sureness @ setback
+        possible = float(possibility @ setback)
+        absorbed = sure * absorbed + (1 - sure) * hopeful.absorbed()
     of_own, excess = absorbed
     counted = cautious.own + cautious.indirect - np.minimum(excess, cautious.indirect)
+    perhaps = possible * np.maximum(counted - cautious.gain - of_own, 0)
     is_pacer = hopeful.is_pacer if hopeful.is_pacer.any() else cautious.is_pacer
 
     # The slowest thread's own waits are the last to be taken off.
@@ -82,23 +86,25 @@ def without_slack(
         absorbed_ns=float(of_own.sum()),
         possible_thread=name(cautious.is_pacer),
         possible_thread_listens=bool(cautious.is_pacer[timeline.listeners].any()),
-        perhaps_absorbed_ns=float(np.maximum(counted - cautious.gain, of_own).sum()),
+        perhaps_absorbed_ns=float((of_own + perhaps).sum()),
     )
 
 
-def _links(timeline: Timeline, steps: int) -> tuple[Stalls, Floats]:
-    """Returns the blocks that a quicker run may have too, and how sure that is of each."""
-    role = timeline.threads.role
+def _links(timeline: Timeline, steps: Spans) -> tuple[Stalls, Floats, Floats]:
+    """Returns the blocks that a quicker run may have too, and how sure and how possible that is."""
     links = timeline.timed_wakes()
     # Without steps there is no estimate, and nothing shows what is regular.
-    links = links[~links.are(Needs.TURN) & (timeline.is_data_site[links.site] | bool(steps))]
-    is_result = links.are(Needs.RESULT)
-    _, same = group(role[links.thread], role[links.waker])
-    rates = (sum_by(same, is_result, 0) / max(steps, 1)).tolist()
-    regular = np.array(list(map(guess.dependence, rates)))[same]
-    sureness = np.maximum(regular, timeline.is_data_site[links.site]) * is_result
+    links = links[~links.are(Needs.TURN) & (timeline.is_data_site[links.site] | bool(len(steps)))]
+    _, pair = group(timeline.threads.role[links.thread], timeline.threads.role[links.waker])
+    first, _ = group(pair, containing(steps, links.end))
+    shares = (np.bincount(pair[first]) / max(len(steps), 1)).tolist()
+    regular = np.array(list(map(guess.dependence, shares)))[pair]
+    regular = np.maximum(regular, timeline.is_data_site[links.site])
+    blocked = (sum_by(pair, links.ns, 0) / max(steps.duration.sum(), 1)).tolist()
+    possible = np.maximum(regular, np.array(list(map(guess.possibility, blocked)))[pair])
     # A thread that reads a socket may be idle there until the trainer asks for something.
-    return links, sureness * ~np.isin(links.waker, timeline.listeners)
+    is_known = links.are(Needs.RESULT) & ~np.isin(links.waker, timeline.listeners)
+    return links, regular * is_known, possible
 
 
 def _replay(timeline: Timeline, links: Stalls) -> _Replayed:

@@ -6,7 +6,7 @@ from gilmon.analysis import heuristics as guess
 from gilmon.analysis.roles import thread_role
 from gilmon.analysis.summary import Workload
 from gilmon.analysis.timeline import Needs, Paths
-from gilmon.intervals import most_at_once, sum_by, time_within
+from gilmon.intervals import group, intersect, most_at_once, sum_by, time_within
 from gilmon.model import Spans
 
 _LEAST_UNHINDERED = 0.01
@@ -29,9 +29,13 @@ def workloads(paths: Paths, steps: Spans) -> list[Workload]:
     hindered = waited / np.maximum(lives.duration, 1) + queued
     unhindered = np.minimum(cpu / np.maximum(1 - hindered, _LEAST_UNHINDERED), lives.duration)
 
-    times = np.bincount(paths.roots.place)
-    regular = (s for s in paths.suppliers if guess.is_regular(times[s.place], len(steps)))
-    needed = {threads.role[supplier.threads[0]] for supplier in regular}
+    # For each place, this is the number of steps in which the victims were blocked there.
+    pieces, _, step = intersect(paths.roots, steps)
+    times = np.bincount(pieces.place[group(pieces.place, step)[0]], minlength=paths.places).tolist()
+    needed = np.zeros(len(threads))
+    for place, members in paths.suppliers:
+        role = threads.role[members[0]]
+        needed[role] = max(needed[role], guess.regularity(times[place], len(steps)))
     asked = timeline.wakes[threads.victims[timeline.wakes.waker] & ~timeline.wakes.are(Needs.TURN)]
     woken = sum_by(threads.role[asked.thread], asked.count, len(threads))
     span_ns = max(end - start, 1)
@@ -39,13 +43,14 @@ def workloads(paths: Paths, steps: Spans) -> list[Workload]:
     for role in np.unique(threads.role[~threads.victims & ~threads.hidden]).tolist():
         some = np.flatnonzero((threads.role == role) & ~threads.victims)
         share = float(busy[some].sum() / most_at_once(lives[some]) / span_ns)
+        regularity = max(guess.regularity(woken[role], len(steps)), needed[role])
         rows.append(
             Workload(
                 role=thread_role(threads.all[some[0]].name),
                 is_in_worker=bool(threads.process_of[some[0]]),
                 cores=float(cpu[some].sum() / span_ns),
-                is_needed=role in needed,
-                driven_share=share if guess.is_regular(woken[role], len(steps)) else 0.0,
+                is_needed=guess.is_most(needed[role], 1),
+                driven_share=float(share * regularity),
                 unhindered_cores=float(unhindered[some].sum() / span_ns),
             )
         )
