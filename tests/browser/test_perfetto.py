@@ -24,6 +24,7 @@ def traced(module_box):
     return module_box
 
 
+@pytest.mark.thorough(after=1)
 @pytest.mark.parametrize("name", FORMATS)
 def test_every_slice_arrow_and_count_is_there(traced, ui, name):
     events = traced.events()

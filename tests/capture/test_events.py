@@ -105,6 +105,7 @@ def test_past_the_budget_holds_are_folded_and_the_totals_stay_exact(box):
     )
 
 
+@pytest.mark.thorough
 def test_past_the_budget_waits_are_folded_too_and_the_long_ones_stay_whole(box):
     counted = box.python(PROGRAMS / "events/storm.py").json
     events, report = box.events(), box.report()

@@ -25,6 +25,7 @@ def run(box, case, library="asyncio"):
     return report, loop, lag_ms
 
 
+@pytest.mark.thorough(after=10)
 @pytest.mark.parametrize("library", LIBRARIES)
 @pytest.mark.parametrize(
     ("case", "kind", "cause", "advice"),
@@ -42,15 +43,17 @@ def run(box, case, library="asyncio"):
 )
 def test_a_freeze_is_blamed_on_its_line(box, library, case, kind, cause, advice):
     report, loop, lag_ms = run(box, case, library)
-    worst = loop["causes"][0]
+    # On a busy machine the loop rightly waits for a core too, and for any length of time.
+    worst = next(found for found in loop["causes"] if found["kind"] != "run_queue")
+    first = next(f for f in report["findings"] if "waited for a CPU" not in f["message"])
     assert (worst["kind"], worst["cause"]) == (kind, cause)
     assert reports.is_culprit(worst) or case == "others_collection"
     assert loop["freezes"] >= 3
     assert loop["frozen_ms"] == pytest.approx(lag_ms, rel=0.2)
     assert report["headline"].startswith("The event loop on MainThread froze")
     assert "The GIL is not the problem" not in report["headline"]
-    assert report["findings"][0]["kind"] == "loop_blocked"
-    assert advice in report["findings"][0]["message"]
+    assert first["kind"] == "loop_blocked"
+    assert advice in first["message"]
 
 
 @pytest.mark.parametrize("library", LIBRARIES)

@@ -86,6 +86,7 @@ def test_ended_threads_share_rows_and_lose_no_time(box):
     assert sum(thread["held_ms"] for thread in jobs) >= 600
 
 
+@pytest.mark.thorough
 @pytest.mark.lengthy
 def test_a_long_monitor_stays_bounded(box):
     seconds = float(os.environ.get("GILMON_STRESS_SECONDS", "10"))

@@ -145,7 +145,7 @@ def test_a_change_to_the_analysis_voids_the_summary_with_no_new_version(clean, b
     assert (
         json.loads(box.gilmon("report", "--json", clean).out)["threads"][0]["acquisitions"] == 1500
     )
-    source = box / "gilmon/analysis/rank/contention.py"
+    source = box / "gilmon/analysis/views/threads.py"
     source.write_text(source.read_text().replace("holds.count, count)", "2 * holds.count, count)"))
     assert (
         json.loads(box.gilmon("report", "--json", clean).out)["threads"][0]["acquisitions"] == 3000

@@ -21,6 +21,7 @@ SOURCES = [
 ]
 
 
+@pytest.mark.thorough(after=1)
 @pytest.mark.parametrize(
     ("sanitizer", "linking"),
     [("thread", "-Wl,-z,lazy"), ("address,undefined", "-Wl,-z,now,-z,relro")],
@@ -36,6 +37,7 @@ def test_hooks_and_rings(box, sanitizer, linking):
     assert (result.out, result.err) == ("all hold\n", "")
 
 
+@pytest.mark.thorough
 def test_a_non_pie_executable_whose_own_plt_entry_is_the_functions_address(box):
     sources = [NATIVE / "hooks_check.cpp", NATIVE / "toy_gil.cpp", *SOURCES]
     check = build(box / "check", "-fno-pie", "-no-pie", "-I", ROOT / "csrc", *sources)

@@ -28,6 +28,8 @@ first = scrape()
 monitor.stats()
 print(json.dumps([first, scrape()]))
 """
+# Their examples start whole frameworks and several ranks.
+SLOW = dict.fromkeys(("frameworks.md", "ranks.md"), pytest.mark.thorough)
 
 
 def blocks(page, language):
@@ -41,7 +43,7 @@ def block_with(page, text):
 @pytest.mark.parametrize(
     ("page", "index"),
     [
-        (page, index)
+        pytest.param(page, index, marks=SLOW.get(page, ()))
         for page in PAGES
         for index, block in enumerate(blocks(page, "python"))
         if "prometheus" not in block  # It has a test of its own.
@@ -89,7 +91,9 @@ def test_prometheus_scrapes_the_recipe(box):
     assert "# STEADY" in Path(file).read_text().splitlines()[int(line) - 1]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh")])
+@pytest.mark.parametrize(
+    "page", [pytest.param(p, marks=SLOW.get(p, ())) for p in PAGES if blocks(p, "sh")]
+)
 def test_shell_blocks(box, page):
     shutil.copy(PROGRAMS / "docs_training.py", box / "train.py")
     for line in "".join(blocks(page, "sh")).splitlines():

@@ -5,6 +5,7 @@ from support import reports
 from support.sandbox import PROGRAMS
 
 
+@pytest.mark.thorough(after=4)
 @pytest.mark.parametrize(
     ("case", "kind", "advice"),
     [

@@ -73,6 +73,7 @@ def test_waits_that_delay_nobody_are_not_charged(box, library, case):
     assert "starved_thread" not in reports.kinds(report)
 
 
+@pytest.mark.thorough(after=2)
 @pytest.mark.parametrize(
     ("program", "case", "pacer"),
     [

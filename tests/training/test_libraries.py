@@ -46,7 +46,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("case", "named", "package", "kind", "said"), CASES)
-@pytest.mark.thorough(after=6)
+@pytest.mark.thorough(after=3)
 def test_the_name_and_the_advice(box, case, named, package, kind, said):
     if case == "cython_loop":
         command = [sys.executable, "-m", "cython", "--cplus", NATIVE / "summing.pyx"]
@@ -84,6 +84,7 @@ def test_a_look_alike_does_not_get_that_advice(box, case, unsaid):
     assert unsaid not in str(report["findings"])
 
 
+@pytest.mark.thorough
 def test_a_store_that_frees_is_not_the_call_beside_it(box):
     extension(box, "bound", NATIVE / "bound.cpp")
     subprocess.run(["strip", box / "bound.so"], check=True, timeout=TIMEOUT)
@@ -106,6 +107,7 @@ def test_a_method_that_pybind11_has_inlined_is_not_named_after_its_helper(box):
     assert "pybind11" not in reports.native_names(report["holders"][0])
 
 
+@pytest.mark.thorough
 def test_teams_larger_than_the_cores(box):
     def report(threads):
         box.gilmon("run", "--no-profiler", PROGRAMS / "symptoms/large_teams.py", threads)

@@ -11,6 +11,7 @@ from support.sandbox import PROGRAMS
 MOCKED = PROGRAMS / "mocked_gpu.py"
 
 
+@pytest.mark.thorough(after=1)
 @pytest.mark.parametrize(
     ("first_use", "activities"), [("gpu", ["CPU", "CUDA"]), ("optimizer", ["CPU"]), ("none", None)]
 )
@@ -46,6 +47,7 @@ def test_autograds_idle_threads_dilute_no_share(box, eight_devices, marks):
     assert report["wait_percent"] >= 100 * own_share / len(others) - 0.01 > 0
 
 
+@pytest.mark.thorough(after=2)
 @pytest.mark.parametrize(
     ("name", "device", "waits_on_the_cpu"),
     [

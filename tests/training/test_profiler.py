@@ -56,7 +56,7 @@ def test_the_users_scheduled_profiler_outside(box, steps_before):
 
 @pytest.mark.per_version
 @pytest.mark.parametrize("theirs", ["plain", "autograd", "with_stack"])
-@pytest.mark.thorough(after=1)
+@pytest.mark.thorough
 def test_the_users_profiler_inside_an_open_region(box, theirs):
     box.env["MALLOC_PERTURB_"] = "165"
     box.python(PROGRAMS / "profiler/theirs_in_open_region.py", theirs)

@@ -51,12 +51,13 @@ def test_under_torchrun_each_rank_has_a_file_and_a_cause(job):
 
 
 @pytest.mark.parametrize("options", [["gil-only"], ["gil-only", "unmarked"]])
-@pytest.mark.thorough(after=1)
+@pytest.mark.thorough
 def test_under_spawn_and_without_torchs_profiler(box, options):
     box.python(DDP, "mixed", *options)
     assert_stragglers_are_told_apart(box.report("out"))
 
 
+@pytest.mark.thorough
 def test_a_rank_without_a_core(box):
     box.python(DDP, "starved", "gil-only")
     found = {
@@ -116,7 +117,7 @@ def test_a_rank_that_leaves_and_exits(box, options):
 
 
 @pytest.mark.parametrize("options", [[], ["gil-only"]])
-@pytest.mark.thorough(after=1)
+@pytest.mark.thorough
 def test_a_rank_that_leaves_through_ddps_join_stops_nobody(box, options):
     box.python(DDP, "leave", "join", *options)
     report = box.report("out")
@@ -124,6 +125,7 @@ def test_a_rank_that_leaves_through_ddps_join_stops_nobody(box, options):
     assert "rank_stopped" not in reports.kinds(report)
 
 
+@pytest.mark.thorough
 def test_a_rank_that_leaves_while_the_others_hang_until_they_are_killed(box):
     box.start(DDP, "leave-and-hang")
     box.wait_for("left")
@@ -136,6 +138,7 @@ def test_a_rank_that_leaves_while_the_others_hang_until_they_are_killed(box):
     assert f"waited in a collective at ddp.py:{line}" in text
 
 
+@pytest.mark.thorough
 def test_a_report_gathered_without_a_shared_disk(box):
     assert torchrun(box, DDP, "gather").json == box.report("host0", "host1")
 

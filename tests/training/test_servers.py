@@ -60,7 +60,7 @@ def serve(box, library, fault):
 
 
 @pytest.mark.parametrize("library", ["asyncio", "uvloop"])
-@pytest.mark.thorough(after=1)
+@pytest.mark.thorough
 def test_the_report_names_the_handler_whose_fix_lowers_p99(box, library):
     fixed, fixed_p99 = serve(box, library, "none")
     assert "server.py" not in reports.message(fixed, "loop_blocked")
@@ -79,6 +79,7 @@ def test_the_report_names_the_handler_whose_fix_lowers_p99(box, library):
         assert not any(holder["thread"].startswith("loader") for holder in report["holders"])
 
 
+@pytest.mark.thorough
 def test_a_large_response_is_not_sent_to_a_thread(box):
     report, _ = serve(box, "asyncio", "listing")
     # On busy cores, the wait for one is rightly a finding too.

@@ -24,7 +24,7 @@ from support.sandbox import PROGRAMS, ROOT
         ("torch_save", "python", [], 0.9),
     ],
 )
-@pytest.mark.thorough(after=3)
+@pytest.mark.thorough(after=2)
 def test_stalls_in_real_libraries(box, case, cause, functions, least):
     box.python(PROGRAMS / "stalls.py", case)
     report = box.report("trace.json", "--victim", "victim")
@@ -38,7 +38,7 @@ def test_stalls_in_real_libraries(box, case, cause, functions, least):
 
 @pytest.mark.parametrize("marks", ["step()", "optimizer"])
 @pytest.mark.parametrize("profiler", ["auto", None])
-@pytest.mark.thorough(after=2)
+@pytest.mark.thorough(after=1)
 def test_some_steps_are_slow(box, marks, profiler):
     box.python(PROGRAMS / "symptoms/slow_steps.py", profiler, marks)
     report = box.report()
@@ -91,6 +91,7 @@ def test_workers_that_share_one_core(box, method):
     assert "getting batches" in report["headline"]
 
 
+@pytest.mark.thorough
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two CPUs")
 def test_undoing_the_affinity_as_advised_frees_the_workers(box):
     program = PROGRAMS / "symptoms/undone_affinity.py"
@@ -102,6 +103,7 @@ def test_undoing_the_affinity_as_advised_frees_the_workers(box):
     assert [len(worker["cpus"]) > 1 for worker in report["processes"][1:]] == [True, True]
 
 
+@pytest.mark.thorough
 def test_more_workers_than_cores_and_then_fewer(box):
     program = PROGRAMS / "symptoms/many_workers.py"
 

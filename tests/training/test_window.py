@@ -14,7 +14,7 @@ def counts(events, category="cpu_op"):
 
 
 @pytest.mark.parametrize("loop", ["stepping", "no steps", "on a thread", "in one native call"])
-@pytest.mark.thorough(after=2)
+@pytest.mark.thorough(after=1)
 def test_an_endless_loop_of_tiny_ops_keeps_to_the_budget(box, loop):
     result = box.python(PROFILED, "endless", loop)
     events, report = box.events(), box.report("trace.json", "--victim", "victim")
@@ -27,6 +27,7 @@ def test_an_endless_loop_of_tiny_ops_keeps_to_the_budget(box, loop):
     assert reports.share(report) >= 0.9
 
 
+@pytest.mark.thorough
 @pytest.mark.per_version
 @pytest.mark.lengthy
 def test_after_a_long_set_up_it_holds_whole_steps(box):
@@ -41,6 +42,7 @@ def test_after_a_long_set_up_it_holds_whole_steps(box):
     assert heard[-1] == 0
 
 
+@pytest.mark.thorough
 @pytest.mark.per_version
 @pytest.mark.lengthy
 def test_with_checkpointing_it_has_all_that_torch_alone_records(box):
@@ -51,7 +53,7 @@ def test_with_checkpointing_it_has_all_that_torch_alone_records(box):
 
 @pytest.mark.parametrize("what", ["stop", "profile"])
 @pytest.mark.parametrize("where", ["forward", "backward", "pack hook", "another thread"])
-@pytest.mark.thorough(after=3)
+@pytest.mark.thorough(after=1)
 def test_it_can_end_inside_an_op(box, where, what):
     box.env["MALLOC_PERTURB_"] = "165"
     result = box.python(PROFILED, "inside_an_op", where, what)
