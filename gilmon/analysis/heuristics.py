@@ -63,8 +63,9 @@ def need_at(stack: Sequence[Frame]) -> Literal["turn", "result"] | None:
     both wait in their caller, on the same kind of semaphore, and no name there can be trusted. Only
     a `with` statement shows a lock, which narrows an estimate and never changes a verdict.
     """
+    # A block has no stack if it was too brief to be sampled, as a turn at a lock usually is.
     if not stack:
-        return None
+        return "turn"
     frame = stack[0]
     if frame.in_library and frame.file.endswith("/concurrent/futures/thread.py"):
         return "result"
@@ -78,7 +79,7 @@ def awaits_data(stack: Sequence[Frame]) -> bool:
     """A thread that is blocked in a queue, or just inside an iterator, waits for its next item."""
     return any(
         frame.function in ("__next__", "__iter__", "__anext__")
-        or (frame.function == "get" and frame.in_library and "queue" in frame.file_name)
+        or (frame.function in ("get", "_feed") and frame.in_library and "queue" in frame.file_name)
         for frame in stack[:6]
     )
 

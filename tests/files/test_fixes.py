@@ -162,3 +162,13 @@ def test_a_brief_loop_at_the_end_hides_nothing_however_long_the_imports(tmp_path
     process.threads[0].loop = EventLoop(process.end - 15 * 10**6, process.end - 10**6, 3)
     report = gilmon.load(made_up.write(tmp_path / "trace.json", process)).to_dict()
     assert report["headline"].startswith("first lost 78% of its time after start-up")
+
+
+def test_a_feeder_follows_its_worker_however_the_batches_fall_into_steps(tmp_path):
+    feed = Site((WAIT, Frame(f"{PYTHON}/multiprocessing/queues.py", 231, "_feed"), *THREAD))
+    batches = Site((WAIT, *own(("f", 3))))
+    blocks = [("MainThread", t + 50, t + 99, batches, "first") for t in BEGINS]
+    blocks += [("first", t + 1, t + 20, feed, "second") for t in BEGINS[1::2]]
+    holds = [("logger", t + 55, t + 95, made_up.site(7)) for t in BEGINS]
+    waits = [("first", t + 55, t + 95) for t in BEGINS]
+    assert report_of(tmp_path, holds, waits, blocks).to_dict()["lost_percent"] < 10

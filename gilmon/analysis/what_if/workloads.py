@@ -32,10 +32,12 @@ def workloads(paths: Paths, steps: Spans) -> list[Workload]:
     # For each place, this is the number of steps in which the victims were blocked there.
     pieces, _, step = intersect(paths.roots, steps)
     times = np.bincount(pieces.place[group(pieces.place, step)[0]], minlength=paths.places).tolist()
-    needed = np.zeros(len(threads))
+    shares = sum_by(pieces.place, pieces.ns, paths.places) / max(steps.duration.sum(), 1)
+    needed, awaited = np.zeros((2, len(threads)))
     for place, members in paths.suppliers:
         role = threads.role[members[0]]
         needed[role] = max(needed[role], guess.regularity(times[place], len(steps)))
+        awaited[role] = max(awaited[role], needed[role] * guess.possibility(shares[place]))
     asked = timeline.wakes[threads.victims[timeline.wakes.waker] & ~timeline.wakes.are(Needs.TURN)]
     woken = sum_by(threads.role[asked.thread], asked.count, len(threads))
     span_ns = max(end - start, 1)
@@ -43,7 +45,7 @@ def workloads(paths: Paths, steps: Spans) -> list[Workload]:
     for role in np.unique(threads.role[~threads.victims & ~threads.hidden]).tolist():
         some = np.flatnonzero((threads.role == role) & ~threads.victims)
         share = float(busy[some].sum() / most_at_once(lives[some]) / span_ns)
-        regularity = max(guess.regularity(woken[role], len(steps)), needed[role])
+        regularity = max(guess.regularity(woken[role], len(steps)), awaited[role])
         rows.append(
             Workload(
                 role=thread_role(threads.all[some[0]].name),
