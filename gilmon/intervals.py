@@ -39,7 +39,7 @@ class Numbering(Generic[Key]):
         return integers(list(map(self._numbers.__getitem__, keys)))
 
     def of_rows(self: "Numbering[Any]", *columns: list[Any]) -> Ints:
-        """For keys that are tuples. Traces come sorted by thread, so most batches have just one."""
+        """Numbers tuples. Traces come sorted by thread, so most batches have just one key."""
         count = len(columns[0])
         if count and all(column.count(column[0]) == count for column in columns):
             return np.full(count, self.number(tuple(column[0] for column in columns)))
@@ -66,7 +66,7 @@ class Coverage:
         self._integral = np.append(0, np.cumsum(self._height[:-1] * np.diff(self.times)))
 
     def stretch(self, times: Ints) -> Ints:
-        """An index that changes wherever an interval begins or ends."""
+        """Returns an index that changes wherever an interval begins or ends."""
         return np.maximum(np.searchsorted(self.times, times, "right") - 1, 0)
 
     def _until(self, times: Ints) -> Ints:
@@ -121,7 +121,7 @@ def rounded(values: Floats) -> Ints:
 
 
 def edges(*tables: Spans) -> Ints:
-    """Every start and end, in order."""
+    """Returns every start and end, in order."""
     columns = [times for spans in tables for times in (spans.start, spans.end)]
     # The columns are nearly in order, which only the stable sort makes use of.
     return np.sort(np.concatenate(columns), kind="stable")
@@ -135,13 +135,13 @@ def longest(spans: Spans, count: int) -> Mask:
 
 
 def expand(first: Ints, counts: Ints) -> tuple[Ints, Ints]:
-    """For ranges of `counts` numbers from `first`: the range of each number, and the numbers."""
+    """Lists ranges of `counts` numbers from `first`. Returns each one's range, and the numbers."""
     rows = np.repeat(np.arange(len(first)), counts)
     return rows, np.arange(len(rows)) - (np.cumsum(counts) - counts - first)[rows]
 
 
 def run_starts(*keys: Ints) -> Mask:
-    """True for the first row, and wherever a key differs from the row before."""
+    """Marks the first row, and each in which a key differs from the row before."""
     starts = np.zeros(len(keys[0]), bool)
     starts[:1] = True
     for key in keys:
@@ -150,7 +150,7 @@ def run_starts(*keys: Ints) -> Mask:
 
 
 def distinct(values: Ints) -> Ints:
-    """np.unique, which is many times slower on values that are nearly in order."""
+    """Stands in for np.unique, which is many times slower on values that are nearly in order."""
     values = np.sort(values[run_starts(values)], kind="stable")
     return values[run_starts(values)]
 
@@ -170,7 +170,7 @@ def split(spans: S, part: Ints, count: int) -> list[S]:
 
 
 def union(spans: Spans) -> Spans:
-    """The same time as disjoint intervals, in order."""
+    """Returns the same time as disjoint intervals, in order."""
     if not len(spans):
         return Spans.empty()
     spans = Spans.join([spans])[np.argsort(spans.start, kind="stable")]
@@ -180,13 +180,13 @@ def union(spans: Spans) -> Spans:
 
 
 def gaps(spans: Spans, start: int = 0, end: int = FOREVER) -> Spans:
-    """The time between `start` and `end` that no span covers."""
+    """Returns the time between `start` and `end` that no span covers."""
     covered = union(spans)
     return Spans.of(0, np.append(start, covered.end), np.append(covered.start, end))
 
 
 def intersect(spans: S, windows: Spans) -> tuple[S, Ints, Ints]:
-    """The pieces of `spans` inside `windows`, which are disjoint and in order.
+    """Returns the pieces of `spans` inside `windows`, which are disjoint and in order.
 
     Also returns, for each piece, the row of its span and the row of its window.
     """
@@ -200,13 +200,14 @@ def intersect(spans: S, windows: Spans) -> tuple[S, Ints, Ints]:
 
 
 def containing(spans: Spans, times: Ints) -> Ints:
-    """The row of the span that contains each time, or -1. The spans are disjoint and in order."""
+    """Returns the row of the span that contains each time, or -1. The spans are disjoint and in
+    order."""
     rows = np.searchsorted(spans.start, times, "right") - 1
     return np.where(times < np.append(spans.end, 0)[rows], rows, -1)
 
 
 def hold_of(holds: Spans, parts: Spans) -> Ints:
-    """The row of the hold of the same thread in which each part begins, or -1."""
+    """Returns the row of the hold of the same thread in which each part begins, or -1."""
     if not len(holds):
         return np.full(len(parts), -1)
 
@@ -227,7 +228,7 @@ def hold_of(holds: Spans, parts: Spans) -> Ints:
 
 
 def following(spans: Spans, thread: Ints, times: Ints) -> Ints:
-    """The row of the same thread's first span that begins at or after each time, or -1."""
+    """Returns the row of the same thread's first span that begins at or after each time, or -1."""
     rows = np.flatnonzero(np.isin(spans.thread, thread))
     rows = rows[np.argsort(spans.start[rows], kind="stable")]
     size = len(rows) + 1
@@ -237,7 +238,8 @@ def following(spans: Spans, thread: Ints, times: Ints) -> Ints:
 
 
 def contended_parts(holds: Holds, waits: Spans) -> tuple[Blame, Ints]:
-    """The end of each hold from the moment that someone waited, and the rows of those holds."""
+    """Returns the end of each hold from the moment that someone waited, and the rows of those
+    holds."""
     waiting = union(waits)
     rows = np.searchsorted(waiting.end, holds.start, "right")
     since = np.maximum(np.append(waiting.start, FOREVER)[rows], holds.start)
@@ -268,21 +270,21 @@ def by_step(steps: Ints, rows: Sequence[tuple[Any, Any]]) -> Floats:
 
 
 def max_by(keys: Ints, values: npt.NDArray[Any], size: int) -> Any:
-    """Zero for a key that has no values."""
+    """Gives zero for a key that has no values."""
     result = np.zeros(size, values.dtype)
     np.maximum.at(result, keys, values)
     return result
 
 
 def min_by(keys: Ints, values: Ints, size: int) -> Ints:
-    """FOREVER for a key that has no values."""
+    """Gives FOREVER for a key that has no values."""
     result = np.full(size, FOREVER)
     np.minimum.at(result, keys, values)
     return result
 
 
 def group(*keys: Ints) -> tuple[Ints, Ints]:
-    """The first row with each distinct combination of keys, and the group of every row. The
+    """Returns the first row with each distinct combination of keys, and the group of every row. The
     groups are in the order of their keys."""
     lowest = [int(key.min(initial=FOREVER)) for key in keys]
     sizes = [int(key.max(initial=low)) - low + 1 for key, low in zip(keys, lowest, strict=True)]

@@ -174,7 +174,7 @@ def build_job(
 
 
 def encode_summaries(ranks: Sequence[Rank]) -> bytes:
-    """What is stored with a trace: the summaries for the default choice of victims."""
+    """Returns what is stored with a trace: the summaries for the default choice of victims."""
     summaries = [summarize(rank, Selection()) for rank in ranks if rank.processes]
     try:
         return msgspec.msgpack.encode(summaries)
@@ -183,7 +183,7 @@ def encode_summaries(ranks: Sequence[Rank]) -> bytes:
 
 
 def decode_summaries(data: bytes | None) -> list[RankSummary]:
-    """Empty if they cannot be used."""
+    """Returns none if they cannot be used."""
     try:
         return _SUMMARIES.decode(data or b"")
     except (msgspec.DecodeError, UnicodeDecodeError):

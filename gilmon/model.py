@@ -256,7 +256,7 @@ class DeviceCalls(Calls):
 
 
 def lasts_one_interval(waits: Spans, switch_interval_ns: int) -> Mask:
-    """As a wait does whose holder had to be asked for the GIL, and gave it up at once."""
+    """A wait does so if its holder had to be asked for the GIL, and gave it up at once."""
     intervals = waits.duration / max(switch_interval_ns, 1)
     return (intervals >= 0.95) & (intervals <= 1.3)
 
@@ -303,7 +303,7 @@ class Thread(Struct):
 
 
 def is_helper(thread_name: str) -> bool:
-    """Whether the thread is one of gilmon's."""
+    """Tells whether the thread is one of gilmon's."""
     return thread_name.startswith("gilmon-")
 
 
@@ -402,7 +402,7 @@ class ProcessFacts(Struct):
 
     @property
     def cores(self) -> float:
-        """How many it can keep busy, or 0 if that is not known."""
+        """Tells how many it can keep busy, or 0 if that is not known."""
         return min(len(self.cpus), self.cpu_quota or len(self.cpus))
 
     @property
@@ -443,7 +443,8 @@ class Process:
     freezes: Freezes = field(default_factory=Freezes.empty)
 
     def in_pause(self, sites: Ints, manner: Manner | None = None) -> Mask:
-        """Whether each of these sites is of a pause, or of one in which a thread waited so."""
+        """Tells whether each of these sites is of a pause, or of one in which a thread waited
+        so."""
         fits = [site.pause == manner if manner else site.pause is not None for site in self.sites]
         return np.array(fits, bool)[sites]
 

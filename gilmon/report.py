@@ -27,13 +27,13 @@ class Report:
         self._sources = sources
 
     def to_dict(self) -> dict[str, Any]:
-        """The data of `gilmon report --json`."""
+        """Returns the data of `gilmon report --json`."""
         from gilmon.render.as_json import report_json
 
         return report_json(self._job)
 
     def tables(self) -> dict[str, dict[str, list[Any]]]:
-        """`holds`, `waits`, `blame` and `steps`, each as columns for pandas or polars."""
+        """Returns `holds`, `waits`, `blame` and `steps`, each as columns for pandas or polars."""
         from gilmon.loading import load_tables
 
         if self._sources is None:
@@ -65,7 +65,8 @@ def load(
     steps: Steps | None = None,
     between: Seconds | None = None,
 ) -> Report:
-    """The report for existing traces, folders of traces, or the output path of a killed run.
+    """Returns the report for existing traces, folders of traces, or the output path of a killed
+    run.
 
     `victim` and `workers` choose whose waits count, like the flags of `gilmon report`.
     `steps=(100, 120)` is steps 100 to 119, and `between=(5.0, 20.0)` is those seconds from the

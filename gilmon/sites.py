@@ -38,7 +38,7 @@ def _is_library(file: str) -> bool:
 
 @functools.lru_cache(4096)
 def package_of(file: str) -> str:
-    """The installed package that has this file, if any."""
+    """Returns the installed package that has this file, if any."""
     return found[1] if (found := _PACKAGE.match(file)) else ""
 
 
@@ -81,7 +81,7 @@ class NativeFrame(Struct, frozen=True, omit_defaults=True, gc=False):
 
     @property
     def is_destructor(self) -> bool:
-        """Whether it is named as a Python type's tp_dealloc is."""
+        """Tells whether it is named as a Python type's tp_dealloc is."""
         return re.search("dealloc(?!at)", self.function.lower()) is not None
 
     @property
@@ -91,7 +91,7 @@ class NativeFrame(Struct, frozen=True, omit_defaults=True, gc=False):
 
 
 def library_frames(stack: Sequence[Frame]) -> list[Frame]:
-    """Those inside the innermost frame of the user's."""
+    """Returns the frames inside the innermost frame of the user's."""
     return list(itertools.takewhile(lambda frame: frame.in_library, stack))
 
 
@@ -100,7 +100,8 @@ def _is_event_loop(frame: Frame) -> bool:
 
 
 def framework_call(stack: Sequence[Frame]) -> Frame | None:
-    """The user's innermost line, if it only hands the thread over, as `uvicorn.run(app)` does."""
+    """Returns the user's innermost line, if it only hands the thread over, as `uvicorn.run(app)`
+    does."""
     inner = library_frames(stack)
     if not inner or len(inner) == len(stack):
         return None
@@ -113,21 +114,22 @@ def framework_call(stack: Sequence[Frame]) -> Frame | None:
 
 
 def user_frame(stack: Sequence[Frame]) -> Frame | None:
-    """The innermost frame outside the standard library and installed packages, unless it is a
-    `framework_call`, which would stand for everything."""
+    """Returns the innermost frame outside the standard library and installed packages, unless it is
+    a `framework_call`, which would stand for everything."""
     own = next((frame for frame in stack if not frame.in_library), None)
     return own if own is None or own is stack[0] or not framework_call(stack) else None
 
 
 def stage_frame(stack: Sequence[Frame]) -> Frame | None:
-    """The user's function that is running. A comprehension is part of the function around it."""
+    """Returns the user's function that is running. A comprehension is part of the function around
+    it."""
     named = [frame for frame in stack if not frame.function.startswith("<")]
     return user_frame(named) or user_frame(stack) or entry_point(stack)
 
 
 def entry_point(stack: Sequence[Frame]) -> Frame | None:
-    """For work with no line of the user's, the function by which its library was entered. A
-    thread has one. Under a framework each package has its own."""
+    """For work with no line of the user's, this returns the function by which its library was
+    entered. A thread has one. Under a framework each package has its own."""
     frames = library_frames(stack)
     loop = next((index for index, frame in enumerate(frames) if _is_event_loop(frame)), None)
     is_under_framework = loop is not None or len(frames) < len(stack)
@@ -158,7 +160,8 @@ def user_calls(stack: Sequence[Frame]) -> tuple[list[Frame], bool]:
 
 
 def _import_frame(stack: Sequence[Frame]) -> Frame | None:
-    """The user's line that began the import that is running. It may go through their modules."""
+    """Returns the user's line that began the import that is running. It may go through their
+    modules."""
     found = None
     is_importing = False
     for frame in stack:
@@ -196,13 +199,13 @@ class Site(Struct, frozen=True, omit_defaults=True):
 
     @property
     def own_frame(self) -> Frame | None:
-        """The user's line that stands for it."""
+        """Returns the user's line that stands for it."""
         own = user_frame(self.stack)
         return (_import_frame(self.stack) or own) if own else None
 
     @property
     def frame(self) -> Frame | None:
-        """The line that a user would look at first."""
+        """Returns the line that a user would look at first."""
         innermost = next(iter(self.stack), None)
         # Every queue, event and future waits on the same line of threading.py.
         if innermost and innermost.file_name == "threading.py":
@@ -220,13 +223,13 @@ class Site(Struct, frozen=True, omit_defaults=True):
 
     @property
     def is_collector(self) -> bool:
-        """Whether it is the collector's own work, for which the line that set it off is not to
-        blame."""
+        """Tells whether it is the collector's own work, for which the line that set it off is not
+        to blame."""
         return self.cause == "gc" and not self.is_finalizing
 
     @property
     def package(self) -> str | None:
-        """The installed package that does the work, or that is being imported."""
+        """Returns the installed package that does the work, or that is being imported."""
         packages = [frame.package for frame in library_frames(self.stack)]
         if self.is_import:
             packages.reverse()
@@ -243,14 +246,14 @@ class Site(Struct, frozen=True, omit_defaults=True):
 
     @property
     def native_path(self) -> list[NativeFrame]:
-        """Outermost first. Freeing begins at the destructor nearest to the work."""
+        """Lists the outermost first. Freeing begins at the destructor nearest to the work."""
         path = list(self.native[::-1])
         destructors = [i for i, frame in enumerate(path) if frame.is_destructor]
         return path[destructors[-1] :] if destructors and self.cause in ("dealloc", "gc") else path
 
     @property
     def native_entry(self) -> NativeFrame | None:
-        """The native function that Python called, if its name is known."""
+        """Returns the native function that Python called, if its name is known."""
         entry = next(iter(self.native_path), None)
         if entry is None or not entry.is_named or self.is_generated:
             return None
@@ -259,7 +262,8 @@ class Site(Struct, frozen=True, omit_defaults=True):
 
     @property
     def sure_call(self) -> str:
-        """The call on its line that led to the work, as written there, if that is certain."""
+        """Returns the call on its line that led to the work, as written there, if that is
+        certain."""
         if self.stack[:1] == (self.frame,):
             return self.call or ""
         inside = {frame.function for frame in library_frames(self.stack)}
@@ -268,7 +272,7 @@ class Site(Struct, frozen=True, omit_defaults=True):
 
     @property
     def python_call(self) -> str:
-        """The same, or else the only call on the line that is likely."""
+        """Returns the sure call, or else the only call on the line that is likely."""
         if self.sure_call or (self.call is not None and self.stack[:1] == (self.frame,)):
             return self.sure_call
         calls = self._calls()
@@ -285,8 +289,8 @@ class Site(Struct, frozen=True, omit_defaults=True):
 
     @property
     def native_call(self) -> str:
-        """The native stack in a few words, as in "THPStorage_dealloc > munmap". It is never an
-        offset, nor a helper of the function that was called."""
+        """Returns the native stack in a few words, as in "THPStorage_dealloc > munmap". It is never
+        an offset, nor a helper of the function that was called."""
         if not self.native:
             return ""
         entry = self.native_entry
@@ -315,7 +319,8 @@ def frames_json(stack: Sequence[Frame]) -> list[dict[str, Any]]:
 
 
 def place_json(site: Site, stack: list[dict[str, Any]] | None = None) -> dict[str, Any]:
-    """The public keys for a site. `stack` is its `frames_json`, if the caller has that already."""
+    """Returns the public keys for a site. `stack` is its `frames_json`, if the caller has that
+    already."""
     return {
         "cause": site.cause,
         "syscall": site.syscall,

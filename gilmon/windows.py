@@ -61,7 +61,7 @@ def refusal(job: Job, fault: str) -> GilmonError:
 
 
 def describe(window: Window, whole: Job, part: Job) -> str:
-    """As in "Steps 100 to 119". It gives what there is, which may be less than was asked for."""
+    """Names what there is, which may be less than was asked for, as in "Steps 100 to 119"."""
     texts = []
     if window.steps != (None, None) and (known := _step_numbers(part)):
         first, last = min(known), max(known)

@@ -89,7 +89,8 @@ class Clues:
         return -1 if found.generation is not None else found.place[1] if found.place else 0
 
     def of_samples(self, samples: Samples, hold: Ints) -> Ints:
-        """The clue of each sample. They are in order of time, and `hold` numbers their holds."""
+        """Returns the clue of each sample. They are in order of time, and `hold` numbers their
+        holds."""
         kind = samples.kind
         # Only an outer part of a moving thread's stack may be known, and that stands still.
         instruction = np.where(samples.signs & layout.MOVING, -1, samples.instruction)
@@ -160,7 +161,8 @@ def _rows(first: Ints, second: Ints, third: Ints) -> "zip[tuple[int, int, int]]"
 
 
 def _drives(entry: tuple[NativeFrame, ...], on_cpu: Counter[int], stacks: Stacks) -> bool:
-    """Whether this function of the interpreter's does real work of its own among these stacks.
+    """Tells whether this function of the interpreter's does real work of its own among these
+    stacks.
 
     `sorted` calls an extension's comparison a million times, and it is `sorted` that keeps the
     GIL. `next` only leads to the extension, and is hardly ever caught outside it.
@@ -171,7 +173,7 @@ def _drives(entry: tuple[NativeFrame, ...], on_cpu: Counter[int], stacks: Stacks
 
 
 def _nearest_donors(place: Ints, time: Ints, hold: Ints, donors: Ints, receivers: Ints) -> Ints:
-    """For each receiver the best donor at the same place, or -1.
+    """Returns for each receiver the best donor at the same place, or -1.
 
     The next one in the same hold is best, because a timer that expires during a long system
     call is delivered on its return. Otherwise the nearest in time is taken.

@@ -120,7 +120,7 @@ def _frame(symbol: Symbol) -> NativeFrame:
 
 
 def _is_dispatched(symbols: list[Symbol]) -> bool:
-    """Whether a binding generator's code lies between Python and the first named function."""
+    """Tells whether a binding generator's code lies between Python and the first named function."""
     is_dispatched = False
     for symbol in reversed(_from_entry(symbols)):
         if not _BINDING_PLUMBING.match(name := _frame(symbol).function):
@@ -139,7 +139,7 @@ def _is_ffi(symbol: Symbol) -> bool:
 
 
 def _from_entry(symbols: list[Symbol]) -> list[Symbol]:
-    """Up to the function by which an extension or a ctypes call was entered."""
+    """Keeps those up to the function by which an extension or a ctypes call was entered."""
     through_ffi = [i for i, symbol in enumerate(symbols) if _is_ffi(symbol)]
     extensions = [i for i, symbol in enumerate(symbols) if _is_extension(symbol)]
     if through_ffi:
@@ -148,7 +148,7 @@ def _from_entry(symbols: list[Symbol]) -> list[Symbol]:
 
 
 def _folded(symbols: list[Symbol]) -> tuple[NativeFrame, ...]:
-    """The frames that do the work, without those that only lead there."""
+    """Returns the frames that do the work, without those that only lead there."""
     frames: list[NativeFrame] = []
     for symbol in symbols:
         frame = _frame(symbol)

@@ -50,7 +50,7 @@ def page(job: Job, top: int | None) -> str:
 
 
 def fragment(job: Job) -> str:
-    """For a notebook."""
+    """Returns the page's body, for a notebook."""
     return f'{_style()}<div class="gilmon tex2jax_ignore mathjax_ignore">{_body(job, None)}</div>'
 
 

@@ -44,14 +44,14 @@ class Screen:
     message: str = ""
 
     def plain(self) -> RenderableType:
-        """With whole diagnoses, and as long as it needs to be."""
+        """The screen has whole diagnoses, and is as long as it needs to be."""
         findings = [f.message for f in self.job.findings if f.kind in (*_TROUBLE, *_GAPS)]
         lines = [_text(line) for message in findings for line in ["", *message.splitlines()]]
         tables = [part for t in self._tables([_ROWS_ON_A_PIPE] * 3) for part in (Text(), t)]
         return Group(self._title(), self._verdict(), *tables, *lines)
 
     def fitted(self, console: Console) -> RenderableType:
-        """Exactly as high as the terminal, with the keys on the last line."""
+        """The screen is exactly as high as the terminal, with the keys on the last line."""
         head = [self._title(), *self._verdict().wrap(console, console.width)[: console.height // 5]]
         # The verdict tells of a standstill.
         kinds = {*_TROUBLE, *_GAPS} - {"standstill"}
@@ -172,7 +172,7 @@ def _whereabouts(site: Site) -> str:
 
 
 def _shared_out(total: int, wanted: list[int]) -> list[int]:
-    """A row to each in turn."""
+    """Gives a row to each in turn."""
     given = [0] * len(wanted)
     while sum(given) < total and given != wanted:
         index = min((i for i, most in enumerate(wanted) if given[i] < most), key=given.__getitem__)

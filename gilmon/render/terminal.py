@@ -25,7 +25,7 @@ _STYLES = {"": "", "strong": "bold", "code": "cyan", "faint": "dim"}
 
 
 def show(renderable: RenderableType) -> None:
-    """On stdout. A pipe gets the full width, not rich's 80 columns."""
+    """Prints to stdout. A pipe gets the full width, not rich's 80 columns."""
     console = Console()
     if console.is_terminal:
         console.print(renderable)

@@ -157,7 +157,7 @@ def _name(job: Job, role: Role) -> Cell:
 
 
 def _lost(job: Job, role: Role) -> Cell:
-    """A victim's share of both kinds of wait. Of several, that of the one that lost most."""
+    """Shows a victim's share of both kinds of wait, or of several the largest."""
     worst = role.worst
     starved = job.most_starved
     if not role.total.is_victim:

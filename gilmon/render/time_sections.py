@@ -30,7 +30,7 @@ def wait_heading(*jobs: Job) -> str:
 
 
 def time_columns(*jobs: Job) -> list[str]:
-    """For the parts of a `TimeSpent`."""
+    """Returns the headings for the parts of a `TimeSpent`."""
     return [">Running", f">{wait_heading(*jobs)}", ">Indirect", ">Run queue", ">Blocked"]
 
 
@@ -114,7 +114,7 @@ def _time(time: TimeSpent) -> list[str]:
 
 
 def _why_slow(step: SlowStep) -> Cell:
-    """The largest part of its time that has a name."""
+    """Returns the largest part of its time that has a name."""
     time = step.time
     reasons = []
     if step.holder and time.gil + time.indirect >= _NOTABLE_SHARE * time.total:
@@ -136,7 +136,7 @@ def _why_slow(step: SlowStep) -> Cell:
 
 
 def left_out(job: Job) -> list[str]:
-    """What no figure of the report counts. Of several ranks, the longest."""
+    """Says what no figure of the report counts, on the rank where it is longest."""
     sentences = []
     if start_ups := [(r.main.start_up_ns, r.start_up) for r in job.ranks if r.start_up]:
         spent_ns = max(ns for ns, _ in start_ups)

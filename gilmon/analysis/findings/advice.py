@@ -153,7 +153,7 @@ def on_a_finalizer(frame: Frame) -> str:
 
 
 def on_a_known_call(site: Site) -> str:
-    """Empty unless there is a way to do the same without the GIL."""
+    """Returns a way to do the same without the GIL, or nothing if there is none."""
     if site.is_generated and site.package == "numba":
         name = f"`{words.brief(site.python_call)}`" if site.python_call else "The function"
         return f"{name} is compiled by numba, which keeps the GIL unless it is given `nogil=True`."
@@ -181,7 +181,7 @@ def on_busy_code(site: Site) -> str:
 
 
 def on_a_long_call(site: Site) -> list[str]:
-    """In sentences, so that one that an earlier finding has had can be left out."""
+    """Returns sentences, so that one that an earlier finding has had can be left out."""
     if site.syscall in FORKS:
         return [ON_A_FORK]
     if known := on_a_known_call(site):

@@ -72,7 +72,7 @@ def _shared_cores(job: Job) -> Iterator[Finding]:
 
 
 def victim_queued_behind_holders(job: Job) -> Member | None:
-    """The victim of the `cpu_starved` finding, if most of its queueing may be GIL wait."""
+    """Returns the victim of the `cpu_starved` finding, if most of its queueing may be GIL wait."""
     role = _most_starved_victim(job)
     return role.most_queued if role and _may_be_the_gil(role.most_queued) else None
 
@@ -83,7 +83,7 @@ def _most_starved_victim(job: Job) -> Role | None:
 
 
 def _behind_holders_ns(member: Member) -> int:
-    """The most run-queue time that a free core could have turned into GIL wait.
+    """Returns the most run-queue time that a free core could have turned into GIL wait.
 
     The kernel may wake a thread on the holder's core, even beside an idle one, and it then asks
     for the GIL only when the hold is over. A thread that shares that core for work of its own
@@ -152,7 +152,7 @@ def _queued(job: Job, member: Member) -> str:
 
 
 def _on_teams(process: ProcessSummary) -> str:
-    """Empty unless native threads and the busy ones of Python's outnumber the cores together."""
+    """Advises only if native threads and Python's busy ones together outnumber the cores."""
     counts = process.facts.native_threads
     cpus = process.facts.cores
     busy = sum(

@@ -130,7 +130,7 @@ def _only_in(worker: Member) -> str:
 
 
 def _chain(top: Culprit) -> str:
-    """How the top holder's indirect wait reached the victim, if that is much of its cost."""
+    """Says how the top holder's indirect wait reached the victim, if that is much of it."""
     share = top.indirect_ns / top.cost_ns
     if share < NOTABLE_SHARE or (found := top.chain()) is None:
         return ""
@@ -205,7 +205,7 @@ def _innocence(job: Job, name: str) -> str:
 
 
 def step_shares(job: Job) -> list[tuple[str, float]]:
-    """What else took a notable share of the steps' time, largest first."""
+    """Lists what else took a notable share of the steps' time, largest first."""
     if job.steps is None:
         return []
     shares = {

@@ -96,7 +96,7 @@ def _stalls(job: Job) -> Iterator[_Draft]:
 
 
 def _explained(job: Job, culprit: Culprit, part: Part) -> tuple[str, list[str]]:
-    """The kind of finding, and its advice."""
+    """Returns the kind of finding, and its advice."""
     site = part.site
     if remedy := KINDS[culprit.holder.kind].advice:
         return "long_hold", [remedy]
@@ -122,7 +122,7 @@ def _delays_its_workers_batches(culprit: Culprit) -> bool:
 
 
 def _takes_turns(job: Job, culprit: Culprit) -> bool:
-    """Whether the threads that hold the GIL are the very ones whose waits cost the time."""
+    """Tells whether the threads that hold the GIL are the very ones whose waits cost the time."""
     holder = culprit.holder
     role = thread_role(culprit.holder.thread)
     via = holder.chain.via if holder.chain else []
@@ -168,7 +168,7 @@ def _convoys(job: Job) -> Iterator[_Draft]:
 
 
 def _on_a_convoy(job: Job, top: Culprit, part: Part, parts: list[Part]) -> list[str]:
-    """What was seen, and then the advice. `part` is the costliest of that thread's `parts`."""
+    """Returns what was seen, and then the advice. `part` is the costliest of the `parts`."""
     cost_ns = sum(some.cost_ns for some in parts)
     is_checking = guess.is_most(sum(some.checking_ns for some in parts), cost_ns)
     if is_checking or sum(some.testing_ns for some in parts) > guess.TESTING_SHARE * cost_ns:

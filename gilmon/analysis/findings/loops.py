@@ -53,7 +53,7 @@ def name(job: Job, rank: int | None, loop: Loop) -> str:
 
 
 def _culprit(cause: LagCause) -> str:
-    """As in "its own callback, in native code (json.dumps, app.py:9)"."""
+    """Names it, as in "its own callback, in native code (json.dumps, app.py:9)"."""
     if cause.lag_kind == "run_queue":
         return "waiting for a CPU"
     if cause.site.is_collector:
@@ -88,7 +88,7 @@ def loop_sentence(job: Job) -> str:
 
 
 def names_holder(job: Job, holder: Site) -> bool:
-    """Whether the `loop_sentence` has blamed this holder of the GIL already."""
+    """Tells whether the `loop_sentence` has blamed this holder of the GIL already."""
     worst = notable_causes(job.loops[0][1])[:1] if job.loops else []
     return any(cause.lag_kind == "gil" and cause.site.frame == holder.frame for cause in worst)
 

@@ -13,8 +13,8 @@ _PLACES_SHOWN = 3
 
 
 def _by_place(job: Job) -> list[tuple[list[int | None], Standstill]]:
-    """The fewest ranks first, since the others usually wait for those. A main thread may just be
-    waiting for other threads, and if those are contended, that is the news."""
+    """Puts the fewest ranks first, since the others usually wait for those. A main thread may just
+    be waiting for other threads, and if those are contended, that is the news."""
     if job.is_contended and not any(rank.main.facts.hangs for rank in job.ranks):
         return []
     places = defaultdict(list)

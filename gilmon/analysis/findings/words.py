@@ -54,7 +54,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def ranks(numbers: Iterable[int | None], limit: int = 8) -> str:
-    """As in "rank 3" or "ranks 0-2, 7"."""
+    """Names them, as in "rank 3" or "ranks 0-2, 7"."""
     known = sorted({number for number in numbers if number is not None})
     runs = []
     for _, pairs in itertools.groupby(enumerate(known), lambda pair: pair[1] - pair[0]):
@@ -65,7 +65,7 @@ def ranks(numbers: Iterable[int | None], limit: int = 8) -> str:
 
 
 def brief(name: str) -> str:
-    """A name from the program, cut to fit any layout."""
+    """Cuts a name from the program to fit any layout."""
     name = " ".join(name.split())
     if len(name) <= _LONGEST_NAME:
         return name
@@ -109,7 +109,7 @@ def chain(via: Sequence[str]) -> list[str]:
 
 
 def awaited(blocked: BlockedPlace) -> str:
-    """What a thread was doing there, as in "waiting for prefetch"."""
+    """Says what a thread was doing there, as in "waiting for prefetch"."""
     if blocked.woken_by is None and any("/torch/distributed/" in f.file for f in blocked.stack[:1]):
         return "in a collective or a transfer"
     kind = KINDS[blocked.kind]
@@ -149,7 +149,7 @@ def doing(site: Site) -> str:
 
 
 def native_call(site: Site) -> str:
-    """With its package, or else with its library if the function has no name."""
+    """Names it with its package, or else with its library if the function has no name."""
     if not site.native or site.is_import:
         return ""
     names = list(filter(None, site.native_call.split(" > ")))
@@ -171,7 +171,7 @@ def native_call(site: Site) -> str:
 
 
 def library_loop(site: Site) -> str:
-    """As in "tensorboard's run in event_file_writer.py", where no line is the user's."""
+    """Names work with no line of the user's, as in "tensorboard's run in writer.py"."""
     if site.own_frame or (entry := entry_point(site.stack)) is None:
         return ""
     package = entry.package or "".join(_STANDARD_PACKAGE.findall(entry.file)[:1])
@@ -180,7 +180,7 @@ def library_loop(site: Site) -> str:
 
 
 def where(site: Site) -> str:
-    """The native function and the line, as far as they are known."""
+    """Returns the native function and the line, as far as they are known."""
     if site.is_collector and not site.is_import:
         return "" if site.pause else f"generation {site.generation}"
     is_spread = site.cause == "python" or site.is_import
@@ -189,7 +189,7 @@ def where(site: Site) -> str:
 
 
 def native_chain(site: Site) -> str:
-    """What was called, and the named functions inside it."""
+    """Names what was called, and the named functions inside it."""
     inner = site.native_path[1:] if site.native_entry else site.native_path
     names = [brief(_MODULES.sub("", frame.function)) for frame in inner if frame.is_named]
     if site.is_generated or site.is_import:
@@ -201,7 +201,7 @@ def native_chain(site: Site) -> str:
 
 
 def activity(holder: str, culprit: Culprit) -> str:
-    """As in "logger in native code (encoder_call, train.py:54)"."""
+    """Says what it did, as in "logger in native code (encoder_call, train.py:54)"."""
     site = culprit.site
     how_much = ""
     if culprit.is_mixed:
@@ -234,7 +234,7 @@ def at(site: Site) -> str:
 
 
 def position(site: Site) -> str:
-    """The user's line and, for a single call that is not on it, the library's."""
+    """Returns the user's line and, for a single call that is not on it, the library's."""
     if site.frame is None:
         return ""
     innermost = site.stack[0]
@@ -252,5 +252,5 @@ def position(site: Site) -> str:
 
 
 def cores(facts: ProcessFacts, noun: str) -> str:
-    """What a process may use, which under a quota need not be a whole number."""
+    """Says what a process may use, which under a quota need not be a whole number."""
     return f"{round(facts.cores, 2):g} {noun}{'' if facts.cores == 1 else 's'}"
