@@ -73,7 +73,9 @@ class Table:
 
     @classmethod
     def empty(cls: type[T]) -> T:
-        return cls.of()
+        nothing = np.zeros(0, np.int64)
+        fields = cls.__dataclass_fields__.values()
+        return cls(*(nothing.view(np.float64) if f.type == Floats else nothing for f in fields))
 
     @classmethod
     def join(cls: type[T], parts: Sequence[T]) -> T:

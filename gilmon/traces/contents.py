@@ -7,11 +7,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from gilmon.blame.recording import Window, read_folder
 from gilmon.errors import UnreadableError, pass_on_interruption, reason_of
 from gilmon.model import Process, Rank, TorchEvents, tables_of
 from gilmon.paths import rank_in_name
@@ -25,6 +24,9 @@ from gilmon.traces.events import Event, EventSource, Pid, lane_id, lenient_argum
 from gilmon.traces.gil_reader import GilReader
 from gilmon.traces.torch_reader import TorchReader, by_rank, joined, torch_edges
 from gilmon.traces.wall_clock import ClockCorrection
+
+if TYPE_CHECKING:
+    from gilmon.blame.recording import Window
 
 # Reading a smaller share of a file would take less time than starting a process for it.
 SHARE_BYTES = 16 << 20
@@ -108,8 +110,11 @@ def read_contents(source: Path | SpoolFolder, cores: int = 1) -> Contents:
 
 
 def read_recording(
-    folder: SpoolFolder, torch_traces: list[Path], window: Window | None = None
+    folder: SpoolFolder, torch_traces: list[Path], window: "Window | None" = None
 ) -> Contents:
+    # A report on a finished trace need not load the code that works out blame.
+    from gilmon.blame.recording import read_folder
+
     folder.checked_manifest()
     with reading(folder.path):
         spool = Spool(folder.main)

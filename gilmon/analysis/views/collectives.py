@@ -25,6 +25,8 @@ def _torch_syncs(rank: Rank, steps: Steps, ledger: Ledger | None) -> Syncs:
     """Reads torch's events. `c10d::allreduce_` and `nccl:all_reduce` only enqueue: the wait is in
     the kernel, or in the slice on gloo's own thread."""
     torch = rank.torch
+    if not torch.names:
+        return Syncs()
     on_cpu = torch.regions[torch.named(torch.regions, *_CPU_COLLECTIVES)]
     is_collective = np.array([bool(_GPU_COLLECTIVES.match(name)) for name in torch.names], bool)
     kernels = torch.kernels[is_collective[torch.kernels.name]]

@@ -53,7 +53,6 @@ def find_pools(paths: Paths) -> list[Pool]:
     ]
     if not (groups := [members for members in groups if not _are_stages(timeline, members)]):
         return []
-    holding = Coverage(process.holds, process.holds.density)
     cpu = timeline.cpu_ns
     queued = [thread.run_queue_ns for thread in threads.all]
     busy = np.maximum(lives.duration - timeline.idle_ns(lives.thread, 0, lives.end) - queued, cpu)
@@ -68,14 +67,13 @@ def find_pools(paths: Paths) -> list[Pool]:
         cpu_ns = cpu[members].sum() + cpu @ others
         by_gil = busy[members].sum() / max(gil_ns, 1)
         by_cores = (process.facts.cores or 1) * busy[members].sum() / max(cpu_ns, 1)
+        in_use_ns = Coverage(alive).within(process.holds) @ process.holds.density
         pools.append(
             Pool(
                 name=threads.common_name(members),
                 threads=len(members),
                 at_once=most_at_once(lives[members]),
-                gil_busy_share=min(
-                    float(holding.within(alive).sum() / max(alive.duration.sum(), 1)), 1
-                ),
+                gil_busy_share=min(float(in_use_ns / max(alive.duration.sum(), 1)), 1),
                 held_ns=float(held[members].sum()),
                 stages=_stages(timeline, members, float(held[members].sum())),
                 useful_threads=max(math.ceil(min(by_gil, by_cores) - guess.WORTH_HAVING_SHARE), 1),
@@ -119,9 +117,9 @@ def _are_stages(timeline: Timeline, members: Ints) -> bool:
 def _stages(timeline: Timeline, members: Ints, held_ns: float) -> list[tuple[str, float]]:
     """Divides the pool's time with the GIL by the user's function. The time in which others waited
     is sampled far more closely than the rest, so each part is shared out by its own samples."""
-    causes = timeline.causes[np.isin(timeline.causes.thread, members)]
+    causes = timeline.causes
     waits = timeline.waits[timeline.threads.process_of[timeline.waits.thread] == 0].as_one()
-    by_site = sum_by(causes.site, blame(waits, causes), 0)
+    by_site = sum_by(causes.site, blame(waits, causes) * np.isin(causes.thread, members), 0)
     contended = [
         (stage_frame(timeline.sites[s].stack), by_site[s]) for s in np.flatnonzero(by_site)
     ]

@@ -51,6 +51,8 @@ def without_slack(
     """Scales the indirect waits down to the most that the victims could gain from them."""
     threads = timeline.threads
     links, sureness, possibility = _links(timeline, steps)
+    if not len(links):
+        return waits, Slack("", 0, 0, "", False, 0)
     own = timeline.waits[threads.victims[timeline.waits.thread]]
     run = _replay(timeline, links)
     hopeful = cautious = _balance(timeline, run, steps, own, waits)
