@@ -223,7 +223,7 @@ def fixed(culprit: Culprit) -> str:
     """Names the work that goes with it, as in "the call of `summarise()` at train.py:26"."""
     fix = culprit.holder.fix
     if fix.is_loop:
-        return f"the lines of `{brief(fix.function)}`"
+        return f"the code of `{brief(fix.function)}`"
     where = f" at {place(fix.called_at)}" if fix.called_at else ""
     return f"the call of `{brief(fix.function)}()`{where}"
 
