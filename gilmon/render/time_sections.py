@@ -47,8 +47,8 @@ def steps_section(job: Job, top: int) -> Section | None:
     if job.is_contended:
         is_stalled = steps.lost_ns[0] >= _STALLED_SHARE * steps.duration_ns[0]
         fixed = f"the top {Terms(job).culprit}"
-        if estimates.top and len(estimates.top.fixed_together) > 1:
-            fixed = words.fixed(estimates.top)
+        if (first := estimates.top) and first.cost_ns < (1 - _NOTABLE_SHARE) * first.fix_ns:
+            fixed = words.fixed(first)
         text.append(
             f"The mean step of {duration(estimates.step)} would take "
             f"{_range(estimates.without_top_holder)} with {fixed} fixed, and "
