@@ -5,9 +5,9 @@ NATIVE := $(CSRC) setup.py
 CPP := $(CSRC) $(wildcard tests/native/*.cpp)
 
 PACKAGE := $(shell find gilmon -name '*.py' -o -name '*.css') pyproject.toml
-# With QUICK=1, 3.10 runs once, with the oldest torch.
-INTERPRETERS := 3.10-oldest 3.12-torch 3.11-debian 3.13-shared 3.14 3.15 \
-    3.13-free-threaded 3.14-free-threaded $(if $(QUICK),,3.10-shared)
+# With QUICK=1 each version runs once: 3.10 with the oldest torch, and 3.11 in `make test`.
+INTERPRETERS := 3.10-oldest 3.12-torch 3.13-shared 3.14 3.15 \
+    3.13-free-threaded 3.14-free-threaded $(if $(QUICK),,3.10-shared 3.11-debian)
 
 .PHONY: demo test test-all sanitizers lint tidy format bench stress environments interpreters aarch64
 

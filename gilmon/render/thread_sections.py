@@ -3,7 +3,7 @@
 from operator import attrgetter
 
 from gilmon.analysis.findings import words
-from gilmon.analysis.findings.headline import NOTABLE_SHARE
+from gilmon.analysis.findings.headline import NOTABLE_SHARE, is_one_of_many
 from gilmon.analysis.findings.holders import is_convoy, runs_to_the_interval
 from gilmon.analysis.findings.terms import Terms
 from gilmon.analysis.findings.words import duration, percent
@@ -24,6 +24,9 @@ def holders_section(job: Job, top: int | None) -> Section:
     def figure(caused_ns: float) -> str:
         return f"{duration(caused_ns)} {percent(job.share_of_wait(caused_ns)):>4}"
 
+    if job.culprits and is_one_of_many(job, first := job.culprits[0]):
+        cost = f"{duration(first.fix_ns)} ({percent(job.share_of_wait(first.fix_ns))})"
+        section.text.append(f"The first rows belong to {words.fixed(first)}, with {cost} in all.")
     shown = chosen(job, job.culprits, top, job.is_notable)
     for culprit in shown:
         role: Cell = [("strong", culprit.site.pause)] if culprit.site.pause else []

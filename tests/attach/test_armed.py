@@ -84,6 +84,7 @@ def test_run_armed_passes_on_the_status_and_writes_no_trace(box):
     assert "--armed" in box.refusal("run", "--armed", "-o", "t.json", "program.py")
 
 
+@pytest.mark.thorough(after=1)
 @pytest.mark.per_version
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_children_are_armed_too(box, method):

@@ -52,6 +52,7 @@ def test_a_waiter_that_has_never_run_is_found(box):
     assert reports.thread(report, "sleeper")["waited_ms"] > 300
 
 
+@pytest.mark.thorough(after=2)
 @pytest.mark.per_version
 @needs_ptrace
 @pytest.mark.parametrize(

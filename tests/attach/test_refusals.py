@@ -11,7 +11,7 @@ from support.sandbox import ROOT
 
 OTHERS = [
     python
-    for name in ("3.11-debian", "3.14")
+    for name in ("3.14", "3.11-debian")
     if (python := ROOT / ".envs" / name / "bin/python").exists()
     and python.resolve() != Path(sys.executable).resolve()
 ]
@@ -41,6 +41,7 @@ def test_a_refusal_leaves_an_earlier_trace(box):
     assert (box.files(), (box / "trace.json").read_text()) == (["trace.json"], "mine")
 
 
+@pytest.mark.thorough(after=1)
 @needs_ptrace
 @pytest.mark.parametrize("python", OTHERS, ids=lambda python: python.parents[1].name)
 def test_another_python_gets_the_command_that_works(box, python):

@@ -177,6 +177,7 @@ def serve(box, *arguments):
     return process, address, urlsplit(unquote(address.partition("?url=")[2]))
 
 
+@pytest.mark.thorough
 def test_open_hands_the_trace_to_the_ui(box, browser, site):
     process, address, served = serve(box, "--ui", site)
     # The UI's own policy allows only port 9001, which a test cannot count on being free.

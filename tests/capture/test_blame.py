@@ -13,6 +13,7 @@ def stalls(box, *arguments):
     return result, box.report("trace.json", "--victim", "victim")
 
 
+@pytest.mark.thorough(after=12)
 @pytest.mark.parametrize(
     ("case", "cause", "finding"),
     [

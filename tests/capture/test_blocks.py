@@ -64,6 +64,7 @@ def test_the_path_is_followed_through_very_many_threads_and_blocks(box, case, co
     assert (box / "trace.json").stat().st_size < 60 << 20
 
 
+@pytest.mark.thorough
 @pytest.mark.lengthy
 def test_blocks_keep_to_their_budget_among_very_many_waits_for_the_gil(box):
     box.python(PATHS / "crowd.py", "ping_pong", 50_000, "preempting")

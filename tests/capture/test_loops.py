@@ -63,6 +63,7 @@ def test_a_loop_without_a_core_blames_no_line(box, library):
     assert "waited for a CPU" in reports.message(report, "loop_blocked")
 
 
+@pytest.mark.thorough(after=4)
 @pytest.mark.parametrize("library", LIBRARIES)
 @pytest.mark.parametrize("case", ["awaited", "in_a_thread", "between_loops", "patched_loop"])
 def test_look_alikes_are_innocent(box, library, case):

@@ -72,6 +72,7 @@ def use(path, scratch):
     return False
 
 
+@pytest.mark.thorough(after=5)
 @pytest.mark.parametrize(
     "name",
     [

@@ -181,6 +181,7 @@ def test_who_kept_whom_waiting_where_is_exact_however_it_is_batched_and_folded(
     )
 
 
+@pytest.mark.thorough(after=1)
 @pytest.mark.parametrize("name", ["t.json", "t.json.gz", "t.pftrace"])
 def test_a_folded_trace_stays_within_its_budget_and_keeps_the_longest_waits(
     tmp_path, monkeypatch, name

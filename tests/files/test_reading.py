@@ -436,7 +436,7 @@ def test_a_torch_trace_alone_is_told_how_to_record(box, public_trace):
 
 @public_traces.needed
 @public_traces.each
-@pytest.mark.thorough(after=1)
+@pytest.mark.thorough
 def test_every_public_trace_merges_with_its_events_unchanged(box, public_trace):
     original = json.loads(gzip.decompress(public_trace.read_bytes()))
     made_up.write(box / "gil.json", public_traces.recording_for(original))

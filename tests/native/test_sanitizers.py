@@ -21,7 +21,7 @@ SOURCES = [
 ]
 
 
-@pytest.mark.thorough(after=1)
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("sanitizer", "linking"),
     [("thread", "-Wl,-z,lazy"), ("address,undefined", "-Wl,-z,now,-z,relro")],

@@ -103,6 +103,9 @@ def mark_steps():
 
 
 def fork():
+    # ThreadSanitizer dies if a forked child's thread gets the address of one of its parent's.
+    if "libtsan" in os.environ.get("LD_PRELOAD", ""):
+        return
     if (child := os.fork()) == 0:
         churn_threads()
         os._exit(0)

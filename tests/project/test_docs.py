@@ -28,8 +28,8 @@ first = scrape()
 monitor.stats()
 print(json.dumps([first, scrape()]))
 """
-# Their examples start whole frameworks and several ranks.
-SLOW = dict.fromkeys(("frameworks.md", "ranks.md"), pytest.mark.thorough)
+# Their examples start torch many times over, whole frameworks or several ranks.
+SLOW = dict.fromkeys(("frameworks.md", "guide.md", "ranks.md"), pytest.mark.thorough)
 
 
 def blocks(page, language):
@@ -60,6 +60,7 @@ def test_python_blocks(box, page, index):
         assert list((box / "runs").iterdir())
 
 
+@pytest.mark.thorough
 def test_the_recipe_finds_the_line_of_the_slowest_steps(box):
     recipe = block_with("questions.md", "tables()")
     last = "print(by_line.slow.idxmax()[1], (by_line.others * 18 + by_line.slow * 2).idxmax()[1])"

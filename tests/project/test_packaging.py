@@ -69,6 +69,7 @@ def test_from_a_wheel_that_auditwheel_has_passed(box, dist):
     install_and_use(box, repaired)
 
 
+@pytest.mark.thorough
 def test_where_it_cannot_record_it_installs_without_a_compiler(box, repository):
     run(sys.executable, "-m", "build", "--sdist", "--outdir", box / "dist", repository)
     with tarfile.open(next((box / "dist").glob("*.tar.gz"))) as archive:

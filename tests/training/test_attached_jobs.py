@@ -53,6 +53,7 @@ def test_a_whole_host_from_outside(box, start):
     assert record(box, start(box, JOB))["sampled"]
 
 
+@pytest.mark.thorough
 def test_a_whole_host_exactly(box):
     report = record(box, torchrun(box, "-m", "gilmon", "run", "--armed", JOB))
     assert not report["sampled"]

@@ -21,6 +21,7 @@ def indirect_share(report):
     return sum(ms for ms, is_culprit in caused if is_culprit) / sum(ms for ms, _ in caused)
 
 
+@pytest.mark.thorough(after=13)
 @pytest.mark.parametrize(
     ("program", "case", "via"),
     [

@@ -36,6 +36,7 @@ def eight_devices(tmp_path_factory):
     return build(output, *flags, NATIVE / "mock_devices.cpp", torch / "lib/libc10.so")
 
 
+@pytest.mark.thorough(after=1)
 @pytest.mark.parametrize("marks", ["steps", "no steps"])
 def test_autograds_idle_threads_dilute_no_share(box, eight_devices, marks):
     box.python(MOCKED, "device_threads", eight_devices, marks)

@@ -26,6 +26,7 @@ def test_holistic_trace_analysis_reads_a_trace_of_ours(box):
     assert {"aten::sin", "GIL wait"} <= set(result.json[1])
 
 
+@pytest.mark.thorough
 def test_a_compiled_optimizer_keeps_its_graphs(box):
     result = box.python(PROGRAMS / "other_tools/compiled_optimizer.py")
     assert result.json[0] == result.json[1] > 0

@@ -47,7 +47,7 @@ def test_the_users_profiler_outside(box):
 
 @pytest.mark.parametrize("steps_before", [0, 1, 2], ids=["waiting", "warming up", "active"])
 @pytest.mark.per_version
-@pytest.mark.thorough(after=2)
+@pytest.mark.thorough(after=1)
 def test_the_users_scheduled_profiler_outside(box, steps_before):
     box.python(PROGRAMS / "profiler/theirs_scheduled_outside.py", steps_before)
     assert [event["name"] for event in box.events("theirs.json")].count("aten::sin") == 3
@@ -67,7 +67,7 @@ def test_the_users_profiler_inside_an_open_region(box, theirs):
 @pytest.mark.parametrize("main_thread", ["busy", "joining"])
 @pytest.mark.per_version
 @pytest.mark.lengthy
-@pytest.mark.thorough(after=1)
+@pytest.mark.thorough
 def test_the_users_profiler_on_another_thread(box, main_thread):
     box.python(PROGRAMS / "profiler/theirs_on_a_thread.py", main_thread)
     assert "aten::sin" in names(box.events("theirs.json"))
@@ -75,6 +75,7 @@ def test_the_users_profiler_on_another_thread(box, main_thread):
     assert "aten::cos" in names(box.events("again.json"))
 
 
+@pytest.mark.thorough
 @pytest.mark.per_version
 def test_a_profiler_handed_over_with_a_schedule_and_tensorboards_handler(box):
     box.python(PROGRAMS / "profiler/tensorboard_handler.py")

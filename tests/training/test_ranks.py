@@ -150,6 +150,7 @@ def test_gathering_gives_up_on_a_rank_that_never_comes(box):
     )
 
 
+@pytest.mark.thorough
 def test_ranks_spawned_by_an_unchanged_program(box):
     program = PROGRAMS / "ranks/spawning.py"
     box.gilmon("run", "--no-profiler", program)

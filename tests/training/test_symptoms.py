@@ -57,6 +57,7 @@ def test_steps_keep_the_numbers_of_profiler_steps(box):
     assert max(steps, key=lambda step: step["gil_wait_ms"])["step"] == 7
 
 
+@pytest.mark.thorough
 def test_the_programs_own_schedule_does_not_cut_the_steps_short(box):
     program = PROGRAMS / "symptoms/own_schedule.py"
     box.gilmon("run", program)

@@ -71,6 +71,7 @@ def test_it_can_start_and_end_while_other_threads_run_ops(box):
     assert len({event["tid"] for event in box.events() if event["name"] == "aten::exp"}) > 1
 
 
+@pytest.mark.thorough
 def test_a_child_forked_while_other_threads_run_ops_can_run_its_own(box):
     assert box.python(PROFILED, "forks_beside_new_threads").json == 0
     assert counts(box.events())["aten::sin"] == 1

@@ -60,9 +60,14 @@ def _on_the_gil(job: Job) -> str:
     )
 
 
-def _with_the_rest(job: Job, top: Culprit) -> str:
+def is_one_of_many(job: Job, top: Culprit) -> bool:
+    """Tells whether the other lines of its fix are needed to explain why it comes first."""
     is_costliest = top.cost_ns == max(culprit.cost_ns for culprit in job.culprits)
-    if is_costliest and guess.is_most(top.cost_ns, top.fix_ns):
+    return not (is_costliest and guess.is_most(top.cost_ns, top.fix_ns))
+
+
+def _with_the_rest(job: Job, top: Culprit) -> str:
+    if not is_one_of_many(job, top):
         return ""
     lines = words.counted(len(top.fixed_together), "line")
     share = words.percent(job.share_of_wait(top.fix_ns))
