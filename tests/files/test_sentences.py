@@ -114,7 +114,7 @@ def test_every_figure_is_in_a_table_and_every_most_is_most(tmp_path, seed, steps
             (place, ms)
             for thread, place, ms in staged
             if thread[:4] == role and place and own(int(found[1])) in place.stack
-            if IMPORTER in place.stack or not place.is_collector
+            if IMPORTER in place.stack or place.cause != "gc"
         ]
         if not culprit.is_mixed:
             assert culprit.cost_ns == pytest.approx(1e6 * sum(ms for _, ms in on_line), rel=1e-3)
