@@ -26,7 +26,7 @@ def holders_section(job: Job, top: int | None) -> Section:
 
     if job.culprits and is_one_of_many(job, first := job.culprits[0]):
         cost = f"{duration(first.fix_ns)} ({percent(job.share_of_wait(first.fix_ns))})"
-        section.text.append(f"The first rows belong to {words.fixed(first)}, with {cost} in all.")
+        section.text.append(f"The first row is part of {words.fixed(first)}, with {cost} in all.")
     shown = chosen(job, job.culprits, top, job.is_notable)
     for culprit in shown:
         role: Cell = [("strong", culprit.site.pause)] if culprit.site.pause else []

@@ -89,7 +89,8 @@ def _removal(culprits: list[Culprit]) -> Removal:
 
 
 def find_culprits(what_if: WhatIf) -> list[Culprit]:
-    """Ranks them by what their fix would gain, so that the layout of the code does not matter."""
+    """The costliest line of each fix ranks by what the whole fix would gain, so that the layout of
+    the code does not decide what comes first."""
     # The ranks share their sites, so each key is worked out once.
     keys: dict[tuple[str, int], Hashable] = {}
 
@@ -106,14 +107,15 @@ def find_culprits(what_if: WhatIf) -> list[Culprit]:
         for culprit in together:
             culprit.fixed_together = together
             culprit.fix_ns = fix_ns
-    return sorted(culprits, key=lambda culprit: -culprit.fix_ns)
+    return sorted(culprits, key=lambda c: -c.fix_ns if c is c.fixed_together[0] else -c.cost_ns)
 
 
 def ranked_holders(what_if: WhatIf) -> list[tuple[RankSummary, Holder]]:
     """Ranks the holders of all ranks in the same way, without joining them."""
-    rows: list[tuple[float, float, RankSummary, Holder]] = []
+    rows: list[tuple[float, RankSummary, Holder]] = []
     for rank in what_if.ranks:
-        for some in grouped(rank.holders, lambda holder: holder.fix_number):
-            fix_ns = what_if(Removal(dict.fromkeys(some, 1))).blamed_ns
-            rows += ((-fix_ns, -holder.cost_ns, rank, holder) for holder in some)
-    return [row[2:] for row in sorted(rows, key=lambda row: row[:2])]
+        holders = sorted(rank.holders, key=lambda holder: -holder.cost_ns)
+        for some in grouped(holders, lambda holder: holder.fix_number):
+            rows.append((what_if(Removal(dict.fromkeys(some, 1))).blamed_ns, rank, some[0]))
+            rows += ((holder.cost_ns, rank, holder) for holder in some[1:])
+    return [row[1:] for row in sorted(rows, key=lambda row: -row[0])]
