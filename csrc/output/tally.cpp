@@ -151,6 +151,8 @@ void Tally::use_sightings(uint64_t until) {
     if (sample.kind == kCpuStack) {
       holders_.add_native_stack(thread_of(sample.tid), sighting);
     } else if (holder_ != nullptr && holder_->tid == sample.tid && sample.ticks >= hold_began_) {
+      // A thread's first event can be counted before the thread has announced its name.
+      if (begins_with(holder_->name, "native thread ")) describe(*holder_);
       count_hold(sample.ticks);
       holders_.sample(*holder_, std::exchange(uncharged_, {}), sighting);
     }

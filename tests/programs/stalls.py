@@ -117,7 +117,7 @@ def collection(fixed):
 
     def act():
         kept.append([[] for _ in range(20_000)])  # CULPRIT
-        del kept[1:-2]
+        del kept[1:-2]  # CULPRIT too: freeing them stalls the victim.
 
     return act, 110
 

@@ -70,6 +70,8 @@ def readers(monitor):
 
 def going_on(monitor):
     """The holder itself reads, at the end of each hold that has kept the main thread waiting."""
+    # The first reading would import this, which on busy cores is a hold as long as the others.
+    __import__("gilmon.record.top_holders")
     sys.setswitchinterval(10)
     readings = []
 
