@@ -129,7 +129,8 @@ def owner_is_stopped(stack):
             called.clear()
             with lock:
                 time.sleep(3 * TICK)
-                gc.collect()
+                # This stops the world too, and has no work that busy cores could make long.
+                sys._current_frames()
 
     stack.enter_context(beside(own, "bystander"))
     return call, take_the_lock
