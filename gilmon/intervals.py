@@ -276,6 +276,14 @@ def max_by(keys: Ints, values: npt.NDArray[Any], size: int) -> Any:
     return result
 
 
+def median_by(keys: Ints, values: npt.NDArray[Any]) -> Floats:
+    """Every key from 0 to the largest must have a value."""
+    ordered = values[np.lexsort((values, keys))]
+    counts = np.bincount(keys)
+    first = np.cumsum(counts) - counts
+    return (ordered[first + (counts - 1) // 2] + ordered[first + counts // 2]) / 2  # type: ignore[no-any-return]
+
+
 def min_by(keys: Ints, values: Ints, size: int) -> Ints:
     """Gives FOREVER for a key that has no values."""
     result = np.full(size, FOREVER)

@@ -290,7 +290,7 @@ class Thread(Struct):
     seen_holding: tuple[tuple[Frame, Natural], ...] = ()
     # Whether it wakes others, and was often seen to wait for input other than from a lock.
     listens: bool = False
-    # If it steps: a finalizer that most of its collections' time is in, or else the line that sets
+    # A finalizer that most of its collections' time is in, or else the line that sets
     # most of it off.
     finalizer: Frame | None = None
     collects_at: Frame | None = None
@@ -384,6 +384,8 @@ class ProcessFacts(Struct):
     is_whole_program: bool = False
     # The recording began in the middle of the program, and is cut off at its end.
     is_attached: bool = False
+    # A monitor cut it from a longer recording, for the sake of what happened at its end.
+    is_dump: bool = False
     # From outside, so that its holds and waits are estimates.
     is_sampled: bool = False
     # The time in which sampling did not look, or did not find who waited.

@@ -217,6 +217,10 @@ class Site(Struct, frozen=True, omit_defaults=True):
         return (frame.file, frame.line) if (frame := self.frame) else None
 
     @property
+    def is_known(self) -> bool:
+        return self.cause != "unknown" or bool(self.stack)
+
+    @property
     def is_import(self) -> bool:
         inner = library_frames(self.stack)
         return any(frame.is_importer for frame in inner) or bool(_import_frame(self.stack))

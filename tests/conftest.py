@@ -40,8 +40,10 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture
-def box(tmp_path):
-    sandbox = Sandbox(tmp_path)
+def box(tmp_path, request):
+    # What gilmon may do to a program is tested with its threads as users have them.
+    tests_for_harm = request.path.parent.name == "harm" or request.path.name == "test_stress.py"
+    sandbox = Sandbox(tmp_path, favours_the_sampler=not tests_for_harm)
     yield sandbox
     sandbox.kill_all()
 

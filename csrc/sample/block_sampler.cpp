@@ -109,7 +109,8 @@ void BlockSampler::look_at_holder() {
   const auto seen = reader_.frames.steady_frames(reader_.frames.holder_state());
   const auto place = seen ? table_.place_of(seen->frames, reader_.frames) : std::nullopt;
   if (place && g_events.hold().since == hold.since) {
-    records_.add({when, hold.tid, place->stack, 0, 0, kUncontended});
+    const uint8_t signs = collection_signs(hold.tid, seen->frames);
+    records_.add({when, hold.tid, place->stack, 0, 0, kUncontended, signs});
   }
 }
 

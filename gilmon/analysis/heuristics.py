@@ -26,15 +26,22 @@ def is_most(part: float, whole: float) -> bool:
 
 # The verdict
 
-# Less than this is within the noise of timing a step, and a user notices one stall this long.
+# A smaller loss than the first is within the noise of timing any step. A loss up to the second is
+# within it if the steps vary by as much.
 CONTENDED_SHARE = 0.02
-CONTENDED_AT_ONCE_NS = 20 * _MS
+NOISIEST_SHARE = 0.05
+# A user notices one stall this long.
+LONG_STALL_NS = 20 * _MS
 # Sampling misses moments here and there. Up to this share they are taken to be like the others.
 NOTABLY_MISSED_SHARE = 0.1
 
 
-def is_contention(lost_ns: float, longest_ns: float, life_ns: float) -> bool:
-    return longest_ns >= CONTENDED_AT_ONCE_NS or lost_ns >= CONTENDED_SHARE * life_ns > 0
+def is_contention(lost_share: float, noise_share: float = 0) -> bool:
+    return bool(lost_share >= min(max(noise_share, CONTENDED_SHARE), NOISIEST_SHARE))
+
+
+# Threads that live for less of the run cannot cost it much, so their loss is taken as a share of it.
+BRIEF_ROLE_SHARE = 0.1
 
 
 # Start-up
@@ -100,6 +107,59 @@ LARGEST_CALLBACK_POOL = 16
 FEWEST_LOOKS = 4
 # The kernel's figures for a thread are read this often, so a briefer one may lack them.
 BRIEF_LIFE_NS = 500 * _MS
+# However long a victim holds the GIL, it is taken to be open to blocks for this much of its time.
+LEAST_REST_SHARE = 0.05
+
+
+# Sleeps
+
+# A thread that is away from the GIL for less is making a call that returns at once.
+SHORTEST_SLEEP_NS = 200_000
+# No two readings of a timer agree more closely than this.
+LEAST_JITTER_NS = 10_000
+# A tick or a channel is believed once it is this much likelier than chance, as a natural logarithm.
+ENOUGH_EVIDENCE = 8
+FEWEST_TICKS = 6
+# This bounds the time that a report takes for a program with thousands of threads.
+MOST_THREADS_TIMED = 32
+# A wake through the kernel, and perhaps through a library's own thread, takes no longer than this.
+SLOWEST_WAKE_NS = 3 * _MS
+# A sleep that ends soon after a release is put down to it only if chance does so this seldom.
+LIKELIEST_CHANCE = 0.2
+# With a channel, the chance of so prompt a wake has a beta distribution of this shape.
+CHANNEL_SHAPE = 0.3
+# A channel ends about one of these shares of the sleeps that are alike, and a sleep is put down to
+# it at these odds or better.
+CHANNEL_SHARES = (0.25, 0.5, 0.75, 0.95)
+LEAST_WAKE_ODDS = 1.5
+# Sleeps within so many doublings of one length are judged together.
+ALIKE_SLEEPS_OCTAVES = 2
+# A thread that spends more of its sleep at channels is paced by its writers.
+READING_SHARE = 0.5
+# Two threads on one timer have both run by this long after it fires.
+SAME_TICK_NS = 500_000
+# Sleeps are a routine of the trainer's own if so many of the steps have the same number of them.
+SAME_ROUTINE_SHARE = 0.9
+
+
+def tick_jitter_ns(period_ns: float) -> float:
+    """An event loop rounds its timeouts to a millisecond."""
+    return max(0.02 * period_ns, min(0.6 * _MS, 0.1 * period_ns))
+
+
+def timer_jitter_ns(total_ns: float, count: int) -> float:
+    """Fixed sleeps are never early, so a usual total of them is close to the least."""
+    return 0.005 * total_ns + (100_000 + 30_000 * count)
+
+
+def is_off_the_cpu(share: float) -> float:
+    """Work without the GIL looks like sleep. A little of it is off the CPU on any busy host."""
+    return ramp(share, 0.1, 0.2)
+
+
+def suspicion(held_up_share: float) -> float:
+    """Any thread waits for the GIL a little while the trainer is blocked."""
+    return ramp(held_up_share, 0.1, 0.25)
 
 
 # What a fix would gain
@@ -138,13 +198,21 @@ CALM_STEP_SHARE = 0.02
 STALLED_STEP_SHARE = 0.25
 STEPS_TO_COMPARE = 5
 MOST_SLOWING = 0.1
+# Calm steps and stalled ones differ if their means are so many standard errors apart.
+STANDARD_ERRORS = 2
+
+# torch.profiler takes about this long for an op, which is used if too few steps ran without it. It
+# has not been seen to take more of a step than the last figure.
+PROFILED_OP_NS = 2_000
+FEWEST_PLAIN_STEPS = 3
+MOST_PROFILING_SHARE = 0.5
 
 # A briefer collection is of young objects.
 LONG_COLLECTION_NS = 3 * _MS
 
 
 def walks_the_heap(mean_ns: float) -> float:
-    """A free-threaded build makes only those collections that walk the whole heap."""
+    """Only these go away with a fix, and they are the only ones on a free-threaded build."""
     return ramp(mean_ns, LONG_COLLECTION_NS - _MS, LONG_COLLECTION_NS + _MS)
 
 
@@ -172,6 +240,7 @@ _CHECK = re.compile(
 )
 _TRY = re.compile(r"_nowait\(|\b(block|blocking)=False|\.(get|acquire)\(False\)")
 _FAILURE = re.compile(r"(except|raise)\b.*(Empty|Full|BlockingIOError)")
+_WAITING_LOOP = re.compile(r"while (not [\w.]+|[\w.]+ is None|len\([\w.]+\) *(==|<) *\w+) *:")
 _BRANCH = re.compile(
     r"(while|if|elif) [^-+*/%]+:|(while|if|elif|except)\b.*: *(pass|continue)|(try|except\b.*):"
     r"|while .*\b(time|monotonic|perf_counter)\(\).*:|pass|continue"
@@ -196,6 +265,12 @@ def is_failure(site: Site) -> bool:
 def is_check(site: Site, fails: bool) -> bool:
     lines = [frame.source for frame in (*site.stack[:1], site.frame) if frame]
     return any(_CHECK.search(line) or (fails and _TRY.search(line)) for line in lines)
+
+
+def is_poll(site: Site) -> bool:
+    """This widens a range, and is never the reason for its lower end."""
+    code = site.stack[0].source if site.stack and not site.stack[0].in_library else ""
+    return is_check(site, False) or _WAITING_LOOP.match(code) is not None
 
 
 def only_branches(site: Site) -> bool:
@@ -232,6 +307,17 @@ LEAST_QUEUED_NS = 50 * _MS
 BUSY_THREAD_SHARE = 0.5
 # More workers would find no room on cores that are fuller than this.
 FULL_CORES_SHARE = 0.7
+# A holder that had no core for this much of its holds would do little harm if it had one.
+CORELESS_HOLDER_SHARE = 2 / 3
+# A briefer hold is over before a woken thread would have got going anyway.
+QUEUEING_HOLD_NS = 500_000
+# A thread that waits for the GIL or a core nearly always could still use no more than this allows.
+LEAST_UNHINDERED_SHARE = 0.01
+
+
+def is_queueing(share: float) -> float:
+    """Any wake takes a moment on the run queue, whoever has the core."""
+    return ramp(share, 0.02, 0.05)
 
 
 # Ranks

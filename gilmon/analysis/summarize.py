@@ -5,7 +5,15 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from gilmon.analysis import heuristics as guess
-from gilmon.analysis.summary import Ending, RankSummary, Selection, Slack, StartUp, identity_of
+from gilmon.analysis.summary import (
+    Ending,
+    RankSummary,
+    Selection,
+    Slack,
+    StartUp,
+    ThreadSummary,
+    identity_of,
+)
 from gilmon.analysis.timeline import Costs, Paths, Timeline, indirect_waits
 from gilmon.analysis.timeline.clipping import clipped
 from gilmon.analysis.timeline.stretch import Recording, Stretch
@@ -21,7 +29,7 @@ from gilmon.analysis.views.pools import find_pools
 from gilmon.analysis.views.starvation import most_starved
 from gilmon.analysis.views.steps import step_figures
 from gilmon.analysis.views.tables import Columns, tables_of
-from gilmon.analysis.what_if import EVERYTHING, WhatIf
+from gilmon.analysis.what_if.deadlines import paces
 from gilmon.analysis.what_if.replay import without_slack
 from gilmon.analysis.what_if.workloads import workloads
 from gilmon.intervals import FOREVER
@@ -78,21 +86,29 @@ def _add_start_up(summary: RankSummary, early: RankSummary) -> None:
 
 
 def _start_up(early: RankSummary) -> StartUp:
-    outcome = WhatIf([early])(EVERYTHING)
-    losses = [outcome.spared(0, victim) for victim in early.main.victims]
+    """Set-up fills the heap, so its collections are a part of it."""
+    victims = early.main.victims
+
+    def is_contended(victim: ThreadSummary) -> bool:
+        kept_ns = victim.kept_ns - victim.delay_ns
+        is_stall = min(kept_ns, victim.max_wait_ns) >= guess.LONG_STALL_NS
+        return is_stall or guess.is_contention(kept_ns / max(victim.life_ns, 1))
+
     return StartUp(
-        lost_ns=max((loss.best for loss in losses), default=0),
-        is_contended=any(loss.is_contention for loss in losses),
-        worst=max(early.holders, key=lambda holder: holder.cost_ns, default=None),
+        lost_ns=max((victim.waited_ns + victim.indirect_ns for victim in victims), default=0),
+        is_contended=any(map(is_contended, victims)),
+        worst=max(early.holders, key=lambda holder: holder.cost_ns - holder.delay_ns, default=None),
         steps=early.steps.rows,
         longest_freeze_ns=max((loop.longest_ns for loop in early.loops), default=0),
     )
 
 
 def find_costs(stretch: Stretch, selection: Selection) -> tuple[Costs, Slack]:
-    timeline = Timeline(stretch.rank, Threads(stretch.rank, selection, stretch.training))
+    timeline = Timeline(
+        stretch.rank, Threads(stretch.rank, selection, stretch.training), stretch.steps
+    )
     paths = Paths(timeline, stretch.steps)
-    indirect, slack = without_slack(timeline, stretch.steps, paths.routes, indirect_waits(paths))
+    indirect, slack = without_slack(timeline, stretch.steps, paths.routes, *indirect_waits(paths))
     return Costs(paths, indirect), slack
 
 
@@ -102,7 +118,7 @@ def _summarize(stretch: Stretch, selection: Selection) -> RankSummary:
     costs, slack = find_costs(stretch, selection)
     timeline = costs.timeline
     holders, holder_of = find_holders(costs)
-    processes = threads.process_summaries(costs, has_steps=stretch.training is not None)
+    processes = threads.process_summaries(costs, stretch.training is not None, paces(costs))
     op_costs, wait_sites = ops.ops_and_wait_sites(timeline)
     return RankSummary(
         rank=rank.number,

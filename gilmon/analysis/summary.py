@@ -39,6 +39,14 @@ class Selection(Struct, frozen=True):
     window: Window | None = None
 
 
+class Pace(Struct, gc=False):
+    """A thread sleeps until ticks that are a period apart."""
+
+    period_ns: int
+    # Its sleeps made up for this much. That is negative where a missed tick cost more than the wait.
+    absorbed_ns: float
+
+
 class ThreadSummary(Struct, gc=False):
     tid: int
     name: str
@@ -53,8 +61,11 @@ class ThreadSummary(Struct, gc=False):
     waited_ns: int
     waits: int
     max_wait_ns: int
-    # These count indirect waits too. A wait is `kept` for as long as it has a cause.
     indirect_ns: int
+    # These are its delays, and the part of them that it was queued behind a holder.
+    delay_ns: int
+    behind_ns: int
+    # These count all three. A wait is `kept` for as long as it has a cause.
     kept_ns: int
     longest_kept_ns: int
     caused_ns: int
@@ -62,6 +73,13 @@ class ThreadSummary(Struct, gc=False):
     is_stand_in: bool = False
     # It stands for the threads that train together, and the others' waits matter too.
     has_company: bool = False
+    # It stands for those that step, so what it lost is what the steps would gain.
+    steps: bool = False
+    pace: Pace | None = None
+
+    @property
+    def held_up_ns(self) -> int:
+        return self.waited_ns + self.indirect_ns + self.delay_ns
 
 
 class ProcessSummary(Struct):
@@ -94,6 +112,7 @@ class Chain(Struct, gc=False):
     # These are of the costliest route, which ends where a victim was blocked.
     threads: list[str]
     is_inferred: bool
+    is_suspected: bool
     place: int
 
 
@@ -127,8 +146,11 @@ class Holder(Struct, gc=False, eq=False, kw_only=True):
     held_ns: float
     max_hold_ns: float
     holds: int
-    # This part of its cost came through other threads.
+    # The first part of its cost came through other threads, and the second was delays.
     indirect_ns: float = 0
+    delay_ns: float = 0
+    # For at least this share of its holds, it had lost its core.
+    queued_share: float = 0
     chain: Chain | None = None
     # The rank's holders that have the same fix have the same number, and the costliest fix has 0.
     fix: Fix = Fix()
@@ -137,6 +159,10 @@ class Holder(Struct, gc=False, eq=False, kw_only=True):
     @property
     def site(self) -> Site:
         return self.parts[0].site
+
+    @property
+    def direct_ns(self) -> float:
+        return max(self.cost_ns - self.indirect_ns - self.delay_ns, 0)
 
     @property
     def fix_key(self) -> object:
@@ -242,6 +268,8 @@ class Slack(Struct, gc=False):
     possible_thread: str
     possible_thread_listens: bool
     perhaps_absorbed_ns: float
+    # This much of the indirect wait rests on a suspicion.
+    suspected_ns: float = 0
 
 
 class WaitSite(Struct, gc=False):
@@ -286,6 +314,9 @@ class StepFigures(Struct):
     duration: list[int] = []
     gil_wait: list[int] = []
     indirect: list[int] = []
+    delay: list[int] = []
+    # torch.profiler made it this much longer.
+    profiling: list[int] = []
     running: list[int] = []
     run_queue: list[int] = []
     data: list[int] = []
@@ -299,8 +330,7 @@ class StepFigures(Struct):
     own_work: dict[int, int] = {}
     # torch.profiler recorded so many of the steps.
     profiled: int = 0
-    # Most of `gc` is in long collections of old objects. The next two are as in a `Thread`.
-    walks_the_heap: bool = False
+    # These two are as in a `Thread`.
     finalizer: Frame | None = None
     collects_at: Frame | None = None
 

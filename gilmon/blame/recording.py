@@ -49,6 +49,7 @@ def read_folder(
         since, until = (time + spool.clock.offset for time in wanted)
         window = window or Window(min(max(since, 0), FOREVER))
     main = read_process(spool, window, torch_edges)
+    main.facts.is_dump = until > 0
     # The stall for which a monitor made this dump has rolled out of its recording.
     main.facts.is_partial |= 0 < until < spool.clock.start
     if isinstance(lost := manifest.get("lost"), str):

@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--fail-over",
         type=at_least(float, 0, 100),
         metavar="PERCENT",
-        help="exit with status 1 if the victims lost more of their time to the GIL or pauses",
+        help="exit with status 1 if the headline's figure for the time lost is higher",
     )
 
 
@@ -62,7 +62,7 @@ def main(arguments: argparse.Namespace) -> int:
         terminal.show(terminal.report(job, arguments.top))
     if arguments.fail_over is not None and job.lost_percent > arguments.fail_over:
         notify(
-            f"the victims lost {job.lost_percent:.2f}% of their time to {Terms(job).obstacle}, "
+            f"up to {job.lost_percent:.2f}% of the time was lost to {Terms(job).obstacle}, "
             f"over the limit of {arguments.fail_over:g}%."
         )
         return 1

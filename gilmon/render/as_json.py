@@ -25,10 +25,10 @@ def encode(data: Json) -> bytes:
 
 
 def report_json(job: Job, top: int | None = None) -> Json:
-    ranked = ranked_holders(job.what_if)
-    holders = [pair for pair in ranked if pair[1].site.pause is None][:top]
-    pauses = [pair for pair in ranked if pair[1].site.pause][:top]
-    numbers = {id(holder): number for number, (_, holder) in enumerate(holders)}
+    ranked = ranked_holders(job.culprits)
+    holders = [row for row in ranked if row[1].site.pause is None][:top]
+    pauses = [row for row in ranked if row[1].site.pause][:top]
+    numbers = {id(holder): number for number, (_, holder, _) in enumerate(holders)}
     processes = [(rank, process) for rank in job.ranks for process in rank.processes]
     stacks: dict[tuple[Frame, ...], list[Json]] = {}
     return {
@@ -38,6 +38,7 @@ def report_json(job: Job, top: int | None = None) -> Json:
         "sampled": job.is_sampled,
         "wait_percent": round(job.wait_percent, 4),
         "lost_percent": round(job.lost_percent, 4),
+        "lost_at_least_percent": round(job.least_lost_percent, 4),
         "time": _time(job.time),
         "dropped_events": job.dropped_events,
         "handoff_ms": _ms(job.handoff_ns),
@@ -75,8 +76,8 @@ def report_json(job: Job, top: int | None = None) -> Json:
             for rank, process in processes
             for thread in process.threads
         ],
-        "holders": [_holder(rank, holder, stacks) for rank, holder in holders],
-        "pauses": [_pause(rank, holder) for rank, holder in pauses],
+        "holders": [_holder(*row, stacks) for row in holders],
+        "pauses": [_pause(*row) for row in pauses],
         "loops": [_loop(rank, loop) for rank, loop in job.loops],
         "wait_sites": [
             {
@@ -96,7 +97,8 @@ def report_json(job: Job, top: int | None = None) -> Json:
                 "worker": place.worker or None,
                 "blocked_ms": _ms(place.blocked_ns),
                 "woken_by": place.woken_by,
-                "inferred": KINDS[place.kind].evidence is Evidence.INFERRED,
+                "inferred": bool(place.woken_by)
+                and KINDS[place.kind].evidence is not Evidence.EXACT,
                 "indirect_gil_ms": _ms(place.indirect_ns),
                 "stack": frames_json(place.stack),
             }
@@ -188,7 +190,9 @@ def _loop(rank: int | None, loop: Loop) -> Json:
     }
 
 
-def _holder(rank: RankSummary, holder: Holder, stacks: dict[tuple[Frame, ...], list[Json]]) -> Json:
+def _holder(
+    rank: RankSummary, holder: Holder, lost_ns: float, stacks: dict[tuple[Frame, ...], list[Json]]
+) -> Json:
     if holder.site.stack not in stacks:  # A thousand ranks have the same few stacks.
         stacks[holder.site.stack] = frames_json(holder.site.stack)
     return {
@@ -197,26 +201,29 @@ def _holder(rank: RankSummary, holder: Holder, stacks: dict[tuple[Frame, ...], l
         "thread": holder.thread,
         "worker": holder.worker or None,
         "threads": holder.threads,
-        "caused_wait_ms": _ms(holder.cost_ns - holder.indirect_ns),
+        "lost_ms": _ms(lost_ns),
+        "caused_wait_ms": _ms(holder.direct_ns),
         "indirect_wait_ms": _ms(holder.indirect_ns),
         "via": holder.chain.via if holder.chain else [],
         "inferred": bool(holder.chain and holder.chain.is_inferred),
         "package": holder.site.package,
         "held_ms": _ms(holder.held_ns),
+        "run_queue_ms": _ms(holder.held_ns * holder.queued_share),
         "max_hold_ms": _ms(holder.max_hold_ns),
         "holds": holder.holds,
         **place_json(holder.site, stacks[holder.site.stack]),
     }
 
 
-def _pause(rank: RankSummary, holder: Holder) -> Json:
+def _pause(rank: RankSummary, holder: Holder, lost_ns: float) -> Json:
     return {
         "pid": holder.pid,
         "rank": rank.rank,
         "thread": holder.thread,
         "worker": holder.worker or None,
         "role": holder.site.pause,
-        "caused_wait_ms": _ms(holder.cost_ns - holder.indirect_ns),
+        "lost_ms": _ms(lost_ns),
+        "caused_wait_ms": _ms(holder.direct_ns),
         "indirect_wait_ms": _ms(holder.indirect_ns),
         "via": holder.chain.via if holder.chain else [],
         "package": holder.site.package,
@@ -263,6 +270,7 @@ def _estimates(job: Job) -> Json | None:
         "step_without_top_holder_ms": _ms(job.estimates.without_top_holder.cautious),
         "step_without_top_holder_at_best_ms": _ms(job.estimates.without_top_holder.best),
         "step_without_gil_wait_ms": _ms(job.estimates.without_gil_wait.cautious),
+        "step_without_gil_wait_at_best_ms": _ms(job.estimates.without_gil_wait.best),
         "step_free_threaded_ms": free and _ms(free.cautious),
         "step_free_threaded_at_best_ms": free and _ms(free.best),
         "projection": [
@@ -289,20 +297,22 @@ def comparison_json(comparison: Comparison) -> Json:
     def run(side: int) -> Json:
         return {
             "verdict": comparison.jobs[side].verdict,
-            "gil_wait_ms": _ms(comparison.lost_ns[side] - comparison.indirect_ns[side]),
+            "lost_percent": round(comparison.jobs[side].lost_percent, 4),
+            "lost_ms": _ms(comparison.lost_ns[side]),
+            "gil_wait_ms": _ms(comparison.waited_ns[side]),
             "indirect_gil_ms": _ms(comparison.indirect_ns[side]),
             "frozen_ms": _ms(comparison.frozen_ns[side]),
             "step_summary": _step_summary(comparison.jobs[side]),
         }
 
-    def side(culprit: Culprit | None, cost_ns: float) -> Json | None:
+    def side(culprit: Culprit | None, lost_ns: float, count: float) -> Json | None:
         if culprit is None:
             return None
         place = place_json(culprit.holder.site)
-        indirect_ns = cost_ns * culprit.indirect_ns / culprit.cost_ns
         return {
-            "caused_wait_ms": _ms(cost_ns - indirect_ns),
-            "indirect_wait_ms": _ms(indirect_ns),
+            "lost_ms": _ms(lost_ns),
+            "caused_wait_ms": _ms(culprit.direct_ns / count),
+            "indirect_wait_ms": _ms(culprit.indirect_ns / count),
             "max_hold_ms": _ms(culprit.max_hold_ns),
             "role": culprit.site.pause,
             **place,
@@ -317,8 +327,8 @@ def comparison_json(comparison: Comparison) -> Json:
             {
                 "thread": change.culprit.holder.thread,
                 "change_ms": _ms(change.after_ns - change.before_ns),
-                "before": side(change.before, change.before_ns),
-                "after": side(change.after, change.after_ns),
+                "before": side(change.before, change.before_ns, comparison.counts[0]),
+                "after": side(change.after, change.after_ns, comparison.counts[1]),
             }
             for change in comparison.holders
         ],

@@ -147,9 +147,9 @@ def step_chart(job: Job) -> str:
     """Where steps outnumber the bars, each bar is the slowest of its steps."""
     if job.steps is None:
         return ""
-    steps = job.what_if.steps
-    duration = np.nanmax(job.what_if.matrix("duration"), axis=0)
-    wait = np.nanmax(job.what_if.lost, axis=0)
+    steps = job.what_if.steps.numbers
+    duration = np.nanmax(job.what_if.steps.matrix("duration"), axis=0)
+    wait = np.nanmax(job.what_if.steps.held_up, axis=0)
     height = 170
     tallest = max(float(duration.max()), 1)
     bins = _bins(len(steps), _MAX_COLUMNS)
@@ -178,9 +178,9 @@ def heat_map(job: Job) -> str:
     """Where ranks or steps outnumber the cells, each cell is the worst of its own."""
     if job.steps is None:
         return ""
-    steps = job.what_if.steps
-    wait = np.nan_to_num(job.what_if.lost)
-    numbers = [job.ranks[index].rank for index in job.what_if.stepping]
+    steps = job.what_if.steps.numbers
+    wait = np.nan_to_num(job.what_if.steps.held_up)
+    numbers = [rank.rank for rank in job.what_if.steps.ranks]
     rows = _bins(len(numbers), _MAX_RANK_ROWS)
     columns = _bins(len(steps), _MAX_COLUMNS)
     width, height = (_WIDTH - _MARGIN) / len(columns), min(_ROW + 4, 400 / len(rows))

@@ -30,21 +30,21 @@ def _roles(change: HolderChange) -> Cell:
 
 def comparison_headline(comparison: Comparison) -> str:
     jobs = comparison.jobs
-    was, now = (Terms(job).waiting for job in jobs)
+    was, now = (Terms(job).obstacle for job in jobs)
     old, new = map(duration, comparison.lost_ns)
-    if was == now:
-        sentence = f"{words.heading(was)} went from {old} to {new} a {comparison.unit}"
+    if was == now or not jobs[1].is_contended:
+        sentence = f"The time lost to {was} went from {old} to {new} a {comparison.unit}"
     else:
-        sentence = f"A {comparison.unit} went from {old} of {was} to {new} of {now}"
+        sentence = f"A {comparison.unit} went from losing {old} to {was}, to {new} to {now}"
     before, after = (job.estimates for job in jobs)
     if before and after:
         sentence += f", and the mean step from {duration(before.step)} to {duration(after.step)}"
     sentence += "."
     if before and after and before.free_threaded and jobs[1].has_no_gil:
         sentence += f" The first trace foretold {duration(before.free_threaded.cautious)}."
-    if any(job.indirect_ns >= MINOR_SHARE * job.lost_ns > 0 for job in jobs):
+    if any(job.indirect_ns >= MINOR_SHARE * job.held_up_ns > 0 for job in jobs):
         before_ns, after_ns = comparison.indirect_ns
-        sentence += f" The indirect part went from {duration(before_ns)} to {duration(after_ns)}."
+        sentence += f" Indirect waits went from {duration(before_ns)} to {duration(after_ns)}."
     if any(job.is_sampled for job in jobs):
         sentence += (
             " Figures that were sampled from outside are estimates, and have no wait chains."
@@ -66,7 +66,7 @@ def comparison_sections(comparison: Comparison) -> list[Section]:
     jobs = comparison.jobs
     wait_name = "GIL wait" if wait_heading(*jobs) == "GIL wait" else wait_heading(*jobs).lower()
     figures = [">Before", ">After", ">Change"]
-    holders = Section(f"Wait caused in a {comparison.unit}", [], [*figures, "Thread", "Where"])
+    holders = Section(f"Time lost in a {comparison.unit}", [], [*figures, "Thread", "Where"])
     largest = max(comparison.lost_ns)
     for change in comparison.holders[: 2 * DEFAULT_TOP]:
         if max(change.before_ns, change.after_ns) >= MINOR_SHARE * largest:
@@ -84,7 +84,7 @@ def comparison_sections(comparison: Comparison) -> list[Section]:
                 [f"duration, {name}", *_change(before.duration_ns[index], after.duration_ns[index])]
             )
             steps.rows.append(
-                [f"{wait_name}, {name}", *_change(before.lost_ns[index], after.lost_ns[index])]
+                [f"{wait_name}, {name}", *_change(before.waited_ns[index], after.waited_ns[index])]
             )
         start_ups = [max(r.main.start_up_ns for r in j.ranks) for j in jobs]
         parts = zip(time_columns(*jobs), astuple(before.mean), astuple(after.mean), strict=True)

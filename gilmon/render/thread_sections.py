@@ -3,7 +3,7 @@
 from operator import attrgetter
 
 from gilmon.analysis.findings import words
-from gilmon.analysis.findings.headline import NOTABLE_SHARE, is_one_of_many
+from gilmon.analysis.findings.headline import NOTABLE_SHARE, is_a_range, is_one_of_many
 from gilmon.analysis.findings.holders import is_convoy, runs_to_the_interval
 from gilmon.analysis.findings.terms import Terms
 from gilmon.analysis.findings.words import duration, percent
@@ -18,7 +18,7 @@ _ROLES_SHOWN = 8
 
 
 def holders_section(job: Job, top: int | None) -> Section:
-    columns = [">Wait caused", "Thread", "Where", "Cause", ">Longest"]
+    columns = [">Held up", "Thread", "Where", "Cause", ">Longest"]
     section = Section(Terms(job).holders_title, [], columns)
 
     def figure(caused_ns: float) -> str:
@@ -48,7 +48,7 @@ def holders_section(job: Job, top: int | None) -> Section:
             words.counted(len(job.culprits) - len(shown), "other place"),
             blamed_ns - sum(c.cost_ns for c in shown),
         ),
-        (f"{Terms(job).hand_off_row} the waiter was not yet awake", job.lost_ns - blamed_ns),
+        (f"{Terms(job).hand_off_row} the waiter was not yet awake", job.held_up_ns - blamed_ns),
     ):
         if caused_ns >= 1000:
             section.rows.append([[("faint", figure(caused_ns))], "", [("faint", label)], "", ""])
@@ -95,7 +95,7 @@ def _chain(culprit: Culprit) -> Cell:
         *words.chain(chain.threads),
         f"{words.thread(place.thread)} at {words.line(place.stack)}",
     ]
-    inferred = " (inferred)" if chain.is_inferred else ""
+    inferred = " (perhaps)" if chain.is_suspected else " (inferred)" if chain.is_inferred else ""
     return [("", f"{percent(share)} through {' > '.join(names)}{inferred}")]
 
 
@@ -160,13 +160,17 @@ def _name(job: Job, role: Role) -> Cell:
 
 
 def _lost(job: Job, role: Role) -> Cell:
-    """Shows a victim's share of both kinds of wait, or of several the largest."""
+    """Shows the share of its time that a victim lost, or of several the largest."""
     worst = role.worst
     starved = job.most_starved
     if not role.total.is_victim:
         is_starved = starved and role in job.roles_of("", starved.thread)
         return [("faint", f"{percent(starved.share)} to victims")] if starved and is_starved else []
     lines = [("", percent(worst.share))]
+    if is_a_range(worst):
+        lines.append(("faint", f"at least {percent(worst.least_share)}"))
+    if worst.held_up_share - worst.share >= CONTENDED_SHARE:
+        lines.append(("faint", f"{percent(worst.held_up_share)} held up"))
     if len(role.members) > 1:
         lines.append(("faint", words.ranks([worst.rank]) if job.is_distributed else "for one"))
     if not job.is_contended and worst.share >= CONTENDED_SHARE:

@@ -20,6 +20,9 @@ _COLD = " It may take less, since work that is interrupted this much also runs m
 _LIMITS = {
     "": "",
     "cores": " The cores allow no less.",
+    "tick": " The fixed times at which it goes on allow no less.",
+    "calm": " The steps without a wait take as long.",
+    "ranks": "",
     "supplier": " The work of the threads that it waits for allows no less.",
 }
 
@@ -42,12 +45,12 @@ def steps_section(job: Job, top: int) -> Section | None:
     text = [
         f"{words.counted(steps.count, 'step')}: p50 {duration(steps.duration_ns[0])}, p99 "
         f"{duration(steps.duration_ns[1])}. {wait_heading(job)}: "
-        f"p50 {duration(steps.lost_ns[0])}, p99 {duration(steps.lost_ns[1])}."
+        f"p50 {duration(steps.waited_ns[0])}, p99 {duration(steps.waited_ns[1])}."
     ]
     if job.is_contended:
-        is_stalled = steps.lost_ns[0] >= _STALLED_SHARE * steps.duration_ns[0]
+        is_stalled = steps.waited_ns[0] >= _STALLED_SHARE * steps.duration_ns[0]
         fixed = f"the top {Terms(job).culprit}"
-        if (first := estimates.top) and first.cost_ns < (1 - _NOTABLE_SHARE) * first.fix_ns:
+        if (first := estimates.top) and first.cost_ns < (1 - MINOR_SHARE) * first.fix_ns:
             fixed = words.fixed(first)
         text.append(
             f"The mean step of {duration(estimates.step)} would take "
@@ -59,7 +62,8 @@ def steps_section(job: Job, top: int) -> Section | None:
     if profiled := max(rank.steps.profiled for rank in job.ranks):
         text.append(
             f"torch.profiler recorded {words.counted(profiled, 'step')}, which makes "
-            f"{'it' if profiled == 1 else 'them'} longer than in a plain run."
+            f"{'it' if profiled == 1 else 'them'} longer than in a plain run. The estimates leave "
+            "that out."
         )
     section = Section(
         "Steps", text + left_out(job), ["", ">Duration", *time_columns(job), "Held up by"]

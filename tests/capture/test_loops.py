@@ -112,7 +112,7 @@ def test_a_rare_long_freeze_comes_before_many_short_ones(box):
 
 
 def test_freezes_survive_either_format_and_are_drawn(box):
-    report, _, _ = run(box, "native")
+    report, _, _ = run(box, "asleep")
     box.gilmon("merge", "trace.json", "-o", "again.pftrace")
     assert box.report("again.pftrace")["loops"] == report["loops"]
     names = [event["name"] for event in box.events() if event.get("cat") == "gil_freeze"]

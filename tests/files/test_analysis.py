@@ -22,7 +22,8 @@ def report_of(path, process):
 @pytest.mark.parametrize(
     ("duration", "stalls", "verdict"),
     [
-        (10_000, [21], "contended"),
+        (1_000, [21], "contended"),
+        (10_000, [21], "not_contended"),
         (10_000, [19] * 10, "not_contended"),
         (10_000, [19] * 11, "contended"),
     ],
@@ -67,14 +68,29 @@ def test_the_headline_and_the_estimates(tmp_path):
     assert report["estimates"]["step_without_top_holder_ms"] == pytest.approx(10, abs=0.01)
 
 
-def test_the_training_threads_own_collections_are_where_the_time_went(tmp_path):
-    collections = [("MainThread", t, t + 60, Activity.GC_2) for t in range(0, 1000, 100)]
+def collecting(tmp_path, every, length):
+    collections = [("MainThread", t, t + length, Activity.GC_2) for t in range(0, 1000, every)]
     holds, steps = [("MainThread", 0, 1000, None)], range(100, 1001, 100)
     process = made_up.process(TWO, 1000, holds, [], steps=steps, activities=collections)
-    report = report_of(tmp_path, process)
+    return report_of(tmp_path, process)
+
+
+def test_the_training_threads_own_long_collections_are_a_cost_and_no_wait(tmp_path):
+    report = collecting(tmp_path, 100, 60)
+    (holder,) = report["holders"]
+    assert (report["verdict"], report["wait_percent"]) == ("contended", 0)
+    assert report["headline"].startswith("MainThread lost 60% of its time to garbage collection.")
+    assert (holder["cause"], holder["caused_wait_ms"], round(holder["lost_ms"])) == ("gc", 0, 600)
+    assert report["estimates"]["step_without_top_holder_ms"] == pytest.approx(40, abs=0.01)
+    assert reports.kinds(report) == ["gc"]
+    assert "gc.freeze()" in reports.message(report, "gc")
+
+
+def test_brief_collections_are_where_the_time_went(tmp_path):
+    report = collecting(tmp_path, 2, 1.2)
     assert report["verdict"] == "not_contended"
     assert report["headline"].endswith("60% went to garbage collection.")
-    assert "gc.freeze()" in reports.message(report, "gc")
+    assert "They are of new objects" in reports.message(report, "gc")
 
 
 @pytest.mark.parametrize(("length", "kind"), [(0.05, "convoy"), (2, "long_hold")])

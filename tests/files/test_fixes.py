@@ -148,7 +148,9 @@ def test_no_name_says_what_kind_of_block_it_was(tmp_path, source):
         tmp_path, *(("MainThread", t + 51, t + 99, place, "second") for t in BEGINS)
     )
     assert (round(report.to_dict()["lost_percent"]), promise(report)) == (40, [60, 100])
-    assert "if that sets the pace, a fix will gain little" in report.to_dict()["headline"]
+    headline = report.to_dict()["headline"]
+    assert "lost between 0% and 40%" in headline
+    assert "cannot tell whether second sets the pace. To settle that" in headline
 
 
 @pytest.mark.parametrize("imports_ms", [200, 3000])

@@ -133,7 +133,9 @@ def test_an_event_that_pauses_the_loop_now_and_then_may_or_may_not_set_its_pace(
 
 def test_the_trainers_own_wait_counts_but_gains_nothing_behind_a_slower_thread(tmp_path):
     report = report_of(tmp_path, [("MainThread", 51, 99, QUEUE, "first")], [("MainThread", 5, 45)])
-    assert report["lost_percent"] == pytest.approx(40, abs=0.1)
+    assert report["wait_percent"] == pytest.approx(40, abs=0.1)
+    assert (report["verdict"], round(report["lost_percent"])) == ("not_contended", 0)
+    assert "held up for 40% of its time but lost 0%, since the work of first" in report["headline"]
     assert report["estimates"]["step_without_top_holder_ms"] == pytest.approx(100, abs=0.2)
 
 

@@ -133,7 +133,8 @@ def test_every_figure_is_in_a_table_and_every_most_is_most(tmp_path, seed, steps
     assert ("partly" in data["headline"]) == (2 * top.parts[0].cost_ns <= top.cost_ns)
     collector = cost(lambda _, place: place.is_collector and not place.is_import)
     rows = [c for c in job.culprits if c.site.is_collector and not c.site.is_import]
-    assert [row.cost_ns / 1e6 for row in rows] == pytest.approx([collector] * bool(collector), 1e-3)
+    assert len(rows) <= 1
+    assert sum(row.direct_ns for row in rows) / 1e6 == pytest.approx(collector, 1e-3, 1e-6)
 
 
 def stalled_by(box, *stalls, **facts):
@@ -155,11 +156,13 @@ def test_a_short_switch_interval_is_not_advised_for_a_pool(box, threads):
     assert ("setswitchinterval" in reports.message(report, "convoy")) == (threads == 1)
 
 
-def queued_beside_a_holder(box, *, held, waited, cpu_ms, queued_ms=400):
+def queued_beside_a_holder(box, *, held, waited, cpu_ms, queued_ms=400, back_after=0.05):
     """100 rounds of 10 ms. `held` and `waited` are of each, and the trainer's times of all."""
     begins = range(0, 1000, 10)
     holds = [("logger", t, t + held, made_up.site(7)) for t in begins]
-    holds += [("MainThread", t + 7, t + 7.1, None) for t in begins]
+    holds += [
+        ("MainThread", t + held + back_after, t + held + back_after + 0.1, None) for t in begins
+    ]
     waits = [("MainThread", t + held - waited, t + held) for t in begins if waited]
     process = made_up.process({"MainThread": 100, "logger": 101}, 1000, holds, waits, cpus=[0, 1])
     trainer = process.threads[0]
@@ -169,16 +172,34 @@ def queued_beside_a_holder(box, *, held, waited, cpu_ms, queued_ms=400):
 
 
 @pytest.mark.parametrize("queued_ms", [110, 400])
-def test_queueing_behind_the_holder_does_not_acquit_the_gil(box, queued_ms):
+def test_queueing_behind_the_holder_is_charged_to_the_hold(box, queued_ms):
     report = queued_beside_a_holder(box, held=4, waited=0, cpu_ms=20, queued_ms=queued_ms)
-    assert "does not clear it" in report["headline"]
-    assert "not the GIL" not in reports.message(report, "cpu_starved")
+    assert (report["verdict"], report["wait_percent"]) == ("contended", 0)
+    assert report["lost_percent"] == pytest.approx(queued_ms / 10, abs=0.5)
+    assert report["holders"][0]["thread"] == "logger"
+    assert "cpu_starved" not in reports.kinds(report)
 
 
-def test_queueing_behind_the_holder_comes_after_the_hold(box):
+def test_queueing_and_then_waiting_for_one_hold_are_one_row(box):
     report = queued_beside_a_holder(box, held=6, waited=2, cpu_ms=20)
-    assert reports.kinds(report) == ["long_hold", "cpu_starved"]
-    assert "give it more" not in reports.message(report, "cpu_starved")
+    (holder,) = report["holders"]
+    assert (round(holder["caused_wait_ms"]), round(holder["lost_ms"], -1)) == (200, 600)
+    assert reports.kinds(report) == ["long_hold"]
+
+
+def test_queueing_at_other_times_than_the_holds_is_a_lack_of_cores(box):
+    report = queued_beside_a_holder(box, held=4, waited=0, cpu_ms=20, back_after=3)
+    assert (report["verdict"], reports.kinds(report)) == ("not_contended", ["cpu_starved"])
+
+
+@pytest.mark.parametrize(("cpu_ms", "is_said"), [(60, True), (590, False)])
+def test_a_holders_wait_for_a_core_is_not_its_lines_fault(box, cpu_ms, is_said):
+    process = made_up.stalled_loop(steps=20)
+    process.threads[1].cpu_ns, process.threads[1].run_queue_ns = cpu_ms * 10**6, 700 * 10**6
+    made_up.write(box / "trace.json", process)
+    report = box.report()
+    assert ("no fault of the line" in report["headline"]) == is_said
+    assert report["holders"][0]["run_queue_ms"] == pytest.approx(600 - cpu_ms, abs=0.1)
 
 
 @pytest.mark.parametrize(
@@ -190,7 +211,6 @@ def test_queueing_that_holds_cannot_explain_is_a_lack_of_cores(box, held, waited
     report = queued_beside_a_holder(box, held=held, waited=waited, cpu_ms=cpu_ms)
     assert reports.kinds(report)[0] == "cpu_starved"
     assert "which is not the GIL" in reports.message(report, "cpu_starved")
-    assert "does not clear it" not in report["headline"]
 
 
 def test_collections_are_one_row_whoever_sets_them_off(box):
@@ -270,7 +290,9 @@ def test_no_name_breaks_the_layout(box):
 def test_what_cost_next_to_nothing_gets_no_advice(box):
     process = made_up.process(TWO, 60_000, [("logger", 0, 25, site(7))], [("MainThread", 0, 25)])
     made_up.write(box / "trace.json", process)
-    assert (box.report()["verdict"], box.report()["findings"]) == ("contended", [])
+    report = box.report()
+    assert (report["verdict"], report["findings"]) == ("not_contended", [])
+    assert "took 25 ms. The longest hold was logger in native code (crunch" in report["headline"]
 
 
 def test_asking_for_more_rows_never_gives_fewer(box):

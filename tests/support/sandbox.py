@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import gilmon
+from support.priority import SamplerPriority
 
 ROOT = Path(__file__).parents[2]
 PROGRAMS = ROOT / "tests" / "programs"
@@ -48,15 +49,19 @@ class Result:
 
 
 class Sandbox:
-    def __init__(self, folder):
+    def __init__(self, folder, favours_the_sampler=True):
         self.folder = folder
         self.env = {"PYTHONPATH": str(PROGRAMS), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
         self._started = []
+        self._favours_the_sampler = favours_the_sampler
+        self._priority = None
 
     def __truediv__(self, name):
         return self.folder / name
 
     def start(self, *arguments, command=(PYTHON,)):
+        if self._favours_the_sampler:
+            self._priority = self._priority or SamplerPriority()
         process = subprocess.Popen(
             [*command, *map(str, arguments)],
             cwd=self.folder,
@@ -69,6 +74,8 @@ class Sandbox:
             start_new_session=True,
         )
         self._started.append(process)
+        if self._priority:
+            self._priority.sessions.add(process.pid)
         return process
 
     def finish(self, process, status=0, timeout=TIMEOUT):
@@ -129,6 +136,8 @@ class Sandbox:
             time.sleep(0.02)
 
     def kill_all(self):
+        if self._priority:
+            self._priority.stop()
         for process in self._started:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)

@@ -60,6 +60,10 @@ ON_A_WORKERS_BATCHES = (
     "that are ready stay in the worker meanwhile. Spread the work over the batches, or use a call "
     "that releases the GIL."
 )
+ON_A_FEEDER = (
+    "A `multiprocessing.Queue` sends from a thread of its own, which needs the GIL, so what was put "
+    "leaves only after that work. A `multiprocessing.Pipe` sends at once."
+)
 ON_THE_DESCRIPTOR_TABLE = (
     "The kernel stalls the call each time the process's table of file descriptors doubles. Grow it "
     "once, before training: `os.close(fcntl.fcntl(2, fcntl.F_DUPFD, N))`, with N above the number "
@@ -105,6 +109,13 @@ ON_THE_GILS_RETURN = (
     "That module has not declared that it is safe without the GIL. Use a release of it that has, "
     "or do without it. If no two threads use it at once, `PYTHON_GIL=0` keeps the GIL off."
 )
+
+
+def on_a_helper(name: str) -> str:
+    return (
+        f"That keeps {name} from the work that is then waited for, so the two take turns. Do that "
+        "work in another process."
+    )
 
 
 def on_an_import(site: Site) -> str:

@@ -8,7 +8,7 @@ from gilmon.analysis import heuristics as guess
 from gilmon.analysis.findings import words
 from gilmon.analysis.findings.terms import Terms
 from gilmon.analysis.job.job import Finding, Job
-from gilmon.analysis.job.thread_roles import Member, Role
+from gilmon.analysis.job.thread_roles import Member
 from gilmon.analysis.summary import ProcessSummary
 
 # The runtimes that give each calling thread a team of their own threads.
@@ -48,8 +48,7 @@ def _is_starved(member: Member) -> bool:
     if member.queued_share < guess.LEAST_QUEUED_SHARE:
         return False
     is_much = member.queued_share >= guess.QUEUED_SHARE or bool(_on_teams(member.process))
-    is_much = is_much or _may_be_the_gil(member)
-    return is_much and member.thread.run_queue_ns >= guess.LEAST_QUEUED_NS
+    return is_much and member.queued_ns >= guess.LEAST_QUEUED_NS
 
 
 def _shared_cores(job: Job) -> Iterator[Finding]:
@@ -71,56 +70,17 @@ def _shared_cores(job: Job) -> Iterator[Finding]:
             yield Finding("shared_core", words.of_rank(job, rank.rank, message), queued_ns)
 
 
-def victim_queued_behind_holders(job: Job) -> Member | None:
-    """Returns the victim of the `cpu_starved` finding, if most of its queueing may be GIL wait."""
-    role = _most_starved_victim(job)
-    return role.most_queued if role and _may_be_the_gil(role.most_queued) else None
-
-
-def _most_starved_victim(job: Job) -> Role | None:
-    roles = (r for r in job.roles if r.total.is_victim and _is_starved(r.most_queued))
-    return max(roles, key=lambda role: role.most_queued.thread.run_queue_ns, default=None)
-
-
-def _behind_holders_ns(member: Member) -> int:
-    """Returns the most run-queue time that a free core could have turned into GIL wait.
-
-    The kernel may wake a thread on the holder's core, even beside an idle one, and it then asks
-    for the GIL only when the hold is over. A thread that shares that core for work of its own
-    without the GIL queues about as long as it works, and a free core would save it that time.
-    """
-    thread = member.thread
-    others_held = sum(t.held_ns for t in member.process.threads if t is not thread)
-    own_work = max(thread.cpu_ns - thread.held_ns, 0)
-    return max(
-        min(thread.run_queue_ns, others_held - min(thread.kept_ns, thread.waited_ns)) - own_work, 0
-    )
-
-
-def _may_be_the_gil(member: Member) -> bool:
-    return guess.is_most(_behind_holders_ns(member), member.thread.run_queue_ns)
-
-
 def _starved_victim(job: Job) -> Finding | None:
-    role = _most_starved_victim(job)
-    if role is None:
+    roles = (r for r in job.roles if r.total.is_victim and _is_starved(r.most_queued))
+    if (role := max(roles, key=lambda role: role.most_queued.queued_ns, default=None)) is None:
         return None
     member = role.most_queued
-    process = member.process
-    cost_ns = member.thread.run_queue_ns
-    if _may_be_the_gil(member):
-        cost_ns -= _behind_holders_ns(member)
-        remedy = (
-            "To tell, record again with the two on different cores: "
-            "`os.sched_setaffinity(0, {cpu})` pins the thread that calls it."
-        )
-    else:
-        remedy = (
-            f"The process may use {words.cores(process.facts, 'CPU')}: give it more, "
-            "or run fewer threads and processes on them."
-        )
-    message = f"{_queued(job, member)} {_on_teams(process) or remedy}"
-    return Finding("cpu_starved", words.of_rank(job, member.rank, message), cost_ns, (role,))
+    remedy = _on_teams(member.process) or (
+        f"The process may use {words.cores(member.process.facts, 'CPU')}: give it more, "
+        "or run fewer threads and processes on them."
+    )
+    message = words.of_rank(job, member.rank, f"{_queued(job, member)} {remedy}")
+    return Finding("cpu_starved", message, member.queued_ns, (role,))
 
 
 def _starved_workers(job: Job) -> Finding | None:
@@ -139,15 +99,9 @@ def _starved_workers(job: Job) -> Finding | None:
 
 
 def _queued(job: Job, member: Member) -> str:
-    meaning = (
-        ". It may have queued behind the thread that held the GIL, and then a free core would only "
-        "turn that time into GIL wait."
-        if _may_be_the_gil(member)
-        else f"{Terms(job).innocent}."
-    )
     return words.capitalized(
         f"{words.member(member)} spent {words.percent(member.queued_share)} of its time ready to "
-        f"run but without a core{meaning}"
+        f"run but without a core{Terms(job).innocent}."
     )
 
 

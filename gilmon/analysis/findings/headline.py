@@ -2,7 +2,6 @@
 
 from gilmon.analysis import heuristics as guess
 from gilmon.analysis.findings import words
-from gilmon.analysis.findings.cores import victim_queued_behind_holders
 from gilmon.analysis.findings.loops import has_frozen, loop_sentence, names_holder
 from gilmon.analysis.findings.pauses import on_brief_locks
 from gilmon.analysis.findings.standstills import standstill_sentence
@@ -10,9 +9,19 @@ from gilmon.analysis.findings.terms import Terms
 from gilmon.analysis.job.culprits import Culprit
 from gilmon.analysis.job.job import Job
 from gilmon.analysis.job.thread_roles import Member
+from gilmon.analysis.timeline import kinds
 
 NOTABLE_SHARE = 0.1
+# Two shares of a victim's time are told apart if they differ by this much.
+_TELLING_SHARE = 0.05
 _PLACES_SHOWN = 5
+_LIMITS = {
+    "tick": "it would only wait longer for the fixed time at which it goes on",
+    "supplier": "the work of {} sets the pace",
+    "calm": "the steps without a wait are blocked for longer instead",
+    "ranks": "it would only wait longer for another rank",
+    "cores": "the cores are full",
+}
 
 
 def headline(job: Job) -> str:
@@ -40,15 +49,19 @@ def _on_the_gil(job: Job) -> str:
 
     when = " after start-up" * any(rank.start_up for rank in job.ranks)
     about = "about " if job.is_sampled else ""
+    if is_a_range(victim):
+        about = f"between {words.percent(victim.least_share)} and "
     sentence = words.capitalized(
         f"{Terms(job).preface}{name} lost "
         f"{about}{words.percent(victim.share)} of its time{when} "
         f"to {Terms(job).obstacle}."
     )
+    if reason := _why_it_cost_less(job, _TELLING_SHARE):
+        sentence += f" It was held up for {words.percent(victim.held_up_share)}, but {reason}."
     if not job.culprits or names_holder(job, job.culprits[0].site):
         return sentence
     top = job.culprits[0]
-    alone = victim.lost.best >= 0.98 * job.lost_ns
+    alone = victim.thread.held_up_ns >= 0.98 * job.held_up_ns
     holder = words.holder(top)
     if job.is_distributed and len(top.ranks) == 1:
         holder += f" of {words.ranks(top.ranks)}"
@@ -56,14 +69,32 @@ def _on_the_gil(job: Job) -> str:
         f"{sentence} {words.percent(job.share_of_wait(top.cost_ns))} of "
         f"{'that' if alone else 'all the waiting'} was {words.activity(holder, top)}, "
         f"up to {words.duration(top.max_hold_ns)} at a time."
-        f"{_with_the_rest(job, top)}{_chain(top)}{_paced(job)}{_doubt(job)}"
+        f"{words.without_a_core(top)}{_with_the_rest(job, top)}{_chain(top)}{_paced(job)}"
+        f"{_doubt(job)}"
     )
+
+
+def is_a_range(victim: Member) -> bool:
+    return victim.share_of(victim.lost.kept - victim.lost.cautious) >= _TELLING_SHARE
+
+
+def _why_it_cost_less(job: Job, least_share: float) -> str:
+    """Returns nothing unless the first victim was held up for that much more than it lost."""
+    victim = job.victims[0]
+    if victim.held_up_share - victim.share < least_share:
+        return ""
+    is_by_steps = victim.thread.steps and job.estimates
+    limit = job.what_if.without_anything.step.limit if is_by_steps else "tick"
+    pacer = max((rank.slack for rank in job.ranks), key=lambda slack: slack.absorbed_ns).thread
+    return _LIMITS.get(limit, "").format(words.thread(pacer or "another thread"))
 
 
 def is_one_of_many(job: Job, top: Culprit) -> bool:
     """Tells whether the other lines of its fix are needed to explain why it comes first."""
     is_costliest = top.cost_ns == max(culprit.cost_ns for culprit in job.culprits)
-    return not (is_costliest and guess.is_most(top.cost_ns, top.fix_ns))
+    return len(top.fixed_together) > 1 and not (
+        is_costliest and guess.is_most(top.cost_ns, top.fix_ns)
+    )
 
 
 def _with_the_rest(job: Job, top: Culprit) -> str:
@@ -100,12 +131,6 @@ def _all_clear(job: Job, name: str) -> str:
             f"{words.mostly_at(starved.site)}. If {name} needs that thread's results, the GIL is "
             "the problem."
         )
-    if queued := victim_queued_behind_holders(job):
-        return words.capitalized(
-            f"{name} hardly waits for the GIL, but that does not clear it: {words.member(queued)} "
-            f"waited for a CPU for {words.percent(queued.queued_share)} of its time, perhaps "
-            "behind the thread that held the GIL."
-        )
     if worker := unfollowed_worker(job):
         return _only_in(worker)
     when = " after start-up" * any(finding.kind == "start_up" for finding in job.findings)
@@ -114,15 +139,26 @@ def _all_clear(job: Job, name: str) -> str:
     caveat = " That holds only for the part that is in the trace." if job.is_incomplete else ""
     return (
         f"{Terms(job).acquittal} not the problem{when}: {_innocence(job, name)}.{caveat}"
-        f"{_blocked(job)}{_paced(job)}{_elsewhere(job)}"
+        f"{_rare_stall(job)}{_blocked(job)}{_paced(job)}{_elsewhere(job)}"
     )
+
+
+def _rare_stall(job: Job) -> str:
+    """It costs too little for an alarm, but the reader may have come to find just that."""
+    victim = job.victims[0]
+    longest_ns = max(victim.thread.longest_kept_ns, job.roles[0].total.max_wait_ns)
+    worst = max(job.culprits, key=lambda culprit: culprit.max_hold_ns, default=None)
+    if worst is None or min(worst.max_hold_ns, victim.thread.longest_kept_ns) < guess.LONG_STALL_NS:
+        return ""
+    cause = words.activity(words.holder(worst), worst)
+    return f" Its longest stall took {words.duration(longest_ns)}. The longest hold was {cause}."
 
 
 def unfollowed_worker(job: Job) -> Member | None:
     """From outside, no wait can be followed into a worker."""
     members = (m for role in job.roles for m in role.members if m.worker and not m.thread.is_victim)
     sampled = (m for m in members if m.process.facts.is_sampled or job.is_sampled)
-    notable = (m for m in sampled if m.lost.is_contention and m.share >= NOTABLE_SHARE)
+    notable = (m for m in sampled if m.is_contended and m.share >= NOTABLE_SHARE)
     return max(notable, key=lambda member: member.lost.best, default=None)
 
 
@@ -141,12 +177,19 @@ def _chain(top: Culprit) -> str:
         return ""
     chain, place = found
     awaited = ", which waited for ".join(words.chain(chain.threads)[::-1])
-    inferred = " That is inferred from the timing of its callbacks." if chain.is_inferred else ""
+    inferred = (
+        " That is inferred from timing." if chain.is_inferred and not chain.is_suspected else ""
+    )
     fate = "was paused" if top.site.pause else "waited for the GIL"
-    whose = " in that worker" if top.workers else ""
+    if top.holder.kind == kinds.LONG_COLLECTION:
+        fate = "was collecting"
+    elif chain.is_suspected:
+        fate = f"{fate} meanwhile"
+    whose = " in that worker" if top.workers and top.holder.kind != kinds.LONG_COLLECTION else ""
+    perhaps = ", perhaps" if chain.is_suspected else ""
     return (
         f" {words.percent(share)} of its cost was indirect: {words.thread(place.thread)} waited at "
-        f"{words.line(place.stack)} for {awaited}, which {fate}{whose}.{inferred}"
+        f"{words.line(place.stack)}{perhaps} for {awaited}, which {fate}{whose}.{inferred}"
     )
 
 
@@ -155,7 +198,9 @@ def _paced(job: Job) -> str:
     uncounted_ns = sum(rank.slack.uncounted_ns for rank in job.ranks)
     pacer = max((rank.slack for rank in job.ranks), key=lambda slack: slack.uncounted_ns).thread
     is_notable = job.share_of_lives(uncounted_ns) >= NOTABLE_SHARE
-    if not (is_notable and pacer) or uncounted_ns < job.lost_ns:
+    if pacer and words.thread(pacer) in _why_it_cost_less(job, _TELLING_SHARE):
+        return ""
+    if not (is_notable and pacer) or uncounted_ns < job.held_up_ns:
         return ""
     return (
         f" The threads that it needs {Terms(job).were_stalled} longer, but that cost nothing: the "
@@ -164,17 +209,28 @@ def _paced(job: Job) -> str:
 
 
 def _doubt(job: Job) -> str:
-    if job.is_short_of_cores:
-        return " But the cores are full, so a fix will gain little."
-    doubtful_ns = sum(r.slack.perhaps_absorbed_ns - r.slack.absorbed_ns for r in job.ranks)
-    slack = max((rank.slack for rank in job.ranks), key=lambda slack: slack.perhaps_absorbed_ns)
-    if not guess.is_most(doubtful_ns, job.lost_ns):
+    """Says why the loss is a range, and what would settle it."""
+    if not is_a_range(job.victims[0]):
         return ""
+    slack = max((rank.slack for rank in job.ranks), key=lambda slack: slack.perhaps_absorbed_ns)
+    doubtful_ns = sum(r.slack.perhaps_absorbed_ns - r.slack.absorbed_ns for r in job.ranks)
+    suspected_ns = sum(rank.slack.suspected_ns for rank in job.ranks)
     name = words.thread(slack.possible_thread)
-    fact = (
-        f"{name} waits for input" if slack.possible_thread_listens else f"it depends on {name} too"
+    question = "another thread, the cores or the GPU would limit a quicker step"
+    if guess.is_most(suspected_ns, job.held_up_ns * _doubted_share(job)):
+        question = "it needed the work of the threads that waited"
+    elif guess.is_most(doubtful_ns, job.held_up_ns * _doubted_share(job)):
+        question = f"{name} sets the pace"
+        question += ": it waits for input, and may be slow or idle" * slack.possible_thread_listens
+    return (
+        f" The recording cannot tell whether {question}. To settle that, record once without the "
+        "holder's work, and compare with `gilmon diff`."
     )
-    return f" But {fact}: if that sets the pace, a fix will gain little."
+
+
+def _doubted_share(job: Job) -> float:
+    lost = job.victims[0].lost
+    return 1 - lost.cautious / max(lost.best, 1)
 
 
 def _blocked(job: Job) -> str:
@@ -196,15 +252,24 @@ def _blocked(job: Job) -> str:
 def _innocence(job: Job, name: str) -> str:
     victim = job.victims[0]
     terms = Terms(job)
-    if not victim.lost.best:
-        if len(job.victims) > 1 and job.steps is None and not job.lost_ns:
+    if not victim.thread.held_up_ns and not victim.lost.best:
+        if len(job.victims) > 1 and job.steps is None and not job.held_up_ns:
             return f"no thread {terms.ever}"
         return f"{name} {terms.never}"
-    loss = f"{name} lost {words.percent(victim.share)} of its time to {terms.pronoun}"
+    share = words.percent(victim.share)
+    if reason := _why_it_cost_less(job, guess.CONTENDED_SHARE):
+        held_up = words.percent(victim.held_up_share)
+        return f"{name} was held up for {held_up} of its time but lost {share}, since {reason}"
+    collecting_ns = victim.thread.delay_ns - victim.thread.behind_ns
+    also = " and to garbage collection" * guess.is_most(collecting_ns, victim.thread.held_up_ns)
+    whose = "its time" if victim.span_ns <= victim.thread.life_ns else "the run"
+    loss = f"{name} lost {share} of {whose} to {terms.pronoun}{also}"
+    if victim.share - victim.hand_off_share >= guess.CONTENDED_SHARE:
+        return f"{loss}, and its steps vary by more than that"
     if victim.share >= guess.CONTENDED_SHARE:
         return f"{loss}, but {terms.hand_off_clause.format(words.percent(victim.hand_off_share))}"
-    # A long wait was then largely hand-off, and so was an indirect one that has no length.
-    if not 0 < (longest_ns := job.roles[0].total.max_wait_ns) < guess.CONTENDED_AT_ONCE_NS:
+    # An indirect wait may have no length.
+    if not 0 < (longest_ns := job.roles[0].total.max_wait_ns) < guess.LONG_STALL_NS:
         return loss
     return f"{loss}, and none of its waits was longer than {words.duration(longest_ns)}"
 

@@ -11,6 +11,7 @@ from gilmon.analysis.job.job import Finding, Job
 from gilmon.analysis.roles import role_key, thread_role
 from gilmon.analysis.summary import Part
 from gilmon.analysis.timeline.kinds import KINDS
+from gilmon.analysis.timeline.readers import FEEDER
 from gilmon.model import is_pin_memory
 from gilmon.sites import FORKS
 
@@ -42,12 +43,20 @@ def holder_findings(job: Job) -> list[Finding]:
         return []
     findings = []
     said = set[str]()
-    for draft in sorted([*_stalls(job), *_convoys(job)], key=lambda d: -d.cost_ns)[:_MAX_FINDINGS]:
+    # A wait that the job would make up for goes further down.
+    top_worth = max(job.culprits[0].worth, 1e-9) if job.culprits else 1
+    drafts = (
+        draft._replace(cost_ns=draft.cost_ns * min(draft.row.worth / top_worth, 1))
+        for draft in (*_stalls(job), *_convoys(job))
+    )
+    for draft in sorted(drafts, key=lambda draft: -draft.cost_ns)[:_MAX_FINDINGS]:
         sentences = list(filter(None, draft.sentences))
         new = [sentence for sentence in sentences if sentence not in said]
         said.update(new)
         above = ["The advice above applies."] if new != sentences else []
-        message = words.capitalized(" ".join([draft.fact, *new, *above]))
+        message = words.capitalized(
+            " ".join([draft.fact + words.without_a_core(draft.row), *new, *above])
+        )
         findings.append(Finding(draft.kind, message, draft.cost_ns, (draft.row,)))
     return findings
 
@@ -57,9 +66,7 @@ def _is_notable(job: Job, cost_ns: float, longest_ns: float) -> bool:
     longest_ns = min(longest_ns, cost_ns)
     if cost_ns < _TRIVIAL_SHARE * job.victims[0].thread.life_ns and longest_ns < _TRIVIAL_STALL_NS:
         return False
-    if job.is_short_of_cores and longest_ns < guess.CONTENDED_AT_ONCE_NS:
-        return False
-    return share >= (_SOME_SHARE if longest_ns >= guess.CONTENDED_AT_ONCE_NS else _NOTABLE_SHARE)
+    return share >= (_SOME_SHARE if longest_ns >= guess.LONG_STALL_NS else _NOTABLE_SHARE)
 
 
 def is_convoy(part: Part) -> bool:
@@ -78,7 +85,7 @@ def runs_to_the_interval(part: Part) -> bool:
 
 def _stalls(job: Job) -> Iterator[_Draft]:
     for culprit in job.culprits:
-        parts = (p for p in culprit.parts if p.site.cause != "unknown" and not is_convoy(p))
+        parts = (p for p in culprit.parts if p.site.is_known and not is_convoy(p))
         if part := next((p for p in parts if _is_notable(job, p.cost_ns, p.max_hold_ns)), None):
             site = part.site
             name = words.holder(culprit)
@@ -113,7 +120,17 @@ def _explained(job: Job, culprit: Culprit, part: Part) -> tuple[str, list[str]]:
         return "large_free", [advice.ON_UNMAPPING_BATCHES if pins else advice.ON_FREEING]
     if _delays_its_workers_batches(culprit):
         return "long_hold", [advice.ON_A_WORKERS_BATCHES, advice.on_a_known_call(site)]
-    return "long_hold", advice.on_a_long_call(site)
+    return "long_hold", [_on_its_own_helper(job, culprit), *advice.on_a_long_call(site)]
+
+
+def _on_its_own_helper(job: Job, culprit: Culprit) -> str:
+    """Advises where the victim itself holds up a thread whose work it then waits for."""
+    holder = culprit.holder
+    is_victim = any(role.total.is_victim for role in job.roles_of(holder.worker, holder.thread))
+    if not (is_victim and holder.chain and guess.is_most(culprit.indirect_ns, culprit.cost_ns)):
+        return ""
+    helper = holder.chain.threads[0]
+    return advice.ON_A_FEEDER if helper == FEEDER else advice.on_a_helper(words.thread(helper))
 
 
 def _delays_its_workers_batches(culprit: Culprit) -> bool:
@@ -129,7 +146,7 @@ def _takes_turns(job: Job, culprit: Culprit) -> bool:
     rows = job.roles_of(holder.worker, holder.thread)
     own_ns = sum(row.total.waited_ns for row in rows if row.total.is_victim)
     return holder.threads > 1 and (
-        role in map(thread_role, via) or guess.is_most(own_ns, job.lost_ns)
+        role in map(thread_role, via) or guess.is_most(own_ns, job.held_up_ns)
     )
 
 
@@ -178,6 +195,8 @@ def _on_a_convoy(job: Job, top: Culprit, part: Part, parts: list[Part]) -> list[
         return [seen, advice.ON_POLLING]
     if _delays_its_workers_batches(top):
         return ["", advice.ON_A_WORKERS_BATCHES]
+    if remedy := _on_its_own_helper(job, top):
+        return ["", remedy]
     remedy = advice.on_busy_code(part.site)
     if _takes_turns(job, top):
         return ["These threads take turns on the GIL, so that part is not parallel.", remedy]

@@ -35,7 +35,7 @@ _NOT_IN_A_THREAD = (
 def notable_causes(loop: Loop) -> list[LagCause]:
     def is_notable(cause: LagCause) -> bool:
         # On any machine a thread loses its core now and then.
-        is_long = cause.max_hold_ns >= guess.CONTENDED_AT_ONCE_NS and cause.lag_kind != "run_queue"
+        is_long = cause.max_hold_ns >= guess.LONG_STALL_NS and cause.lag_kind != "run_queue"
         adds_up = cause.cost_ns >= _NOTABLE_SHARE * loop.ran_ns
         is_known = cause.lag_kind == "run_queue" or cause.site.cause != "unknown"
         return is_known and cause.cost_ns >= _NOTABLE_NS and (is_long or adds_up)

@@ -158,21 +158,19 @@ def _on_workers(job: Job) -> str:
 
 
 def _gc(job: Job) -> Iterator[Finding]:
-    """Waiting for another thread's collection is a GIL wait, and has its finding there."""
-    if not job.steps or job.steps.gc_share < _GC_SHARE:
+    """A long collection has its finding as a holder, and this one is for the brief ones."""
+    if not job.steps or job.steps.brief_gc_share < _GC_SHARE:
         return
     steps = max((rank.steps for rank in job.ranks), key=lambda steps: sum(steps.gc))
     if steps.finalizer:
         remedy = advice.on_a_finalizer(steps.finalizer)
     else:
-        remedy = advice.on_collections(
-            steps.collects_at, steps.walks_the_heap, job.ranks[0].main.facts
-        )
+        remedy = advice.on_collections(steps.collects_at, False, job.ranks[0].main.facts)
     message = (
         f"{words.percent(job.steps.gc_share)} of the step time went to the training "
         f"thread's own garbage collections. {remedy}"
     )
-    yield Finding("gc", message, job.steps.gc_share * job.steps.ns_of_a_rank)
+    yield Finding("gc", message, job.steps.brief_gc_share * job.steps.ns_of_a_rank)
 
 
 def _start_up(job: Job) -> Iterator[Finding]:

@@ -136,6 +136,8 @@ def doing(site: Site) -> str:
         return "in major page faults"
     if site.is_finalizing:
         return "in a finalizer during garbage collection"
+    if site.cause == "unknown" and site.stack:
+        return "at work"
     if site.cause == "dealloc":
         torch_frees = any(frame.library.startswith(("libtorch", "libc10")) for frame in site.native)
         return "freeing tensors" if torch_frees else "freeing memory"
@@ -217,6 +219,15 @@ def activity(holder: str, culprit: Culprit) -> str:
         detail += f", most often in {brief(busiest)}" if entry and entry.function != busiest else ""
     role = _ROLES.get(site.pause, "")
     return f"{holder} {how_much}{doing(site)}{aside(detail)}{role}"
+
+
+def without_a_core(culprit: Culprit) -> str:
+    if culprit.holder.queued_share < guess.CORELESS_HOLDER_SHARE:
+        return ""
+    return (
+        " For most of its holds that thread had lost its core, which is no fault of the line: give "
+        "the process more cores, or that thread a higher priority."
+    )
 
 
 def fixed(culprit: Culprit) -> str:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from gilmon.analysis import heuristics as guess
 from gilmon.analysis.roles import thread_role
 from gilmon.analysis.rows import grouped, part_key, row_key, summed
-from gilmon.analysis.summary import BlockedPlace, Chain, Holder, Part, RankSummary
+from gilmon.analysis.summary import FIXES_BY_STEP, BlockedPlace, Chain, Holder, Part, RankSummary
 from gilmon.analysis.what_if import Removal, WhatIf
 from gilmon.sites import Site, user_calls
 
@@ -19,11 +19,13 @@ _SOME_SHARE = 0.02
 
 class Culprit:
     def __init__(self, members: list[tuple[RankSummary, Holder]]) -> None:
+        self.members = members
         self.holders = holders = [holder for _, holder in members]
         # The most harmful of them speaks for all.
         self.rank, self.holder = max(members, key=lambda member: member[1].cost_ns)
         self.cost_ns = sum(holder.cost_ns for holder in holders)
         self.indirect_ns = sum(holder.indirect_ns for holder in holders)
+        self.direct_ns = sum(holder.direct_ns for holder in holders)
         self.max_hold_ns = max(holder.max_hold_ns for holder in holders)
         self.holds = sum(holder.holds for holder in holders)
         self.ranks = list(dict.fromkeys(rank.rank for rank, _ in members))
@@ -31,6 +33,8 @@ class Culprit:
         # These go with the same fix, this one too, and together they cost so much.
         self.fixed_together: list[Culprit] = []
         self.fix_ns = self.cost_ns
+        # This is the most that the job would gain without it, or without its fix if it leads that.
+        self.lost_ns = 0.0
 
     def removals(self) -> tuple[Removal, Removal]:
         """Returns all that its fix may remove, and what it surely does."""
@@ -61,7 +65,7 @@ class Culprit:
             for some in grouped(parts, lambda part: part_key(part.site))
         ]
         main, *others = sorted(totals, key=lambda part: -part.cost_ns)
-        long_ns = max(2 * main.max_hold_ns, guess.CONTENDED_AT_ONCE_NS)
+        long_ns = max(2 * main.max_hold_ns, guess.LONG_STALL_NS)
 
         def is_notable(part: Part) -> bool:
             share = _SOME_SHARE if part.max_hold_ns >= long_ns else _NOTABLE_SHARE
@@ -71,6 +75,11 @@ class Culprit:
         if others or not guess.is_most(main.cost_ns, self.cost_ns):
             return [main, *others]
         return [replace(main, max_hold_ns=self.max_hold_ns)]
+
+    @property
+    def worth(self) -> float:
+        """The job gains this share of the time for which its fix held the victims up."""
+        return self.fixed_together[0].lost_ns / self.fix_ns
 
     def chain(self) -> tuple[Chain, BlockedPlace] | None:
         """Tells how its indirect wait came about, and where that kept a victim blocked."""
@@ -85,7 +94,7 @@ class Culprit:
 
 def _removal(culprits: list[Culprit]) -> Removal:
     holders = (holder for culprit in culprits for holder in culprit.holders)
-    return Removal(dict.fromkeys(holders, 1), moved=culprits[0].holder)
+    return Removal(dict.fromkeys(holders, 1), moved=[culprits[0].holder])
 
 
 def find_culprits(what_if: WhatIf) -> list[Culprit]:
@@ -102,20 +111,29 @@ def find_culprits(what_if: WhatIf) -> list[Culprit]:
 
     members = ((rank, holder) for rank in what_if.ranks for holder in rank.holders)
     culprits = sorted(map(Culprit, grouped(members, key)), key=lambda culprit: -culprit.cost_ns)
-    for together in grouped(culprits, lambda culprit: culprit.holder.fix_key):
-        fix_ns = what_if(_removal(together)).blamed_ns
+    fixes = grouped(culprits, lambda culprit: culprit.holder.fix_key)
+    fixes.sort(key=lambda together: -sum(culprit.cost_ns for culprit in together))
+    usual_worth = what_if.without_anything.gain_ns / max(sum(c.cost_ns for c in culprits), 1)
+    for number, together in enumerate(fixes):
+        fix_ns = sum(culprit.cost_ns for culprit in together)
+        gain_ns = fix_ns * usual_worth
+        if number < FIXES_BY_STEP:
+            gain_ns = what_if(_removal(together)).gain_ns
         for culprit in together:
             culprit.fixed_together = together
             culprit.fix_ns = fix_ns
-    return sorted(culprits, key=lambda c: -c.fix_ns if c is c.fixed_together[0] else -c.cost_ns)
+            alone_ns = min(culprit.cost_ns * max(gain_ns / fix_ns, 1), gain_ns)
+            # Fixes that run into the same limit gain the same, and then go by their waits.
+            culprit.lost_ns = round(gain_ns if culprit is together[0] else alone_ns, -3)
+    return sorted(culprits, key=lambda culprit: (-culprit.lost_ns, -culprit.fix_ns))
 
 
-def ranked_holders(what_if: WhatIf) -> list[tuple[RankSummary, Holder]]:
-    """Ranks the holders of all ranks in the same way, without joining them."""
-    rows: list[tuple[float, RankSummary, Holder]] = []
-    for rank in what_if.ranks:
-        holders = sorted(rank.holders, key=lambda holder: -holder.cost_ns)
-        for some in grouped(holders, lambda holder: holder.fix_number):
-            rows.append((what_if(Removal(dict.fromkeys(some, 1))).blamed_ns, rank, some[0]))
-            rows += ((holder.cost_ns, rank, holder) for holder in some[1:])
-    return [row[1:] for row in sorted(rows, key=lambda row: -row[0])]
+def ranked_holders(culprits: list[Culprit]) -> list[tuple[RankSummary, Holder, float]]:
+    """Lists each rank's holders apart, with their gain. A fix is made on all ranks, so the rank on
+    which it cost most has the job's gain, and the others have less in proportion."""
+    rows = [
+        (rank, holder, culprit.lost_ns * (holder.cost_ns / culprit.holder.cost_ns))
+        for culprit in culprits
+        for rank, holder in sorted(culprit.members, key=lambda member: -member[1].cost_ns)
+    ]
+    return sorted(rows, key=lambda row: -row[2])

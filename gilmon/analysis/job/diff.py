@@ -17,6 +17,7 @@ class HolderChange(NamedTuple):
     culprit: Culprit
     before: Culprit | None
     after: Culprit | None
+    # These are what it cost the job.
     before_ns: float
     after_ns: float
 
@@ -31,14 +32,22 @@ class Comparison:
         seconds = [sum(rank.main.counted_ns for rank in job.ranks) / 1e9 for job in jobs]
         units = [job.steps_of_all_ranks for job in jobs] if self.unit == "step" else seconds
 
+        # Ranks that step together lose their time together, so that is not added up over them.
+        together = [job.size if job.steps and job.size else 1 for job in jobs]
+        self.counts = units
+
         def each(figures: Iterable[float]) -> list[float]:
             return [figure / count for figure, count in zip(figures, units, strict=True)]
 
-        self.lost_ns = each(job.lost_ns for job in jobs)
+        def each_lost(figures: Iterable[float]) -> list[float]:
+            return each(ns * ranks for ns, ranks in zip(figures, together, strict=True))
+
+        self.lost_ns = each_lost(job.what_if.without_anything.gain_ns for job in jobs)
+        self.waited_ns = each(job.waited_ns for job in jobs)
         self.indirect_ns = each(job.indirect_ns for job in jobs)
         self.frozen_ns = each(sum(loop.frozen_ns for _, loop in job.loops) for job in jobs)
         self.holders = [
-            HolderChange(culprit, *pair, *each(c.cost_ns if c else 0 for c in pair))
+            HolderChange(culprit, *pair, *each_lost(c.cost_ns * c.worth if c else 0 for c in pair))
             for pair in _match(before.culprits, after.culprits)
             if (culprit := pair[1] or pair[0])
         ]

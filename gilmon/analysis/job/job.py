@@ -14,9 +14,8 @@ from gilmon.analysis.job.thread_roles import Role, find_roles, find_victims
 from gilmon.analysis.roles import role_key, thread_role
 from gilmon.analysis.rows import grouped, summed
 from gilmon.analysis.summary import Pool, RankSummary, Selection, TimeSpent
-from gilmon.analysis.what_if import EVERYTHING, WhatIf
+from gilmon.analysis.what_if import WhatIf
 
-_LEAST_GAIN = 0.03
 # A row with less of the wait, or of a thread's time, is not worth reading.
 MINOR_SHARE = 0.01
 
@@ -50,7 +49,7 @@ class Missing:
         )
         self.is_unbounded = has_dropped or is_blank or any(p.facts.is_partial for p in processes)
         self.share = 1 if self.is_unbounded else max(self.gap_share, self.missed_share)
-        is_long = guess.is_contention(self.gap_share, self.gap_ns, 1)
+        is_long = guess.is_contention(self.gap_share) or self.gap_ns >= guess.LONG_STALL_NS
         self.could_hide_contention = is_long or self.missed_share > 0 or self.is_unbounded
 
 
@@ -70,23 +69,24 @@ class Job:
         self.missing = Missing(ranks)
 
         self.what_if = WhatIf(ranks)
-        without_waits = self.what_if(EVERYTHING)
-        self.victims = find_victims(ranks, without_waits)
-        self.roles = find_roles(ranks, without_waits, self.victims)
+        self.victims = find_victims(self.what_if)
+        self.roles = find_roles(self.what_if, self.victims)
         self.culprits = find_culprits(self.what_if)
-        self.is_contended = bool(self.victims) and self.victims[0].lost.is_contention
-        self.lost_percent = 100 * self.share_of_lives(sum(v.lost.best for v in self.victims))
+        # The headline, the verdict and the gate are all about the first victim.
+        self.is_contended = any(victim.is_contended for victim in self.victims[:1])
+        self.lost_percent = 100 * sum(victim.share for victim in self.victims[:1])
+        self.least_lost_percent = 100 * sum(victim.least_share for victim in self.victims[:1])
         # It would be this much if all that the recording lacks was lost too.
         self.most_lost_percent = self.lost_percent + (100 - self.lost_percent) * self.missing.share
-        self.estimates = Estimates(self.what_if, self.culprits) if self.what_if.stepping else None
+        self.estimates = Estimates(self.what_if, self.culprits) if self.steps_of_all_ranks else None
         self.verdict = self._verdict()
         self.has_no_gil = self.verdict == "gil_disabled"
 
         threads = [t for process in self.processes for t in process.threads if t.is_victim]
         self.indirect_ns = sum(thread.indirect_ns for thread in threads)
-        self.lost_ns = self.indirect_ns + sum(thread.waited_ns for thread in threads)
-        direct_ns = sum(culprit.cost_ns - culprit.indirect_ns for culprit in self.culprits)
-        self.handoff_ns = max(self.lost_ns - self.indirect_ns - direct_ns, 0)
+        self.waited_ns = sum(thread.waited_ns for thread in threads)
+        self.held_up_ns = sum(thread.held_up_ns for thread in threads)
+        self.handoff_ns = max(self.waited_ns - sum(c.direct_ns for c in self.culprits), 0)
         self.wait_percent = 100 * self.share_of_lives(sum(v.thread.waited_ns for v in self.victims))
         self.time = summed([rank.time for rank in ranks], *TimeSpent.__struct_fields__)
         self.steps = StepStatistics(ranks) if self.estimates else None
@@ -111,11 +111,11 @@ class Job:
     def _verdict(self) -> str:
         """Where an import turned the GIL on, it is not blamed for the pauses before."""
         facts = [rank.main.facts for rank in self.ranks]
+        if all(f.never_had_a_gil for f in facts):
+            return "gil_disabled"
         if self.is_contended:
             is_paused = all(f.gil_disabled for f in facts) and guess.is_most(self.paused_share, 1)
             return "gil_disabled" if is_paused else "contended"
-        if all(f.never_had_a_gil for f in facts):
-            return "gil_disabled"
         return "unknown" if self.missing.could_hide_contention else "not_contended"
 
     @cached_property
@@ -139,13 +139,6 @@ class Job:
         pairs.sort(key=lambda pair: -pair[1].held_ns)
         return grouped(pairs, lambda pair: thread_role(pair[1].name))
 
-    @property
-    def is_short_of_cores(self) -> bool:
-        """Tells whether the steps would take as long with no waits, for lack of cores."""
-        if self.estimates is None or self.estimates.without_top_holder.limit != "cores":
-            return False
-        return self.estimates.without_gil_wait.best > (1 - _LEAST_GAIN) * self.estimates.step
-
     def roles_of(self, worker: str, thread: str) -> list[Role]:
         wanted = role_key(worker, thread)
         return [role for role in self.roles if role_key(role.worker, role.total.name) == wanted]
@@ -154,7 +147,7 @@ class Job:
         return self.share_of_wait(culprit.cost_ns) >= MINOR_SHARE
 
     def share_of_wait(self, caused_ns: float) -> float:
-        return caused_ns / max(self.lost_ns, 1)
+        return caused_ns / max(self.held_up_ns, 1)
 
     def share_of_time(self, spent_ns: float) -> float:
         return min(spent_ns / self.counted_ns, 1)

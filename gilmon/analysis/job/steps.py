@@ -28,6 +28,7 @@ class StepStatistics:
         number, duration, data, gc, running, wait, indirect, queued = (
             np.concatenate([getattr(rank.steps, column) for rank in ranks]) for column in names
         )
+        delay = np.concatenate([rank.steps.delay for rank in ranks])
         lost = wait + indirect
         blocked = np.maximum(duration - running - lost - queued, 0)
         spent = np.stack((running, wait, indirect, queued, blocked), axis=1)
@@ -35,15 +36,17 @@ class StepStatistics:
         # Each of these has the median and the 99th percentile.
         self.duration_ns: list[float] = np.percentile(duration, (50, 99)).tolist()
         self.gil_wait_ns: list[float] = np.percentile(wait, (50, 99)).tolist()
-        self.lost_ns: list[float] = np.percentile(lost, (50, 99)).tolist()
+        self.waited_ns: list[float] = np.percentile(lost, (50, 99)).tolist()
         total_ns = max(int(duration.sum()), 1)
         self.ns_of_a_rank = total_ns / len(ranks)
         self.data_share = min(int(data.sum()) / total_ns, 1)
         self.gc_share = min(int(gc.sum()) / total_ns, 1)
+        # The long collections are a holder's, and these are the others.
+        self.brief_gc_share = min(int((gc - delay).clip(0).sum()) / total_ns, 1)
         self.collective_share = min(sum(sum(r.syncs[0].inside) for r in ranks) / total_ns, 1)
 
         # The ranks of a step take equally long, so each step is shown by the one that waited most.
-        order = np.lexsort((-duration, -lost, number))
+        order = np.lexsort((-duration, -lost - delay, number))
         distinct, firsts = np.unique(number[order], return_index=True)
         early = {step[0] for rank in ranks if rank.start_up for step in rank.start_up.steps}
         self.count = len(early.union(distinct.tolist()))
@@ -64,20 +67,22 @@ class Estimates:
     """The questions that a report asks of the what-if. Its figures are means over the steps."""
 
     def __init__(self, what_if: WhatIf, culprits: list[Culprit]) -> None:
-        self.step = float(what_if.durations.mean())
-        self.top = next((culprit for culprit in culprits if culprit.site.cause != "unknown"), None)
+        self.step = what_if.steps.mean_ns
+        self.top = next((culprit for culprit in culprits if culprit.site.is_known), None)
         fix, sure = self.top.removals() if self.top else [Removal({})] * 2
-        self.without_top_holder = what_if(fix).step._replace(cautious=what_if(sure).step.cautious)
-        self.without_gil_wait = what_if(Removal({}, rest=1, moved=fix.moved)).step
+        self.without_top_holder = step = what_if(fix).step
+        if len(sure.shares) < len(fix.shares):
+            self.without_top_holder = step._replace(cautious=what_if(sure).step.cautious)
+        self.without_gil_wait = what_if.without_anything.step
         free = what_if(without_the_gil(what_if.ranks))
         is_free_already = any(rank.main.facts.never_had_a_gil for rank in what_if.ranks)
         self.free_threaded = None if is_free_already else free.step
-        waits = np.sort(what_if.lost[np.isfinite(what_if.lost)])
+        waits = np.sort(what_if.steps.held_up[np.isfinite(what_if.steps.held_up)])
         # This share of the wait would remain on a free-threaded build.
         self.lasting_share = float((waits.sum() - np.nansum(free.saved)) / max(waits.sum(), 1))
         # An average rank loses this itself, which the job's loss can far exceed. On more ranks, a
         # step loses the worst of their waits, which each is taken to draw from those seen.
         self.own_wait = float(waits.mean())
         share = np.arange(len(waits) + 1) / len(waits)
-        sizes = [size for size in _PROJECTED_SIZES if size > len(what_if.stepping)][:3]
+        sizes = [size for size in _PROJECTED_SIZES if size > len(what_if.steps.ranks)][:3]
         self.projection = [(size, float(waits @ np.diff(share**size))) for size in sizes]

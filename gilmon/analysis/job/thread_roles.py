@@ -1,12 +1,14 @@
 """The job's threads by role. The same thread of every rank, or of every worker, is one role."""
 
-from collections.abc import Hashable
+from collections import Counter
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
-from gilmon.analysis.roles import common_name, role_key
+from gilmon.analysis import heuristics as guess
+from gilmon.analysis.roles import common_name, role_key, thread_role
 from gilmon.analysis.rows import grouped, summed
-from gilmon.analysis.summary import ProcessSummary, RankSummary, ThreadSummary
-from gilmon.analysis.what_if import Outcome, Spared
+from gilmon.analysis.summary import ProcessSummary, ThreadSummary
+from gilmon.analysis.what_if import Spared, WhatIf
 
 _TIMES = ("life_ns", "held_ns", "waited_ns", "cpu_ns", "run_queue_ns", "caused_ns")
 
@@ -18,6 +20,9 @@ class Member:
     thread: ThreadSummary
     # It would be spared this if nobody waited.
     lost: Spared
+    # Its loss is a share of this time, which is its life unless its whole role was brief.
+    span_ns: int
+    is_contended: bool
 
     @property
     def worker(self) -> str:
@@ -29,15 +34,30 @@ class Member:
 
     @property
     def share(self) -> float:
-        return self.lost.best / max(self.thread.life_ns, 1)
+        return self.share_of(self.lost.best)
+
+    @property
+    def least_share(self) -> float:
+        return self.share_of(self.lost.cautious)
 
     @property
     def hand_off_share(self) -> float:
-        return (self.lost.best - self.lost.cautious) / max(self.thread.life_ns, 1)
+        return self.share_of(self.lost.best - self.lost.kept)
+
+    @property
+    def held_up_share(self) -> float:
+        return self.share_of(self.thread.held_up_ns)
+
+    @property
+    def queued_ns(self) -> int:
+        return max(self.thread.run_queue_ns - self.thread.behind_ns, 0)
 
     @property
     def queued_share(self) -> float:
-        return min(self.thread.run_queue_ns / max(self.thread.life_ns, 1), 1)
+        return min(self.queued_ns / max(self.thread.life_ns, 1), 1)
+
+    def share_of(self, time_ns: float) -> float:
+        return min(time_ns / max(self.span_ns, 1), 1)
 
 
 @dataclass(eq=False)
@@ -50,28 +70,41 @@ class Role:
     most_queued: Member
 
 
-def _members(ranks: list[RankSummary], outcome: Outcome, rows: str) -> list[Member]:
-    return [
-        Member(rank.rank, process, thread, outcome.spared(index, thread))
-        for index, rank in enumerate(ranks)
-        for process in rank.processes
-        for thread in getattr(process, rows)
-    ]
+def _members(what_if: WhatIf, rows: str) -> Iterator[Member]:
+    for index, rank in enumerate(what_if.ranks):
+        profiling_ns = sum(rank.steps.profiling)
+        for process in rank.processes:
+            lives: Counter[str] = Counter()
+            for thread in process.threads:
+                lives[thread_role(thread.name)] += thread.life_ns
+            for thread in getattr(process, rows):
+                lost = what_if.without_anything.spared(index, thread)
+                span_ns = thread.life_ns - thread.steps * profiling_ns
+                if lives[thread_role(thread.name)] < guess.BRIEF_ROLE_SHARE * process.counted_ns:
+                    span_ns = process.counted_ns
+                noise = what_if.steps.noise_share if thread.steps and rank.steps.number else 0
+                # A monitor's dump is made for one stall, however much calm time it has before that.
+                is_stall = min(thread.longest_kept_ns, lost.kept) >= guess.LONG_STALL_NS
+                is_contended = guess.is_contention(lost.kept / max(span_ns, 1), noise)
+                is_contended |= is_stall and process.facts.is_dump
+                yield Member(rank.rank, process, thread, lost, span_ns, is_contended)
 
 
-def find_victims(ranks: list[RankSummary], outcome: Outcome) -> list[Member]:
-    """Puts the one that lost most first, but an event loop before the threads that work for it."""
-    victims = _members(ranks, outcome, "victims")
-    return sorted(
-        victims, key=lambda v: (not v.lost.is_contention, not v.thread.serves, -v.lost.best)
-    )
+def find_victims(what_if: WhatIf) -> list[Member]:
+    """Puts the one that lost most first, but an event loop before the threads that work for it.
+    Ranks that step together lose alike, and go by how long each was held up itself."""
+
+    def place(victim: Member) -> tuple[bool, bool, float, float]:
+        own_ns = victim.thread.held_up_ns
+        lost_ns = own_ns if victim.thread.steps else victim.lost.best
+        return not victim.is_contended, not victim.thread.serves, -lost_ns, -own_ns
+
+    return sorted(_members(what_if, "victims"), key=place)
 
 
-def find_roles(ranks: list[RankSummary], outcome: Outcome, victims: list[Member]) -> list[Role]:
+def find_roles(what_if: WhatIf, victims: list[Member]) -> list[Role]:
     """Puts the worst victim's first, and the others by the most that each lost, caused or held."""
-    lived = (
-        m for m in _members(ranks, outcome, "threads") if m.thread.life_ns or m.thread.is_victim
-    )
+    lived = (m for m in _members(what_if, "threads") if m.thread.life_ns or m.thread.is_victim)
     # The threads that train together count as one victim, under the name of one of them.
     worst_victims = {victim.key: victim for victim in reversed(victims)}
     roles = []
@@ -81,7 +114,7 @@ def find_roles(ranks: list[RankSummary], outcome: Outcome, victims: list[Member]
         total.name = common_name(thread.name for thread in threads)
         total.max_wait_ns = max(max(t.max_wait_ns, t.longest_kept_ns) for t in threads)
         worst = worst_victims.get(members[0].key) or max(members, key=lambda m: m.lost.best)
-        most_queued = max(members, key=lambda member: member.thread.run_queue_ns)
+        most_queued = max(members, key=lambda member: member.queued_ns)
         worker = common_name(member.worker for member in members)
         roles.append(Role(worker, members, total, worst, most_queued))
 

@@ -4,12 +4,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gilmon.analysis.timeline.paths import NO_ROUTE, Paths
+from gilmon.analysis import heuristics as guess
+from gilmon.analysis.timeline.paths import NO_ROUTE, Awaited, Paths
 from gilmon.analysis.timeline.stalls import Causes, Stalls, blame, explained
-from gilmon.intervals import EndToEnd, group, intersect, max_by, sum_by, time_within
+from gilmon.intervals import EndToEnd, gaps, group, intersect, max_by, sum_by, time_within
 from gilmon.model import NOBODY, Floats, Ints, Spans
-
-_LEAST_REST = 0.05
 
 
 @dataclass(frozen=True)
@@ -38,13 +37,21 @@ class IndirectWaits(Stalls):
         return np.append(self.route[order], NO_ROUTE)[rows]
 
 
-def indirect_waits(paths: Paths) -> IndirectWaits:
+def indirect_waits(paths: Paths) -> tuple[IndirectWaits, IndirectWaits]:
+    """Returns those while a victim was blocked, and those in the same work before it was."""
+    both = Spans.join([paths.awaited, paths.awaited_later])
+    layout = EndToEnd(both, len(paths.timeline.threads))
+    during = layout.moved(paths.awaited)
+    before = intersect(layout.moved(paths.awaited_later), gaps(during))[0]
+    return _on_paths(paths, layout, during), _on_paths(paths, layout, before)
+
+
+def _on_paths(paths: Paths, layout: EndToEnd, awaited: Awaited) -> IndirectWaits:
     timeline = paths.timeline
-    if not len(paths.awaited):
+    if not len(awaited):
         return IndirectWaits.empty()
-    layout = EndToEnd(paths.awaited, len(timeline.threads))
     # Several victims may wait for one thread, and its wait still counts once.
-    awaited = layout.moved(paths.awaited).without_overlaps(paths.awaited.weight == 1)
+    awaited = awaited.without_overlaps(awaited.weight == 1)
     victim, place = np.array([(route.victim, route.place) for route in paths.routes]).T
     spared, resting = _sole_victim(paths)
     by_spared = timeline.causes[timeline.causes.thread == spared]
@@ -73,7 +80,7 @@ def indirect_waits(paths: Paths) -> IndirectWaits:
         found = IndirectWaits.of(**columns, others_share=others_share[wait], spared=spared)
         return found[found.duration > 0]
 
-    waits = timeline.waits[np.isin(timeline.waits.thread, paths.awaited.thread)]
+    waits = timeline.holdups[np.isin(timeline.holdups.thread, awaited.thread)]
     stretches = _stretches(waits[waits.is_folded == 1])
     blocks = timeline.blocks[timeline.blocks.is_folded == 0]
     # Folded waits lie in the time in which the thread was not blocked, nor the victim running.
@@ -103,4 +110,4 @@ def _sole_victim(paths: Paths) -> tuple[int, float]:
         return NOBODY, 1
     span = Spans.of(victims, roots.start.min(), roots.end.max())
     held_ns = time_within(span, timeline.holds, timeline.holds.density)[0]
-    return int(victims[0]), max(1 - held_ns / max(span.duration[0], 1), _LEAST_REST)
+    return int(victims[0]), max(1 - held_ns / max(span.duration[0], 1), guess.LEAST_REST_SHARE)

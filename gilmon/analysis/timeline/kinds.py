@@ -9,6 +9,9 @@ class Account(enum.Enum):
 
     # Another thread's work was in the way. That work is blamed, and the verdict is about it.
     WAIT = enum.auto()
+    # The GIL or the collector cost the thread time, though it did not wait for the GIL. That is
+    # blamed and counts for the verdict as a wait does, but is in no figure of waits.
+    DELAY = enum.auto()
     # The thread waited for something to happen. If another thread ended that, it is an edge.
     BLOCK = enum.auto()
     # These three may have waits and blocks inside them.
@@ -32,6 +35,8 @@ class Evidence(enum.Enum):
     EXACT = enum.auto()
     INFERRED = enum.auto()
     SAMPLED = enum.auto()
+    # Nothing shows it, and nothing rules it out. It counts only for the most that the GIL cost.
+    SUSPECTED = enum.auto()
 
 
 Trait = Account | Needs | Evidence
@@ -63,12 +68,24 @@ PAUSE = _kind(Account.WAIT, obstacle="pauses")
 STOP_REQUEST = _kind(Account.WAIT, obstacle="pauses")
 SPIN = _kind(Account.WAIT, obstacle="pauses")
 
+LONG_COLLECTION = _kind(Account.DELAY, obstacle="garbage collection")
+# The thread was ready to run, but the holder of the GIL had its core.
+QUEUED = _kind(Account.DELAY, obstacle="the GIL")
+
 LOCK = _kind(Account.BLOCK, woken="waiting for a lock that {} held")
 # The thread waits for a queue, an event, a future or a join.
 SIGNAL = _kind(Account.BLOCK, needs=Needs.RESULT)
 LOCK_OR_SIGNAL = _kind(Account.BLOCK, needs=Needs.EITHER)
 WORKER = _kind(Account.BLOCK, needs=Needs.RESULT)
 CALLBACK = _kind(Account.BLOCK, evidence=Evidence.INFERRED, woken="waiting for {} (inferred)")
+CHANNEL = _kind(
+    Account.BLOCK,
+    needs=Needs.RESULT,
+    evidence=Evidence.INFERRED,
+    woken="waiting for {} (inferred)",
+)
+SUSPECTED = _kind(Account.BLOCK, evidence=Evidence.SUSPECTED, woken="perhaps waiting for {}")
+TICK = _kind(Account.BLOCK, evidence=Evidence.INFERRED, unwoken="waiting until a fixed time")
 ASLEEP = _kind(Account.BLOCK, evidence=Evidence.SAMPLED, unwoken="asleep or in I/O")
 
 COLLECTION = _kind(Account.COLLECTION)

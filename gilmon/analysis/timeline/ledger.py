@@ -22,6 +22,7 @@ class Ledger:
         self._threads = threads
         self._left_out = timeline.left_out[timeline.threads.process_of[threads].max(initial=0)]
         self.waits = self._own(Account.WAIT).as_one()
+        self.delays = self._own(Account.DELAY)
         self.indirect_waits = indirect[threads[indirect.thread]]
         self.left_out = Coverage(self._left_out)
         self.waited = self.waits.coverage()
@@ -86,17 +87,19 @@ class Ledger:
 
 
 class Costs:
-    """For each of the timeline's causes, how long it kept the victims waiting."""
+    """For each of the timeline's causes, how long it held the victims up."""
 
     def __init__(self, paths: Paths, indirect: IndirectWaits) -> None:
         self.timeline = timeline = paths.timeline
         self.threads = timeline.threads
         self.paths = paths
         self.victim_waits = timeline.waits[timeline.threads.victims[timeline.waits.thread]]
+        self.victim_delays = timeline.delays[timeline.threads.victims[timeline.delays.thread]]
         self.indirect_waits = indirect
         self.direct = blame(self.victim_waits, timeline.causes)
         self.indirect = indirect.blame(timeline.causes).clip(0)
-        self.total = self.direct + self.indirect
+        self.delayed = blame(self.victim_delays, timeline.causes)
+        self.total = self.direct + self.indirect + self.delayed
         self._ledgers: dict[bytes, Ledger] = {}
 
     def ledger(self, threads: Mask) -> Ledger:

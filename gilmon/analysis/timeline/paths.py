@@ -35,6 +35,7 @@ class Route(NamedTuple):
     victim: int
     place: int
     is_inferred: bool
+    is_suspected: bool
     # Each thread on the way may have waited for the next one's work, and not just for its turn.
     supplies: bool
 
@@ -74,7 +75,8 @@ class Paths:
         self.blocks = PlacedBlocks(**vars(blocks), place=place).during(gaps(timeline.left_out[0]))
         self.roots = self.blocks.during(union(steps)) if len(steps) else self.blocks
         walker = _Walker(timeline)
-        self.awaited = walker.walk(self.roots)
+        # The second has the work that a victim came to wait for, from before it was blocked.
+        self.awaited, self.awaited_later = walker.walk(self.roots)
         self.routes = walker.routes
         self.suppliers = self._suppliers(walker.reach_ns)
 
@@ -96,7 +98,7 @@ class Paths:
             # A worker's other threads only pass its batches on.
             if worker := threads.process_of[thread]:
                 depth, thread = 0, threads.main_thread(worker)
-            if route.supplies:
+            if route.supplies and reach_ns[number]:
                 members[route.place, depth, threads.role[thread]].add(thread)
                 reached_ns[route.place, depth, threads.role[thread]] += reach_ns[number]
         blocked_ns = sum_by(self.roots.place, self.roots.ns, self.places)
@@ -145,19 +147,30 @@ class _Walker:
         self._found = array("q")
         self._weights = array("d")
 
-    def walk(self, roots: PlacedBlocks) -> Awaited:
+    def walk(self, roots: PlacedBlocks) -> tuple[Awaited, Awaited]:
         roots = roots[(roots.waker != NOBODY) & (roots.weight > 0)]
         roots = roots[np.argsort(roots.start, kind="stable")]
         woken = roots.end - roots.lag
+        looks_back = roots.are(Needs.RESULT) & (roots.is_folded == 0)
         columns = roots.thread, roots.place, roots.waker, roots.start, woken, roots.kind
-        for victim, place, waker, start, end, kind, share in zip(
-            *(column.data for column in (*columns, roots.weight)), strict=True
+        # A result may have been under way since the victim last got one at this place.
+        last_woken: dict[tuple[int, int], int] = {}
+        rows = array("q", [0])
+        for victim, place, waker, start, end, kind, share, may_look_back in zip(
+            *(column.data for column in (*columns, roots.weight, looks_back)), strict=True
         ):
-            origin = Route(victim, NO_ROUTE, 0, victim, place, False, True)
+            origin = Route(victim, NO_ROUTE, 0, victim, place, False, False, True)
             wakers = self._stand_ins.get(waker, [waker]) if kind == kinds.CALLBACK else [waker]
-            self._explain([(thread, start, end, origin, kind) for thread in wakers], share)
+            since = min(last_woken.get((victim, place), start), start) if may_look_back else start
+            last_woken[victim, place] = end
+            self._explain([(thread, since, end, origin, kind) for thread in wakers], start, share)
+            rows.append(len(self._weights))
         *spans, route = np.reshape(self._found, (-1, 4)).T
-        return self._spread(Awaited.of(*spans, self._weights, route))
+        found = Awaited.of(*spans, self._weights, route)
+        blocked_from = np.repeat(roots.start, np.diff(rows))
+        during = replace(found, start=np.maximum(found.start, blocked_from))
+        before = replace(found, end=np.minimum(found.end, blocked_from))
+        return self._spread(during[during.duration > 0]), before[before.duration > 0]
 
     def _new_route(self, thread: int, parent: Route, kind: int) -> int:
         route = parent._replace(
@@ -165,14 +178,15 @@ class _Walker:
             parent=self._numbers.number(parent) if parent.depth else NO_ROUTE,
             depth=parent.depth + 1,
             is_inferred=parent.is_inferred or kinds.KINDS[kind].evidence is Evidence.INFERRED,
+            is_suspected=parent.is_suspected or kinds.KINDS[kind].evidence is Evidence.SUSPECTED,
             supplies=parent.supplies and kinds.KINDS[kind].needs is not Needs.TURN,
         )
         if (number := self._numbers.number(route)) == len(self.routes):
             self.routes.append(route)
         return number
 
-    def _explain(self, pending: list[_Lead], share: float) -> None:
-        blocked_ns = share * (pending[0][2] - pending[0][1])
+    def _explain(self, pending: list[_Lead], blocked_from: int, share: float) -> None:
+        blocked_ns = share * (pending[0][2] - blocked_from)
         # A thread that comes up again keeps its route, so that a route has no loops.
         routes: dict[int, int] = {}
         while pending:
@@ -181,8 +195,9 @@ class _Walker:
                 continue
             if thread not in routes:
                 routes[thread] = self._route(thread, parent, kind)
-                self.reach_ns[routes[thread]] += blocked_ns
-            if share < 1:
+                self.reach_ns[routes[thread]] += blocked_ns * (until > blocked_from)
+            # Nothing says when in the block a suspect was done, so there is no end to go back from.
+            if share < 1 or kind == kinds.SUSPECTED:
                 self._found.extend((thread, since, until, routes[thread]))
                 self._weights.append(share)
             else:

@@ -16,14 +16,12 @@ from gilmon.analysis.timeline import kinds
 from gilmon.analysis.timeline.stalls import Causes, Stalls
 from gilmon.analysis.timeline.steps import on_threads
 from gilmon.analysis.timeline.threads import Threads
-from gilmon.intervals import Coverage, Numbering, group, hold_of, sum_by
+from gilmon.intervals import Coverage, group, hold_of, sum_by
 from gilmon.model import NOBODY, UNKNOWN_SITE, FoldedBlocks, Ints, Mask, Process, Rank, Spans
 from gilmon.sites import Site
 
 # A worker's queue sends each batch from the first, and the second hands over its shared memory.
 FEEDER, _SHARER = "QueueFeederThread", "(_serve)"
-# This stands for a collection that no sample caught. The timeline adds it to each process's sites.
-UNSAMPLED_COLLECTION = Site(cause="gc")
 _PAUSES = {None: kinds.GIL, "stopping": kinds.STOP_REQUEST, "spinning": kinds.SPIN}
 _NEEDS = {"turn": kinds.LOCK, "result": kinds.SIGNAL, None: kinds.LOCK_OR_SIGNAL}
 
@@ -33,18 +31,24 @@ class Source(NamedTuple):
     threads: Threads
     number: int
     process: Process
+    # It begins as a copy of the process's.
+    sites: list[Site]
+
+    def add_site(self, site: Site) -> int:
+        self.sites.append(site)
+        return len(self.sites) - 1
 
 
 Reading = tuple[Stalls, Causes]
 
 
-def _stalls(spans: Spans, kind: int | Ints, **columns: object) -> Stalls:
+def stalls_of(spans: Spans, kind: int | Ints, **columns: object) -> Stalls:
     """Makes each span one whole stall, as far as the columns do not say otherwise."""
     whole = {"weight": 1, "count": 1, "longest": spans.duration, "waker": NOBODY}
     return Stalls.of(spans.thread, spans.start, spans.end, kind=kind, **whole | columns)
 
 
-def _causes(spans: Spans, kind: int | Ints, **columns: object) -> Causes:
+def causes_of(spans: Spans, kind: int | Ints, **columns: object) -> Causes:
     """Makes each span one hold that explains all of the stalls that it overlaps in its lane, as far
     as the columns do not say otherwise."""
     whole = {"weight": 1, "held": spans.duration, "holds": 1, "waiter": NOBODY}
@@ -63,7 +67,7 @@ def _whole_waits(source: Source) -> Reading:
     # A hold is shared out by the sampled part of it, since nobody waited in the rest.
     share = pieces.duration / np.maximum(sum_by(hold, pieces.duration, 0)[hold], 1)
     whole_ns = guess.whole_interval_ns(interval_ns, process.facts.is_sampled)
-    causes = _causes(
+    causes = causes_of(
         pieces,
         kinds.GIL,
         site=pieces.site,
@@ -74,7 +78,7 @@ def _whole_waits(source: Source) -> Reading:
         fills_interval=contended_ns >= whole_ns,
         forced_out=model.lasts_one_interval(Spans.of(0, 0, contended_ns), interval_ns),
     )
-    return _stalls(waits, kinds.GIL, site=waits.site), causes
+    return stalls_of(waits, kinds.GIL, site=waits.site), causes
 
 
 def _folded_waits(source: Source) -> Reading:
@@ -86,7 +90,7 @@ def _folded_waits(source: Source) -> Reading:
     first, lanes = group(both.thread, both.start)
     lane, blamed_lane = np.split(lanes, [len(waits)])
     kind = np.array([_PAUSES.get(site.pause, kinds.PAUSE) for site in process.sites])
-    stalls = _stalls(
+    stalls = stalls_of(
         waits,
         kind[waits.site],
         weight=waits.density,
@@ -98,7 +102,7 @@ def _folded_waits(source: Source) -> Reading:
         longest_kept=waits.longest_kept,
     )
     whole_ns = guess.whole_interval_ns(process.facts.switch_interval_ns, process.facts.is_sampled)
-    causes = _causes(
+    causes = causes_of(
         Spans(blamed.holder, blamed.start, blamed.end),
         np.minimum(kind[blamed.site], kinds.PAUSE),
         weight=blamed.caused / np.maximum(sum_by(lane, waits.waited, len(first))[blamed_lane], 1),
@@ -133,16 +137,10 @@ def _blocks(source: Source) -> Reading:
         if len(rows := np.flatnonzero(for_worker & (blocks.waker == worker.facts.pid))):
             waker[rows] = _senders(source.threads, number, blocks[rows], is_folded[rows])
 
-    # A sighting of a sleeping thread counts only as far as no sleep with a waker explains it.
-    line = Numbering[object]().of(site.line for site in process.sites)
-    _, same = group(blocks.thread, line[site])
-    is_seen = kind == kinds.ASLEEP
-    is_known = (kind == kinds.WORKER) | (kind == kinds.CALLBACK)
-    seen_ns, known_ns = (sum_by(same, blocks.blocked * some, 0) for some in (is_seen, is_known))
-    unexplained = np.maximum(1 - known_ns / np.maximum(seen_ns, 1), 0)[same]
-    weight = blocks.density * np.where(is_seen, unexplained, 1)
     columns = {"site": site, "count": blocks.count, "waker": waker, "lag": blocks.lag}
-    return _stalls(blocks, kind, weight=weight, is_folded=is_folded, **columns), Causes.empty()
+    return stalls_of(
+        blocks, kind, weight=blocks.density, is_folded=is_folded, **columns
+    ), Causes.empty()
 
 
 def _usual_sites(blocks: FoldedBlocks, process: Process) -> Ints:
@@ -177,7 +175,7 @@ def _senders(threads: Threads, worker: int, blocks: Spans, is_folded: Mask) -> I
 
 def _collections(source: Source) -> Reading:
     collections = source.process.activities.of_kind(*COLLECTIONS)
-    return _stalls(collections, kinds.COLLECTION), Causes.empty()
+    return stalls_of(collections, kinds.COLLECTION), Causes.empty()
 
 
 def _fetches(source: Source) -> Reading:
@@ -186,7 +184,7 @@ def _fetches(source: Source) -> Reading:
     if source.number == 0:
         regions = torch.regions[torch.named(torch.regions, "enumerate(DataLoader)")]
         spans.append(on_threads(source.rank, regions))
-    return _stalls(Spans.join(spans), kinds.FETCH), Causes.empty()
+    return stalls_of(Spans.join(spans), kinds.FETCH), Causes.empty()
 
 
 def _freezes(source: Source) -> Reading:
@@ -200,13 +198,13 @@ def _freezes(source: Source) -> Reading:
     is_gc = np.array([site.cause == "gc" for site in sites])[rows.site]
     held = rows.held / np.maximum(rows.seen, 1)
     causes: list[Causes] = []
-    for some, unsampled in ((~is_gc, UNKNOWN_SITE), (is_gc, len(sites))):
+    for some, unsampled in ((~is_gc, UNKNOWN_SITE), (is_gc, source.add_site(Site(cause="gc")))):
         seen = sum_by(lane, rows.seen * some, len(first))
         weight = rows.seen / np.maximum(seen, 1)[lane]
-        sampled = _causes(rows, kinds.FREEZE, weight=weight, lane=lane, site=rows.site, held=held)
-        nothing = _causes(freezes, kinds.FREEZE, lane=lanes, site=unsampled, held=0)
+        sampled = causes_of(rows, kinds.FREEZE, weight=weight, lane=lane, site=rows.site, held=held)
+        nothing = causes_of(freezes, kinds.FREEZE, lane=lanes, site=unsampled, held=0)
         causes += sampled[some], nothing[seen == 0]
-    stalls = _stalls(freezes, kinds.FREEZE, lane=lanes, lag=freezes.run_queue)
+    stalls = stalls_of(freezes, kinds.FREEZE, lane=lanes, lag=freezes.run_queue)
     return stalls, Causes.join(causes)
 
 

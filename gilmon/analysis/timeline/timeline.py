@@ -7,7 +7,7 @@ import numpy as np
 
 from gilmon.activities import Activity
 from gilmon.analysis import heuristics as guess
-from gilmon.analysis.timeline import kinds, readers
+from gilmon.analysis.timeline import delays, inference, kinds, readers
 from gilmon.analysis.timeline.kinds import Account, Evidence
 from gilmon.analysis.timeline.stalls import Causes, Stalls, Weighted, explained
 from gilmon.analysis.timeline.threads import Threads
@@ -15,11 +15,13 @@ from gilmon.intervals import Coverage, EndToEnd, gaps, sum_by, union
 from gilmon.model import NOBODY, Floats, Holds, Ints, Rank, Spans
 from gilmon.sites import Site
 
+_READERS = [*readers.READERS, delays.long_collections, delays.queues_behind_holders]
+
 
 class Timeline:
     """Threads and sites are numbered through all of the rank's processes."""
 
-    def __init__(self, rank: Rank, threads: Threads) -> None:
+    def __init__(self, rank: Rank, threads: Threads, steps: Spans) -> None:
         self.rank = rank
         self.threads = threads
         self.sites: list[Site] = []
@@ -40,24 +42,27 @@ class Timeline:
             self.left_out.append(union(Spans.join([marked, own[threads.hidden[own.thread]]])))
             lost_ns = Coverage(self.left_out[-1]).within(own) * own.density
             holds.append((own, own.held - lost_ns))
-            for read in readers.READERS:
-                found, its_causes = read(readers.Source(rank, threads, number, process))
+            source = readers.Source(rank, threads, number, process, list(process.sites))
+            for read in _READERS:
+                found, its_causes = read(source)
                 if len(found):
                     account = kinds.KINDS[found.kind[0]].account
                     found, its_causes = self._numbered(found, its_causes, number)
-                    if account is Account.WAIT:
+                    if account in (Account.WAIT, Account.DELAY):
                         found = self._counted(found, its_causes, number)
                     stalls[account].append(found)
                     causes[account].append(its_causes)
-            self.sites += [*process.sites, readers.UNSAMPLED_COLLECTION]
+            self.sites += source.sites
         self.holds = Holds.join([own for own, _ in holds])
         # This is the time of each hold that counts.
         self.held_ns: Floats = np.concatenate([held_ns for _, held_ns in holds])
         self.stalls = {account: Stalls.join(stalls.pop(account)) for account in Account}
         self.causes_of = {account: Causes.join(causes.pop(account)) for account in Account}
         self.waits = self.stalls[Account.WAIT]
-        self.causes = self.causes_of[Account.WAIT]
-        self.blocks = self.stalls[Account.BLOCK]
+        self.delays = self.stalls[Account.DELAY]
+        self.holdups = Stalls.join([self.waits, self.delays])
+        self.causes = Causes.join([self.causes_of.pop(a) for a in (Account.WAIT, Account.DELAY)])
+        self.blocks, self.ticks = inference.inferred_blocks(self, self.stalls[Account.BLOCK], steps)
         self.is_gc_site = np.array([site.cause == "gc" for site in self.sites])
         self.is_data_site = np.array([guess.awaits_data(site.stack) for site in self.sites])
 
@@ -82,7 +87,7 @@ class Timeline:
     @cached_property
     def wakes(self) -> Stalls:
         """These are the blocks that another thread ended: the edges of the wake graph."""
-        return self.blocks[self.blocks.waker != NOBODY]
+        return self.blocks[(self.blocks.waker != NOBODY) & ~self.blocks.are(Evidence.SUSPECTED)]
 
     def timed_wakes(self) -> Stalls:
         """Returns the wakes whose moments are known, in order. A worker's feeder stands for the
@@ -106,10 +111,10 @@ class Timeline:
         certain = np.maximum(1 - guess.CHANCE_SIGHTINGS_NS / np.maximum(seen_ns, 1), 0)
         rests = replace(blocks, weight=blocks.weight * np.where(is_seen, certain, 1))
         layout = EndToEnd(self.threads.working_lives, len(self.threads))
-        return layout, layout.moved(Weighted.join([rests, self.waits])).coverage()
+        return layout, layout.moved(Weighted.join([rests, self.holdups])).coverage()
 
     def idle_ns(self, threads: Ints, start: Ints | int, end: Ints | int) -> Floats:
-        """Returns how long each of these threads was blocked or waited between those times."""
+        """Returns how long each of these threads was blocked or held up between those times."""
         layout, idle = self._idle
         return idle.within(layout.moved(Spans.of(threads, start, end))).astype(np.float64)
 
@@ -124,8 +129,9 @@ class Timeline:
     @cached_property
     def listeners(self) -> Ints:
         """These threads read a socket, a pipe or the like. They may be idle there until the trainer
-        asks for something, so how busy they are is not known. For a DataLoader's pipes it is."""
+        asks for something, so how busy they are is not known. It is where the writer is known."""
         listens = np.array([thread.listens for thread in self.threads.all], bool)
-        listens[self.blocks.thread[self.blocks.kind == kinds.WORKER]] = False
+        is_explained = np.isin(self.blocks.kind, (kinds.WORKER, kinds.CHANNEL, kinds.TICK))
+        listens[self.blocks.thread[is_explained]] = False
         workers = list(map(self.threads.main_thread, range(1, len(self.rank.processes))))
         return np.setdiff1d(np.flatnonzero(listens), workers)

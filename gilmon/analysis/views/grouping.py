@@ -24,7 +24,9 @@ def group_causes(timeline: Timeline, causes: Causes, cost: Floats) -> list[tuple
     first, pair = group(threads.role[causes.thread], causes.site, causes.kind)
     roles = threads.role[causes.thread[first]].tolist()
     sites = [timeline.sites[site] for site in causes.site[first].tolist()]
-    scopes = threads.process_of[causes.thread[first]], causes.kind[first]
+    # The collector is one holder, however it held the victims up.
+    kind = np.where(timeline.is_gc_site[causes.site[first]], 0, causes.kind[first])
+    scopes = threads.process_of[causes.thread[first]], kind
     keys = list(zip(*scopes, map(row_key, roles, sites), strict=True))
     holder = Numbering[Hashable]().of(keys)[pair]
     part = Numbering[Hashable]().of(zip(keys, map(part_key, sites), strict=True))
@@ -53,7 +55,7 @@ def group_causes(timeline: Timeline, causes: Causes, cost: Floats) -> list[tuple
             worker=threads.worker(owner),
             thread=threads.common_name(culprits[threads.role[culprits] == threads.role[owner]]),
             threads=len(culprits),
-            kind=int(causes.kind[own_rows[0]]),
+            kind=heaviest(causes.kind[own_rows], cost[own_rows]),
             parts=[part for n, part in enumerate(ranked) if n < _PARTS_KEPT or part is longest],
             cost_ns=float(cost[own_rows].sum()),
             held_ns=held_ns,

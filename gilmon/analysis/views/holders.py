@@ -29,6 +29,7 @@ def find_holders(costs: Costs) -> tuple[list[Holder], Ints]:
     most_held, most_holds = (
         sum_by(holds.thread, c, len(threads)) for c in (holds.held, holds.count)
     )
+    queued_share = _without_a_core(timeline, most_held)
     route = costs.indirect_waits.route_of(causes)
     habits = functools.cache(functools.partial(_habits, timeline))
     holders: list[Holder] = []
@@ -43,6 +44,8 @@ def find_holders(costs: Costs) -> tuple[list[Holder], Ints]:
             holder.holds = min(holder.holds, int(most_holds[culprits].sum()))
         through = rows[costs.indirect[rows] > 0]
         holder.indirect_ns = float(costs.indirect[through].sum())
+        holder.delay_ns = float(costs.delayed[rows].sum())
+        holder.queued_share = float(queued_share[culprits].min())
         holder.chain = _chain(costs.paths, route[through], costs.indirect[through])
         holder.fix = fix_of(holder.site, *habits(threads.role[culprits[0]]))
 
@@ -52,6 +55,20 @@ def find_holders(costs: Costs) -> tuple[list[Holder], Ints]:
         for holder in some:
             holder.fix_number = number
     return holders, of_cause
+
+
+def _without_a_core(timeline: Timeline, held_ns: Floats) -> Floats:
+    """Returns the least share of each thread's holds in which it was ready to run and had no core:
+    what neither its time on a CPU nor its sleeps with the GIL held can fill."""
+    causes = timeline.causes
+    is_asleep = np.array([site.cause in ("blocked", "unknown") for site in timeline.sites])
+    sampled, asleep = (
+        sum_by(causes.thread, causes.held * some, len(held_ns))
+        for some in (1, is_asleep[causes.site])
+    )
+    awake_ns = held_ns * (1 - asleep / np.maximum(sampled, 1))
+    queued_ns = [thread.run_queue_ns for thread in timeline.threads.all]
+    return np.clip(awake_ns - timeline.cpu_ns, 0, queued_ns) / np.maximum(held_ns, 1)
 
 
 def _habits(timeline: Timeline, role: int) -> tuple[list[Frame], bool]:
@@ -92,6 +109,7 @@ def _chain(paths: Paths, routes: Ints, caused: Floats) -> Chain | None:
     return Chain(
         via=list(dict.fromkeys(common_name(names[key]) for key in sorted(names, reverse=True))),
         threads=[common_name(names[station(hop)]) for hop in hops(paths.routes, main)],
-        is_inferred=paths.routes[main].is_inferred,
+        is_inferred=paths.routes[main].is_inferred or paths.routes[main].is_suspected,
+        is_suspected=paths.routes[main].is_suspected,
         place=paths.routes[main].place,
     )

@@ -10,7 +10,7 @@ from gilmon.analysis.timeline import Timeline, blame, kinds
 from gilmon.analysis.timeline.threads import Threads
 from gilmon.analysis.views.grouping import top_cause
 from gilmon.intervals import group, hold_of, intersect, sum_by
-from gilmon.model import ProcessFacts, Rank, Thread, is_helper
+from gilmon.model import ProcessFacts, Rank, Spans, Thread, is_helper
 
 
 @dataclass(eq=False)
@@ -25,8 +25,8 @@ class LongWait:
 
 
 def latest_long_waits(rank: Rank, count: int) -> list[LongWait]:
-    timeline = Timeline(rank, threads := Threads(rank, Selection(), None))
-    waits = timeline.waits[timeline.waits.longest >= guess.CONTENDED_AT_ONCE_NS]
+    timeline = Timeline(rank, threads := Threads(rank, Selection(), None), Spans.empty())
+    waits = timeline.waits[timeline.waits.longest >= guess.LONG_STALL_NS]
     # In the others nobody was in the way for long, and the thread had no core.
     waits = waits[2 * waits.longest_kept > waits.longest]
     found = []

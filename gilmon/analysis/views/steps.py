@@ -2,11 +2,19 @@
 
 import numpy as np
 
-from gilmon.activities import COLLECTIONS, Activity
 from gilmon.analysis import heuristics as guess
 from gilmon.analysis.summary import FIXES_BY_STEP, NO_FIX, Holder, StepFigures
 from gilmon.analysis.timeline import Costs, Weighted, blame
-from gilmon.intervals import Coverage, containing, group, integers, intersect, run_starts, sum_by
+from gilmon.intervals import (
+    Coverage,
+    containing,
+    group,
+    integers,
+    intersect,
+    rounded,
+    run_starts,
+    sum_by,
+)
 from gilmon.model import Ints, Mask, Process, Spans, Steps
 
 _NOTICEABLE_OWN_WORK_NS = 1_000_000
@@ -23,14 +31,15 @@ def step_figures(costs: Costs, steps: Steps, holders: list[Holder], holder_of: I
     ledger = costs.ledger(training)
     running, waited, indirect, queued, _ = ledger.divide(steps, *_scheduler_times(steps, process))
     own_work = ledger.left_out.between(np.append(process.start, steps.end[:-1]), steps.end)
-    collections = process.activities.of_kind(*COLLECTIONS)
-    collections = collections[np.isin(collections.thread, steps.thread)]
-    of_old = (collections.kind > Activity.GC_0) & (collections.duration >= guess.LONG_COLLECTION_NS)
-    old_ns = collections.duration[of_old].sum()
-    step_of_op = containing(steps, timeline.rank.torch.ops.start)
+    ops = np.bincount(containing(steps, timeline.rank.torch.ops.start) + 1, None, len(steps) + 1)[
+        1:
+    ]
 
     causes = timeline.causes
-    cost = blame(ledger.waits, causes) + costs.indirect
+    delay = np.minimum(
+        ledger.delays.coverage().within(steps), ledger.total(steps) - waited - indirect
+    )
+    cost = blame(ledger.waits, causes) + blame(ledger.delays, causes) + costs.indirect
     caused = Weighted.of(0, causes.start, causes.end, cost / np.maximum(causes.duration, 1))
     caused = caused[cost > 0]
     holder_of = holder_of[cost > 0]
@@ -51,19 +60,29 @@ def step_figures(costs: Costs, steps: Steps, holders: list[Holder], holder_of: I
         duration=ledger.total(steps).tolist(),
         gil_wait=waited.tolist(),
         indirect=indirect.tolist(),
+        delay=delay.tolist(),
+        profiling=_profiling(ops, ledger.total(steps) - waited - indirect - delay).tolist(),
         running=running.tolist(),
         run_queue=queued.tolist(),
         data=ledger.fetching.within(steps).clip(0).tolist(),
         gc=ledger.collecting.within(steps).clip(0).tolist(),
         caused=(step, fix, fix_ns),
-        top_holder=_firsts(top_step, top, (top >= 0) & (waited + indirect > 0)[top_step]),
+        top_holder=_firsts(top_step, top, (top >= 0) & (waited + indirect + delay > 0)[top_step]),
         blocked_at=_firsts(row, place, blocked >= _NOTICEABLE_SHARE * steps.duration[row]),
         own_work=_firsts(steps.number, own_work, own_work >= _NOTICEABLE_OWN_WORK_NS),
-        profiled=int(np.count_nonzero(np.bincount(step_of_op + 1)[1:])),
-        walks_the_heap=guess.is_most(old_ns, collections.duration.sum()),
+        profiled=int(np.count_nonzero(ops)),
         finalizer=process.threads[steps.thread[-1]].finalizer,
         collects_at=process.threads[steps.thread[-1]].collects_at,
     )
+
+
+def _profiling(ops: Ints, work_ns: Ints) -> Ints:
+    """Returns what torch.profiler added to each step, from the steps that ran without it."""
+    per_op: float = guess.PROFILED_OP_NS
+    if ops.any() and np.count_nonzero(ops == 0) >= guess.FEWEST_PLAIN_STEPS:
+        added = np.median(work_ns[ops > 0]) - np.median(work_ns[ops == 0])
+        per_op = added / np.median(ops[ops > 0])
+    return rounded(np.clip(ops * per_op, 0, guess.MOST_PROFILING_SHARE * work_ns.clip(0)))
 
 
 def _firsts(keys: Ints, values: Ints, wanted: Mask) -> dict[int, int]:

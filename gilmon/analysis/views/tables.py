@@ -59,7 +59,7 @@ def tables_of(
     columns |= {"count": waits.count.tolist(), "victim": threads.victims[waits.thread].tolist()}
     yield "waits", columns | places(waits.site)
 
-    rows = in_order(timeline.causes, costs.total > 0)
+    rows = in_order(timeline.causes, costs.direct + costs.indirect > 0)
     causes = timeline.causes[rows]
     columns = common(causes, costs.direct[rows]) | {"indirect_ns": _whole(costs.indirect[rows])}
     kinds = [timeline.sites[site].cause for site in causes.site.tolist()]

@@ -6,7 +6,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from gilmon.activities import Activity
-from gilmon.analysis.summary import ProcessSummary, ThreadSummary, TimeSpent
+from gilmon.analysis.summary import Pace, ProcessSummary, ThreadSummary, TimeSpent
 from gilmon.analysis.timeline import Costs, Weighted, kinds
 from gilmon.intervals import Coverage, containing, max_by, sum_by, union
 from gilmon.model import Mask, Spans, is_autograd
@@ -15,10 +15,14 @@ from gilmon.model import Mask, Spans, is_autograd
 _ALONE_SHARE = 0.98
 
 
-def process_summaries(costs: Costs, has_steps: bool) -> list[ProcessSummary]:
+def process_summaries(
+    costs: Costs, has_steps: bool, paces: dict[int, Pace]
+) -> list[ProcessSummary]:
     timeline = costs.timeline
     threads = costs.threads
     rows = _thread_summaries(costs, has_steps)
+    for thread, pace in paces.items():
+        rows[thread].pace = pace
     team = threads.training & threads.victims
     summaries = []
     for number, process in enumerate(threads.processes):
@@ -27,6 +31,7 @@ def process_summaries(costs: Costs, has_steps: bool) -> list[ProcessSummary]:
         victims = [rows[thread] for thread in own if threads.victims[thread] and not team[thread]]
         if number == 0 and team.any():
             victims.append(_as_one(costs, team, list(compress(rows, team)), bool(victims)))
+            victims[-1].steps = has_steps
         unrecorded_ns = int(union(process.activities.of_kind(Activity.UNRECORDED)).duration.sum())
         collections = process.activities.of_kind(Activity.GC_2)
         summary = ProcessSummary(
@@ -49,9 +54,11 @@ def _thread_summaries(costs: Costs, has_steps: bool) -> list[ThreadSummary]:
     holds = timeline.holds
     waits = timeline.waits
     indirect = costs.indirect_waits
-    waiter = np.append(waits.thread, indirect.thread)
-    kept = np.append(waits.ns * waits.kept, indirect.ns * indirect.kept)
-    longest = np.append(waits.longest_kept, np.minimum(kept[len(waits) :], indirect.longest_kept))
+    delays = timeline.delays
+    holdups = timeline.holdups
+    waiter = np.append(holdups.thread, indirect.thread)
+    kept = np.append(holdups.ns * holdups.kept, indirect.ns * indirect.kept)
+    longest = np.minimum(kept, np.append(holdups.longest_kept, indirect.longest_kept))
     count = len(threads)
     # A thread that spins gives its core away, which is no lack of cores.
     spun = sum_by(waits.thread, waits.ns * (waits.kind == kinds.SPIN), count)
@@ -68,6 +75,8 @@ def _thread_summaries(costs: Costs, has_steps: bool) -> list[ThreadSummary]:
         "waits": sum_by(waits.thread, waits.count, count),
         "max_wait_ns": max_by(waits.thread, waits.longest, count),
         "indirect_ns": sum_by(indirect.thread, indirect.ns, count),
+        "delay_ns": sum_by(delays.thread, delays.ns, count),
+        "behind_ns": sum_by(delays.thread, delays.ns * (delays.kind == kinds.QUEUED), count),
         "kept_ns": sum_by(waiter, kept, count),
         "longest_kept_ns": max_by(waiter, longest, count),
         "caused_ns": sum_by(timeline.causes.thread, costs.total, count),
@@ -97,7 +106,8 @@ def _as_one(
     waited_ns = min(int(ledger.waited.within(lives).sum()), life_ns)
     leader = max(members, key=lambda thread: (not is_autograd(thread.name), thread.waited_ns))
     indirect_ns = sum(member.indirect_ns for member in members)
-    kept_ns = sum(float(waits.ns @ waits.kept) for waits in (ledger.waits, ledger.indirect_waits))
+    holdups = ledger.waits, ledger.indirect_waits, ledger.delays
+    kept_ns = sum(float(stalls.ns @ stalls.kept) for stalls in holdups)
     is_autograds = all(is_autograd(thread.kernel_name) for thread in compress(threads.all, team))
     return replace(
         leader,
@@ -106,6 +116,8 @@ def _as_one(
         life_ns=life_ns,
         waited_ns=waited_ns,
         indirect_ns=min(indirect_ns, life_ns - waited_ns),
+        delay_ns=sum(member.delay_ns for member in members),
+        pace=next((member.pace for member in members if member.pace), None),
         kept_ns=min(round(kept_ns), life_ns),
         longest_kept_ns=max(member.longest_kept_ns for member in members),
         run_queue_ns=max(member.run_queue_ns for member in members),

@@ -13,9 +13,9 @@ import numpy as np
 from gilmon.analysis import heuristics as guess
 from gilmon.analysis.roles import common_name
 from gilmon.analysis.summary import Slack
-from gilmon.analysis.timeline import IndirectWaits, Needs, Stalls, Timeline, Weighted
+from gilmon.analysis.timeline import IndirectWaits, Needs, Stalls, Timeline, Weighted, kinds
 from gilmon.analysis.timeline.paths import Route
-from gilmon.intervals import containing, group, max_by, run_starts, sum_by
+from gilmon.intervals import containing, group, max_by, run_starts, sum_by, time_within
 from gilmon.model import Floats, Ints, Mask, Spans
 
 
@@ -36,6 +36,8 @@ class _Balance(NamedTuple):
     own: Floats
     indirect: Floats
     gain: Floats
+    # The gain beyond those two is this share of the waits from before the victim was blocked.
+    earlier_share: Floats
     is_pacer: Mask
 
     def absorbed(self) -> Floats:
@@ -46,20 +48,29 @@ class _Balance(NamedTuple):
 
 
 def without_slack(
-    timeline: Timeline, steps: Spans, routes: list[Route], waits: IndirectWaits
+    timeline: Timeline,
+    steps: Spans,
+    routes: list[Route],
+    waits: IndirectWaits,
+    earlier: IndirectWaits,
 ) -> tuple[IndirectWaits, Slack]:
-    """Scales the indirect waits down to the most that the victims could gain from them."""
+    """Scales the indirect waits to the most that the victims could gain from them. The `earlier`
+    ones count only as far as the replay gains more than all the others explain."""
     threads = timeline.threads
+    is_suspected = np.array([route.is_suspected for route in routes], bool)
     links, sureness, possibility = _links(timeline, steps)
     if not len(links):
-        return waits, Slack("", 0, 0, "", False, 0)
-    own = timeline.waits[threads.victims[timeline.waits.thread]]
+        suspected_ns = float(waits.ns @ is_suspected[waits.route])
+        return waits, Slack("", 0, 0, "", False, 0, suspected_ns)
+    own = timeline.holdups[threads.victims[timeline.holdups.thread]]
     run = _replay(timeline, links)
-    hopeful = cautious = _balance(timeline, run, steps, own, waits)
+    hopeful = cautious = _balance(timeline, run, steps, own, waits, earlier)
     absorbed = cautious.absorbed()
     possible = 1.0
     if (is_doubtful := sureness < 1).any():
-        hopeful = _balance(timeline, _replay(timeline, links[~is_doubtful]), steps, own, waits)
+        hopeful = _balance(
+            timeline, _replay(timeline, links[~is_doubtful]), steps, own, waits, earlier
+        )
         setback = run.setback * is_doubtful
         setback /= max(setback.sum(), 1)
         sure = sureness @ setback
@@ -82,13 +93,16 @@ def without_slack(
     def name(some: Mask) -> str:
         return common_name(list(map(threads.name, np.flatnonzero(some).tolist())) or [""])
 
-    return replace(waits, weight=waits.weight * kept), Slack(
+    earlier = replace(earlier, weight=earlier.weight * cautious.earlier_share[earlier.thread])
+    counted_waits = [replace(waits, weight=waits.weight * kept), earlier[earlier.weight > 0]]
+    return IndirectWaits.join(counted_waits), Slack(
         thread=name(is_pacer),
         uncounted_ns=float(waits.ns @ (1 - kept)),
         absorbed_ns=float(of_own.sum()),
         possible_thread=name(cautious.is_pacer),
         possible_thread_listens=bool(cautious.is_pacer[timeline.listeners].any()),
         perhaps_absorbed_ns=float((of_own + perhaps).sum()),
+        suspected_ns=float(waits.ns @ (kept * is_suspected[waits.route])),
     )
 
 
@@ -106,7 +120,16 @@ def _links(timeline: Timeline, steps: Spans) -> tuple[Stalls, Floats, Floats]:
     possible = np.maximum(regular, np.array(list(map(guess.possibility, blocked)))[pair])
     # A thread that reads a socket may be idle there until the trainer asks for something.
     is_known = links.are(Needs.RESULT) & ~np.isin(links.waker, timeline.listeners)
-    return links, regular * is_known, possible
+
+    # A supplier that keeps to ticks waits for its own clock.
+    ticks = timeline.blocks[timeline.blocks.kind == kinds.TICK]
+    ticks = ticks[~timeline.threads.victims[ticks.thread] & bool(len(links))]
+    links = Stalls.join([links, replace(ticks, waker=ticks.thread)])
+    order = np.argsort(links.end - links.lag, kind="stable")
+    sure, possible = (
+        np.append(c, np.ones(len(ticks)))[order] for c in (regular * is_known, possible)
+    )
+    return links[order], sure, possible
 
 
 def _replay(timeline: Timeline, links: Stalls) -> _Replayed:
@@ -115,8 +138,15 @@ def _replay(timeline: Timeline, links: Stalls) -> _Replayed:
     post = links.end - links.lag
     moments = (links.thread, post), (links.waker, post), (links.waker, links.start)
     idle = [timeline.idle_ns(thread, 0, time) for thread, time in moments]
-    columns = links.thread, links.waker, post - links.start, *idle
-    is_victim = timeline.threads.victims.tolist()
+    # Each thread's clock is a waker too, and gains only what the thread's overruns have cost it.
+    count = len(timeline.threads)
+    is_tick = links.kind == kinds.TICK
+    cycles = timeline.ticks.cycles
+    gain = timeline.ticks.gain(time_within(cycles, timeline.holdups, timeline.holdups.weight))
+    clock = time_within(Spans.of(links.thread, 0, post), cycles, gain / cycles.duration)
+    idle[1:] = (np.where(is_tick, clock, ns) for ns in idle[1:])
+    columns = links.thread, links.waker + count * is_tick, post - links.start, *idle
+    is_victim = timeline.threads.victims.tolist() + [False] * count
     # For each thread that has had a link, this is its lead less its idle time.
     offset = dict.fromkeys(np.flatnonzero(is_victim).tolist(), 0.0)
     pacer_of: dict[int, int] = {}
@@ -135,14 +165,19 @@ def _replay(timeline: Timeline, links: Stalls) -> _Replayed:
             lead = wakers_lead
             offset[thread] = lead - own_idle
             pacer_of[thread] = thread if is_victim[waker] else pacer_of.get(waker, waker)
-        rows.extend((lead, setback, pacer_of.get(thread, waker)))
+        rows.extend((lead, setback, pacer_of.get(thread, waker) % count))
         if is_victim[thread]:
             victims_lead = lead
     return _Replayed.of(links.thread, links.start, post, *np.reshape(rows, (-1, 3)).T)
 
 
 def _balance(
-    timeline: Timeline, run: _Replayed, steps: Spans, own: Weighted, indirect: Weighted
+    timeline: Timeline,
+    run: _Replayed,
+    steps: Spans,
+    own: Weighted,
+    indirect: Weighted,
+    earlier: Weighted,
 ) -> _Balance:
     """It is measured between two links of each victim's, and scaled up to all the steps. The first
     step and the last are left out: a pipeline fills and drains in them, which gains only once."""
@@ -167,9 +202,13 @@ def _balance(
     is_alike = (both.start < steps.end[:1].sum()) | (both.duration <= guess.ALIKE_FACTOR * longest)
     alike_ns = sum_by(both.thread, both.ns * is_alike, count)
     scale = np.clip(alike_ns / np.maximum(own_ns + indirect_ns, 1), 1, guess.ALIKE_FACTOR)
+    steady = Spans.of(np.arange(count), since, np.maximum(since, until))
+    earlier_ns = time_within(steady, earlier, earlier.weight)
+    share = np.clip((gain - own_ns - indirect_ns) / np.maximum(earlier_ns, 1), 0, earlier_ns > 0)
+    share *= list(map(guess.credit, share.tolist()))
     paced = sum_by(run.pacer, run.setback, count)
     is_pacer = (role == sum_by(role, paced, 1).argmax()) & (paced > 0)
-    return _Balance(own_ns * scale, indirect_ns * scale, gain * scale, is_pacer)
+    return _Balance(own_ns * scale, indirect_ns * scale, gain * scale, share, is_pacer)
 
 
 def _troughs(run: _Replayed) -> tuple[Ints, Ints]:

@@ -5,11 +5,9 @@ import numpy as np
 from gilmon.analysis import heuristics as guess
 from gilmon.analysis.roles import thread_role
 from gilmon.analysis.summary import Workload
-from gilmon.analysis.timeline import Needs, Paths
+from gilmon.analysis.timeline import Needs, Paths, kinds
 from gilmon.intervals import group, intersect, most_at_once, sum_by, time_within
 from gilmon.model import Spans
-
-_LEAST_UNHINDERED = 0.01
 
 
 def workloads(paths: Paths, steps: Spans) -> list[Workload]:
@@ -24,10 +22,14 @@ def workloads(paths: Paths, steps: Spans) -> list[Workload]:
     lives = Spans(whole.thread, since, np.maximum(np.minimum(whole.end, end), since))
     busy = np.maximum(lives.duration - timeline.idle_ns(lives.thread, start, end), 0)
     cpu = timeline.cpu_ns * lives.duration / np.maximum(whole.duration, 1)
+    collections = timeline.delays[timeline.delays.kind == kinds.LONG_COLLECTION]
+    cpu = np.maximum(cpu - time_within(lives, collections, collections.weight), 0)
     waited = time_within(lives, timeline.waits, timeline.waits.weight)
     queued = [thread.run_queue_ns for thread in threads.all] / np.maximum(threads.lives.duration, 1)
     hindered = waited / np.maximum(lives.duration, 1) + queued
-    unhindered = np.minimum(cpu / np.maximum(1 - hindered, _LEAST_UNHINDERED), lives.duration)
+    unhindered = np.minimum(
+        cpu / np.maximum(1 - hindered, guess.LEAST_UNHINDERED_SHARE), lives.duration
+    )
 
     # For each place, this is the number of steps in which the victims were blocked there.
     pieces, _, step = intersect(paths.roots, steps)

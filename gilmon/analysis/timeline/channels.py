@@ -1,0 +1,117 @@
+"""Finds who ended a sleep, from timing alone.
+
+A write to a socket, a pipe or an event loop gives up the GIL, and moments later the reader asks
+for it. If that happens time after time, and far more often than by chance, the one woke the other.
+"""
+
+import numpy as np
+
+from gilmon.analysis import heuristics as guess
+from gilmon.analysis.timeline import kinds
+from gilmon.analysis.timeline.sleeps import Sleeps
+from gilmon.analysis.timeline.stalls import Stalls
+from gilmon.analysis.timeline.threads import Threads
+from gilmon.intervals import EndToEnd, expand, group, median_by, run_starts, sum_by
+from gilmon.model import Floats, Holds, Ints, Mask, Spans
+
+# Other threads may take and release the GIL while a wake is on its way.
+_RELEASERS_TRIED = 3
+
+
+def find_channels(sleeps: Sleeps, holds: Holds, threads: Threads) -> Stalls:
+    """Returns those of the sleeps that have a waker."""
+    if not len(sleeps) or not len(holds):
+        return Stalls.empty()
+    role = threads.role
+    row, waker, lag = _last_releases(sleeps, holds)
+    chance = _chance(Spans(waker, sleeps.start[row], sleeps.end[row] - lag + 1), lag, holds)
+
+    # A thread sleeps in several ways. Those of about one length are taken to be of one way.
+    length = np.log2(sleeps.duration / guess.SHORTEST_SLEEP_NS) // guess.ALIKE_SLEEPS_OCTAVES
+    _, way = group(role[sleeps.thread], length.astype(np.int64))
+    # Of several threads of one role, the last to release stands for the role.
+    kept = group(row, role[waker])[0]
+    kept = kept[chance[kept] <= guess.LIKELIEST_CHANCE]
+    if not len(kept):
+        return Stalls.empty()
+    row, waker, lag = (column[kept] for column in (row, waker, lag))
+    chance = chance[kept]
+    first, claim = group(way[row], role[waker])
+    evidence, is_likely = _weighed(claim, chance, np.bincount(way)[way[row[first]]])
+    # A timer's end is tied more closely to its own start than to anything that others do.
+    lengths = sleeps.duration[row]
+    evidence[_spread(claim, lengths) < _spread(claim, lag)] = 0
+    # A thread that waits for another's core also goes on just when that one sleeps.
+    queued_ns = sum_by(role, np.array([thread.run_queue_ns for thread in threads.all]), 0)
+    is_brief = median_by(claim, lengths) <= guess.SLOWEST_WAKE_NS
+    evidence[
+        is_brief & (sum_by(claim, lengths, 0) < queued_ns[role[sleeps.thread[row[first]]]])
+    ] = 0
+    _, pair = group(role[sleeps.thread[row[first]]], role[waker[first]])
+    total = sum_by(pair, evidence.clip(0), 0)[pair]
+    is_shown = (total >= guess.ENOUGH_EVIDENCE) & (evidence > 0)
+
+    # Where two threads could each have ended a sleep, the one with more evidence did.
+    order = np.lexsort((-total[claim], row))
+    order = order[(is_shown[claim] & is_likely)[order]]
+    order = order[run_starts(row[order])]
+    found = sleeps[row[order]]
+    columns = {"kind": kinds.CHANNEL, "waker": waker[order], "lag": lag[order]}
+    return Stalls.of(found.thread, found.start, found.end, weight=1, count=1, **columns)
+
+
+def _weighed(claim: Ints, chance: Floats, sleeps: Ints) -> tuple[Floats, Mask]:
+    """Each claim is that one waker ends some share of so many `sleeps`. Returns how much likelier
+    than chance each is, as a logarithm, and for each prompt wake whether it is one of that share."""
+    # By chance the figures are spread evenly, and with a channel they crowd near 0.
+    odds = guess.CHANNEL_SHAPE * chance ** (guess.CHANNEL_SHAPE - 1)
+    misses = sleeps - np.bincount(claim)
+    shares = np.array(guess.CHANNEL_SHARES)
+    evidence = np.stack(
+        [sum_by(claim, np.log(1 - s + s * odds), 0) + misses * np.log(1 - s) for s in shares]
+    )
+    share = shares[evidence.argmax(axis=0)][claim]
+    return evidence.max(axis=0), share * odds >= guess.LEAST_WAKE_ODDS * (1 - share)
+
+
+def _last_releases(sleeps: Sleeps, holds: Holds) -> tuple[Ints, Ints, Ints]:
+    """Returns rows of a sleep, a thread that released the GIL just before its end, and how long
+    before. The latest of each sleep come first."""
+    order = np.argsort(holds.end, kind="stable")
+    thread, time = holds.thread[order], holds.end[order]
+    turns = np.flatnonzero(run_starts(thread))
+    last = np.searchsorted(time, sleeps.end) - 1
+    turn = np.searchsorted(turns, last, "right")
+    row, back = expand(np.zeros(len(sleeps), np.int64), np.minimum(turn, _RELEASERS_TRIED))
+    release = np.minimum(np.append(turns, len(time))[turn[row] - back] - 1, last[row])
+    lag = sleeps.end[row] - time[release]
+    is_prompt = (lag <= guess.SLOWEST_WAKE_NS) & (time[release] > sleeps.start[row])
+    return row[is_prompt], thread[release[is_prompt]], lag[is_prompt]
+
+
+def _chance(before: Spans, lag: Ints, holds: Holds) -> Floats:
+    """Returns how likely a sleep that ends at a random moment is to end so soon after a release.
+    Each span is of the waker, and lasts from the start of the sleep to that release."""
+    layout = EndToEnd(holds, int(holds.thread.max()) + 1)
+    releases = layout.moved(holds)
+    order = np.argsort(releases.end, kind="stable")
+    time = releases.end[order]
+    before_moved = layout.moved(before)
+    first = np.searchsorted(time, before_moved.start)
+    last = np.searchsorted(time, before_moved.end, "right") - 1
+
+    def in_the_sleep(amounts: Ints) -> Ints:
+        totals = np.append(0, np.cumsum(amounts))
+        return totals[last] - totals[np.minimum(first, last)]  # type: ignore[no-any-return]
+
+    # The moments after releases that follow closely on one another overlap, and count once.
+    count = holds.count[order]
+    window = guess.SHORTEST_SLEEP_NS
+    near = np.minimum(np.diff(time, append=time[-1]), window * count)
+    apart, joined = in_the_sleep(count) * lag, in_the_sleep(near) * np.maximum(lag / window, 1)
+    covered = np.minimum(apart, joined) + np.maximum(lag, guess.LEAST_JITTER_NS)
+    return covered / (before.duration + lag)  # type: ignore[no-any-return]
+
+
+def _spread(groups: Ints, times: Ints) -> Floats:
+    return median_by(groups, np.abs(times - median_by(groups, times)[groups]))

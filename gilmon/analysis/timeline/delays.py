@@ -1,0 +1,130 @@
+"""Reads the stalls in which the GIL or the collector cost a thread time without any wait."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+from msgspec.structs import replace
+
+from gilmon.activities import COLLECTIONS
+from gilmon.analysis import heuristics as guess
+from gilmon.analysis.timeline import kinds
+from gilmon.analysis.timeline.readers import Reading, Source, causes_of, stalls_of
+from gilmon.analysis.timeline.sleeps import find_sleeps
+from gilmon.analysis.timeline.stalls import Causes, Stalls, Weighted
+from gilmon.intervals import group, sum_by, time_within
+from gilmon.model import UNKNOWN_SITE, Process, Spans
+from gilmon.sites import Site
+
+
+def long_collections(source: Source) -> Reading:
+    """A thread's own collections hold up the steps or the requests that depend on it. Each thread
+    is a lane."""
+    process = source.process
+    threads = source.threads
+    has_no_pace = threads.victims & ~threads.training & ~threads.serving
+    found = process.activities.of_kind(*COLLECTIONS)
+    found = found[~has_no_pace[found.thread + threads.first[source.number]]]
+    found = found[found.duration > guess.LONG_COLLECTION_NS // 2]
+    share = np.array(list(map(guess.walks_the_heap, found.duration.tolist())))
+    # A finalizer may have to wait for the GIL, and a free-threaded collection for other threads.
+    waited = time_within(found, process.waits)
+    waited += time_within(found, process.folded_waits, process.folded_waits.density)
+    share = share * np.maximum(1 - waited / found.duration, 0)
+    first, same = group(found.thread, found.kind)
+    pairs = zip(found.thread[first].tolist(), found.kind[first].tolist(), strict=True)
+    site = np.array([source.add_site(_collecting(process, *pair)) for pair in pairs], np.int64)[
+        same
+    ]
+    kind = kinds.LONG_COLLECTION
+    return (
+        stalls_of(found, kind, weight=share, lane=found.thread, site=site),
+        causes_of(found, kind, lane=found.thread, site=site, held=found.duration * share),
+    )
+
+
+def _sampled_sites(process: Process, thread: int) -> Counter[Site]:
+    own = process.blame[process.blame.thread == thread]
+    held = sum_by(own.site, own.held, 0)
+    return Counter({process.sites[site]: int(held[site]) for site in np.flatnonzero(held)})
+
+
+def _collecting(process: Process, thread: int, generation: int) -> Site:
+    own = process.threads[thread]
+    frame = own.finalizer or own.collects_at
+    pause = "requester" if process.facts.never_had_a_gil else None
+    site = Site((frame,) if frame else (), is_finalizing=bool(own.finalizer))
+    # Only while another thread waited are there whole stacks.
+    sampled = (s for s, _ in _sampled_sites(process, thread).most_common() if s.cause == "gc")
+    site = next((s for s in sampled if frame is None or s.frame == frame), site)
+    return replace(site, cause="gc", generation=generation, pause=pause)
+
+
+def queues_behind_holders(source: Source) -> Reading:
+    """The kernel may wake a thread on the holder's core, even beside an idle one. It then asks for
+    the GIL only once it gets that core, so its wait shows as one for a CPU. Each holder is a lane.
+    """
+    process = source.process
+    shares = np.array([t.run_queue_ns / max(t.end - t.start, 1) for t in process.threads])
+    chosen = np.argsort(-shares)[: guess.MOST_THREADS_TIMED].tolist()
+    chosen = [thread for thread in chosen if guess.is_queueing(shares[thread])]
+    found = Stalls.join([rows for thread in chosen for rows in _behind(process, thread)])
+    causes: list[Causes] = []
+    for holder in np.unique(found.lane).tolist():
+        own = found[found.lane == holder]
+        sites = _usual_sites(process, holder)
+        span = Spans.of([holder], own.start.min(), own.end.max())
+        for site, weight in sites.items():
+            share = weight / sites.total()
+            figures = {"held": own.duration.sum() * share, "holds": max(len(own) * share, 1)}
+            columns = {"lane": holder, "site": source.add_site(site), "hold": len(causes)}
+            longest = own.duration.max()
+            causes.append(
+                causes_of(span, kinds.GIL, weight=share, longest=longest, **columns, **figures)
+            )
+    return found, Causes.join(causes)
+
+
+def _behind(process: Process, thread: int) -> Iterator[Stalls]:
+    """The kernel gives only the total of a thread's queueing. It is shared out over the holds that
+    were under way until the thread came back."""
+    is_own = process.holds.thread == thread
+    own = process.holds[is_own]
+    holds = process.holds[
+        ~is_own & (process.holds.held >= guess.QUEUEING_HOLD_NS * process.holds.count)
+    ]
+    waits = Spans.join([process.waits, process.folded_waits])
+    sleeps = find_sleeps(waits[waits.thread == thread], own)
+    whole = holds[holds.count == 1]
+    row = np.searchsorted(whole.start, sleeps.end) - 1
+    sleeps, last = sleeps[row >= 0], whole[row[row >= 0]]
+    start, end = np.maximum(last.start, sleeps.start), np.minimum(last.end, sleeps.end)
+    pieces = Weighted.of(last.thread, start, end, 1)
+    pieces = pieces[(sleeps.end - end <= guess.SHORTEST_SLEEP_NS) & (start < end)]
+    folded = holds[holds.count > 1]
+    pieces = Weighted.join(
+        [pieces, Weighted.of(folded.thread, folded.start, folded.end, folded.density)]
+    )
+
+    # A thread that shares the core for work of its own queues about as long as it works.
+    facts = process.threads[thread]
+    queued_ns = min(facts.run_queue_ns, pieces.ns.sum()) - max(facts.cpu_ns - own.held.sum(), 0)
+    queued_ns *= guess.is_queueing(queued_ns / max(facts.end - facts.start, 1))
+    if queued_ns > 0:
+        spans = Spans.of(thread, pieces.start, pieces.end)
+        weight = pieces.weight * queued_ns / pieces.ns.sum()
+        yield stalls_of(spans, kinds.QUEUED, weight=weight, lane=pieces.thread, site=UNKNOWN_SITE)
+
+
+def _usual_sites(process: Process, holder: int) -> Counter[Site]:
+    """Nobody waited for the GIL in those holds, so they have only the rare looks at the holder's
+    line. A sample from another time tells what it does there."""
+    sampled = _sampled_sites(process, holder)
+    at_line = {site.line: site for site, _ in reversed(sampled.most_common())}
+    seen = process.threads[holder].seen_holding
+    sites = Counter({at_line.get((f.file, f.line), Site((f,))): count for f, count in seen})
+    # The looks are of one kind of time, and the samples of the other. The more of it decides.
+    is_mostly_sampled = guess.is_most(
+        sampled.total(), process.holds.held[process.holds.thread == holder].sum()
+    )
+    return +(sampled if is_mostly_sampled else +sites or sampled) or Counter({Site(): 1})

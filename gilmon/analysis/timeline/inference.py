@@ -1,0 +1,137 @@
+"""Explains a rank's sleeps from their timing: as ticks, as channels, or as suspected waits."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from gilmon.activities import Activity
+from gilmon.analysis import heuristics as guess
+from gilmon.analysis.timeline import kinds, suspects
+from gilmon.analysis.timeline.channels import find_channels
+from gilmon.analysis.timeline.kinds import Evidence
+from gilmon.analysis.timeline.sleeps import Sleeps, find_sleeps
+from gilmon.analysis.timeline.stalls import Stalls
+from gilmon.analysis.timeline.ticks import Ticks, find_ticks
+from gilmon.intervals import Coverage, Numbering, group, heaviest, hold_of, sum_by, time_within
+from gilmon.model import NOBODY, Mask, Spans, is_pin_memory
+
+if TYPE_CHECKING:
+    from gilmon.analysis.timeline.timeline import Timeline
+
+
+def inferred_blocks(timeline: "Timeline", blocks: Stalls, steps: Spans) -> tuple[Stalls, Ticks]:
+    """Returns the recorded `blocks` together with those that timing shows, and the ticks."""
+    is_sighting = blocks.are(Evidence.SAMPLED)
+    # A wait on a lock that timed out, or that another process ended, is as good as a sleep.
+    is_open = (blocks.waker == NOBODY) & (blocks.kind != kinds.WORKER) & (blocks.is_folded == 0)
+    sleeps = _sleeps(timeline, blocks[~is_sighting & ~is_open])
+    channels, ticks = _channels_and_ticks(timeline, sleeps, steps)
+    paced = Stalls.of(**vars(Spans.join([ticks])), weight=1, count=1, waker=NOBODY, kind=kinds.TICK)
+    found = Stalls.join([channels, paced])
+    unexplained = sleeps[~_overlap(sleeps, found)]
+    suspected = _suspected(timeline, sleeps, unexplained, blocks[is_sighting], steps)
+    found = _with_sites(Stalls.join([found, *suspected]), blocks[is_sighting | is_open])
+    blocks = blocks[is_sighting | ~is_open | ~_overlap(blocks, found)]
+    return _without_explained_sightings(timeline, Stalls.join([blocks, found])), ticks
+
+
+def _overlap(spans: Spans, others: Spans) -> Mask:
+    return time_within(spans, others) > 0
+
+
+def _sleeps(timeline: "Timeline", blocks: Stalls) -> Sleeps:
+    """Leaves out those that other ranks explain, and those that a holder's use of the core does."""
+    threads = timeline.threads
+    is_exact = [not (p.facts.is_sampled or p.facts.gil_disabled) for p in threads.processes]
+    sleeps = find_sleeps(timeline.waits, timeline.holds, blocks)
+    sleeps = sleeps[(np.array(is_exact)[threads.process_of] & ~threads.hidden)[sleeps.thread]]
+    marks = threads.processes[0].activities
+    explained = marks.of_kind(Activity.BACKWARD, Activity.COLLECTIVE, Activity.BARRIER)
+    queued = timeline.delays[timeline.delays.kind == kinds.QUEUED]
+    explained = Spans.join([explained, queued[queued.weight >= guess.QUEUED_SHARE]])
+    left_out = Coverage(timeline.left_out[0]).within(sleeps)
+    return sleeps[~_overlap(sleeps, explained) & (2 * left_out < sleeps.duration)]
+
+
+def _channels_and_ticks(timeline: "Timeline", sleeps: Sleeps, steps: Spans) -> tuple[Stalls, Ticks]:
+    """A reader of a steady producer wakes as evenly as on a tick, so channels come first."""
+
+    def ticks_besides(channels: Stalls) -> Ticks:
+        read_ns = sum_by(channels.thread, channels.duration, len(timeline.threads))
+        slept_ns = sum_by(sleeps.thread, sleeps.duration, len(timeline.threads))
+        rest = sleeps[~_overlap(sleeps, channels)]
+        ticks = find_ticks(rest, timeline.holds, timeline.holdups, steps)
+        # The few of a reader's sleeps that found no waker are no ticks.
+        is_reader = read_ns > guess.READING_SHARE * slept_ns
+        return ticks[~is_reader[ticks.thread]]
+
+    channels = find_channels(sleeps, timeline.holds, timeline.threads)
+    ticks = ticks_besides(channels)
+    # If the waker has itself only just woken on a tick, the two may merely share a timer.
+    post = channels.end - channels.lag
+    is_on_a_tick = _overlap(Spans(channels.waker, post - guess.SAME_TICK_NS, post), ticks)
+    _, pair = group(channels.thread, channels.waker)
+    shares_a_timer = (2 * sum_by(pair, is_on_a_tick, 0) > np.bincount(pair))[pair]
+    channels = channels[~(shares_a_timer & is_on_a_tick)]
+    return channels, ticks_besides(channels) if shares_a_timer.any() else ticks
+
+
+def _suspected(
+    timeline: "Timeline", sleeps: Sleeps, unexplained: Sleeps, sightings: Stalls, steps: Spans
+) -> list[Stalls]:
+    threads = timeline.threads
+    if not len(steps) or not threads.victims[trainer := int(steps.thread[-1])]:
+        return []
+    # The DataLoader says when it waits for these.
+    is_known = [
+        is_pin_memory(thread.name) or threads.worker(index).startswith("DataLoader worker")
+        for index, thread in enumerate(threads.all)
+    ]
+    is_suspect = ~(threads.victims | threads.hidden | np.array(is_known))
+    holdups = timeline.holdups[is_suspect[timeline.holdups.thread]]
+    own = unexplained[unexplained.thread == trainer]
+    held_ns = timeline.holds.held[timeline.holds.thread == trainer].sum()
+    awake_ns = timeline.cpu_ns[trainer] - held_ns + threads.all[trainer].run_queue_ns
+    # Of its time on a CPU without the GIL, the part in briefer gaps is not in these sleeps.
+    life = threads.working_lives[trainer : trainer + 1]
+    accounted = Spans.join([timeline.waits, timeline.stalls[kinds.Account.BLOCK], sleeps])
+    brief_ns = life.duration[0] - held_ns - time_within(life, accounted)[0]
+    blocked_ns = own.duration.sum() - max(awake_ns - max(brief_ns, 0), 0)
+    asleep = suspects.uneven_sleeps(own, steps, blocked_ns)
+    if timeline.waits.is_folded[timeline.waits.thread == trainer].any():
+        # Folded waits hide the sleeps among them, and only the sightings are left.
+        sightings = sightings[sightings.thread == trainer]
+        hidden = (
+            1 - Coverage(sleeps[sleeps.thread == trainer]).within(sightings) / sightings.duration
+        )
+        asleep = Stalls.join([asleep, replace(sightings, weight=sightings.weight * hidden)])
+    polls = suspects.busy_polls(timeline.causes[timeline.causes.thread == trainer], timeline.sites)
+    return [found for some in (asleep, polls) for found in suspects.with_suspects(some, holdups)]
+
+
+def _with_sites(found: Stalls, seen: Stalls) -> Stalls:
+    """Gives the sleeps of each thread and kind the line at which most of them were seen."""
+    first, same = group(seen.thread, seen.start)
+    # A stretch of sightings ends with a look, whose line is known if the stretch has only one.
+    seen = seen[first[np.bincount(same) == 1]]
+    found = found.by_start()
+    sleep = hold_of(found, Spans(seen.thread, seen.end - 1, seen.end))
+    _, alike = group(found.thread, found.kind, found.waker)
+    votes, seen = alike[sleep[sleep >= 0]], seen[sleep >= 0]
+    site = found.site.copy()
+    for number in np.unique(votes).tolist():
+        voters = seen[votes == number]
+        site[(alike == number) & (site == 0)] = heaviest(voters.site, voters.ns)
+    return replace(found, site=site)
+
+
+def _without_explained_sightings(timeline: "Timeline", blocks: Stalls) -> Stalls:
+    """A sighting of a sleeping thread counts only as far as no known sleep at its line does."""
+    line = Numbering[object]().of(site.line for site in timeline.sites)
+    _, same = group(blocks.thread, line[blocks.site])
+    is_seen = blocks.are(Evidence.SAMPLED)
+    is_known = (blocks.kind == kinds.WORKER) | ~(is_seen | blocks.are(Evidence.EXACT))
+    seen_ns, known_ns = (sum_by(same, blocks.ns * some, 0) for some in (is_seen, is_known))
+    unexplained = np.maximum(1 - known_ns / np.maximum(seen_ns, 1), 0)[same]
+    return replace(blocks, weight=blocks.weight * np.where(is_seen, unexplained, 1))

@@ -1,0 +1,70 @@
+"""Finds whom the trainer may have been waiting for, where no chain can be shown.
+
+A trainer that polls, or that reads from a channel whose timing proves nothing, may need any thread.
+If one of them waited for the GIL for much of that time, the recording cannot clear the GIL. Those
+waits then count for the most that the GIL cost, and not for the least.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from gilmon.analysis import heuristics as guess
+from gilmon.analysis.timeline import kinds
+from gilmon.analysis.timeline.stalls import Causes, Stalls
+from gilmon.intervals import Coverage, containing, sum_by
+from gilmon.model import NOBODY, Floats, Spans
+from gilmon.sites import Site
+
+_SUSPECTS_TRIED = 8
+
+
+def uneven_sleeps(sleeps: Spans, steps: Spans, blocked_ns: float) -> Stalls:
+    """Returns the trainer's sleeps that nothing else explains, unless they are its own timers. It
+    was off the CPU for `blocked_ns` of them."""
+    step = containing(steps, sleeps.start)
+    sleeps, step = sleeps[step >= 0], step[step >= 0]
+    if not len(sleeps):
+        return Stalls.empty()
+    order = np.sort(sleeps.duration)
+    is_long = 2 * sleeps.duration >= order[np.searchsorted(np.cumsum(order), order.sum() / 2)]
+    counts = np.bincount(step[is_long], minlength=len(steps))
+    slept = sum_by(step, sleeps.duration * is_long, len(steps))
+    quick, usual = np.percentile(slept, (10, 50))
+    if np.bincount(counts).max() >= guess.SAME_ROUTINE_SHARE * len(steps) and (
+        usual - quick <= guess.timer_jitter_ns(usual, int(np.median(counts)))
+    ):
+        return Stalls.empty()
+    weight = min(blocked_ns / order.sum(), 1) * guess.is_off_the_cpu(blocked_ns / order.sum())
+    return Stalls.of(sleeps.thread, sleeps.start, sleeps.end, weight=weight, count=1)
+
+
+def busy_polls(holds: Causes, sites: list[Site]) -> Stalls:
+    """Returns the parts of the trainer's holds in which it only asked whether something is done."""
+    seen = {n: sites[n] for n in np.unique(holds.site).tolist() if sites[n].cause == "python"}
+    polling = [n for n, site in seen.items() if guess.is_poll(site)]
+    loops = {seen[n].stack[1:] for n in polling}
+    polling += (
+        n for n, site in seen.items() if site.stack[1:] in loops and guess.only_branches(site)
+    )
+    polls = holds[np.isin(holds.site, polling)]
+    return Stalls.of(polls.thread, polls.start, polls.end, weight=polls.weight, site=polls.site)
+
+
+def with_suspects(blocks: Stalls, holdups: Stalls) -> Iterator[Stalls]:
+    """Gives each block the thread that was held up for most of it."""
+    blocks = blocks[blocks.weight > 0]
+    meanwhile = blocks.coverage().within(holdups) * holdups.weight
+    totals = sum_by(holdups.thread, meanwhile, 1)
+    waker = np.full(len(blocks), NOBODY)
+    most: Floats = np.zeros(len(blocks))
+    for thread in np.argsort(-totals)[: min(_SUSPECTS_TRIED, np.count_nonzero(totals))].tolist():
+        own = holdups[holdups.thread == thread]
+        ns = Coverage(own, own.weight).within(blocks)
+        waker[ns > most] = thread
+        most = np.maximum(most, ns)
+    if suspicion := guess.suspicion(float(most @ blocks.weight) / max(blocks.ns.sum(), 1)):
+        kind = np.full(len(blocks), kinds.SUSPECTED)
+        found = replace(blocks, kind=kind, waker=waker, weight=blocks.weight * suspicion)
+        yield found[waker != NOBODY]

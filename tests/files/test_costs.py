@@ -1,0 +1,205 @@
+"""What a wait cost, on a fake clock: ticks, channels, polls and noise. Times are milliseconds."""
+
+import json
+import random
+
+import pytest
+from support import made_up
+from support.made_up import site
+
+import gilmon
+
+THREADS = {"MainThread": 100, "logger": 101, "other": 102}
+
+
+class Script:
+    """Each thread's holds and waits, written as it would run them."""
+
+    def __init__(self):
+        self.holds, self.waits, self.steps = [], [], []
+        self.rng = random.Random(0)
+
+    def run(self, thread, now, stall=0, line=7):
+        """It waits for the logger, works briefly, and returns when it lets go of the GIL."""
+        if stall:
+            self.holds.append(("logger", now, now + stall, site(line)))
+            self.waits.append((thread, now, now + stall))
+        self.holds.append((thread, now + stall, now + stall + 0.02, None))
+        return now + stall + 0.02
+
+    def wake(self, time):
+        return time + self.rng.uniform(0.05, 0.09)
+
+    def write(self, path, has_steps=True, **facts):
+        end = max(hold[2] for hold in self.holds) + 0.1
+        holds = sorted(self.holds, key=lambda hold: hold[1])
+        steps = self.steps if has_steps else ()
+        return made_up.write(
+            path, made_up.process(THREADS, end, holds, self.waits, steps=steps, **facts)
+        )
+
+    def report(self, folder, **options):
+        return gilmon.load(self.write(folder / "trace.json", **options)).to_dict()
+
+
+def sleeping(until, stalls, lines=(7,)):
+    """`until` gives the end of a step's sleep from the step's start and the end of its work."""
+    script, now = Script(), 0.1
+    for number in range(40):
+        began = now
+        now = script.run("MainThread", now) + 1 + script.rng.random()
+        now = script.run(
+            "MainThread", now, stalls[number % len(stalls)], lines[number % len(lines)]
+        )
+        now = script.wake(max(until(began, now), now))
+        script.steps.append(now)
+    script.run("MainThread", now)
+    return script
+
+
+def next_tick(_, now):
+    return now // 40 * 40 + 40
+
+
+def a_tick_after_the_start(began, _):
+    return began + 40
+
+
+@pytest.mark.parametrize("has_steps", [True, False])
+@pytest.mark.parametrize(
+    ("until", "stalls", "lost"),
+    [
+        (next_tick, [12], 0),
+        (next_tick, [0] * 9 + [30], 0),
+        (a_tick_after_the_start, [12, 30], 0),
+        (a_tick_after_the_start, [10, 20, 10, 78.5], 20),
+        (next_tick, [0, 10, 0, 42], 20),
+        (lambda _, now: now + 28.5, [5, 15], 25),
+    ],
+    ids=["grid", "rare stalls", "rate limit", "overruns", "missed ticks", "fixed sleep"],
+)
+def test_a_wait_is_free_until_it_overruns_a_tick(tmp_path, until, stalls, lost, has_steps):
+    report = sleeping(until, stalls).report(tmp_path, has_steps=has_steps)
+    assert report["lost_percent"] == pytest.approx(lost, abs=1)
+    assert report["lost_at_least_percent"] == pytest.approx(lost, abs=1)
+    assert report["verdict"] == ("contended" if lost else "not_contended")
+    assert ("the fixed time" in report["headline"]) == (stalls != [5, 15])
+
+
+def test_the_holder_that_overruns_comes_before_one_that_is_waited_for_longer(tmp_path):
+    script = sleeping(a_tick_after_the_start, [30, 30, 30, 58.5], lines=[7, 7, 7, 8])
+    script.holds = [
+        (*hold[:3], site(8, function="save") if hold[3] == site(8) else hold[3])
+        for hold in script.holds
+    ]
+    first, second = script.report(tmp_path)["holders"]
+    assert (first["stack"][0]["line"], round(first["lost_ms"], -1)) == (8, 200)
+    assert second["caused_wait_ms"] > first["caused_wait_ms"]
+    assert second["lost_ms"] < 5
+
+
+def test_diff_and_the_gate_go_by_the_cost(box):
+    sleeping(next_tick, [12]).write(box / "paced.json")
+    sleeping(next_tick, [0]).write(box / "calm.json")
+    box.gilmon("report", "paced.json", "--fail-over", 1)
+    change = json.loads(box.gilmon("diff", "paced.json", "calm.json", "--json").out)
+    assert round(change["before"]["gil_wait_ms"]) == 12
+    assert round(change["before"]["lost_ms"]) == round(change["holders"][0]["change_ms"]) == 0
+
+
+def test_the_gate_tests_the_figure_that_the_headline_prints(box):
+    """The culprit is a victim too, and loses nothing."""
+    holds = [("logger", t, t + 19, site(7)) for t in range(0, 1000, 100)]
+    process = made_up.process(THREADS, 1000, holds, [("other", *hold[1:3]) for hold in holds])
+    made_up.write(box / "trace.json", process)
+    assert "lost 19%" in box.gilmon("report", "trace.json", "--fail-over", 15, status=1).out
+    box.gilmon("report", "trace.json", "--fail-over", 20)
+
+
+def asking(answered):
+    """The trainer asks "other", which stalls meanwhile. `answered` gives the end of the trainer's
+    sleep from its start and from the moment at which "other" is done."""
+    script, now = Script(), 0.1
+    for _ in range(30):
+        asked = script.run("MainThread", now)
+        done = script.run("other", script.wake(asked)) + 2
+        done = script.run("other", done, script.rng.uniform(20, 40)) + 3
+        now = answered(script, asked, script.run("other", done))
+        script.steps.append(now)
+    script.run("MainThread", now)
+    return script
+
+
+def test_a_reader_that_wakes_as_another_thread_lets_go_waited_for_it(tmp_path):
+    report = asking(lambda script, _, done: script.wake(done)).report(tmp_path)
+    (holder,) = report["holders"]
+    assert (holder["via"], holder["inferred"]) == (["other"], True)
+    assert report["blocked_on"][0]["woken_by"] == "other"
+    assert report["lost_at_least_percent"] == pytest.approx(85, abs=2)
+    assert report["estimates"]["step_without_top_holder_ms"] == pytest.approx(5.2, abs=0.3)
+
+
+def test_a_sleep_of_a_fixed_length_waits_for_nobody(tmp_path):
+    report = asking(lambda script, asked, _: script.wake(asked + 50)).report(tmp_path)
+    assert (report["verdict"], report["lost_percent"]) == ("not_contended", 0)
+
+
+def polling(script, now, done):
+    while now < done:
+        now = script.wake(now + 7)
+        now = script.run("MainThread", now) if now < done else now
+    return now
+
+
+@pytest.mark.parametrize(
+    "answered",
+    [polling, lambda script, _, done: done + script.rng.uniform(4, 9)],
+    ids=["polls", "hears late"],
+)
+def test_where_no_chain_shows_the_answer_is_a_range(tmp_path, answered):
+    report = asking(answered).report(tmp_path)
+    assert (report["verdict"], round(report["lost_at_least_percent"])) == ("contended", 0)
+    assert 65 < report["lost_percent"] < 85
+    assert "lost between " in report["headline"]
+    assert "perhaps for other" in report["headline"]
+    assert "To settle that" in report["headline"]
+
+
+def test_two_threads_on_one_timer_are_no_chain(tmp_path):
+    script = Script()
+    for tick in range(40, 1240, 40):
+        woken = script.run("other", script.wake(tick))
+        script.run("other", woken + 5, script.rng.uniform(10, 20))
+        script.steps.append(script.run("MainThread", woken + script.rng.uniform(0.02, 0.03)))
+        script.run("MainThread", tick + script.rng.uniform(1, 4))
+    report = script.report(tmp_path)
+    assert (report["verdict"], report["lost_percent"]) == ("not_contended", 0)
+    assert {place["woken_by"] for place in report["blocked_on"]} == {None}
+
+
+def test_calm_steps_show_what_an_uneven_device_made_up_for(tmp_path):
+    lengths = iter([44, 50, 56, 47, 53] * 8)
+    report = sleeping(lambda began, _: began + next(lengths), [0, 0, 0, 30]).report(tmp_path)
+    assert report["wait_percent"] == pytest.approx(15, abs=0.1)
+    assert report["lost_percent"] < 5
+
+
+@pytest.mark.parametrize(("spread", "verdict"), [(0.5, "contended"), (20, "not_contended")])
+def test_a_small_loss_is_an_alarm_only_beyond_the_noise(tmp_path, spread, verdict):
+    rng = random.Random(0)
+    script = sleeping(lambda _, now: now + 96 + rng.uniform(-spread, spread), [2.5])
+    report = script.report(tmp_path)
+    assert (report["verdict"], round(report["lost_percent"] * 2)) == (verdict, 5)
+    assert ("its steps vary by more" in report["headline"]) == (verdict != "contended")
+
+
+@pytest.mark.parametrize(("is_dump", "verdict"), [(True, "contended"), (False, "not_contended")])
+def test_one_stall_in_a_long_run_is_named_and_is_an_alarm_only_in_a_dump(
+    tmp_path, is_dump, verdict
+):
+    holds, waits = [("logger", 100, 150, site(7))], [("MainThread", 100, 150)]
+    process = made_up.process(THREADS, 60_000, holds, waits, is_dump=is_dump)
+    report = gilmon.load(made_up.write(tmp_path / "trace.json", process))
+    assert report.to_dict()["verdict"] == verdict
+    assert "train.py:7" in report.to_dict()["headline"]
+    assert is_dump or len(str(report).splitlines()) <= 12
