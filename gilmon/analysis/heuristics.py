@@ -40,7 +40,7 @@ def is_contention(lost_share: float, noise_share: float = 0) -> bool:
     return bool(lost_share >= min(max(noise_share, CONTENDED_SHARE), NOISIEST_SHARE))
 
 
-# Threads that live for less of the run cannot cost it much, so their loss is taken as a share of it.
+# Threads that live for less of the run cost it little, so their loss is taken as a share of it.
 BRIEF_ROLE_SHARE = 0.1
 
 
@@ -123,15 +123,17 @@ FEWEST_TICKS = 6
 # This bounds the time that a report takes for a program with thousands of threads.
 MOST_THREADS_TIMED = 32
 # A wake through the kernel, and perhaps through a library's own thread, takes no longer than this.
-SLOWEST_WAKE_NS = 3 * _MS
-# A sleep that ends soon after a release is put down to it only if chance does so this seldom.
-LIKELIEST_CHANCE = 0.2
+SLOWEST_WAKE_NS = 10 * _MS
+# A thread that is ready to run gets its turn on a busy core within about this time.
+TIME_SLICE_NS = 3 * _MS
+# Once a channel is shown, any wake goes with it that chance makes so prompt this seldom.
+RARE_CHANCE = 0.1
 # With a channel, the chance of so prompt a wake has a beta distribution of this shape.
 CHANNEL_SHAPE = 0.3
-# A channel ends about one of these shares of the sleeps that are alike, and a sleep is put down to
-# it at these odds or better.
+# A channel ends about one of these shares of the sleeps that are alike.
 CHANNEL_SHARES = (0.25, 0.5, 0.75, 0.95)
-LEAST_WAKE_ODDS = 1.5
+# A reader's idle time is known if it was seen to sleep for input so often for each result it gave.
+EXPLAINED_READS_SHARE = 0.9
 # Sleeps within so many doublings of one length are judged together.
 ALIKE_SLEEPS_OCTAVES = 2
 # A thread that spends more of its sleep at channels is paced by its writers.
@@ -285,8 +287,6 @@ def whole_interval_ns(switch_interval_ns: int, is_sampled: bool) -> float:
 
 # Pools and starved threads
 
-# One more thread is worth having if this much of it would be put to use.
-WORTH_HAVING_SHARE = 0.4
 # Fewer wakes do not show whom a thread works for.
 FEWEST_POOL_WAKES = 10
 # A victim may be polling for a thread that it keeps waiting for this much of that thread's life and
@@ -294,6 +294,12 @@ FEWEST_POOL_WAKES = 10
 STARVED_SHARE = 0.25
 STARVED_STEPS_SHARE = 0.1
 TIED_SHARE = 0.05
+
+
+def spare_threads(asleep: float) -> float:
+    """So many threads are asleep on average, but at times more are, by about the square root. And
+    one more thread is worth having only if a good part of it would be put to use."""
+    return float(0.4 * asleep**0.5 - 0.4)
 
 
 # Cores

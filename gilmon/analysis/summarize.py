@@ -30,6 +30,7 @@ from gilmon.analysis.views.starvation import most_starved
 from gilmon.analysis.views.steps import step_figures
 from gilmon.analysis.views.tables import Columns, tables_of
 from gilmon.analysis.what_if.deadlines import paces
+from gilmon.analysis.what_if.pool_size import pool_size
 from gilmon.analysis.what_if.replay import without_slack
 from gilmon.analysis.what_if.workloads import workloads
 from gilmon.intervals import FOREVER
@@ -135,7 +136,7 @@ def _summarize(stretch: Stretch, selection: Selection) -> RankSummary:
         ending=collectives.ending(rank, steps),
         time=threads.time_spent(costs, stretch.steps),
         places=blocked_places(costs),
-        pools=find_pools(costs.paths),
+        pools=find_pools(costs.paths, pool_size),
         starved=most_starved(timeline, steps),
         slack=slack,
         workloads=workloads(costs.paths, steps),

@@ -14,6 +14,7 @@ FIXES_BY_STEP = 8
 # This stands for the waits that have no cause at all.
 NO_FIX = FIXES_BY_STEP + 1
 LagKind = Literal["callback", "gil", "gc", "run_queue"]
+PoolLimit = Literal["gil", "cores", "trainer"]
 # The name of a recording, a pid and a start tell one recorded process from any other.
 Identity = tuple[str, int, int]
 
@@ -43,7 +44,7 @@ class Pace(Struct, gc=False):
     """A thread sleeps until ticks that are a period apart."""
 
     period_ns: int
-    # Its sleeps made up for this much. That is negative where a missed tick cost more than the wait.
+    # Its sleeps made up for this much. It is negative where a missed tick cost more than a wait.
     absorbed_ns: float
 
 
@@ -230,7 +231,7 @@ class Pool(Struct):
     held_ns: float
     stages: list[tuple[str, float]]
     useful_threads: int
-    limit: Literal["gil", "cores"]
+    limit: PoolLimit
     # The victims regularly wait for its work.
     supplies: bool
 

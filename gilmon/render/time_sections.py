@@ -207,7 +207,8 @@ def pools_section(job: Job, top: int) -> Section:
             else words.ranks([rank.rank])
         )
         in_all = [("faint", f"{pool.threads:,} in all")] if pool.threads > pool.at_once else []
-        limit = "the GIL" if pool.limit == "gil" else words.cores(rank.main.facts, "core")
+        cores = words.cores(rank.main.facts, "core")
+        limit = {"gil": "the GIL", "trainer": "the trainer", "cores": cores}[pool.limit]
         stages = [(name, ns) for name, ns in pool.stages[:3] if ns >= MINOR_SHARE * pool.held_ns]
         section.rows.append(
             [

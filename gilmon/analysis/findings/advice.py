@@ -61,8 +61,8 @@ ON_A_WORKERS_BATCHES = (
     "that releases the GIL."
 )
 ON_A_FEEDER = (
-    "A `multiprocessing.Queue` sends from a thread of its own, which needs the GIL, so what was put "
-    "leaves only after that work. A `multiprocessing.Pipe` sends at once."
+    "A `multiprocessing.Queue` sends from a thread of its own, which needs the GIL, so what was "
+    "put leaves only after that work. A `multiprocessing.Pipe` sends at once."
 )
 ON_THE_DESCRIPTOR_TABLE = (
     "The kernel stalls the call each time the process's table of file descriptors doubles. Grow it "

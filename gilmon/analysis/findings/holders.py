@@ -120,7 +120,9 @@ def _explained(job: Job, culprit: Culprit, part: Part) -> tuple[str, list[str]]:
         return "large_free", [advice.ON_UNMAPPING_BATCHES if pins else advice.ON_FREEING]
     if _delays_its_workers_batches(culprit):
         return "long_hold", [advice.ON_A_WORKERS_BATCHES, advice.on_a_known_call(site)]
-    return "long_hold", [_on_its_own_helper(job, culprit), *advice.on_a_long_call(site)]
+    if remedy := _on_its_own_helper(job, culprit):
+        return "long_hold", [remedy]
+    return "long_hold", advice.on_a_long_call(site)
 
 
 def _on_its_own_helper(job: Job, culprit: Culprit) -> str:
@@ -187,6 +189,9 @@ def _convoys(job: Job) -> Iterator[_Draft]:
 def _on_a_convoy(job: Job, top: Culprit, part: Part, parts: list[Part]) -> list[str]:
     """Returns what was seen, and then the advice. `part` is the costliest of the `parts`."""
     cost_ns = sum(some.cost_ns for some in parts)
+    is_a_poll = top.holder.chain and top.holder.chain.is_suspected
+    if not is_a_poll and (remedy := _on_its_own_helper(job, top)):
+        return ["", remedy]
     is_checking = guess.is_most(sum(some.checking_ns for some in parts), cost_ns)
     if is_checking or sum(some.testing_ns for some in parts) > guess.TESTING_SHARE * cost_ns:
         seen = (
@@ -195,8 +200,6 @@ def _on_a_convoy(job: Job, top: Culprit, part: Part, parts: list[Part]) -> list[
         return [seen, advice.ON_POLLING]
     if _delays_its_workers_batches(top):
         return ["", advice.ON_A_WORKERS_BATCHES]
-    if remedy := _on_its_own_helper(job, top):
-        return ["", remedy]
     remedy = advice.on_busy_code(part.site)
     if _takes_turns(job, top):
         return ["These threads take turns on the GIL, so that part is not parallel.", remedy]

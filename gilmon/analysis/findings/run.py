@@ -138,7 +138,8 @@ def _on_the_pool(job: Job) -> str:
         verdict = f"{worth} would be worth having"
     else:
         limit = "the GIL" if pool.limit == "gil" else "the cores"
-        verdict = f"any beyond {pool.useful_threads:,} only take turns on {limit}"
+        fate = "wait for the trainer" if pool.limit == "trainer" else f"take turns on {limit}"
+        verdict = f"any beyond {pool.useful_threads:,} only {fate}"
     stage = "".join(
         f" Of its stages, {words.brief(s)} keeps the GIL longest." for s, _ in pool.stages[:1]
     )

@@ -4,6 +4,8 @@ A write to a socket, a pipe or an event loop gives up the GIL, and moments later
 for it. If that happens time after time, and far more often than by chance, the one woke the other.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from gilmon.analysis import heuristics as guess
@@ -24,29 +26,29 @@ def find_channels(sleeps: Sleeps, holds: Holds, threads: Threads) -> Stalls:
         return Stalls.empty()
     role = threads.role
     row, waker, lag = _last_releases(sleeps, holds)
-    chance = _chance(Spans(waker, sleeps.start[row], sleeps.end[row] - lag + 1), lag, holds)
+    before = Spans(role[waker], sleeps.start[row], sleeps.end[row] - lag + 1)
+    chance = _chance(before, lag, replace(holds, thread=role[holds.thread]))
 
     # A thread sleeps in several ways. Those of about one length are taken to be of one way.
     length = np.log2(sleeps.duration / guess.SHORTEST_SLEEP_NS) // guess.ALIKE_SLEEPS_OCTAVES
     _, way = group(role[sleeps.thread], length.astype(np.int64))
     # Of several threads of one role, the last to release stands for the role.
     kept = group(row, role[waker])[0]
-    kept = kept[chance[kept] <= guess.LIKELIEST_CHANCE]
     if not len(kept):
         return Stalls.empty()
     row, waker, lag = (column[kept] for column in (row, waker, lag))
-    chance = chance[kept]
+    chance = np.minimum(chance[kept], 1)
     first, claim = group(way[row], role[waker])
     evidence, is_likely = _weighed(claim, chance, np.bincount(way)[way[row[first]]])
     # A timer's end is tied more closely to its own start than to anything that others do.
     lengths = sleeps.duration[row]
     evidence[_spread(claim, lengths) < _spread(claim, lag)] = 0
-    # A thread that waits for another's core also goes on just when that one sleeps.
+    # A timer's thread that waits for another's core also goes on just when that one sleeps.
     queued_ns = sum_by(role, np.array([thread.run_queue_ns for thread in threads.all]), 0)
-    is_brief = median_by(claim, lengths) <= guess.SLOWEST_WAKE_NS
-    evidence[
-        is_brief & (sum_by(claim, lengths, 0) < queued_ns[role[sleeps.thread[row[first]]]])
-    ] = 0
+    usual = median_by(claim, lengths)
+    uneven_ns = sum_by(claim, np.abs(lengths - usual[claim]), 0)
+    may_be_queueing = uneven_ns < queued_ns[role[sleeps.thread[row[first]]]]
+    evidence[may_be_queueing & (usual <= guess.TIME_SLICE_NS)] = 0
     _, pair = group(role[sleeps.thread[row[first]]], role[waker[first]])
     total = sum_by(pair, evidence.clip(0), 0)[pair]
     is_shown = (total >= guess.ENOUGH_EVIDENCE) & (evidence > 0)
@@ -62,7 +64,7 @@ def find_channels(sleeps: Sleeps, holds: Holds, threads: Threads) -> Stalls:
 
 def _weighed(claim: Ints, chance: Floats, sleeps: Ints) -> tuple[Floats, Mask]:
     """Each claim is that one waker ends some share of so many `sleeps`. Returns how much likelier
-    than chance each is, as a logarithm, and for each prompt wake whether it is one of that share."""
+    than chance each is, as a logarithm, and for each wake whether it is one of that share."""
     # By chance the figures are spread evenly, and with a channel they crowd near 0.
     odds = guess.CHANNEL_SHAPE * chance ** (guess.CHANNEL_SHAPE - 1)
     misses = sleeps - np.bincount(claim)
@@ -71,7 +73,7 @@ def _weighed(claim: Ints, chance: Floats, sleeps: Ints) -> tuple[Floats, Mask]:
         [sum_by(claim, np.log(1 - s + s * odds), 0) + misses * np.log(1 - s) for s in shares]
     )
     share = shares[evidence.argmax(axis=0)][claim]
-    return evidence.max(axis=0), share * odds >= guess.LEAST_WAKE_ODDS * (1 - share)
+    return evidence.max(axis=0), (chance <= guess.RARE_CHANCE) | (share * odds >= 2 * (1 - share))
 
 
 def _last_releases(sleeps: Sleeps, holds: Holds) -> tuple[Ints, Ints, Ints]:
@@ -91,7 +93,7 @@ def _last_releases(sleeps: Sleeps, holds: Holds) -> tuple[Ints, Ints, Ints]:
 
 def _chance(before: Spans, lag: Ints, holds: Holds) -> Floats:
     """Returns how likely a sleep that ends at a random moment is to end so soon after a release.
-    Each span is of the waker, and lasts from the start of the sleep to that release."""
+    Each span lasts from the start of the sleep to that release. Here a whole role is one thread."""
     layout = EndToEnd(holds, int(holds.thread.max()) + 1)
     releases = layout.moved(holds)
     order = np.argsort(releases.end, kind="stable")

@@ -32,7 +32,7 @@ def uneven_sleeps(sleeps: Spans, steps: Spans, blocked_ns: float) -> Stalls:
     counts = np.bincount(step[is_long], minlength=len(steps))
     slept = sum_by(step, sleeps.duration * is_long, len(steps))
     quick, usual = np.percentile(slept, (10, 50))
-    if np.bincount(counts).max() >= guess.SAME_ROUTINE_SHARE * len(steps) and (
+    if np.bincount(counts)[1:].max() >= guess.SAME_ROUTINE_SHARE * len(steps) and (
         usual - quick <= guess.timer_jitter_ns(usual, int(np.median(counts)))
     ):
         return Stalls.empty()

@@ -4,6 +4,7 @@ Such a sleep shortens one for one as the work before it grows, so the ends stay 
 sleep of a fixed length keeps its length instead.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -60,14 +61,16 @@ def find_ticks(sleeps: Sleeps, holds: Holds, holdups: Weighted, steps: Spans) ->
     sleeps = sleeps[np.isin(sleeps.thread, [*chosen, *steps.thread[-1:]])]
     found = []
     for own in split(sleeps, sleeps.thread, len(counts)):
-        # A thread has other sleeps too, and its ticks are taken to be the longest.
-        fits = []
-        while len(own) >= guess.FEWEST_TICKS:
-            fits += _fits(own)
-            own = own[own.duration >= 2 * own.duration.min()]
-        if fits:
+        if fits := [fit for some in _ever_longer(own) for fit in _fits(some)]:
             found.append(_ticks(max(fits, key=lambda fit: fit.cycles), holds, holdups, steps))
     return Ticks.join(found)
+
+
+def _ever_longer(sleeps: Sleeps) -> Iterator[Sleeps]:
+    """A thread has other sleeps too, and its ticks are taken to be those above some length."""
+    while len(sleeps) >= guess.FEWEST_TICKS:
+        yield sleeps
+        sleeps = sleeps[sleeps.duration >= 2 * sleeps.duration.min()]
 
 
 def _fits(sleeps: Sleeps) -> list[_Fit]:

@@ -8,7 +8,7 @@ import numpy as np
 from gilmon.activities import Activity
 from gilmon.analysis import heuristics as guess
 from gilmon.analysis.timeline import delays, inference, kinds, readers
-from gilmon.analysis.timeline.kinds import Account, Evidence
+from gilmon.analysis.timeline.kinds import Account, Evidence, Needs
 from gilmon.analysis.timeline.stalls import Causes, Stalls, Weighted, explained
 from gilmon.analysis.timeline.threads import Threads
 from gilmon.intervals import Coverage, EndToEnd, gaps, sum_by, union
@@ -131,7 +131,11 @@ class Timeline:
         """These threads read a socket, a pipe or the like. They may be idle there until the trainer
         asks for something, so how busy they are is not known. It is where the writer is known."""
         listens = np.array([thread.listens for thread in self.threads.all], bool)
-        is_explained = np.isin(self.blocks.kind, (kinds.WORKER, kinds.CHANNEL, kinds.TICK))
-        listens[self.blocks.thread[is_explained]] = False
+        blocks = self.blocks
+        listens[blocks.thread[blocks.kind == kinds.WORKER]] = False
+        is_read = np.isin(blocks.kind, (kinds.CHANNEL, kinds.TICK))
+        reads = sum_by(blocks.thread, is_read, len(listens))
+        results = sum_by(self.wakes.waker, ~self.wakes.are(Needs.TURN), len(listens))
+        listens &= reads < np.maximum(guess.EXPLAINED_READS_SHARE * results, 1)
         workers = list(map(self.threads.main_thread, range(1, len(self.rank.processes))))
         return np.setdiff1d(np.flatnonzero(listens), workers)

@@ -1,13 +1,13 @@
 """Threads of one role: how much of the GIL they need, and how many are worth having."""
 
-import math
 from collections import Counter, defaultdict
+from collections.abc import Callable
 
 import numpy as np
 
 from gilmon.analysis import heuristics as guess
 from gilmon.analysis.roles import thread_role
-from gilmon.analysis.summary import Pool
+from gilmon.analysis.summary import Pool, PoolLimit
 from gilmon.analysis.timeline import Needs, Paths, Timeline, blame
 from gilmon.analysis.timeline.readers import FEEDER
 from gilmon.intervals import Coverage, group, most_at_once, rows_by, sum_by, union
@@ -18,7 +18,7 @@ _STAGES_KEPT = 5
 _NOTICEABLE_SHARE = 0.01
 
 
-def find_pools(paths: Paths) -> list[Pool]:
+def find_pools(paths: Paths, size_of: Callable[[Paths, Ints], tuple[int, PoolLimit]]) -> list[Pool]:
     """Finds those of the training process, in order of the time that they held the GIL."""
     timeline = paths.timeline
     threads = paths.timeline.threads
@@ -53,20 +53,10 @@ def find_pools(paths: Paths) -> list[Pool]:
     ]
     if not (groups := [members for members in groups if not _are_stages(timeline, members)]):
         return []
-    cpu = timeline.cpu_ns
-    queued = [thread.run_queue_ns for thread in threads.all]
-    busy = np.maximum(lives.duration - timeline.idle_ns(lives.thread, 0, lives.end) - queued, cpu)
     pools = []
     for members in groups:
         alive = union(lives[members])
-        # The rest of the training's work grows with the pool's.
-        others = Coverage(alive).within(lives) / np.maximum(lives.duration, 1)
-        others *= (threads.victims | supplies) & ~threads.only(members)
-        # A holder that has lost its core would not, with fewer threads.
-        gil_ns = np.minimum(held, busy)[members].sum() + held @ others
-        cpu_ns = cpu[members].sum() + cpu @ others
-        by_gil = busy[members].sum() / max(gil_ns, 1)
-        by_cores = (process.facts.cores or 1) * busy[members].sum() / max(cpu_ns, 1)
+        useful_threads, limit = size_of(paths, members)
         in_use_ns = Coverage(alive).within(process.holds) @ process.holds.density
         pools.append(
             Pool(
@@ -76,8 +66,8 @@ def find_pools(paths: Paths) -> list[Pool]:
                 gil_busy_share=min(float(in_use_ns / max(alive.duration.sum(), 1)), 1),
                 held_ns=float(held[members].sum()),
                 stages=_stages(timeline, members, float(held[members].sum())),
-                useful_threads=max(math.ceil(min(by_gil, by_cores) - guess.WORTH_HAVING_SHARE), 1),
-                limit="gil" if by_gil < by_cores else "cores",
+                useful_threads=useful_threads,
+                limit=limit,
                 supplies=bool(supplies[members].any()),
             )
         )

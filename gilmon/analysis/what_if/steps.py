@@ -51,7 +51,7 @@ class JobSteps:
 
     @cached_property
     def noise_share(self) -> float:
-        """The middle half of the steps differ by this share of one, apart from what held them up."""
+        """The middle half of the steps differ by this share of one, apart from their holdups."""
         low, high = np.percentile(self.durations - np.nanmax(self.held_up, axis=0), (25, 75))
         return float((high - low) / max(self.mean_ns, 1))
 
