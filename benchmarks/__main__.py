@@ -9,7 +9,17 @@ import platform
 import tempfile
 from pathlib import Path
 
-from benchmarks import attaching, estimates, free_threaded, overhead, peers, reading, scale, serving
+from benchmarks import (
+    attaching,
+    costs,
+    estimates,
+    free_threaded,
+    overhead,
+    peers,
+    reading,
+    scale,
+    serving,
+)
 from benchmarks.harness import ROOT
 
 SUITES = {
@@ -20,6 +30,7 @@ SUITES = {
     "reading": reading.run,
     "scale": scale.run,
     "estimates": estimates.run,
+    "costs": costs.run,
     "free_threaded": free_threaded.run,
 }
 

@@ -122,7 +122,8 @@ ENOUGH_EVIDENCE = 8
 FEWEST_TICKS = 6
 # This bounds the time that a report takes for a program with thousands of threads.
 MOST_THREADS_TIMED = 32
-# A wake through the kernel, and perhaps through a library's own thread, takes no longer than this.
+# A wake through the kernel, and perhaps through a library's own thread, takes between these times.
+QUICKEST_WAKE_NS = 2_000
 SLOWEST_WAKE_NS = 10 * _MS
 # A thread that is ready to run gets its turn on a busy core within about this time.
 TIME_SLICE_NS = 3 * _MS
@@ -150,7 +151,7 @@ def tick_jitter_ns(period_ns: float) -> float:
 
 
 def timer_jitter_ns(total_ns: float, count: int) -> float:
-    """Fixed sleeps are never early, so a usual total of them is close to the least."""
+    """Fixed sleeps are never early, so a good part of their totals are close to the least."""
     return 0.005 * total_ns + (100_000 + 30_000 * count)
 
 
@@ -207,7 +208,7 @@ STANDARD_ERRORS = 2
 # has not been seen to take more of a step than the last figure.
 PROFILED_OP_NS = 2_000
 FEWEST_PLAIN_STEPS = 3
-MOST_PROFILING_SHARE = 0.5
+MOST_PROFILING_SHARE = 0.6
 
 # A briefer collection is of young objects.
 LONG_COLLECTION_NS = 3 * _MS
@@ -234,9 +235,9 @@ WHOLE_STACK_SHARE = 0.1
 # A loop polls if most of its cost is in checks, or this much in checks and lines that only branch.
 TESTING_SHARE = 0.9
 
-# These read the user's source, so they choose advice and never blame. The first are calls that
-# answer at once whether something has happened. The second do the work if there is any, so they are
-# checks only in a thread that is seen to fail.
+# These read the user's source, so they only choose advice or widen a range. The first are calls
+# that answer at once whether something has happened. The second do the work if there is any, so
+# they are checks only in a thread that is seen to fail.
 _CHECK = re.compile(
     r"\b(empty|qsize|is_set|is_alive|done|ready|locked|query|is_completed|poll)\(0?\)"
 )

@@ -126,6 +126,8 @@ def _as_json(holder: _Holder) -> dict[str, Any]:
         # As in a report of one process in which no wait is followed through other threads.
         "worker": None,
         "indirect_wait_ms": 0.0,
+        "lost_ms": None,
+        "run_queue_ms": None,
         "via": [],
         "inferred": False,
     }

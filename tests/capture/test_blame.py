@@ -50,10 +50,9 @@ def test_rank_is_by_wait_caused_not_by_time_held(box):
     assert reports.thread(report, "decoy")["held_ms"] > reports.thread(report, "worker")["held_ms"]
     assert reports.share(report, lambda holder: holder["thread"] == "decoy") == 0
     assert not result.json["interrupted"]
-    # The victim's clock also counts its wake-up from sleep.
-    assert reports.thread(report, "victim")["waited_ms"] == pytest.approx(
-        result.json["late_ms"], rel=0.1
-    )
+    # The victim's clock also counts its wake-up from sleep, and so any wait for a core.
+    victim, late_ms = reports.thread(report, "victim"), result.json["late_ms"]
+    assert 0.9 * (late_ms - victim["run_queue_ms"]) < victim["waited_ms"] < 1.1 * late_ms
 
 
 def test_a_slow_fork_handler_is_not_the_fork(box):

@@ -203,3 +203,42 @@ def test_one_stall_in_a_long_run_is_named_and_is_an_alarm_only_in_a_dump(
     assert report.to_dict()["verdict"] == verdict
     assert "train.py:7" in report.to_dict()["headline"]
     assert is_dump or len(str(report).splitlines()) <= 12
+
+
+def test_what_the_profiler_added_is_in_neither_the_baseline_nor_the_estimate(box):
+    """The first half of the steps take 16 ms of work with it, and the rest 10 ms without."""
+    holds, waits, ends, ops, now = [], [], [], [], 0
+    for work in [16] * 10 + [10] * 10:
+        holds += [
+            ("logger", now, now + 30, site(7)),
+            ("MainThread", now + 30, now + 30 + work, None),
+        ]
+        waits.append(("MainThread", now, now + 30))
+        ops += [{"ts": 1000 * (now + 31 + n), "dur": 100} for n in range(5) if work == 16]
+        ends.append(now := now + 30 + work)
+    made_up.write(box / "gil.json", made_up.process(THREADS, now, holds, waits, steps=ends))
+    op = {"ph": "X", "cat": "cpu_op", "name": "aten::add", "pid": 100, "tid": 100}
+    events = {"baseTimeNanoseconds": made_up.START, "traceEvents": [op | times for times in ops]}
+    (box / "torch.json").write_text(json.dumps(events))
+    box.gilmon("merge", "torch.json", "gil.json", "-o", "trace.json")
+    report = box.report()
+    assert report["step_summary"]["mean_ms"] == pytest.approx(40, abs=0.01)
+    assert report["estimates"]["step_without_top_holder_ms"] == pytest.approx(10, abs=0.01)
+    assert report["lost_percent"] == pytest.approx(75, abs=0.01)
+
+
+@pytest.mark.parametrize("threads", [2, 4, 16])
+def test_the_threads_worth_having_do_not_depend_on_how_many_there_are(tmp_path, threads):
+    """An item takes 10 ms asleep and 2.5 ms with the GIL, so five threads just fill the GIL."""
+    names = [f"load_{number}" for number in range(threads)]
+    ready, free, holds, waits = dict.fromkeys(names, 0), 0, [], []
+    for _ in range(800):
+        name = min(ready, key=ready.get)
+        start = max(ready[name], free)
+        waits += [(name, ready[name], start)] * (start > ready[name])
+        holds.append((name, start, free := start + 2.5, site(7)))
+        ready[name] = free + 10
+    tids = {name: 100 + index for index, name in enumerate(["MainThread", *names])}
+    process = made_up.process(tids, free, holds, waits, cpus=[0, 1])
+    (pool,) = gilmon.load(made_up.write(tmp_path / "trace.json", process)).to_dict()["pools"]
+    assert pool["useful_threads"] == 6

@@ -21,7 +21,18 @@ QUEUE = Site((Frame("/usr/lib/python3.11/threading.py", 320, "wait"), *site(4).s
 STEPS = 10
 
 
-def report_of(tmp_path, blocks, stalls, *, suffix="json", victim=None, steps=True, cpu=(), **facts):
+def report_of(
+    tmp_path,
+    blocks,
+    stalls,
+    *,
+    suffix="json",
+    victim=None,
+    steps=True,
+    cpu=(),
+    listener=None,
+    **facts,
+):
     """Each of ten steps of 100 ms has these. A stall is a wait for a hold of the logger's."""
 
     def repeated(rows):
@@ -40,6 +51,8 @@ def report_of(tmp_path, blocks, stalls, *, suffix="json", victim=None, steps=Tru
     )
     for thread, milliseconds in zip(process.threads, cpu, strict=False):
         thread.cpu_ns = milliseconds * 10**6
+    for thread in process.threads:
+        thread.listens = thread.name == listener
     path = made_up.write(tmp_path / f"trace.{suffix}", process)
     return gilmon.load(path, victim=victim).to_dict()
 
@@ -62,7 +75,7 @@ def test_only_the_waits_on_the_path_are_charged(tmp_path, suffix):
     blocks = [("MainThread", 10, 90, LOCK, "first"), ("first", 20, 60, LOCK, "second")]
     on_path = [("first", 12, 17), ("second", 30, 50), ("first", 70, 72)]
     off_path = [("first", 2, 8), ("second", 12, 17), ("second", 62, 69), ("first", 91, 99)]
-    report = report_of(tmp_path, blocks, on_path + off_path, suffix=suffix)
+    report = report_of(tmp_path, blocks, on_path + off_path, suffix=suffix, cpu=[200])
     (holder,), (place,) = report["holders"], report["blocked_on"]
     assert indirect_per_step(report) == 27
     assert (report["verdict"], report["wait_percent"]) == ("contended", 0)
@@ -137,6 +150,20 @@ def test_the_trainers_own_wait_counts_but_gains_nothing_behind_a_slower_thread(t
     assert (report["verdict"], round(report["lost_percent"])) == ("not_contended", 0)
     assert "held up for 40% of its time but lost 0%, since the work of first" in report["headline"]
     assert report["estimates"]["step_without_top_holder_ms"] == pytest.approx(100, abs=0.2)
+
+
+def test_a_reader_whose_writer_is_not_recorded_may_be_slow_or_idle(tmp_path):
+    blocks, stalls = [("MainThread", 51, 99, QUEUE, "first")], [("MainThread", 5, 45)]
+    report = report_of(tmp_path, blocks, stalls, listener="first")
+    assert [round(report[key]) for key in ("lost_at_least_percent", "lost_percent")] == [0, 40]
+    assert "whether first sets the pace: it waits for input" in report["headline"]
+
+
+def test_a_suppliers_waits_from_before_the_block_count_up_to_its_length(tmp_path):
+    blocks, stalls = [("MainThread", 70, 99, QUEUE, "first")], [("first", 10, 50)]
+    report = report_of(tmp_path, blocks, stalls)
+    assert report["lost_percent"] == pytest.approx(29, abs=3)
+    assert report["holders"][0]["via"] == ["first"]
 
 
 def test_a_lock_does_not_tie_the_trainer_to_its_owners_pace(tmp_path):

@@ -171,9 +171,9 @@ def queued_beside_a_holder(box, *, held, waited, cpu_ms, queued_ms=400, back_aft
     return box.report("trace.json", "--victim", "MainThread")
 
 
-@pytest.mark.parametrize("queued_ms", [110, 400])
+@pytest.mark.parametrize("queued_ms", [110, 390])
 def test_queueing_behind_the_holder_is_charged_to_the_hold(box, queued_ms):
-    report = queued_beside_a_holder(box, held=4, waited=0, cpu_ms=20, queued_ms=queued_ms)
+    report = queued_beside_a_holder(box, held=4, waited=0, cpu_ms=10, queued_ms=queued_ms)
     assert (report["verdict"], report["wait_percent"]) == ("contended", 0)
     assert report["lost_percent"] == pytest.approx(queued_ms / 10, abs=0.5)
     assert report["holders"][0]["thread"] == "logger"
@@ -181,7 +181,7 @@ def test_queueing_behind_the_holder_is_charged_to_the_hold(box, queued_ms):
 
 
 def test_queueing_and_then_waiting_for_one_hold_are_one_row(box):
-    report = queued_beside_a_holder(box, held=6, waited=2, cpu_ms=20)
+    report = queued_beside_a_holder(box, held=6, waited=2, cpu_ms=10)
     (holder,) = report["holders"]
     assert (round(holder["caused_wait_ms"]), round(holder["lost_ms"], -1)) == (200, 600)
     assert reports.kinds(report) == ["long_hold"]

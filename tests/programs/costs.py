@@ -1,6 +1,7 @@
 """Loops in which a wait's length is not its cost: `costs.py CASE [off] [STEPS]`.
 
 `off` removes the culprit, or applies the real fix. It prints the mean step by its own clock.
+`costs.py list` prints the cases.
 """
 
 import asyncio
@@ -78,11 +79,17 @@ def at_most_once_a_tick(work):
     return step
 
 
+def serve(receive, send, work=read):
+    return lambda: (receive(), work(), send())
+
+
 def large_heap():
     heap = [[number] for number in range(600_000)]
     gc.collect()
     return heap
 
+
+helpers = set(globals())
 
 # Deadlines
 
@@ -156,10 +163,6 @@ def device_now_and_then():
 
 
 # Channels
-
-
-def serve(receive, send, work=read):
-    return lambda: (receive(), work(), send())
 
 
 def over_a_socket():
@@ -286,6 +289,9 @@ def queued_behind_the_holder():
     return lambda: [(due.release(), time.sleep(0.0005)) for _ in range(10)]
 
 
+if case == "list":
+    say([name for name in globals() if name not in {*helpers, "helpers"}])
+    sys.exit()
 random.seed(0)
 with gilmon.trace(profiler=None) as t:
     step = globals()[case]()

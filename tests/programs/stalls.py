@@ -180,6 +180,12 @@ def convoy(fixed):
     return checksum, 3
 
 
+def convoy_of_long_turns(fixed):
+    """On busy cores any holder loses a time slice now and then, which is about as long as 5 ms."""
+    sys.setswitchinterval(0.025)
+    return convoy(fixed)
+
+
 def convoy_in_a_process(fixed):
     if not fixed:
         return checksum, 3

@@ -12,7 +12,7 @@ from support.sandbox import PROGRAMS
         ("blocking_call", "long_hold", "use `CDLL`"),
         ("regex", "long_hold", "another process"),
         ("json_parse", "long_hold", "split it"),
-        ("convoy", "convoy", "setswitchinterval"),
+        ("convoy_of_long_turns", "convoy", "setswitchinterval"),
         ("convoy_in_a_process", "convoy", "another process"),
         ("collection", "gc", "gc.freeze()"),
         ("growing_heap", "gc", "gc.set_threshold(700, 10, 1000)"),

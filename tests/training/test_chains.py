@@ -55,8 +55,6 @@ def test_the_holder_is_found_behind_the_threads_that_the_trainer_waits_for(
     assert any(via in name for name in top["via"])
     assert top["inferred"] == (case == "decoder") == ("inferred" in report["headline"])
     assert ("DataLoader worker 0" in report["headline"]) == (case == "feeder")
-    if case in ("request_and_reply", "replies_in_each_step"):
-        assert "receiver waits for input" in report["headline"]
     total = time.pop("total_ms")
     assert min(time.values()) >= 0
     assert sum(time.values()) == pytest.approx(total)

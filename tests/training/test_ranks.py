@@ -20,6 +20,13 @@ def torchrun(box, *arguments):
     return box.python(*launcher, f"--master-port={port}", *arguments)
 
 
+def assert_both_of_rank_0s_stalls_lead(report):
+    """How long the collections take is up to the machine, so either may come first."""
+    held = [holder for holder in report["holders"] if holder["cause"] != "gc"]
+    collector = next(holder for holder in report["holders"] if holder["cause"] == "gc")
+    assert (held[0]["rank"], reports.is_culprit(held[0]), collector["rank"]) == (0, True, 0)
+
+
 def assert_stragglers_are_told_apart(report):
     found = {late["step"]: late for late in report["stragglers"]}
     staged = [step for step in range(15) if step % 5]
@@ -29,7 +36,7 @@ def assert_stragglers_are_told_apart(report):
     assert all(found[step]["late_ms"] > 30 for step in staged if step % 5 < 4)
     # Waiting in a collective is never GIL wait.
     assert sum(step["gil_wait_ms"] for step in report["steps"] if step["rank"] == 1) < 30
-    assert (report["holders"][0]["rank"], reports.is_culprit(report["holders"][0])) == (0, True)
+    assert_both_of_rank_0s_stalls_lead(report)
 
 
 @pytest.fixture(scope="module")
@@ -103,7 +110,7 @@ def test_a_missing_or_broken_rank_is_named_and_the_rest_reported(job, box, damag
         (box / "trace.rank1.json").write_bytes(bytes(100))
     report = box.report(".")
     assert "rank 1" in reports.message(report, "incomplete")
-    assert reports.is_culprit(report["holders"][0])
+    assert_both_of_rank_0s_stalls_lead(report)
 
 
 @pytest.mark.parametrize("options", [[], ["gil-only"], ["catch", "gil-only"]])

@@ -86,7 +86,11 @@ def runs_to_the_interval(part: Part) -> bool:
 def _stalls(job: Job) -> Iterator[_Draft]:
     for culprit in job.culprits:
         parts = (p for p in culprit.parts if p.site.is_known and not is_convoy(p))
-        if part := next((p for p in parts if _is_notable(job, p.cost_ns, p.max_hold_ns)), None):
+        # Work that is spread over many lines has its finding at the costliest.
+        leads = culprit is culprit.fixed_together[0]
+        scale = culprit.fix_ns / culprit.cost_ns if leads else 1
+        notable = (p for p in parts if _is_notable(job, p.cost_ns * scale, p.max_hold_ns))
+        if part := next(notable, None):
             site = part.site
             name = words.holder(culprit)
             longest = f"for up to {words.duration(part.max_hold_ns)}"

@@ -82,7 +82,7 @@ def _last_releases(sleeps: Sleeps, holds: Holds) -> tuple[Ints, Ints, Ints]:
     order = np.argsort(holds.end, kind="stable")
     thread, time = holds.thread[order], holds.end[order]
     turns = np.flatnonzero(run_starts(thread))
-    last = np.searchsorted(time, sleeps.end) - 1
+    last = np.searchsorted(time, sleeps.end - guess.QUICKEST_WAKE_NS) - 1
     turn = np.searchsorted(turns, last, "right")
     row, back = expand(np.zeros(len(sleeps), np.int64), np.minimum(turn, _RELEASERS_TRIED))
     release = np.minimum(np.append(turns, len(time))[turn[row] - back] - 1, last[row])

@@ -47,9 +47,9 @@ def _sleeps(timeline: "Timeline", blocks: Stalls) -> Sleeps:
     sleeps = find_sleeps(timeline.waits, timeline.holds, blocks)
     sleeps = sleeps[(np.array(is_exact)[threads.process_of] & ~threads.hidden)[sleeps.thread]]
     marks = threads.processes[0].activities
-    explained = marks.of_kind(Activity.BACKWARD, Activity.COLLECTIVE, Activity.BARRIER)
+    meetings = marks.of_kind(Activity.BACKWARD, Activity.COLLECTIVE, Activity.BARRIER)
     queued = timeline.delays[timeline.delays.kind == kinds.QUEUED]
-    explained = Spans.join([explained, queued[queued.weight >= guess.QUEUED_SHARE]])
+    explained = Spans.join([meetings, queued[queued.weight >= guess.QUEUED_SHARE]])
     left_out = Coverage(timeline.left_out[0]).within(sleeps)
     return sleeps[~_overlap(sleeps, explained) & (2 * left_out < sleeps.duration)]
 

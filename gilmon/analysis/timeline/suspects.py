@@ -31,7 +31,7 @@ def uneven_sleeps(sleeps: Spans, steps: Spans, blocked_ns: float) -> Stalls:
     is_long = 2 * sleeps.duration >= order[np.searchsorted(np.cumsum(order), order.sum() / 2)]
     counts = np.bincount(step[is_long], minlength=len(steps))
     slept = sum_by(step, sleeps.duration * is_long, len(steps))
-    quick, usual = np.percentile(slept, (10, 50))
+    quick, usual = np.percentile(slept[counts > 0], (5, 30))
     if np.bincount(counts)[1:].max() >= guess.SAME_ROUTINE_SHARE * len(steps) and (
         usual - quick <= guess.timer_jitter_ns(usual, int(np.median(counts)))
     ):

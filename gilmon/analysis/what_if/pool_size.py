@@ -38,8 +38,8 @@ def pool_size(paths: Paths, members: Ints) -> tuple[int, PoolLimit]:
     gil_ns = np.where(is_member, held * min(work_ns / max(held[members].sum(), 1), 1), held) @ share
     # The run could be no shorter than any of these.
     least_ns: dict[PoolLimit, float] = {
-        "cores": cpu @ share / (threads.processes[0].facts.cores or 1),
-        "gil": gil_ns,
+        "cores": float(cpu @ share) / (threads.processes[0].facts.cores or 1),
+        "gil": float(gil_ns),
     }
     if places := [some.place for some in paths.suppliers if is_member[some.threads].any()]:
         blocks = paths.blocks[np.isin(paths.blocks.place, places)]
