@@ -82,13 +82,17 @@ def need_at(stack: Sequence[Frame]) -> Literal["turn", "result"] | None:
     return "turn" if is_librarys_lock or frame.source.startswith("with ") else None
 
 
-def awaits_data(stack: Sequence[Frame]) -> bool:
-    """A thread that is blocked in a queue, or just inside an iterator, waits for its next item."""
+def awaits_a_queue(stack: Sequence[Frame]) -> bool:
     return any(
-        frame.function in ("__next__", "__iter__", "__anext__")
-        or (frame.function in ("get", "_feed") and frame.in_library and "queue" in frame.file_name)
+        frame.function in ("get", "_feed") and frame.in_library and "queue" in frame.file_name
         for frame in stack[:6]
     )
+
+
+def awaits_data(stack: Sequence[Frame]) -> bool:
+    """A thread that is blocked in a queue, or just inside an iterator, waits for its next item."""
+    iterates = any(frame.function in ("__next__", "__iter__", "__anext__") for frame in stack[:6])
+    return iterates or awaits_a_queue(stack)
 
 
 def is_other_loader(stack: Sequence[Frame]) -> bool:
@@ -120,6 +124,10 @@ LEAST_JITTER_NS = 10_000
 # A tick or a channel is believed once it is this much likelier than chance, as a natural logarithm.
 ENOUGH_EVIDENCE = 8
 FEWEST_TICKS = 6
+# At least this share of a loop's cycles end on time, or it has no tick to speak of.
+ON_TIME_SHARE = 1 / 3
+# Only a clock makes the middle half of the steps differ by less than this.
+CLOCKWORK_SHARE = 0.005
 # This bounds the time that a report takes for a program with thousands of threads.
 MOST_THREADS_TIMED = 32
 # A wake through the kernel, and perhaps through a library's own thread, takes between these times.
@@ -146,8 +154,8 @@ SAME_ROUTINE_SHARE = 0.9
 
 
 def tick_jitter_ns(period_ns: float) -> float:
-    """An event loop rounds its timeouts to a millisecond."""
-    return max(0.02 * period_ns, min(0.6 * _MS, 0.1 * period_ns))
+    """An event loop rounds its timeouts to a millisecond, and a busy host is later still."""
+    return max(0.04 * period_ns, min(0.6 * _MS, 0.1 * period_ns))
 
 
 def timer_jitter_ns(total_ns: float, count: int) -> float:
@@ -155,9 +163,10 @@ def timer_jitter_ns(total_ns: float, count: int) -> float:
     return 0.005 * total_ns + (100_000 + 30_000 * count)
 
 
-def is_off_the_cpu(share: float) -> float:
-    """Work without the GIL looks like sleep. A little of it is off the CPU on any busy host."""
-    return ramp(share, 0.1, 0.2)
+def is_asleep(off_cpu_share: float, seen_share: float) -> float:
+    """Work without the GIL looks like sleep, and a busy host keeps a part of it off the CPU. So it
+    takes sightings of the thread asleep, or else far more time off the CPU than a host takes."""
+    return max(ramp(min(off_cpu_share, seen_share), 0.1, 0.2), ramp(off_cpu_share, 0.4, 0.6))
 
 
 def suspicion(held_up_share: float) -> float:
@@ -206,7 +215,7 @@ STANDARD_ERRORS = 2
 
 # torch.profiler takes about this long for an op, which is used if too few steps ran without it. It
 # has not been seen to take more of a step than the last figure.
-PROFILED_OP_NS = 2_000
+PROFILED_OP_NS = 1_300
 FEWEST_PLAIN_STEPS = 3
 MOST_PROFILING_SHARE = 0.6
 

@@ -242,3 +242,16 @@ def test_the_threads_worth_having_do_not_depend_on_how_many_there_are(tmp_path, 
     process = made_up.process(tids, free, holds, waits, cpus=[0, 1])
     (pool,) = gilmon.load(made_up.write(tmp_path / "trace.json", process)).to_dict()["pools"]
     assert pool["useful_threads"] == 6
+
+
+def test_a_loop_that_spins_until_its_tick_has_steps_that_show_it(tmp_path):
+    holds, waits, ends, now = [], [], [], 0
+    for stall in [0, 10, 20, 0, 25, 60] * 5:
+        end = now + max(stall + 5, 40)
+        holds += [("logger", now, now + stall, site(7))] * bool(stall)
+        waits += [("MainThread", now, now + stall)] * bool(stall)
+        holds.append(("MainThread", now + stall, end, None))
+        ends.append(now := end)
+    process = made_up.process(THREADS, now, holds, waits, steps=ends)
+    report = gilmon.load(made_up.write(tmp_path / "trace.json", process)).to_dict()
+    assert report["estimates"]["step_without_top_holder_ms"] == pytest.approx(40, abs=0.5)

@@ -57,7 +57,8 @@ def _on_the_gil(job: Job) -> str:
         f"to {Terms(job).obstacle}."
     )
     if reason := _why_it_cost_less(job, _TELLING_SHARE):
-        sentence += f" It was held up for {words.percent(victim.held_up_share)}, but {reason}."
+        held_up = words.percent(victim.held_up_share)
+        sentence += f" It was held up for {held_up}, but the rest is free, since {reason}."
     if not job.culprits or names_holder(job, job.culprits[0].site):
         return sentence
     top = job.culprits[0]

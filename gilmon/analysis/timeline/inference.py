@@ -30,7 +30,12 @@ def inferred_blocks(timeline: "Timeline", blocks: Stalls, steps: Spans) -> tuple
     paced = Stalls.of(**vars(Spans.join([ticks])), weight=1, count=1, waker=NOBODY, kind=kinds.TICK)
     found = Stalls.join([channels, paced])
     unexplained = sleeps[~_overlap(sleeps, found)]
-    suspected = _suspected(timeline, sleeps, unexplained, blocks[is_sighting], steps)
+    suspected = []
+    if len(steps) and timeline.threads.victims[steps.thread[-1]]:
+        holdups = _of_suspects(timeline)
+        for some in _trainers_blocks(timeline, sleeps, unexplained, blocks[is_sighting], steps):
+            suspected += suspects.with_suspects(some, holdups)
+        suspected += suspects.of_readers(timeline.threads, unexplained, channels, holdups)
     found = _with_sites(Stalls.join([found, *suspected]), blocks[is_sighting | is_open])
     blocks = blocks[is_sighting | ~is_open | ~_overlap(blocks, found)]
     return _without_explained_sightings(timeline, Stalls.join([blocks, found])), ticks
@@ -49,9 +54,9 @@ def _sleeps(timeline: "Timeline", blocks: Stalls) -> Sleeps:
     marks = threads.processes[0].activities
     meetings = marks.of_kind(Activity.BACKWARD, Activity.COLLECTIVE, Activity.BARRIER)
     queued = timeline.delays[timeline.delays.kind == kinds.QUEUED]
-    explained = Spans.join([meetings, queued[queued.weight >= guess.QUEUED_SHARE]])
-    left_out = Coverage(timeline.left_out[0]).within(sleeps)
-    return sleeps[~_overlap(sleeps, explained) & (2 * left_out < sleeps.duration)]
+    is_queued = time_within(sleeps, queued, queued.weight) >= guess.QUEUED_SHARE * sleeps.duration
+    is_left_out = 2 * Coverage(timeline.left_out[0]).within(sleeps) >= sleeps.duration
+    return sleeps[~(_overlap(sleeps, meetings) | is_queued | is_left_out)]
 
 
 def _channels_and_ticks(timeline: "Timeline", sleeps: Sleeps, steps: Spans) -> tuple[Stalls, Ticks]:
@@ -77,19 +82,24 @@ def _channels_and_ticks(timeline: "Timeline", sleeps: Sleeps, steps: Spans) -> t
     return channels, ticks_besides(channels) if shares_a_timer.any() else ticks
 
 
-def _suspected(
-    timeline: "Timeline", sleeps: Sleeps, unexplained: Sleeps, sightings: Stalls, steps: Spans
-) -> list[Stalls]:
+def _of_suspects(timeline: "Timeline") -> Stalls:
+    """Returns the waits and delays of the threads that a victim may need in an unknown way."""
     threads = timeline.threads
-    if not len(steps) or not threads.victims[trainer := int(steps.thread[-1])]:
-        return []
     # The DataLoader says when it waits for these.
     is_known = [
         is_pin_memory(thread.name) or threads.worker(index).startswith("DataLoader worker")
         for index, thread in enumerate(threads.all)
     ]
     is_suspect = ~(threads.victims | threads.hidden | np.array(is_known))
-    holdups = timeline.holdups[is_suspect[timeline.holdups.thread]]
+    return timeline.holdups[is_suspect[timeline.holdups.thread]]
+
+
+def _trainers_blocks(
+    timeline: "Timeline", sleeps: Sleeps, unexplained: Sleeps, sightings: Stalls, steps: Spans
+) -> tuple[Stalls, Stalls]:
+    """Returns when the trainer may have waited for another thread: asleep, and in polls."""
+    threads = timeline.threads
+    trainer = int(steps.thread[-1])
     own = unexplained[unexplained.thread == trainer]
     held_ns = timeline.holds.held[timeline.holds.thread == trainer].sum()
     awake_ns = timeline.cpu_ns[trainer] - held_ns + threads.all[trainer].run_queue_ns
@@ -98,16 +108,17 @@ def _suspected(
     accounted = Spans.join([timeline.waits, timeline.stalls[kinds.Account.BLOCK], sleeps])
     brief_ns = life.duration[0] - held_ns - time_within(life, accounted)[0]
     blocked_ns = own.duration.sum() - max(awake_ns - max(brief_ns, 0), 0)
-    asleep = suspects.uneven_sleeps(own, steps, blocked_ns)
+    sightings = sightings[sightings.thread == trainer]
+    explained_ns = sleeps.duration[sleeps.thread == trainer].sum() - own.duration.sum()
+    asleep = suspects.uneven_sleeps(own, steps, blocked_ns, sightings.ns.sum() - explained_ns)
     if timeline.waits.is_folded[timeline.waits.thread == trainer].any():
         # Folded waits hide the sleeps among them, and only the sightings are left.
-        sightings = sightings[sightings.thread == trainer]
         hidden = (
             1 - Coverage(sleeps[sleeps.thread == trainer]).within(sightings) / sightings.duration
         )
         asleep = Stalls.join([asleep, replace(sightings, weight=sightings.weight * hidden)])
     polls = suspects.busy_polls(timeline.causes[timeline.causes.thread == trainer], timeline.sites)
-    return [found for some in (asleep, polls) for found in suspects.with_suspects(some, holdups)]
+    return asleep, polls
 
 
 def _with_sites(found: Stalls, seen: Stalls) -> Stalls:

@@ -13,6 +13,7 @@ import numpy as np
 from gilmon.analysis import heuristics as guess
 from gilmon.analysis.timeline import kinds
 from gilmon.analysis.timeline.stalls import Causes, Stalls
+from gilmon.analysis.timeline.threads import Threads
 from gilmon.intervals import Coverage, containing, sum_by
 from gilmon.model import NOBODY, Floats, Spans
 from gilmon.sites import Site
@@ -20,9 +21,9 @@ from gilmon.sites import Site
 _SUSPECTS_TRIED = 8
 
 
-def uneven_sleeps(sleeps: Spans, steps: Spans, blocked_ns: float) -> Stalls:
+def uneven_sleeps(sleeps: Spans, steps: Spans, blocked_ns: float, seen_ns: float) -> Stalls:
     """Returns the trainer's sleeps that nothing else explains, unless they are its own timers. It
-    was off the CPU for `blocked_ns` of them."""
+    was off the CPU for `blocked_ns` of them, and was seen asleep for `seen_ns`."""
     step = containing(steps, sleeps.start)
     sleeps, step = sleeps[step >= 0], step[step >= 0]
     if not len(sleeps):
@@ -36,7 +37,9 @@ def uneven_sleeps(sleeps: Spans, steps: Spans, blocked_ns: float) -> Stalls:
         usual - quick <= guess.timer_jitter_ns(usual, int(np.median(counts)))
     ):
         return Stalls.empty()
-    weight = min(blocked_ns / order.sum(), 1) * guess.is_off_the_cpu(blocked_ns / order.sum())
+    weight = min(blocked_ns / order.sum(), 1) * guess.is_asleep(
+        blocked_ns / order.sum(), seen_ns / order.sum()
+    )
     return Stalls.of(sleeps.thread, sleeps.start, sleeps.end, weight=weight, count=1)
 
 
@@ -50,6 +53,22 @@ def busy_polls(holds: Causes, sites: list[Site]) -> Stalls:
     )
     polls = holds[np.isin(holds.site, polling)]
     return Stalls.of(polls.thread, polls.start, polls.end, weight=polls.weight, site=polls.site)
+
+
+def of_readers(
+    threads: Threads, sleeps: Spans, channels: Stalls, holdups: Stalls
+) -> Iterator[Stalls]:
+    """The trainer may wait for a thread that reads from another. On busy cores many of that one's
+    wakes come too late to be matched. Its usual writer is the suspect, if it has one."""
+    listens = np.array([thread.listens for thread in threads.all], bool)
+    is_reader = (listens | threads.only(channels.thread)) & ~threads.victims
+    slept_ns = sum_by(sleeps.thread, sleeps.duration, len(threads)) * is_reader
+    for reader in np.argsort(-slept_ns)[: min(_SUSPECTS_TRIED, np.count_nonzero(slept_ns))]:
+        writers = channels.waker[channels.thread == reader]
+        is_suspect = threads.only(writers) if len(writers) else threads.role != threads.role[reader]
+        own = sleeps[sleeps.thread == reader]
+        blocks = Stalls.of(own.thread, own.start, own.end, weight=1, count=1)
+        yield from with_suspects(blocks, holdups[is_suspect[holdups.thread]])
 
 
 def with_suspects(blocks: Stalls, holdups: Stalls) -> Iterator[Stalls]:

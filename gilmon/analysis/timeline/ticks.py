@@ -13,7 +13,7 @@ import numpy as np
 from gilmon.analysis import heuristics as guess
 from gilmon.analysis.timeline.sleeps import Sleeps
 from gilmon.analysis.timeline.stalls import Weighted
-from gilmon.intervals import split, sum_by, time_within
+from gilmon.intervals import containing, run_starts, split, sum_by, time_within
 from gilmon.model import Floats, Holds, Ints, Spans
 
 
@@ -61,13 +61,19 @@ def find_ticks(sleeps: Sleeps, holds: Holds, holdups: Weighted, steps: Spans) ->
     sleeps = sleeps[np.isin(sleeps.thread, [*chosen, *steps.thread[-1:]])]
     found = []
     for own in split(sleeps, sleeps.thread, len(counts)):
-        if fits := [fit for some in _ever_longer(own) for fit in _fits(some)]:
+        if fits := [fit for some in _candidates(own, steps) for fit in _fits(some)]:
             found.append(_ticks(max(fits, key=lambda fit: fit.cycles), holds, holdups, steps))
     return Ticks.join(found)
 
 
-def _ever_longer(sleeps: Sleeps) -> Iterator[Sleeps]:
-    """A thread has other sleeps too, and its ticks are taken to be those above some length."""
+def _candidates(sleeps: Sleeps, steps: Spans) -> Iterator[Sleeps]:
+    """A thread has other sleeps too. Its ticks may be the longest of each step, or all that are
+    above some length."""
+    if len(sleeps) and sleeps.thread[0] in steps.thread[-1:]:
+        step = containing(steps, sleeps.start)
+        order = np.lexsort((-sleeps.duration, step))
+        if len(longest := np.sort(order[run_starts(step[order])])) >= guess.FEWEST_TICKS:
+            yield sleeps[longest]
     while len(sleeps) >= guess.FEWEST_TICKS:
         yield sleeps
         sleeps = sleeps[sleeps.duration >= 2 * sleeps.duration.min()]
@@ -87,7 +93,7 @@ def _fits(sleeps: Sleeps) -> list[_Fit]:
         # The cycles that are on time must show it, and the others must not undo that.
         evidence = _surprise(lengths) - _surprise(apart)
         is_shown = min(evidence.sum(), evidence[is_even].sum()) >= guess.ENOUGH_EVIDENCE
-        if is_shown and guess.is_most(is_even.sum(), len(apart)):
+        if is_shown and is_even.sum() >= max(guess.ON_TIME_SHARE * len(apart), 3):
             fits.append(_Fit(int(is_even.sum()), period, sleeps))
     return fits
 

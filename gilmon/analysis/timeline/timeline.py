@@ -105,7 +105,9 @@ class Timeline:
         # A worker waits for its next task in a pipe, where it is only ever seen asleep. Any other
         # sleep may be the thread's work, as a download is.
         blocks = self.blocks
-        blocks = blocks[~blocks.are(Evidence.SAMPLED) | self.is_data_site[blocks.site]]
+        blocks = blocks[~blocks.are(Evidence.SUSPECTED)]
+        in_a_queue = np.array([guess.awaits_a_queue(site.stack) for site in self.sites])
+        blocks = blocks[~blocks.are(Evidence.SAMPLED) | in_a_queue[blocks.site]]
         is_seen = blocks.are(Evidence.SAMPLED)
         seen_ns = sum_by(blocks.thread, blocks.ns * is_seen, 0)[blocks.thread]
         certain = np.maximum(1 - guess.CHANCE_SIGHTINGS_NS / np.maximum(seen_ns, 1), 0)

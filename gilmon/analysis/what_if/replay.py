@@ -58,10 +58,12 @@ def without_slack(
     ones count only as far as the replay gains more than all the others explain."""
     threads = timeline.threads
     is_suspected = np.array([route.is_suspected for route in routes], bool)
+    suspected = waits[is_suspected[waits.route]]
     links, sureness, possibility = _links(timeline, steps)
     if not len(links):
-        suspected_ns = float(waits.ns @ is_suspected[waits.route])
-        return waits, Slack("", 0, 0, "", False, 0, suspected_ns)
+        return waits, Slack("", 0, 0, "", False, 0, float(suspected.ns.sum()))
+    # The replay has no edge for a suspicion, so it cannot judge those waits.
+    waits, earlier = (some[~is_suspected[some.route]] for some in (waits, earlier))
     own = timeline.holdups[threads.victims[timeline.holdups.thread]]
     run = _replay(timeline, links)
     hopeful = cautious = _balance(timeline, run, steps, own, waits, earlier)
@@ -94,7 +96,11 @@ def without_slack(
         return common_name(list(map(threads.name, np.flatnonzero(some).tolist())) or [""])
 
     earlier = replace(earlier, weight=earlier.weight * cautious.earlier_share[earlier.thread])
-    counted_waits = [replace(waits, weight=waits.weight * kept), earlier[earlier.weight > 0]]
+    counted_waits = [
+        replace(waits, weight=waits.weight * kept),
+        earlier[earlier.weight > 0],
+        suspected,
+    ]
     return IndirectWaits.join(counted_waits), Slack(
         thread=name(is_pacer),
         uncounted_ns=float(waits.ns @ (1 - kept)),
@@ -102,7 +108,7 @@ def without_slack(
         possible_thread=name(cautious.is_pacer),
         possible_thread_listens=bool(cautious.is_pacer[timeline.listeners].any()),
         perhaps_absorbed_ns=float((of_own + perhaps).sum()),
-        suspected_ns=float(waits.ns @ (kept * is_suspected[waits.route])),
+        suspected_ns=float(suspected.ns.sum()),
     )
 
 

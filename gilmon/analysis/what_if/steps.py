@@ -5,7 +5,8 @@ from functools import cached_property
 import numpy as np
 
 from gilmon.analysis import heuristics as guess
-from gilmon.analysis.summary import RankSummary
+from gilmon.analysis.summary import Pace, RankSummary
+from gilmon.analysis.what_if.deadlines import pace_of_steps
 from gilmon.intervals import by_step
 from gilmon.model import Floats, Mask
 
@@ -101,17 +102,24 @@ class JobSteps:
         return slack
 
     @cached_property
+    def _paces(self) -> list[Pace]:
+        """A rank with no pace has one of no length."""
+        return [
+            next((victim.pace for victim in team if victim.pace), None) or pace_of_steps(*rows)
+            for team, *rows in zip(
+                self._teams, self._lengths, self.held_up, self.matrix("indirect"), strict=True
+            )
+        ]
+
+    @cached_property
     def absorbed_by_ticks(self) -> Floats:
-        return np.array(
-            [sum(v.pace.absorbed_ns for v in team if v.pace) for team in self._teams], float
-        )
+        return np.array([pace.absorbed_ns for pace in self._paces], np.float64)
 
     @cached_property
     def overruns(self) -> Floats:
         """A rank that takes one step to a tick gains in each step only what goes beyond that."""
-        periods = [[sum(v.pace.period_ns for v in team if v.pace)] for team in self._teams]
-        beyond = self._lengths - periods
-        on_time = np.abs(beyond) <= np.vectorize(guess.tick_jitter_ns, [float])(periods)
+        beyond = self._lengths - [[pace.period_ns] for pace in self._paces]
+        on_time = np.abs(beyond) < [[guess.tick_jitter_ns(pace.period_ns)] for pace in self._paces]
         is_paced = on_time.sum(axis=1, keepdims=True) >= guess.FEWEST_TICKS - 1
         return np.where(is_paced, beyond.clip(0), np.inf)
 
