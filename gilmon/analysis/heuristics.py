@@ -128,6 +128,8 @@ FEWEST_TICKS = 6
 ON_TIME_SHARE = 1 / 3
 # Only a clock makes the middle half of the steps differ by less than this.
 CLOCKWORK_SHARE = 0.005
+# So few of the steps may be of another kind, such as an evaluation, and say nothing of the rest.
+FEW_STEPS_SHARE = 0.15
 # This bounds the time that a report takes for a program with thousands of threads.
 MOST_THREADS_TIMED = 32
 # A wake through the kernel, and perhaps through a library's own thread, takes between these times.

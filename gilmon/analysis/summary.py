@@ -269,7 +269,7 @@ class Slack(Struct, gc=False):
     possible_thread: str
     possible_thread_listens: bool
     perhaps_absorbed_ns: float
-    # This much of the indirect wait rests on a suspicion.
+    # This much of the waits counts only if a suspicion is right.
     suspected_ns: float = 0
 
 

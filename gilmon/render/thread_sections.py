@@ -168,7 +168,7 @@ def _lost(job: Job, role: Role) -> Cell:
         return [("faint", f"{percent(starved.share)} to victims")] if starved and is_starved else []
     lines = [("", percent(worst.share))]
     if is_a_range(worst):
-        lines.append(("faint", f"at least {percent(worst.least_share)}"))
+        lines.append(("faint", f"at least {percent(round(worst.least_share, 3))}"))
     if worst.held_up_share - worst.share >= CONTENDED_SHARE:
         lines.append(("faint", f"{percent(worst.held_up_share)} held up"))
     if len(role.members) > 1:

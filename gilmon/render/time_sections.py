@@ -20,7 +20,7 @@ _COLD = " It may take less, since work that is interrupted this much also runs m
 _LIMITS = {
     "": "",
     "cores": " The cores allow no less.",
-    "tick": " The fixed times at which it goes on allow no less.",
+    "tick": " The ticks that it keeps to allow no less.",
     "calm": " The steps without a wait take as long.",
     "ranks": "",
     "supplier": " The work of the threads that it waits for allows no less.",

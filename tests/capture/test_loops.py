@@ -5,7 +5,7 @@ import json
 
 import pytest
 from support import reports
-from support.sandbox import PROGRAMS
+from support.sandbox import PROGRAMS, ROOT
 
 import gilmon
 
@@ -112,11 +112,13 @@ def test_a_rare_long_freeze_comes_before_many_short_ones(box):
 
 
 def test_freezes_survive_either_format_and_are_drawn(box):
-    report, _, _ = run(box, "asleep")
+    report, _, _ = run(box, "native")
     box.gilmon("merge", "trace.json", "-o", "again.pftrace")
     assert box.report("again.pftrace")["loops"] == report["loops"]
+    # A freeze is named only if most of it was sampled, which in a live run is up to the host.
+    box.gilmon("merge", ROOT / "tests/data/v2-loops.json.spool-1", "-o", "trace.json")
     names = [event["name"] for event in box.events() if event.get("cat") == "gil_freeze"]
-    assert sum(name.startswith("Loop frozen: frozen.py:") for name in names) >= 3
+    assert names == ["Loop frozen: train.py:3", "Loop frozen"]
 
 
 def test_a_window_has_only_its_own_freezes(box):

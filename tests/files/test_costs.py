@@ -83,7 +83,7 @@ def test_a_wait_is_free_until_it_overruns_a_tick(tmp_path, until, stalls, lost, 
     assert report["lost_percent"] == pytest.approx(lost, abs=1)
     assert report["lost_at_least_percent"] == pytest.approx(lost, abs=1)
     assert report["verdict"] == ("contended" if lost else "not_contended")
-    assert ("the fixed time" in report["headline"]) == (stalls != [5, 15])
+    assert ("for its next tick" in report["headline"]) == (stalls != [5, 15])
 
 
 def test_the_holder_that_overruns_comes_before_one_that_is_waited_for_longer(tmp_path):
@@ -116,14 +116,14 @@ def test_the_gate_tests_the_figure_that_the_headline_prints(box):
     box.gilmon("report", "trace.json", "--fail-over", 20)
 
 
-def asking(answered):
+def asking(answered, stalls=(20, 40)):
     """The trainer asks "other", which stalls meanwhile. `answered` gives the end of the trainer's
     sleep from its start and from the moment at which "other" is done."""
     script, now = Script(), 0.1
     for _ in range(30):
         asked = script.run("MainThread", now)
         done = script.run("other", script.wake(asked)) + 2
-        done = script.run("other", done, script.rng.uniform(20, 40)) + 3
+        done = script.run("other", done, script.rng.uniform(*stalls)) + 3
         now = answered(script, asked, script.run("other", done))
         script.steps.append(now)
     script.run("MainThread", now)
@@ -245,13 +245,75 @@ def test_the_threads_worth_having_do_not_depend_on_how_many_there_are(tmp_path, 
 
 
 def test_a_loop_that_spins_until_its_tick_has_steps_that_show_it(tmp_path):
-    holds, waits, ends, now = [], [], [], 0
-    for stall in [0, 10, 20, 0, 25, 60] * 5:
-        end = now + max(stall + 5, 40)
-        holds += [("logger", now, now + stall, site(7))] * bool(stall)
-        waits += [("MainThread", now, now + stall)] * bool(stall)
-        holds.append(("MainThread", now + stall, end, None))
-        ends.append(now := end)
-    process = made_up.process(THREADS, now, holds, waits, steps=ends)
+    process = stalled_steps((stall, max(40 - stall, 5)) for stall in [0, 10, 20, 0, 25, 60] * 5)
     report = gilmon.load(made_up.write(tmp_path / "trace.json", process)).to_dict()
     assert report["estimates"]["step_without_top_holder_ms"] == pytest.approx(40, abs=0.5)
+
+
+def test_a_steady_supplier_that_is_polled_equally_often_is_not_acquitted(tmp_path):
+    report = asking(polling, (31, 33)).report(tmp_path)
+    assert report["lost_percent"] == pytest.approx(75, abs=3)
+
+
+def test_the_holder_from_which_a_writer_got_the_gil_is_not_the_waker(tmp_path):
+    script, now = Script(), 0.1
+    for _ in range(30):
+        done = script.run("other", script.wake(script.run("MainThread", now)))
+        for _ in range(8):
+            done = script.run("other", done + 0.3)
+        now = script.wake(script.run("other", done + 0.3, script.rng.uniform(30, 50)))
+        script.steps.append(now)
+    script.run("MainThread", now)
+    report = script.report(tmp_path)
+    assert report["blocked_on"][0]["woken_by"] == "other"
+    assert report["lost_percent"] == pytest.approx(93, abs=2)
+
+
+def stalled_steps(steps, threads=THREADS, **facts):
+    """Each step is a wait for the logger and then work with the GIL, of these lengths."""
+    holds, waits, ends, now = [], [], [], 0
+    for stall, work in steps:
+        holds += [("logger", now, now + stall, site(7))] * bool(stall)
+        waits += [("MainThread", now, now + stall)] * bool(stall)
+        holds.append(("MainThread", now + stall, now + stall + work, None))
+        ends.append(now := now + stall + work)
+    return made_up.process(threads, now, holds, waits, steps=ends, **facts)
+
+
+def test_a_few_even_steps_of_another_kind_are_no_tick(tmp_path):
+    rng = random.Random(0)
+    steps = ([(rng.uniform(25, 37), 10) for _ in range(49)] + [(0, 40)]) * 6
+    report = gilmon.load(made_up.write(tmp_path / "trace.json", stalled_steps(steps))).to_dict()
+    assert report["lost_percent"] == pytest.approx(74, abs=2)
+
+
+def test_a_paced_beginning_excuses_nothing_after_it(tmp_path):
+    numbers = iter(range(40))
+    script = sleeping(lambda began, now: began + 40 if next(numbers) < 8 else now, [10, 20])
+    assert script.report(tmp_path)["lost_percent"] == pytest.approx(57, abs=3)
+
+
+def test_a_rank_whose_lateness_is_not_known_may_have_held_the_job_up(tmp_path):
+    for rank in range(4):
+        facts = {"rank": rank, "world_size": 4, "recording": str(rank)}
+        process = stalled_steps([(0, 40) if rank else (30, 10)] * 10, **facts)
+        made_up.write(tmp_path / f"trace.rank{rank}.json", process)
+    report = gilmon.load(tmp_path).to_dict()
+    assert [round(report[key]) for key in ("lost_at_least_percent", "lost_percent")] == [0, 75]
+    assert report["headline"].startswith("MainThread of rank 0 lost between 0% and 75%")
+
+
+@pytest.mark.parametrize(("count", "verdict"), [(1, "not_contended"), (15, "contended")])
+def test_brief_threads_lose_their_share_of_the_run_together(tmp_path, count, verdict):
+    begins = {f"request-{number}": 1000 * number for number in range(count)}
+    holds = [("logger", t, t + 50, site(7)) for t in begins.values()]
+    waits = [(name, t, t + 50) for name, t in begins.items()]
+    process = made_up.process(
+        THREADS | {n: 200 + t for n, t in begins.items()}, 15_000, holds, waits
+    )
+    for thread, begin in zip(process.threads[3:], begins.values(), strict=True):
+        thread.start += begin * 10**6
+        thread.end = thread.start + 60 * 10**6
+    report = gilmon.load(made_up.write(tmp_path / "trace.json", process)).to_dict()
+    assert report["verdict"] == verdict
+    assert report["lost_percent"] == pytest.approx(count / 3, abs=0.01)

@@ -255,6 +255,15 @@ def starved_bystander():
     return lambda: (ours.send(b"?"), ours.recv(1))
 
 
+def busy_producer():
+    """The producer is slow by its own Python code, and a heartbeat gets the GIL at each write."""
+    reader, writer = os.pipe()
+    forever("producer", lambda: (busy(random.uniform(0.02, 0.03)), os.write(writer, b"b")))
+    if not off:
+        forever("heartbeat", lambda: time.sleep(0.002))
+    return lambda: os.read(reader, 1)
+
+
 # Collections, and cores
 
 

@@ -16,7 +16,7 @@ NOTABLE_SHARE = 0.1
 _TELLING_SHARE = 0.05
 _PLACES_SHOWN = 5
 _LIMITS = {
-    "tick": "it would only wait longer for the fixed time at which it goes on",
+    "tick": "it would only wait longer for its next tick",
     "supplier": "the work of {} sets the pace",
     "calm": "the steps without a wait are blocked for longer instead",
     "ranks": "it would only wait longer for another rank",
@@ -50,10 +50,10 @@ def _on_the_gil(job: Job) -> str:
     when = " after start-up" * any(rank.start_up for rank in job.ranks)
     about = "about " if job.is_sampled else ""
     if is_a_range(victim):
-        about = f"between {words.percent(victim.least_share)} and "
+        about = f"between {words.percent(round(victim.least_share, 3))} and "
     sentence = words.capitalized(
         f"{Terms(job).preface}{name} lost "
-        f"{about}{words.percent(victim.share)} of its time{when} "
+        f"{about}{words.percent(victim.share)} of {_whose_time(victim)}{when} "
         f"to {Terms(job).obstacle}."
     )
     if reason := _why_it_cost_less(job, _TELLING_SHARE):
@@ -62,7 +62,7 @@ def _on_the_gil(job: Job) -> str:
     if not job.culprits or names_holder(job, job.culprits[0].site):
         return sentence
     top = job.culprits[0]
-    alone = victim.thread.held_up_ns >= 0.98 * job.held_up_ns
+    alone = not reason and victim.thread.held_up_ns >= 0.98 * job.held_up_ns
     holder = words.holder(top)
     if job.is_distributed and len(top.ranks) == 1:
         holder += f" of {words.ranks(top.ranks)}"
@@ -73,6 +73,10 @@ def _on_the_gil(job: Job) -> str:
         f"{words.without_a_core(top)}{_with_the_rest(job, top)}{_chain(top)}{_paced(job)}"
         f"{_doubt(job)}"
     )
+
+
+def _whose_time(victim: Member) -> str:
+    return "the run" if victim.is_brief else "its time"
 
 
 def is_a_range(victim: Member) -> bool:
@@ -217,7 +221,7 @@ def _doubt(job: Job) -> str:
     doubtful_ns = sum(r.slack.perhaps_absorbed_ns - r.slack.absorbed_ns for r in job.ranks)
     suspected_ns = sum(rank.slack.suspected_ns for rank in job.ranks)
     name = words.thread(slack.possible_thread)
-    question = "another thread, the cores or the GPU would limit a quicker step"
+    question = "another thread or rank, the cores or the GPU would limit a quicker step"
     if guess.is_most(suspected_ns, job.held_up_ns * _doubted_share(job)):
         question = "it needed the work of the threads that waited"
     elif guess.is_most(doubtful_ns, job.held_up_ns * _doubted_share(job)):
@@ -263,8 +267,7 @@ def _innocence(job: Job, name: str) -> str:
         return f"{name} was held up for {held_up} of its time but lost {share}, since {reason}"
     collecting_ns = victim.thread.delay_ns - victim.thread.behind_ns
     also = " and to garbage collection" * guess.is_most(collecting_ns, victim.thread.held_up_ns)
-    whose = "its time" if victim.span_ns <= victim.thread.life_ns else "the run"
-    loss = f"{name} lost {share} of {whose} to {terms.pronoun}{also}"
+    loss = f"{name} lost {share} of {_whose_time(victim)} to {terms.pronoun}{also}"
     if victim.share - victim.hand_off_share >= guess.CONTENDED_SHARE:
         return f"{loss}, and its steps vary by more than that"
     if victim.share >= guess.CONTENDED_SHARE:

@@ -20,8 +20,10 @@ class Member:
     thread: ThreadSummary
     # It would be spared this if nobody waited.
     lost: Spared
-    # Its loss is a share of this time, which is its life unless its whole role was brief.
+    # Its loss is a share of this time, which is its life. If its whole role was brief, the share is
+    # that role's loss over the whole run.
     span_ns: int
+    is_brief: bool
     is_contended: bool
 
     @property
@@ -75,19 +77,24 @@ def _members(what_if: WhatIf, rows: str) -> Iterator[Member]:
         profiling_ns = sum(rank.steps.profiling)
         for process in rank.processes:
             lives: Counter[str] = Counter()
+            held_up: Counter[str] = Counter()
             for thread in process.threads:
                 lives[thread_role(thread.name)] += thread.life_ns
+                held_up[thread_role(thread.name)] += thread.held_up_ns
             for thread in getattr(process, rows):
                 lost = what_if.without_anything.spared(index, thread)
                 span_ns = thread.life_ns - thread.steps * profiling_ns
-                if lives[thread_role(thread.name)] < guess.BRIEF_ROLE_SHARE * process.counted_ns:
-                    span_ns = process.counted_ns
+                role = thread_role(thread.name)
+                is_brief = lives[role] < guess.BRIEF_ROLE_SHARE * process.counted_ns
+                if is_brief:
+                    part = min(thread.held_up_ns / max(held_up[role], 1), 1)
+                    span_ns = round(process.counted_ns * part)
                 noise = what_if.steps.noise_share if thread.steps and rank.steps.number else 0
                 # A monitor's dump is made for one stall, however much calm time it has before that.
                 is_stall = min(thread.longest_kept_ns, lost.kept) >= guess.LONG_STALL_NS
                 is_contended = guess.is_contention(lost.kept / max(span_ns, 1), noise)
                 is_contended |= is_stall and process.facts.is_dump
-                yield Member(rank.rank, process, thread, lost, span_ns, is_contended)
+                yield Member(rank.rank, process, thread, lost, span_ns, is_brief, is_contended)
 
 
 def find_victims(what_if: WhatIf) -> list[Member]:

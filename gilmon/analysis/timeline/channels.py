@@ -11,16 +11,29 @@ import numpy as np
 from gilmon.analysis import heuristics as guess
 from gilmon.analysis.timeline import kinds
 from gilmon.analysis.timeline.sleeps import Sleeps
-from gilmon.analysis.timeline.stalls import Stalls
+from gilmon.analysis.timeline.stalls import Causes, Stalls
 from gilmon.analysis.timeline.threads import Threads
-from gilmon.intervals import EndToEnd, expand, group, median_by, run_starts, sum_by
+from gilmon.intervals import (
+    FOREVER,
+    EndToEnd,
+    distinct,
+    expand,
+    following,
+    group,
+    median_by,
+    run_starts,
+    sum_by,
+    time_within,
+)
 from gilmon.model import Floats, Holds, Ints, Mask, Spans
 
 # Other threads may take and release the GIL while a wake is on its way.
 _RELEASERS_TRIED = 3
 
 
-def find_channels(sleeps: Sleeps, holds: Holds, threads: Threads) -> Stalls:
+def find_channels(
+    sleeps: Sleeps, holds: Holds, waits: Stalls, causes: Causes, threads: Threads
+) -> Stalls:
     """Returns those of the sleeps that have a waker."""
     if not len(sleeps) or not len(holds):
         return Stalls.empty()
@@ -53,13 +66,43 @@ def find_channels(sleeps: Sleeps, holds: Holds, threads: Threads) -> Stalls:
     total = sum_by(pair, evidence.clip(0), 0)[pair]
     is_shown = (total >= guess.ENOUGH_EVIDENCE) & (evidence > 0)
 
-    # Where two threads could each have ended a sleep, the one with more evidence did.
-    order = np.lexsort((-total[claim], row))
-    order = order[(is_shown[claim] & is_likely)[order]]
-    order = order[run_starts(row[order])]
+    rows = np.flatnonzero(is_shown[claim] & is_likely)
+    found = sleeps[row[rows]]
+    releases = Spans(waker[rows], found.start, found.end - lag[rows])
+    order = rows[_writers(row[rows], claim[rows], releases, holds, waits, causes)]
     found = sleeps[row[order]]
     columns = {"kind": kinds.CHANNEL, "waker": waker[order], "lag": lag[order]}
     return Stalls.of(found.thread, found.start, found.end, weight=1, count=1, **columns)
+
+
+def _writers(
+    sleep: Ints, claim: Ints, releases: Spans, holds: Holds, waits: Stalls, causes: Causes
+) -> Ints:
+    """Returns the rows that stand where several claims are about one sleep. Each span of `releases`
+    is of the claim's thread, from the start of the sleep to its release.
+
+    The GIL often passes from one thread to the next just before a wake, so both releases are
+    regular signs of it. A write returns at once, so the writer is the one that asks for the GIL
+    again, unless it was forced out. If that does not decide it, it is the one that had waited.
+    """
+    if len(distinct(sleep)) == len(sleep):
+        return np.arange(len(sleep))
+    own = holds[np.isin(holds.thread, releases.thread)]
+    active = Spans.join([own, waits])
+    back = np.append(active.start, FOREVER)[following(active, own.thread, own.end)]
+    brief = own[back - own.end < guess.SHORTEST_SLEEP_NS]
+    forced = causes[causes.fills_interval == 1]
+    brief = brief[time_within(Spans(brief.thread, brief.end - 1, brief.end), forced) == 0]
+    lately = Spans(releases.thread, releases.end - guess.SHORTEST_SLEEP_NS, releases.end + 1)
+    wrote = time_within(lately, Spans(brief.thread, brief.end - 1, brief.end)) > 0
+    counts = np.bincount(claim)
+    writes = 2 * sum_by(claim, wrote, 0) > counts
+    waited = sum_by(claim, time_within(releases, waits, waits.weight), 0) / np.maximum(counts, 1)
+    order = np.lexsort((-releases.end, -waited[claim], ~writes[claim], sleep))
+    winners = order[run_starts(sleep[order])]
+    # A claim that mostly loses was only an echo of another.
+    holds_up = 2 * np.bincount(claim[winners], minlength=len(counts)) > counts
+    return winners[holds_up[claim[winners]]]
 
 
 def _weighed(claim: Ints, chance: Floats, sleeps: Ints) -> tuple[Floats, Mask]:

@@ -13,7 +13,7 @@ from gilmon.analysis.timeline.readers import Reading, Source, causes_of, stalls_
 from gilmon.analysis.timeline.sleeps import find_sleeps
 from gilmon.analysis.timeline.stalls import Causes, Stalls, Weighted
 from gilmon.intervals import group, sum_by, time_within
-from gilmon.model import UNKNOWN_SITE, Process, Spans
+from gilmon.model import UNKNOWN_SITE, Process, Spans, Thread
 from gilmon.sites import Site
 
 
@@ -72,16 +72,24 @@ def queues_behind_holders(source: Source) -> Reading:
     causes: list[Causes] = []
     for holder in np.unique(found.lane).tolist():
         own = found[found.lane == holder]
-        sites = _usual_sites(process, holder)
+        sampled = _sampled_sites(process, holder)
+        # If others waited for most of its time with the GIL, those holds are sampled and counted.
+        held_ns = process.holds.held[process.holds.thread == holder].sum()
+        is_sampled = guess.is_most(sampled.total(), held_ns)
+        sites = sampled if is_sampled else _seen_sites(process.threads[holder], sampled)
         span = Spans.of([holder], own.start.min(), own.end.max())
         for site, weight in sites.items():
             share = weight / sites.total()
-            figures = {"held": own.duration.sum() * share, "holds": max(len(own) * share, 1)}
-            columns = {"lane": holder, "site": source.add_site(site), "hold": len(causes)}
-            longest = own.duration.max()
-            causes.append(
-                causes_of(span, kinds.GIL, weight=share, longest=longest, **columns, **figures)
-            )
+            columns = {
+                "weight": share,
+                "lane": holder,
+                "site": source.add_site(site),
+                "held": own.duration.sum() * share,
+                "holds": 0 if is_sampled else len(own) * share,
+                "hold": len(causes),
+                "longest": own.duration.max(),
+            }
+            causes.append(causes_of(span, kinds.GIL, **columns))
     return found, Causes.join(causes)
 
 
@@ -116,15 +124,9 @@ def _behind(process: Process, thread: int) -> Iterator[Stalls]:
         yield stalls_of(spans, kinds.QUEUED, weight=weight, lane=pieces.thread, site=UNKNOWN_SITE)
 
 
-def _usual_sites(process: Process, holder: int) -> Counter[Site]:
-    """Nobody waited for the GIL in those holds, so they have only the rare looks at the holder's
-    line. A sample from another time tells what it does there."""
-    sampled = _sampled_sites(process, holder)
+def _seen_sites(holder: Thread, sampled: Counter[Site]) -> Counter[Site]:
+    """Holds that nobody waited for have only the rare looks at the holder's line. A sample from
+    another time tells what it does there."""
     at_line = {site.line: site for site, _ in reversed(sampled.most_common())}
-    seen = process.threads[holder].seen_holding
-    sites = Counter({at_line.get((f.file, f.line), Site((f,))): count for f, count in seen})
-    # The looks are of one kind of time, and the samples of the other. The more of it decides.
-    is_mostly_sampled = guess.is_most(
-        sampled.total(), process.holds.held[process.holds.thread == holder].sum()
-    )
-    return +(sampled if is_mostly_sampled else +sites or sampled) or Counter({Site(): 1})
+    seen = Counter({at_line.get((f.file, f.line), Site((f,))): n for f, n in holder.seen_holding})
+    return +seen or +sampled or Counter({Site(): 1})

@@ -30,10 +30,11 @@ def inferred_blocks(timeline: "Timeline", blocks: Stalls, steps: Spans) -> tuple
     paced = Stalls.of(**vars(Spans.join([ticks])), weight=1, count=1, waker=NOBODY, kind=kinds.TICK)
     found = Stalls.join([channels, paced])
     unexplained = sleeps[~_overlap(sleeps, found)]
-    suspected = []
+    suspected: list[Stalls] = []
     if len(steps) and timeline.threads.victims[steps.thread[-1]]:
         holdups = _of_suspects(timeline)
-        for some in _trainers_blocks(timeline, sleeps, unexplained, blocks[is_sighting], steps):
+        known = Stalls.join([blocks, channels])
+        for some in _trainers_blocks(timeline, sleeps, unexplained, known, steps):
             suspected += suspects.with_suspects(some, holdups)
         suspected += suspects.of_readers(timeline.threads, unexplained, channels, holdups)
     found = _with_sites(Stalls.join([found, *suspected]), blocks[is_sighting | is_open])
@@ -71,7 +72,9 @@ def _channels_and_ticks(timeline: "Timeline", sleeps: Sleeps, steps: Spans) -> t
         is_reader = read_ns > guess.READING_SHARE * slept_ns
         return ticks[~is_reader[ticks.thread]]
 
-    channels = find_channels(sleeps, timeline.holds, timeline.threads)
+    channels = find_channels(
+        sleeps, timeline.holds, timeline.waits, timeline.causes, timeline.threads
+    )
     ticks = ticks_besides(channels)
     # If the waker has itself only just woken on a tick, the two may merely share a timer.
     post = channels.end - channels.lag
@@ -95,7 +98,7 @@ def _of_suspects(timeline: "Timeline") -> Stalls:
 
 
 def _trainers_blocks(
-    timeline: "Timeline", sleeps: Sleeps, unexplained: Sleeps, sightings: Stalls, steps: Spans
+    timeline: "Timeline", sleeps: Sleeps, unexplained: Sleeps, blocks: Stalls, steps: Spans
 ) -> tuple[Stalls, Stalls]:
     """Returns when the trainer may have waited for another thread: asleep, and in polls."""
     threads = timeline.threads
@@ -108,9 +111,12 @@ def _trainers_blocks(
     accounted = Spans.join([timeline.waits, timeline.stalls[kinds.Account.BLOCK], sleeps])
     brief_ns = life.duration[0] - held_ns - time_within(life, accounted)[0]
     blocked_ns = own.duration.sum() - max(awake_ns - max(brief_ns, 0), 0)
-    sightings = sightings[sightings.thread == trainer]
+    sightings = blocks[(blocks.thread == trainer) & blocks.are(Evidence.SAMPLED)]
+    finishes = blocks.start[blocks.waker == trainer]
     explained_ns = sleeps.duration[sleeps.thread == trainer].sum() - own.duration.sum()
-    asleep = suspects.uneven_sleeps(own, steps, blocked_ns, sightings.ns.sum() - explained_ns)
+    asleep = suspects.uneven_sleeps(
+        own, steps, finishes, blocked_ns, sightings.ns.sum() - explained_ns
+    )
     if timeline.waits.is_folded[timeline.waits.thread == trainer].any():
         # Folded waits hide the sleeps among them, and only the sightings are left.
         hidden = (

@@ -85,7 +85,7 @@ CHANNEL = _kind(
     woken="waiting for {} (inferred)",
 )
 SUSPECTED = _kind(Account.BLOCK, evidence=Evidence.SUSPECTED, woken="perhaps waiting for {}")
-TICK = _kind(Account.BLOCK, evidence=Evidence.INFERRED, unwoken="waiting until a fixed time")
+TICK = _kind(Account.BLOCK, evidence=Evidence.INFERRED, unwoken="waiting for its next tick")
 ASLEEP = _kind(Account.BLOCK, evidence=Evidence.SAMPLED, unwoken="asleep or in I/O")
 
 COLLECTION = _kind(Account.COLLECTION)

@@ -14,16 +14,19 @@ from gilmon.analysis import heuristics as guess
 from gilmon.analysis.timeline import kinds
 from gilmon.analysis.timeline.stalls import Causes, Stalls
 from gilmon.analysis.timeline.threads import Threads
-from gilmon.intervals import Coverage, containing, sum_by
-from gilmon.model import NOBODY, Floats, Spans
+from gilmon.intervals import Coverage, containing, run_starts, sum_by
+from gilmon.model import NOBODY, Floats, Ints, Spans
 from gilmon.sites import Site
 
 _SUSPECTS_TRIED = 8
 
 
-def uneven_sleeps(sleeps: Spans, steps: Spans, blocked_ns: float, seen_ns: float) -> Stalls:
+def uneven_sleeps(
+    sleeps: Spans, steps: Spans, finishes: Ints, blocked_ns: float, seen_ns: float
+) -> Stalls:
     """Returns the trainer's sleeps that nothing else explains, unless they are its own timers. It
-    was off the CPU for `blocked_ns` of them, and was seen asleep for `seen_ns`."""
+    was off the CPU for `blocked_ns` of them, and was seen asleep for `seen_ns`. At the
+    `finishes`, another thread ran out of work and began to wait for the trainer."""
     step = containing(steps, sleeps.start)
     sleeps, step = sleeps[step >= 0], step[step >= 0]
     if not len(sleeps):
@@ -33,9 +36,13 @@ def uneven_sleeps(sleeps: Spans, steps: Spans, blocked_ns: float, seen_ns: float
     counts = np.bincount(step[is_long], minlength=len(steps))
     slept = sum_by(step, sleeps.duration * is_long, len(steps))
     quick, usual = np.percentile(slept[counts > 0], (5, 30))
-    if np.bincount(counts)[1:].max() >= guess.SAME_ROUTINE_SHARE * len(steps) and (
-        usual - quick <= guess.timer_jitter_ns(usual, int(np.median(counts)))
-    ):
+    is_routine = np.bincount(counts)[1:].max() >= guess.SAME_ROUTINE_SHARE * len(steps)
+    is_routine &= usual - quick <= guess.timer_jitter_ns(usual, int(np.median(counts)))
+    # A steady supplier is polled equally often in each step, but is done just before the last poll.
+    last = sleeps[is_long][np.roll(run_starts(step[is_long]), -1)]
+    answered = np.count_nonzero(np.unique(containing(last, finishes)) >= 0)
+    is_poll = np.median(counts) > 1 and answered >= guess.SAME_ROUTINE_SHARE * len(last)
+    if is_routine and not is_poll:
         return Stalls.empty()
     weight = min(blocked_ns / order.sum(), 1) * guess.is_asleep(
         blocked_ns / order.sum(), seen_ns / order.sum()

@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from gilmon.analysis import heuristics as guess
 from gilmon.analysis.roles import thread_role
 from gilmon.analysis.summary import FIXES_BY_STEP, Holder, RankSummary, ThreadSummary, Workload
 from gilmon.analysis.what_if.steps import JobSteps
@@ -114,7 +115,7 @@ class Outcome:
             in_steps = sum(figures.gil_wait) + sum(figures.indirect) + sum(figures.delay)
             outside = share * max(thread.held_up_ns - in_steps, 0)
             best, cautious = (
-                outside + len(figures.number) * (self._steps.mean_ns - step_ns)
+                outside + len(self._steps.numbers) * (self._steps.mean_ns - step_ns)
                 for step_ns in (self.step.best, self.step.cautious)
             )
             # A rank also loses what the others wait, so their hand-off counts too.
@@ -151,29 +152,35 @@ class Outcome:
         most = np.max(list(absorbed.values()), axis=0)
         surely = np.where(most > 0, most, absorbed["tick"])
         perhaps = np.array([slack.perhaps_absorbed_ns + slack.suspected_ns for slack in slacks])
-        path = self._on_the_path(surely)
+        path = self._on_the_path(surely, is_hopeful=True)
         best = self._on_the_cores(path, is_hopeful=True)
-        cautious = self._on_the_path(np.where(perhaps > 0, np.maximum(surely, perhaps), surely))
+        perhaps = np.where(perhaps > 0, np.maximum(surely, perhaps), surely)
+        cautious = self._on_the_path(perhaps, is_hopeful=False)
         cautious = max(self._on_the_cores(cautious, False), steps.mean_ns * self._driven())
         removed_share = np.nansum(self.saved) / max(np.nansum(steps.held_up), 1)
         cautious = min(cautious, steps.mean_ns - removed_share * steps.gain_that_calm_steps_show)
 
         limit: Limit = ""
+        unlimited = steps.mean_ns - np.nanmax(self.saved, axis=0).mean()
         if best > _NOTICEABLY_LONGER * path:
             limit = "cores"
-        elif path > _NOTICEABLY_LONGER * (steps.mean_ns - np.nanmax(self.saved, axis=0).mean()):
-            limit = max(absorbed, key=lambda name: absorbed[name].sum()) if most.any() else "ranks"
+        elif path > _NOTICEABLY_LONGER * unlimited:
+            limit = max(absorbed, key=lambda name: absorbed[name].max())
+            if not guess.is_most(most.max(), (path - unlimited) * len(steps.numbers)):
+                limit = "ranks" if len(steps.ranks) > 1 else ""
         return Step(best, max(best, float(cautious)), limit)
 
-    def _on_the_path(self, absorbed_ns: Floats) -> float:
+    def _on_the_path(self, absorbed_ns: Floats, is_hopeful: bool) -> float:
         steps = self._steps
         saved, whole = (np.minimum(ns, steps.overruns) for ns in (self.saved, steps.held_up))
         most = np.maximum(np.nansum(steps.held_up, axis=1) - absorbed_ns, 0)
         of_saved, of_whole = (most / np.maximum(np.nansum(ns, axis=1), 1) for ns in (saved, whole))
         saved = saved * np.minimum(of_saved, np.maximum(of_whole, 1))[:, None] * steps.slowing
         # A step ends with its slowest rank, so it gains the least that any rank can give.
-        slack = steps.slack
-        gain = np.nanmean(saved, 0) if slack is None else np.nanmin(saved + slack, axis=0)
+        gain = np.nanmin(saved + np.nan_to_num(steps.slack), axis=0)
+        if is_hopeful:
+            # Where nothing shows who came last, it may have been the rank that was held up most.
+            gain = np.where(np.isnan(steps.slack).all(axis=0), np.nanmax(saved, axis=0), gain)
         return float(np.maximum(steps.durations - gain, 0).mean())
 
     @cached_property

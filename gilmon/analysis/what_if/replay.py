@@ -59,12 +59,15 @@ def without_slack(
     threads = timeline.threads
     is_suspected = np.array([route.is_suspected for route in routes], bool)
     suspected = waits[is_suspected[waits.route]]
+    own = timeline.holdups[threads.victims[timeline.holdups.thread]]
+    # Whatever the victim was blocked for instead may also make up for its own waits.
+    doubt = guess.suspicion(suspected.ns.sum() / max(steps.duration.sum(), 1))
+    suspected_ns = float(suspected.ns.sum() + doubt * own.ns.sum())
     links, sureness, possibility = _links(timeline, steps)
     if not len(links):
-        return waits, Slack("", 0, 0, "", False, 0, float(suspected.ns.sum()))
+        return waits, Slack("", 0, 0, "", False, 0, suspected_ns)
     # The replay has no edge for a suspicion, so it cannot judge those waits.
     waits, earlier = (some[~is_suspected[some.route]] for some in (waits, earlier))
-    own = timeline.holdups[threads.victims[timeline.holdups.thread]]
     run = _replay(timeline, links)
     hopeful = cautious = _balance(timeline, run, steps, own, waits, earlier)
     absorbed = cautious.absorbed()
@@ -108,7 +111,7 @@ def without_slack(
         possible_thread=name(cautious.is_pacer),
         possible_thread_listens=bool(cautious.is_pacer[timeline.listeners].any()),
         perhaps_absorbed_ns=float((of_own + perhaps).sum()),
-        suspected_ns=float(suspected.ns.sum()),
+        suspected_ns=suspected_ns,
     )
 
 

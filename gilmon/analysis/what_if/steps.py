@@ -88,17 +88,16 @@ class JobSteps:
         return float(1 + extra * guess.ramp(compared, 1, guess.STEPS_TO_COMPARE))
 
     @cached_property
-    def slack(self) -> Floats | None:
-        """Returns how long each rank waited for the last one, or None if they never meet."""
+    def slack(self) -> Floats:
+        """Returns how long each rank waited for the last one, or NaN where that is not known."""
         by_torch, by_marks = (
             by_step(self.numbers, [(syncs.step, syncs.inside) for syncs in way])
             for way in zip(*(rank.syncs for rank in self.ranks), strict=True)
         )
         torch_knows_more = np.isfinite(by_torch).sum(axis=0) >= np.isfinite(by_marks).sum(axis=0)
         inside = np.where(torch_knows_more, by_torch, by_marks)
-        if len(inside) < 2 or not np.isfinite(inside).any():
-            return None
-        slack: Floats = np.nan_to_num(inside - np.fmin.reduce(inside, axis=0))
+        slack: Floats = inside - np.fmin.reduce(inside, axis=0)
+        slack[:, np.isfinite(inside).sum(axis=0) < min(len(inside), 2)] = np.nan
         return slack
 
     @cached_property
@@ -119,9 +118,10 @@ class JobSteps:
     def overruns(self) -> Floats:
         """A rank that takes one step to a tick gains in each step only what goes beyond that."""
         beyond = self._lengths - [[pace.period_ns] for pace in self._paces]
-        on_time = np.abs(beyond) < [[guess.tick_jitter_ns(pace.period_ns)] for pace in self._paces]
-        is_paced = on_time.sum(axis=1, keepdims=True) >= guess.FEWEST_TICKS - 1
-        return np.where(is_paced, beyond.clip(0), np.inf)
+        jitter = np.array([[guess.tick_jitter_ns(pace.period_ns)] for pace in self._paces])
+        is_paced = (np.abs(beyond) < jitter).mean(axis=1, keepdims=True) >= guess.ON_TIME_SHARE
+        # A step that is shorter than a tick is not held to one.
+        return np.where(is_paced & (beyond > -jitter), beyond.clip(0), np.inf)
 
     @cached_property
     def _is_calm(self) -> Mask:
