@@ -13,8 +13,8 @@ _LEAST_GAIN = 0.1
 
 
 def _measure(folder: Path, case: str) -> tuple[float, ...]:
-    fixed = python(folder, _PROGRAM, case, "off").json
-    step = python(folder, _PROGRAM, case).json
+    fixed = float(python(folder, _PROGRAM, case, "off").output)
+    step = float(python(folder, _PROGRAM, case).output)
     # Step 0 is the program's set-up.
     report = gilmon.load(folder / "trace.json", steps=(1, None)).to_dict()
     least, most = (

@@ -126,6 +126,8 @@ ENOUGH_EVIDENCE = 8
 FEWEST_TICKS = 6
 # At least this share of a loop's cycles end on time, or it has no tick to speak of.
 ON_TIME_SHARE = 1 / 3
+# And those cycles take this share of its time.
+PACED_TIME_SHARE = 0.15
 # Only a clock makes the middle half of the steps differ by less than this.
 CLOCKWORK_SHARE = 0.005
 # So few of the steps may be of another kind, such as an evaluation, and say nothing of the rest.

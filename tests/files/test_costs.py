@@ -317,3 +317,19 @@ def test_brief_threads_lose_their_share_of_the_run_together(tmp_path, count, ver
     report = gilmon.load(made_up.write(tmp_path / "trace.json", process)).to_dict()
     assert report["verdict"] == verdict
     assert report["lost_percent"] == pytest.approx(count / 3, abs=0.01)
+
+
+def test_ops_that_happen_to_end_evenly_apart_are_no_tick(tmp_path):
+    """A long op follows a brief hold, and a brief op a long one. Then the step stalls."""
+    holds, waits, ends, now = [], [], [], 0
+    for _ in range(12):
+        for held in [0.1, 0.9, 0.5] * 5:
+            holds.append(("MainThread", now, now + held, None))
+            now += 2
+        holds.append(("logger", now, now + 200, site(7)))
+        waits.append(("MainThread", now, now + 200))
+        ends.append(now := now + 200)
+    process = made_up.process(THREADS, now, holds, waits, steps=ends)
+    process.threads[0].cpu_ns = 12 * 30 * 10**6
+    report = gilmon.load(made_up.write(tmp_path / "trace.json", process)).to_dict()
+    assert report["estimates"]["step_without_top_holder_ms"] == pytest.approx(30, abs=0.1)

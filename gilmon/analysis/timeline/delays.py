@@ -2,19 +2,22 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
-from msgspec.structs import replace
+from msgspec import structs
 
 from gilmon.activities import COLLECTIONS
 from gilmon.analysis import heuristics as guess
 from gilmon.analysis.timeline import kinds
 from gilmon.analysis.timeline.readers import Reading, Source, causes_of, stalls_of
 from gilmon.analysis.timeline.sleeps import find_sleeps
-from gilmon.analysis.timeline.stalls import Causes, Stalls, Weighted
+from gilmon.analysis.timeline.stalls import Causes, Stalls
 from gilmon.intervals import group, sum_by, time_within
-from gilmon.model import UNKNOWN_SITE, Process, Spans, Thread
+from gilmon.model import Holds, Process, Spans, Thread
 from gilmon.sites import Site
+
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 def long_collections(source: Source) -> Reading:
@@ -57,12 +60,13 @@ def _collecting(process: Process, thread: int, generation: int) -> Site:
     # Only while another thread waited are there whole stacks.
     sampled = (s for s, _ in _sampled_sites(process, thread).most_common() if s.cause == "gc")
     site = next((s for s in sampled if frame is None or s.frame == frame), site)
-    return replace(site, cause="gc", generation=generation, pause=pause)
+    return structs.replace(site, cause="gc", generation=generation, pause=pause)
 
 
 def queues_behind_holders(source: Source) -> Reading:
     """The kernel may wake a thread on the holder's core, even beside an idle one. It then asks for
-    the GIL only once it gets that core, so its wait shows as one for a CPU. Each holder is a lane.
+    the GIL only once it gets that core, so its wait shows as one for a CPU. Each pair of a thread and
+    a holder is a lane.
     """
     process = source.process
     shares = np.array([t.run_queue_ns / max(t.end - t.start, 1) for t in process.threads])
@@ -70,26 +74,26 @@ def queues_behind_holders(source: Source) -> Reading:
     chosen = [thread for thread in chosen if guess.is_queueing(shares[thread])]
     found = Stalls.join([rows for thread in chosen for rows in _behind(process, thread)])
     causes: list[Causes] = []
-    for holder in np.unique(found.lane).tolist():
-        own = found[found.lane == holder]
+    holders, found = found.lane, replace(found, lane=group(found.thread, found.lane)[1])
+    for holder in np.unique(holders).tolist():
+        own = found[holders == holder]
         sampled = _sampled_sites(process, holder)
         # If others waited for most of its time with the GIL, those holds are sampled and counted.
         held_ns = process.holds.held[process.holds.thread == holder].sum()
         is_sampled = guess.is_most(sampled.total(), held_ns)
         sites = sampled if is_sampled else _seen_sites(process.threads[holder], sampled)
-        span = Spans.of([holder], own.start.min(), own.end.max())
-        for site, weight in sites.items():
-            share = weight / sites.total()
-            columns = {
-                "weight": share,
-                "lane": holder,
-                "site": source.add_site(site),
-                "held": own.duration.sum() * share,
-                "holds": 0 if is_sampled else len(own) * share,
-                "hold": len(causes),
-                "longest": own.duration.max(),
-            }
-            causes.append(causes_of(span, kinds.GIL, **columns))
+        numbers, weights = np.array([(source.add_site(s), n) for s, n in sites.most_common()]).T
+        # The holds are dealt out to the lines in proportion, and evenly through the run.
+        turns = np.arange(len(own)) * _GOLDEN_RATIO % 1
+        site = numbers[np.searchsorted(np.cumsum(weights), turns * weights.sum(), "right")]
+        columns = {
+            "lane": own.lane,
+            "site": site,
+            "held": own.longest * own.count,
+            "holds": own.count * (not is_sampled),
+            "longest": own.longest,
+        }
+        causes.append(causes_of(Spans.of(holder, own.start, own.end), kinds.GIL, **columns))
     return found, Causes.join(causes)
 
 
@@ -107,21 +111,23 @@ def _behind(process: Process, thread: int) -> Iterator[Stalls]:
     row = np.searchsorted(whole.start, sleeps.end) - 1
     sleeps, last = sleeps[row >= 0], whole[row[row >= 0]]
     start, end = np.maximum(last.start, sleeps.start), np.minimum(last.end, sleeps.end)
-    pieces = Weighted.of(last.thread, start, end, 1)
+    pieces = Holds.of(last.thread, start, end, end - start, count=1)
     pieces = pieces[(sleeps.end - end <= guess.SHORTEST_SLEEP_NS) & (start < end)]
-    folded = holds[holds.count > 1]
-    pieces = Weighted.join(
-        [pieces, Weighted.of(folded.thread, folded.start, folded.end, folded.density)]
-    )
+    pieces = Holds.join([pieces, holds[holds.count > 1]])
 
     # A thread that shares the core for work of its own queues about as long as it works.
     facts = process.threads[thread]
-    queued_ns = min(facts.run_queue_ns, pieces.ns.sum()) - max(facts.cpu_ns - own.held.sum(), 0)
+    queued_ns = min(facts.run_queue_ns, pieces.held.sum()) - max(facts.cpu_ns - own.held.sum(), 0)
     queued_ns *= guess.is_queueing(queued_ns / max(facts.end - facts.start, 1))
     if queued_ns > 0:
-        spans = Spans.of(thread, pieces.start, pieces.end)
-        weight = pieces.weight * queued_ns / pieces.ns.sum()
-        yield stalls_of(spans, kinds.QUEUED, weight=weight, lane=pieces.thread, site=UNKNOWN_SITE)
+        yield stalls_of(
+            Spans.of(thread, pieces.start, pieces.end),
+            kinds.QUEUED,
+            weight=pieces.density * queued_ns / pieces.held.sum(),
+            lane=pieces.thread,
+            count=pieces.count,
+            longest=pieces.held / pieces.count,
+        )
 
 
 def _seen_sites(holder: Thread, sampled: Counter[Site]) -> Counter[Site]:

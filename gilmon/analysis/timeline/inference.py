@@ -66,11 +66,17 @@ def _channels_and_ticks(timeline: "Timeline", sleeps: Sleeps, steps: Spans) -> t
     def ticks_besides(channels: Stalls) -> Ticks:
         read_ns = sum_by(channels.thread, channels.duration, len(timeline.threads))
         slept_ns = sum_by(sleeps.thread, sleeps.duration, len(timeline.threads))
-        rest = sleeps[~_overlap(sleeps, channels)]
-        ticks = find_ticks(rest, timeline.holds, timeline.holdups, steps)
+        holds = timeline.holds
+        ticks = find_ticks(sleeps[~_overlap(sleeps, channels)], holds, timeline.holdups, steps)
         # The few of a reader's sleeps that found no waker are no ticks.
         is_reader = read_ns > guess.READING_SHARE * slept_ns
-        return ticks[~is_reader[ticks.thread]]
+        # Nor is work without the GIL, which keeps the thread on a CPU or waiting for one.
+        working_ns = timeline.cpu_ns - sum_by(holds.thread, holds.held, len(slept_ns))
+        working_ns += [thread.run_queue_ns for thread in timeline.threads.all]
+        is_at_work = sum_by(ticks.thread, ticks.duration, len(slept_ns)) > 2 * (
+            slept_ns - working_ns
+        )
+        return ticks[~(is_reader | is_at_work)[ticks.thread]]
 
     channels = find_channels(
         sleeps, timeline.holds, timeline.waits, timeline.causes, timeline.threads

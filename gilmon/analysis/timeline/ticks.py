@@ -90,20 +90,25 @@ def _fits(sleeps: Sleeps) -> list[_Fit]:
             continue
         period = int(np.median(apart))
         is_even = np.abs(apart - period) <= guess.tick_jitter_ns(period)
-        # The cycles that are on time must show it, and the others must not undo that.
-        evidence = _surprise(lengths) - _surprise(apart)
-        is_shown = min(evidence.sum(), evidence[is_even].sum()) >= guess.ENOUGH_EVIDENCE
-        if is_shown and is_even.sum() >= max(guess.ON_TIME_SHARE * len(apart), 3):
+        if is_even.sum() < max(guess.ON_TIME_SHARE * len(apart), 3):
+            continue
+        # The cycles that are on time must show it by themselves, and the others must not undo that.
+        evidence = min(
+            _surprise(lengths[some]) - _surprise(apart[some]) for some in (is_even, slice(None))
+        )
+        # A pattern among a step's brief calls is no pace for the rest of its time.
+        is_lasting = is_even.sum() * period >= guess.PACED_TIME_SHARE * np.ptp(sleeps.end)
+        if is_lasting and evidence >= guess.ENOUGH_EVIDENCE:
             fits.append(_Fit(int(is_even.sum()), period, sleeps))
     return fits
 
 
-def _surprise(times: Ints) -> Floats:
-    """Tells how unlikely each is if they are all one time with noise, as a negative log-likelihood.
+def _surprise(times: Ints) -> float:
+    """Tells how unlikely it is that they are all one time with noise, as a negative log-likelihood.
     The noise is Cauchy's, since any timer is far too late now and then."""
     error = np.abs(times - np.median(times))
     scale = max(np.median(error), guess.LEAST_JITTER_NS)
-    return np.log(scale + error**2 / scale)  # type: ignore[no-any-return]
+    return float(np.log(scale + error**2 / scale).sum())
 
 
 def _ticks(fit: _Fit, holds: Holds, holdups: Weighted, steps: Spans) -> Ticks:
