@@ -65,8 +65,8 @@ def _collecting(process: Process, thread: int, generation: int) -> Site:
 
 def queues_behind_holders(source: Source) -> Reading:
     """The kernel may wake a thread on the holder's core, even beside an idle one. It then asks for
-    the GIL only once it gets that core, so its wait shows as one for a CPU. Each pair of a thread and
-    a holder is a lane.
+    the GIL only once it gets that core, so its wait shows as one for a CPU. Each pair of a thread
+    and a holder is a lane.
     """
     process = source.process
     shares = np.array([t.run_queue_ns / max(t.end - t.start, 1) for t in process.threads])
