@@ -7,6 +7,7 @@ import hashlib
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -40,11 +41,6 @@ HEADERS = [
     SITE / "nvidia/nccl/include",
     SITE / "triton/backends/nvidia/include",
 ]
-VARIABLES = {
-    "TRITON_LIBCUDA_PATH": str(DRIVER.parent),
-    # cuDNN's older interface needs a few answers, where the newer one needs a planner.
-    "TORCH_CUDNN_V8_API_DISABLED": "1",
-}
 
 
 def compiler(*arguments):
@@ -98,9 +94,10 @@ def build(folder):
 def main():
     if Path(sys.prefix).resolve() != ENVIRONMENT.resolve():
         sys.exit(f"This overwrites NVIDIA's libraries, so it runs only in {ENVIRONMENT}.")
+    shutil.copy(HERE / "start_up.py", SITE / "gilmon_rig.py")
     sources = sorted([*HERE.glob("*.cpp"), *HERE.glob("*.h"), Path(__file__).resolve()])
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
-    marker = f"# {digest}\nimport os; os.environ.update({VARIABLES})\n"
+    marker = f"# {digest}\nimport gilmon_rig\n"
     if MARKER.exists() and MARKER.read_text() == marker:
         return
     with tempfile.TemporaryDirectory() as folder:

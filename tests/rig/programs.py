@@ -224,3 +224,5 @@ def profiled(*activities):
 
 if __name__ == "__main__":
     globals()[sys.argv[1]](*sys.argv[2:])
+    # Autograd's thread may still want the GIL, and torch aborts if it asks during the exit.
+    time.sleep(0.2)
