@@ -68,7 +68,11 @@ def join_ranks():
     """Each process needs RANK, and they meet through a file in their folder."""
     rank = int(os.environ["RANK"])
     torch.cuda.set_device(rank)
-    dist.init_process_group("nccl", store=dist.FileStore("store", 2), rank=rank, world_size=2)
+    store = dist.FileStore("store", 2)
+    # An earlier job may have left the file, and a rank that read its NCCL id would wait for ever.
+    job = (store.add("ranks", 1) - 1) // 2
+    store = dist.PrefixStore(str(job), store)
+    dist.init_process_group("nccl", store=store, rank=rank, world_size=2)
     return rank
 
 
