@@ -9,7 +9,7 @@ PACKAGE := $(shell find gilmon -name '*.py' -o -name '*.css') pyproject.toml
 INTERPRETERS := 3.10-oldest 3.12-torch 3.13-shared 3.14 3.15 \
     3.13-free-threaded 3.14-free-threaded $(if $(QUICK),,3.10-shared 3.11-debian)
 
-.PHONY: demo test test-all sanitizers lint tidy format bench stress environments interpreters aarch64
+.PHONY: demo test test-all sanitizers lint tidy format bench stress environments interpreters aarch64 rig
 
 demo: .venv/gilmon
 	$(BIN)/python examples/train.py
@@ -62,6 +62,9 @@ test-on-%: .envs/%/installed
 	bash .ci/interpreters test $*
 
 test-on-3.13-free-threaded: .venv/tools
+
+rig:
+	bash .ci/rig tests/rig tests/gpu
 
 aarch64: .venv/tools
 	bash .ci/aarch64

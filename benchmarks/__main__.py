@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import platform
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks import (
@@ -20,9 +21,9 @@ from benchmarks import (
     scale,
     serving,
 )
-from benchmarks.harness import ROOT
+from benchmarks.harness import ROOT, Rows
 
-SUITES = {
+SUITES: dict[str, Callable[[Path], Rows]] = {
     "overhead": overhead.run,
     "peers": peers.run,
     "attaching": attaching.run,
@@ -31,6 +32,7 @@ SUITES = {
     "scale": scale.run,
     "estimates": estimates.run,
     "costs": costs.run,
+    "device": costs.run_on_a_device,
     "free_threaded": free_threaded.run,
 }
 

@@ -9,6 +9,7 @@
 #include "cpython/callbacks.h"
 #include "cpython/calls.h"
 #include "cpython/free_threading.h"
+#include "hooks/device_queue.h"
 #include "hooks/lock_hooks.h"
 #include "hooks/op_gate.h"
 #include "os/hidden_child.h"
@@ -82,7 +83,7 @@ py::dict to_dict(const Totals& totals) {
   using namespace pybind11::literals;
   return py::dict("held_ns"_a = totals.held_ns, "waited_ns"_a = totals.waited_ns,
                   "max_wait_ns"_a = totals.max_wait_ns, "acquisitions"_a = totals.acquisitions,
-                  "waits"_a = totals.waits);
+                  "waits"_a = totals.waits, "team_waited_ns"_a = totals.team_waited_ns);
 }
 
 template <typename Numbers>
@@ -293,6 +294,7 @@ void bind_records(py::module_& module) {
     }
     if (g_running->server != nullptr) g_marks.record(kStepNumber, static_cast<uint32_t>(number));
     g_marks.record(static_cast<MarkKind>(kind), value);
+    g_device.note_step();
   });
   module.def("mark_run_queue", [] {
     if (!g_marks.is_heard) return;
@@ -358,12 +360,12 @@ void bind_threads(py::module_& module) {
 // Each hand-over is one call, so that no signal handler's exception can come between its halves.
 void bind_op_gate(py::module_& module) {
   module.def("start_profiler", [](const py::object& prepare, const py::object& enable,
-                                  const py::object& disable, uint64_t limit, bool records_gpu) {
+                                  const py::object& disable, uint64_t limit) {
     const auto start = [&] {
       prepare();
       enable();
     };
-    if (op_gate::adopt(start, limit, records_gpu)) return;
+    if (op_gate::adopt(start, limit)) return;
     disable();
     throw std::runtime_error("its callbacks are not laid out as gilmon expects");
   });

@@ -2,6 +2,8 @@
 
 #include "cpython/free_threading.h"
 #include "cpython/pause_self_test.h"
+#include "hooks/device_hooks.h"
+#include "hooks/device_queue.h"
 #include "hooks/lock_hooks.h"
 
 namespace gilmon {
@@ -25,6 +27,7 @@ Recorder::Recorder() {
     return has_consumers_ ? sampler_.turn() : sampler_.rest();
   });
   install_hooks(interpreter);
+  install_device_hooks(interpreter);
   if (!has_gil) pause_obstacle = test_pauses();
   if (pause_obstacle != nullptr) stop_following_pauses();
   CpuTimer::install_handler();
@@ -34,6 +37,7 @@ Recorder::Recorder() {
 Recorder::~Recorder() {
   g_marks.enabled = false;
   remove_hooks();
+  remove_device_hooks();
   sampler_thread_.reset();
   sampler_.finish();
   inspector_thread_.reset();
@@ -48,6 +52,7 @@ Recorder::~Recorder() {
 
 void Recorder::abandon_after_fork() {
   mute_hooks();
+  reset_device_hooks_after_fork();
   reset_loop_hooks_after_fork();
   CpuTimer::remove_handler();
 }
@@ -58,6 +63,7 @@ int64_t Recorder::writer_turn() {
   // parent's trace.
   const bool has_consumers = writer_.has_consumers();
   if (has_consumers_ != has_consumers) {
+    if (has_consumers) g_device.reset();
     set_hooks_recording(has_consumers);
     if (has_consumers) forget_loops();
     g_loops.recording = has_consumers;

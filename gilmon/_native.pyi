@@ -129,7 +129,6 @@ def start_profiler(
     enable: Callable[[], object],
     disable: Callable[[], object],
     op_limit: int,
-    records_gpu: bool,
 ) -> None:
     """Starts torch.profiler behind csrc/hooks/op_gate.h. Raises RuntimeError if it cannot."""
 

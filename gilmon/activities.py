@@ -15,6 +15,10 @@ class Activity(enum.IntEnum):
     MUTED = 8  # torch.profiler, on all threads.
     PINNING = 9
     UNRECORDED = 10  # The events of all threads are missing.
+    # The thread's GPU had work all this time, and at the end the thread was waiting for that.
+    DEVICE_BUSY = 11
+    # The thread had waited for all of the GPU's work, and had not yet given it more.
+    DEVICE_DRY = 12
 
 
 COLLECTIONS = (Activity.GC_0, Activity.GC_1, Activity.GC_2)
@@ -28,3 +32,4 @@ class Blocked(enum.IntEnum):
     WORKER = 2  # A DataLoader's worker, whose pid stands for the waker.
     CALLBACK = 3  # A native thread that ran Python code meanwhile. This is inferred.
     ASLEEP = 4  # Anything else. This is sampled, and may overlap the two before it.
+    DEVICE = 5  # A GPU. The thread may spin meanwhile, and may keep the GIL.

@@ -393,6 +393,8 @@ class ProcessFacts(Struct):
     standstill: Standstill | None = None
     # For how long from the start its main thread was mostly seen importing.
     imports_ns: Natural = 0
+    # It has given a GPU work, or may have done so unseen.
+    uses_device: bool = False
     descriptor_doublings: int = 0
     # By the library that started them, or "": the threads that were busy and never took the GIL,
     # at a time when the process was short of cores.

@@ -1,5 +1,5 @@
-// Which threads are blocked on a lock now, and the blocks that have ended, on their way to the
-// writer.
+// Which threads are blocked on a lock or a device now, and the blocks that have ended, on their
+// way to the writer.
 //
 // A blocked thread does not name its own stack, which would take allocation. It leaves a
 // fingerprint of its frames, and asks the sampler to name those that have not been named before.
@@ -14,18 +14,25 @@ struct Block {
   uint64_t ticks;  // When it ended.
   uint64_t began;
   uint32_t tid;
-  uint32_t waker;  // A thread id, zero if the wait was given up, or one of the two below.
+  uint32_t waker;  // A thread id, zero if the wait was given up, or one of the codes below.
   uint32_t stack;
   uint32_t lag_ticks;  // From the wake to the end.
 };
 constexpr uint32_t kStillBlocked = UINT32_MAX;
 constexpr uint32_t kSeenAsleep = UINT32_MAX - 1;
+constexpr uint32_t kOnDevice = UINT32_MAX - 2;
+constexpr uint32_t kStillOnDevice = UINT32_MAX - 3;
+// These four are no blocks, but what is known of a device's queue. docs/formats.md explains them.
+constexpr uint32_t kDeviceBusy = UINT32_MAX - 4;
+constexpr uint32_t kDeviceDrained = UINT32_MAX - 5;
+constexpr uint32_t kDeviceDry = UINT32_MAX - 6;
+constexpr uint32_t kLaunchCount = UINT32_MAX - 7;
 
 struct BlockedThread {
   size_t slot;
   uint32_t tid;
   uint64_t since;
-  const void* semaphore;
+  const void* semaphore;  // Null if it waits for a device.
   const void* thread_state;
   uint32_t fingerprint;  // Zero if its frames cannot be read.
   uint32_t stack;

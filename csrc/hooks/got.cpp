@@ -1,7 +1,6 @@
 #include "hooks/got.h"
 
 #include <dlfcn.h>
-#include <link.h>
 #include <linux/futex.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
@@ -9,6 +8,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <system_error>
@@ -24,59 +24,16 @@ constexpr unsigned kJumpSlot = R_AARCH64_JUMP_SLOT, kGlobalData = R_AARCH64_GLOB
 #error "gilmon records on x86-64 and aarch64"
 #endif
 
-struct LoadedModule {
-  uintptr_t bias = 0;
-  uintptr_t start = UINTPTR_MAX;
-  uintptr_t end = 0;
-  const Elf64_Dyn* dynamic = nullptr;
-
-  bool contains(const void* address) const {
-    const auto value = reinterpret_cast<uintptr_t>(address);
-    return start <= value && value < end;
-  }
-
-  uintptr_t value(Elf64_Sxword tag) const {
-    for (const Elf64_Dyn* entry = dynamic; entry->d_tag != DT_NULL; ++entry) {
-      if (entry->d_tag == tag) return entry->d_un.d_val;
-    }
-    return 0;
-  }
-
-  template <typename Entry>
-  const Entry* table(Elf64_Sxword tag) const {
-    // glibc relocates these pointers in place and musl does not.
-    const uintptr_t address = value(tag);
-    return reinterpret_cast<const Entry*>(address < bias ? address + bias : address);
-  }
-};
-
 LoadedModule module_containing(const void* address) {
-  struct Search {
-    const void* address;
-    LoadedModule found;
-  } search{address, {}};
-  dl_iterate_phdr(
-      [](dl_phdr_info* info, size_t, void* data) {
-        LoadedModule module;
-        module.bias = info->dlpi_addr;
-        for (int i = 0; i < info->dlpi_phnum; ++i) {
-          const Elf64_Phdr& segment = info->dlpi_phdr[i];
-          const uintptr_t start = module.bias + segment.p_vaddr;
-          if (segment.p_type == PT_DYNAMIC) module.dynamic = reinterpret_cast<Elf64_Dyn*>(start);
-          if (segment.p_type != PT_LOAD) continue;
-          module.start = std::min(module.start, start);
-          module.end = std::max(module.end, start + segment.p_memsz);
-        }
-        auto* state = static_cast<Search*>(data);
-        if (!module.contains(state->address)) return 0;
-        state->found = module;
-        return 1;
-      },
-      &search);
-  if (search.found.dynamic == nullptr) {
+  std::optional<LoadedModule> found;
+  visit_modules([&](const dl_phdr_info& info) {
+    if (const LoadedModule module(info); module.contains(address)) found = module;
+    return !found;
+  });
+  if (!found || found->dynamic == nullptr) {
     throw std::runtime_error("the interpreter is not linked to libc dynamically");
   }
-  return search.found;
+  return *found;
 }
 
 std::vector<void**> find_slots(const LoadedModule& module, const char* symbol) {
@@ -132,7 +89,63 @@ void* real_function(const LoadedModule& module, void* current, void* linked, con
   throw std::runtime_error(std::string("cannot find ") + symbol + " in libc");
 }
 
+// What the loader will put in a slot that is still unbound. The global scope comes first, as for a
+// preloaded wrapper. But another version of the same library may be there, which the slot's own
+// version would rule out.
+void* lazily_bound_function(void* handle, const char* symbol) {
+  void* own = dlsym(handle, symbol);
+  void* global = dlsym(RTLD_DEFAULT, symbol);
+  const auto library_of = [](void* function) {
+    Dl_info info{};
+    const std::string_view path = dladdr(function, &info) != 0 ? info.dli_fname : "";
+    const std::string_view name = path.substr(path.rfind('/') + 1);
+    return name.substr(0, name.find_first_of(".-"));
+  };
+  return global == nullptr || library_of(global) == library_of(own) ? own : global;
+}
+
 }  // namespace
+
+LoadedModule::LoadedModule(const dl_phdr_info& info) : bias(info.dlpi_addr) {
+  for (int i = 0; i < info.dlpi_phnum; ++i) {
+    const Elf64_Phdr& segment = info.dlpi_phdr[i];
+    const uintptr_t address = bias + segment.p_vaddr;
+    if (segment.p_type == PT_DYNAMIC) dynamic = reinterpret_cast<Elf64_Dyn*>(address);
+    if (segment.p_type != PT_LOAD) continue;
+    start = std::min(start, address);
+    end = std::max(end, address + segment.p_memsz);
+  }
+}
+
+bool LoadedModule::contains(const void* address) const {
+  const auto value = reinterpret_cast<uintptr_t>(address);
+  return start <= value && value < end;
+}
+
+bool LoadedModule::needs(std::string_view prefix) const {
+  for (const Elf64_Dyn* entry = dynamic; entry != nullptr && entry->d_tag != DT_NULL; ++entry) {
+    if (entry->d_tag != DT_NEEDED) continue;
+    const std::string_view name = table<char>(DT_STRTAB) + entry->d_un.d_val;
+    if (name.substr(0, prefix.size()) == prefix) return true;
+  }
+  return false;
+}
+
+uintptr_t LoadedModule::value(Elf64_Sxword tag) const {
+  for (const Elf64_Dyn* entry = dynamic; entry->d_tag != DT_NULL; ++entry) {
+    if (entry->d_tag == tag) return entry->d_un.d_val;
+  }
+  return 0;
+}
+
+void visit_modules(const std::function<bool(const dl_phdr_info&)>& visit) {
+  auto* visitor = &visit;
+  dl_iterate_phdr(
+      [](dl_phdr_info* info, size_t, void* data) {
+        return (**static_cast<decltype(visitor)*>(data))(*info) ? 0 : 1;
+      },
+      static_cast<void*>(&visitor));
+}
 
 void ImportPatch::install(const void* address_in_module) {
   if (!install_if_imported(address_in_module)) {
@@ -152,13 +165,30 @@ bool ImportPatch::install_if_imported(const void* address_in_module) {
   if (addresses.empty()) return false;
   forward_->store(real_function(module, *addresses.front(), linked_, symbol_));
   for (void** address : addresses) {
-    void* original = *address;
-    if (!write_slot(address, hook_)) {
-      throw std::system_error(errno, std::generic_category(), "mprotect of the interpreter's GOT");
-    }
-    slots_.push_back({address, original});
+    if (patch(address)) continue;
+    throw std::system_error(errno, std::generic_category(), "mprotect of the interpreter's GOT");
   }
   return true;
+}
+
+bool ImportPatch::add(const LoadedModule& module, void* handle) {
+  bool is_patched = false;
+  for (void** address : find_slots(module, symbol_)) {
+    const auto is_this = [&](const Slot& slot) { return slot.address == address; };
+    if (std::any_of(slots_.begin(), slots_.end(), is_this)) continue;
+    void* function = module.contains(*address) ? lazily_bound_function(handle, symbol_) : *address;
+    if (function == nullptr || module.contains(function)) continue;
+    if (*forward_ == nullptr) *forward_ = function;
+    is_patched |= *forward_ == function && patch(address);
+  }
+  return is_patched;
+}
+
+bool ImportPatch::patch(void** address) {
+  slots_.push_back({address, *address});
+  if (write_slot(address, hook_)) return true;
+  slots_.pop_back();
+  return false;
 }
 
 void ImportPatch::remove() {

@@ -157,6 +157,15 @@ void install_lock_hooks(const Interpreter& interpreter) {
   g_follows_pauses = true;
 }
 
+void fingerprint_own_frames(BlockedThread& thread) {
+  ++g_reading_frames;
+  if (const Interpreter* interpreter = g_interpreter) {
+    thread.thread_state = interpreter->own_thread_state();
+    thread.fingerprint = interpreter->fingerprint(thread.thread_state);
+  }
+  --g_reading_frames;
+}
+
 bool follows_pauses() { return g_follows_pauses; }
 void stop_following_pauses() { g_follows_pauses = false; }
 

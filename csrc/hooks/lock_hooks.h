@@ -2,6 +2,7 @@
 // who woke it. With the GIL off, some of those calls and its spins become pauses instead.
 #pragma once
 
+#include "hooks/block_log.h"
 #include "hooks/gil_hooks.h"
 
 namespace gilmon {
@@ -18,5 +19,8 @@ bool follows_pauses();
 void stop_following_pauses();
 
 void reset_lock_hooks_after_fork();
+
+// For a thread that is about to block on something other than a lock.
+void fingerprint_own_frames(BlockedThread& thread);
 
 }  // namespace gilmon

@@ -77,35 +77,6 @@ struct Torch {
 };
 #undef GILMON_STATE_METHOD
 
-// Kineto's own switch for the GPU's events synchronises the device, so CUPTI is told directly.
-class GpuSwitch {
- public:
-  void set(bool recording) const {
-    constexpr int kMemcpy = 1, kMemset = 2, kDriver = 4, kRuntime = 5, kConcurrentKernel = 10,
-                  kExternalCorrelation = 39;
-    if (enable_ == nullptr || disable_ == nullptr) return;
-    for (const int kind :
-         {kMemcpy, kMemset, kDriver, kRuntime, kConcurrentKernel, kExternalCorrelation}) {
-      (recording ? enable_ : disable_)(kind);
-    }
-  }
-
-  void connect() {
-    enable_ = cupti("cuptiActivityEnable");
-    disable_ = cupti("cuptiActivityDisable");
-  }
-
- private:
-  using Call = int (*)(int);
-  // In the order in which the loader binds Kineto's own calls.
-  static Call cupti(const char* name) {
-    void* global = dlsym(RTLD_DEFAULT, name);
-    return reinterpret_cast<Call>(global != nullptr ? global : find("libtorch_cpu.so", {name}));
-  }
-  Call enable_ = nullptr;
-  Call disable_ = nullptr;
-};
-
 struct OpenOp {
   const Op* op;
   Context* context;
@@ -116,7 +87,6 @@ struct OpenOp {
 std::atomic<const Torch*> g_torch{nullptr};
 
 struct Window {
-  GpuSwitch gpu;
   Callbacks profiler{};
   std::shared_ptr<State> state;
   uint64_t recorded = 0;
@@ -127,9 +97,7 @@ struct Window {
   bool is_muted() const { return switches.size() % 2 != 0; }
 
   void follow_limit() {
-    if (is_muted() == (recorded >= limit)) return;
-    switches.push_back(ticks());
-    gpu.set(!is_muted());
+    if (is_muted() != (recorded >= limit)) switches.push_back(ticks());
   }
 };
 
@@ -221,7 +189,7 @@ void watch_forks() {
 
 }  // namespace
 
-bool adopt(const std::function<void()>& start, uint64_t limit, bool records_gpu) {
+bool adopt(const std::function<void()>& start, uint64_t limit) {
   static const Torch torch;
   const ptrdiff_t bytes_before = torch.own_entries().bytes();
   start();
@@ -236,7 +204,6 @@ bool adopt(const std::function<void()>& start, uint64_t limit, bool records_gpu)
   window->state = torch.pop_state(false);
   torch.remove_own_callbacks(window->state.get());
   window->limit = limit;
-  if (records_gpu) window->gpu.connect();
   enter_this_thread(*window);
   const std::lock_guard lock(*g_mutex);
   g_window = window.release();

@@ -17,7 +17,7 @@ namespace gilmon::op_gate {
 
 // `start` starts torch.profiler on this thread. False, with that profiler left running and
 // untouched, if this torch is not laid out as expected. Throws if it lacks a function.
-bool adopt(const std::function<void()>& start, uint64_t limit, bool records_gpu);
+bool adopt(const std::function<void()>& start, uint64_t limit);
 
 // The profiler is muted once it has been given `limit` ops in all, and hears again if the limit
 // is raised. While it hears, this adds the calling thread to those that it listens to.

@@ -163,7 +163,9 @@ void Tally::event(uint32_t tid, EventKind kind, uint64_t when) {
   use_sightings(when);
   ThreadTotals& thread = thread_of(tid);
   if (kind == kWait) {
-    if (!waits_.try_emplace(tid, OpenWait{when, when, thread.is_victim}).second) return;
+    const bool is_teams = tid == watched_tid_ || thread.is_autograd;
+    if (!waits_.try_emplace(tid, OpenWait{when, when, thread.is_victim, is_teams}).second) return;
+    if (is_teams && team_waiting_++ == 0) team_counted_until_ = when;
     count_hold(when);
     victims_waiting_ += thread.is_victim ? 1 : 0;
     update(thread, [](Totals& totals) { ++totals.waits; });
@@ -174,6 +176,8 @@ void Tally::event(uint32_t tid, EventKind kind, uint64_t when) {
   if (const auto wait = waits_.find(tid); wait != waits_.end()) {
     end_wait(thread, wait->second, when);
     victims_waiting_ -= wait->second.is_victims ? 1 : 0;
+    if (wait->second.is_teams) count_team_wait(when);
+    team_waiting_ -= wait->second.is_teams ? 1 : 0;
     waits_.erase(wait);
   }
   update(thread, [](Totals& totals) { ++totals.acquisitions; });
@@ -184,17 +188,27 @@ void Tally::event(uint32_t tid, EventKind kind, uint64_t when) {
 void Tally::pause(uint32_t tid, uint64_t spent_ticks) {
   ThreadTotals& thread = thread_of(tid);
   update(thread, [](Totals& totals) { ++totals.waits; });
-  OpenWait wait{0, 0, false};
+  OpenWait wait{0, 0, false, false};
   end_wait(thread, wait, spent_ticks);
+  if (tid != watched_tid_) return;
+  const int64_t paused = scale_.duration_ns(static_cast<int64_t>(spent_ticks));
+  update(thread, [&](Totals& totals) { totals.team_waited_ns += paused; });
 }
 
 void Tally::gap() {
   end_hold(0);
   waits_.clear();
-  victims_waiting_ = 0;
+  victims_waiting_ = team_waiting_ = 0;
+}
+
+void Tally::count_team_wait(uint64_t until) {
+  if (team_waiting_ == 0) return;
+  const int64_t waited = advance(team_counted_until_, until);
+  update(thread_of(watched_tid_), [&](Totals& totals) { totals.team_waited_ns += waited; });
 }
 
 void Tally::count_until_now() {
+  count_team_wait(drained_at_);
   count_hold(drained_at_);
   for (auto& [tid, wait] : waits_) {
     count_wait(thread_of(tid), wait, std::max(drained_at_, wait.since));

@@ -22,6 +22,8 @@ struct Totals {
   int64_t max_wait_ns = 0;
   int64_t acquisitions = 0;
   int64_t waits = 0;
+  // Only the watched thread has this: the time in which it or any of autograd's threads waited.
+  int64_t team_waited_ns = 0;
 };
 
 struct ThreadTotals : HoldingThread {
@@ -62,6 +64,7 @@ class Tally {
     uint64_t since;
     uint64_t counted_until;
     bool is_victims;
+    bool is_teams;
   };
   template <typename Change>
   void update(ThreadTotals& thread, Change change) {
@@ -77,6 +80,7 @@ class Tally {
   void end_hold(uint64_t when);
   void use_sightings(uint64_t until);
   void count_until_now();
+  void count_team_wait(uint64_t until);
   int64_t count_wait(ThreadTotals& thread, OpenWait& wait, uint64_t until);
   void end_wait(ThreadTotals& thread, OpenWait& wait, uint64_t when);
 
@@ -97,7 +101,8 @@ class Tally {
   uint64_t drained_at_ = 0;  // All events up to here have been counted.
 
   std::unordered_map<uint32_t, OpenWait> waits_;
-  int64_t victims_waiting_ = 0;
+  int64_t victims_waiting_ = 0, team_waiting_ = 0;
+  uint64_t team_counted_until_ = 0;
   ThreadTotals* holder_ = nullptr;
   uint64_t hold_began_ = 0, hold_counted_until_ = 0;
   HoldCost uncharged_;  // Of the current hold.

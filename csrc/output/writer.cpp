@@ -15,6 +15,10 @@ int64_t Writer::turn() {
   blocks_.clear();
   g_blocks.drain(blocks_);
   encoder.add(kBlocks, blocks_);
+  // autograd's threads may never take the GIL.
+  for (const Block& block : blocks_) {
+    if (block.waker == kOnDevice) threads_.know(block.tid);
+  }
   add_pauses();
   encoder.dropped =
       g_events.dropped() + g_marks.dropped() + g_blocks.dropped() + g_pauses.dropped();

@@ -76,7 +76,8 @@ void BlockSampler::note_open_blocks(uint64_t began_by) {
   for (const BlockedThread& thread : blocked) {
     if (thread.since <= noted_until_ || thread.since > began_by) continue;
     if (paused.count(thread.tid) != 0 || !g_blocks.still_blocked(thread)) continue;
-    g_blocks.record({thread.since, thread.since, thread.tid, kStillBlocked, thread.stack, 0});
+    const uint32_t code = thread.semaphore != nullptr ? kStillBlocked : kStillOnDevice;
+    g_blocks.record({thread.since, thread.since, thread.tid, code, thread.stack, 0});
   }
   noted_until_ = std::max(noted_until_, began_by);
 }

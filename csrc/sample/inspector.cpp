@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "cpython/free_threading.h"
+#include "hooks/device_hooks.h"
 #include "os/procfs.h"
 
 namespace gilmon {
@@ -77,6 +78,10 @@ void Inspector::note_threads() {
     epoch_ = records_.epoch;
     noted_.clear();
     descriptor_slots_ = 0;
+    has_noted_device_ = false;
+  }
+  if (!target_.is_other() && uses_a_device() && !std::exchange(has_noted_device_, true)) {
+    records_.add(Note("device"));
   }
   bool lacks_cores = false;
   for (const uint32_t tid : threads_.tids()) {

@@ -40,6 +40,7 @@ class Inspector {
   NativeThreads native_threads_{records_, threads_};
   std::map<uint32_t, SchedulerTimes> noted_;
   uint64_t descriptor_slots_ = 0;
+  bool has_noted_device_ = false;
   uint32_t epoch_ = 0;
   int64_t due_ns_ = 0, quota_due_ns_ = 0;
 };

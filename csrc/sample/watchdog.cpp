@@ -74,7 +74,9 @@ void Watchdog::note_whereabouts() {
 void Watchdog::diagnose(const std::string& symptom, const Contenders& contenders) {
   const std::vector<BlockedThread> blocked = g_blocks.blocked();
   Standing standing{contenders, owners_of_locks(blocked), {}};
-  for (const BlockedThread& thread : blocked) standing.on_locks.insert(thread.tid);
+  for (const BlockedThread& thread : blocked) {
+    if (thread.semaphore != nullptr) standing.on_locks.insert(thread.tid);
+  }
   diagnosed_cycle_ = find_cycle(standing.owners);
   const std::string text = "Hang: " + symptom + ". " + describe(standing, reader_, threads_);
   records_.add(Note("hang").number("ticks", static_cast<int64_t>(ticks())).text("text", text));

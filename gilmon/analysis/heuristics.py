@@ -95,6 +95,10 @@ def awaits_data(stack: Sequence[Frame]) -> bool:
     return iterates or awaits_a_queue(stack)
 
 
+def is_in_backward(stack: Sequence[Frame]) -> bool:
+    return any("/torch/autograd/" in frame.file for frame in stack[:1])
+
+
 def is_other_loader(stack: Sequence[Frame]) -> bool:
     """torch's DataLoader is timed by marks, and must not count twice."""
     is_torchs = any(frame.file.endswith("torch/utils/data/dataloader.py") for frame in stack)
@@ -297,6 +301,37 @@ def only_branches(site: Site) -> bool:
 def whole_interval_ns(switch_interval_ns: int, is_sampled: bool) -> float:
     """A waiter comes a little late, and from outside a hold is measured only to a millisecond."""
     return switch_interval_ns * (0.6 if is_sampled else 0.9)
+
+
+# The GPU
+
+# Fewer steps do not show how their length goes with their waits.
+FEWEST_STEPS_TO_FIT = 10
+# A wait for the GPU ends within this time of the last kernel that it was for.
+KERNEL_TO_WAKE_NS = _MS
+# Profiled steps whose kernels take longer than this many mean steps are of another kind.
+MOST_KERNEL_STEPS = 1.2
+
+
+def unusual_excess_ns(median_ns: float) -> float:
+    """Ordinary noise takes a step no further from a fit than this."""
+    return 6 * max(median_ns, LEAST_JITTER_NS)
+
+
+def is_slope_credible(highest: float) -> bool:
+    """No wait shortens a step. Where it seems to, the stalled steps are of another kind."""
+    return highest > -0.1
+
+
+def doubt_below_the_waits_seen(highest_slope: float) -> float:
+    """Steps that do not grow with a wait at all have room for the whole of it. If they grow a
+    little, a steady part of the wait may be costly and a varying part free."""
+    return max(ramp(highest_slope, 0.05, 0.25), highest_slope)
+
+
+def is_device_bound(device_share: float, lost_share: float) -> bool:
+    """The first is the trainer's time in waits for the GPU, and in stalls that the GPU hid."""
+    return device_share >= max(0.25, 10 * lost_share)
 
 
 # Pools and starved threads

@@ -130,7 +130,7 @@ def _summarize(stretch: Stretch, selection: Selection) -> RankSummary:
         blocking=who_blocks_whom(timeline),
         stacks=costly_stacks(costs),
         ops=op_costs,
-        gpu=gpu_idle(timeline, holder_of),
+        gpu=gpu_idle(costs, holder_of, bool(len(steps))),
         steps=step_figures(costs, steps, holders, holder_of),
         syncs=collectives.find_syncs(rank, steps, costs.ledger(timeline.threads.training)),
         ending=collectives.ending(rank, steps),

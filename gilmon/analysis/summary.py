@@ -1,5 +1,6 @@
 """What a rank's trace reduces to: all that a report needs of it. Times are nanoseconds."""
 
+import enum
 from typing import Literal
 
 from msgspec import Struct
@@ -17,6 +18,14 @@ LagKind = Literal["callback", "gil", "gc", "run_queue"]
 PoolLimit = Literal["gil", "cores", "trainer"]
 # The name of a recording, a pid and a start tell one recorded process from any other.
 Identity = tuple[str, int, int]
+
+
+class Exposure(enum.IntEnum):
+    """What a GPU made of a stall. In a job without one, every stall is bare."""
+
+    BARE = 0
+    HIDDEN = 1
+    UNKNOWN = 2
 
 
 def identity_of(process: Process) -> Identity:
@@ -77,6 +86,9 @@ class ThreadSummary(Struct, gc=False):
     # It stands for those that step, so what it lost is what the steps would gain.
     steps: bool = False
     pace: Pace | None = None
+    # A GPU worked through the first part of its holdups, and may have through the second.
+    hidden_ns: int = 0
+    perhaps_hidden_ns: int = 0
 
     @property
     def held_up_ns(self) -> int:
@@ -132,6 +144,8 @@ class Part(Struct, gc=False):
     whole_intervals_ns: float
     checking_ns: float
     testing_ns: float
+    # And this part is in holds that were themselves waits for the GPU.
+    on_device_ns: float = 0
 
 
 class Holder(Struct, gc=False, eq=False, kw_only=True):
@@ -150,6 +164,8 @@ class Holder(Struct, gc=False, eq=False, kw_only=True):
     # The first part of its cost came through other threads, and the second was delays.
     indirect_ns: float = 0
     delay_ns: float = 0
+    # A GPU worked through this part of it.
+    hidden_ns: float = 0
     # For at least this share of its holds, it had lost its core.
     queued_share: float = 0
     chain: Chain | None = None
@@ -215,11 +231,13 @@ class TimeSpent(Struct, gc=False):
     gil: float = 0
     indirect: float = 0
     run_queue: float = 0
+    # This is on anything but a GPU.
     blocked: float = 0
+    device: float = 0
 
     @property
     def total(self) -> float:
-        return self.running + self.gil + self.indirect + self.run_queue + self.blocked
+        return self.running + self.gil + self.indirect + self.run_queue + self.blocked + self.device
 
 
 class Pool(Struct):
@@ -322,8 +340,12 @@ class StepFigures(Struct):
     run_queue: list[int] = []
     data: list[int] = []
     gc: list[int] = []
-    # Its rows have the row of a step, a fix up to NO_FIX, and the wait that it caused there.
-    caused: tuple[list[int], list[int], list[int]] = ([], [], [])
+    device: list[int] = []
+    # Its rows have the row of a step, a fix up to NO_FIX, an `Exposure`, and the wait caused there.
+    caused: tuple[list[int], list[int], list[int], list[int]] = ([], [], [], [])
+    # The trainer waited for all of the GPU's work in so many steps, and a step's kernels take this.
+    drained: int = 0
+    kernels_ns: float = 0
     # By row, these have the holder that cost most and the place at which it was blocked longest.
     top_holder: dict[int, int] = {}
     blocked_at: dict[int, int] = {}
@@ -351,6 +373,8 @@ class Syncs(Struct):
     gc: list[int] = []
     data: list[int] = []
     cpu: list[int] = []
+    # They lost this in the rest of the step, which the other ranks notice only in the next.
+    afterwards: list[int] = []
 
 
 class Ending(Struct):

@@ -15,6 +15,7 @@ from gilmon.record.extension import PACKAGE, native, note
 
 _INTERPRETER = re.compile(r"(?:lib)?python(\d+\.\d+t?)?")
 _EXTENSION = re.compile(r"\.cpython-(3)(\d+t?)-")
+_GPU_LIBRARIES = ("libcuda", "libamdhip", "libze_intel_gpu")
 _LIBC = re.compile(r"libc[.-]")
 # A file's first page identifies it: it is never written to, and it has the build id and the
 # headers, which give each segment's size.
@@ -130,7 +131,10 @@ class Outside:
     def begin(self, spool: Path) -> None:
         try:
             if self._recorder:
-                self._recorder.open_spool(os.fsencode(spool), self._preamble)
+                files = _mapped_files(self._process.read("maps"))
+                has_a_gpu = any(file.name.startswith(_GPU_LIBRARIES) for file in files)
+                notes = self._preamble + note("device") * has_a_gpu
+                self._recorder.open_spool(os.fsencode(spool), notes)
         except RuntimeError as error:
             raise GilmonError(f"cannot write {reason_of(error)}.") from error
 

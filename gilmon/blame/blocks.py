@@ -46,29 +46,31 @@ class BlockLog:
         self._open = Blocks.empty()  # These blocks have not ended.
 
     def add(self, records: BlockRecords, holds: Spans, waits: Spans) -> tuple[Blocks, Blocks]:
-        """Returns the blocks on locks that these records end, and the sightings of a thread
+        """Returns the blocks that these records end, and the sightings of a thread
         asleep. `holds` and `waits` are those of the GIL in the same time."""
         if not len(records):
             return Blocks.empty(), Blocks.empty()
+        is_open = np.isin(records.waker, (layout.STILL_BLOCKED, layout.STILL_ON_DEVICE))
+        on_device = np.isin(records.waker, (layout.ON_DEVICE, layout.STILL_ON_DEVICE))
+        is_asleep = records.waker == layout.SEEN_ASLEEP
+        waker = np.where((records.waker == 0) | on_device | is_asleep, NOBODY, records.waker)
         blocks = Blocks.of(
             records.tid,
             np.maximum(records.began, self._start),
             records.time,
-            kind=np.where(records.waker == layout.SEEN_ASLEEP, Blocked.ASLEEP, Blocked.LOCK),
+            kind=np.select((is_asleep, on_device), (Blocked.ASLEEP, Blocked.DEVICE), Blocked.LOCK),
             site=records.stack,
-            waker=np.where(records.waker == 0, NOBODY, records.waker),
+            waker=np.where(is_open, layout.STILL_BLOCKED, waker),
             lag=records.time - records.woken,
         )
-        is_open = blocks.waker == layout.STILL_BLOCKED
-        is_asleep = blocks.kind == Blocked.ASLEEP
         self._open = _last_of_each_thread(Blocks.join([self._open, blocks[~is_asleep]]))
         self._open = self._open[self._open.waker == layout.STILL_BLOCKED]
 
         ended = blocks[~is_open & ~is_asleep & (blocks.duration > 0)]
         asleep = blocks[is_asleep & (blocks.duration > 0)]
-        asleep = replace(asleep, waker=np.full(len(asleep), NOBODY))
         self._fold(asleep)
-        self.keep(self._with_retries_resolved(ended, holds, waits))
+        self.keep(ended[ended.kind == Blocked.DEVICE])
+        self.keep(self._with_retries_resolved(ended[ended.kind == Blocked.LOCK], holds, waits))
         return ended, asleep
 
     def _with_retries_resolved(self, ended: Blocks, holds: Spans, waits: Spans) -> Blocks:
@@ -125,7 +127,7 @@ class BlockLog:
         """
         goes_on = following(activity, self._open.thread, self._open.start + GRID_NS) >= 0
         still = self._open[~goes_on]
-        still = Blocks.of(still.thread, still.start, until, Blocked.LOCK, still.site, NOBODY)
+        still = Blocks.of(still.thread, still.start, until, still.kind, still.site, NOBODY)
         return Blocks.join([self._whole, self._timed_out, still[still.duration > 0]]), self._folded
 
 

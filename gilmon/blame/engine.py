@@ -24,6 +24,7 @@ from gilmon.blame.attribution import (
 from gilmon.blame.blocks import BlockLog
 from gilmon.blame.calls import CallLog, CallTree
 from gilmon.blame.causes import Clues
+from gilmon.blame.device import DeviceLog
 from gilmon.blame.folding import Coarseness, FoldConstraints, Tables
 from gilmon.blame.marks import MarkLog
 from gilmon.blame.pairing import Pairing
@@ -90,6 +91,7 @@ class Engine:
         self._mark_log = MarkLog(start)
         self._call_log = CallLog(start)
         self._blocks = BlockLog(start)
+        self._device = DeviceLog(start)
         self._sleeps = Sleeps()
         self._seen_holding: Counter[tuple[int, int]] = Counter()
         self._seen_collecting: Counter[tuple[int, ...]] = Counter()
@@ -148,8 +150,11 @@ class Engine:
         self._innermost = Calls.join([self._innermost, self._call_log.add(batch.marks)])
         holds, waits = self._pairing.add(batch.events)
         paused = self._add_pauses(batch, evidence, activities)
-        self._add_blocks(batch, activities, holds, waits, paused)
         open_hold, open_waits = self._pairing.still_open(batch.until + GRID_NS)
+        is_evidence = np.isin(batch.blocks.waker, layout.DEVICE_EVIDENCE)
+        self._device.add(batch.blocks[is_evidence], holds, open_hold, waits)
+        batch.blocks = batch.blocks[~is_evidence]
+        self._add_blocks(batch, activities, holds, waits, paused)
         complete_from = self._until
         self._until = batch.until
         self._hold_count += len(holds)
@@ -402,6 +407,7 @@ class Engine:
         hold = hold_of(holds, blame)
         holds = threads.indexed(holds)
         calls, call_names = tree.named(self._call_log.longest_calls())
+        activities = self._mark_log.activities(end), self._muted(), gaps, self._device.activities()
         self._facts.explicit_steps = explicit_steps
         self._facts.imports_ns = max(imports_end(self._first_samples, stacks) - self._start, 0)
         return Process(
@@ -415,9 +421,7 @@ class Engine:
             replace(blame, thread=holds.thread[hold]).by_start(),
             threads.indexed(folded_waits).by_start(),
             threads.indexed(replace(folded_blame, holder=holders)).by_start(),
-            threads.indexed(
-                Activities.join([self._mark_log.activities(end), self._muted(), gaps]).by_start()
-            ),
+            threads.indexed(Activities.join(activities).by_start()),
             threads.indexed(steps),
             threads.indexed(calls[calls.end <= end]),
             call_names,

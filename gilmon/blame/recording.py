@@ -151,6 +151,7 @@ def process_facts(spool: Spool) -> ProcessFacts:
         is_whole_program=identity.is_whole_program,
         is_attached=identity.is_attached,
         is_sampled=identity.is_sampled,
+        uses_device=bool(spool.notes.of(notes.Device)),
         native_threads=_most_native_threads(spool.notes.of(notes.Team)),
         hangs=[_readable_diagnosis(hang.text, identity.package) for hang in _hangs(spool)],
         notices=list(dict.fromkeys((n.kind, n.message) for n in spool.notes.of(notes.Notice))),

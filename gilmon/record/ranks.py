@@ -40,9 +40,9 @@ def _backend(dist: Any) -> str:
     given = str(dist.get_backend())
     configs = getattr(dist.distributed_c10d._world, "pg_backend_config", {}).values()
     names = {pair.rpartition(":")[2] for config in (given, *configs) for pair in config.split(",")}
-    if not devices.in_use() and len(names) > 1:
+    if not devices.is_in_use() and len(names) > 1:
         names.discard("undefined")  # Then torch's choice for each device is among the others.
-    on_cpu = {"gloo"} if devices.in_use() else {"gloo", "mpi", "ucc"}
+    on_cpu = {"gloo"} if devices.is_in_use() else {"gloo", "mpi", "ucc"}
     return "gloo" if names <= on_cpu else ",".join(sorted(names - {"gloo"}))
 
 

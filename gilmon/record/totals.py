@@ -30,7 +30,7 @@ def overall(
 ) -> dict[str, float]:
     return {
         "elapsed_ms": elapsed_ns / 1e6,
-        "wait_percent": 100 * own["waited_ns"] / elapsed_ns,
+        "wait_percent": 100 * own["team_waited_ns"] / elapsed_ns,
         **_figures(own),
         **_figures(everyone, "all_"),
         "dropped_events": dropped,

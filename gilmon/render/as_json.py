@@ -9,7 +9,7 @@ from gilmon.analysis.job.culprits import Culprit, ranked_holders
 from gilmon.analysis.job.diff import Comparison
 from gilmon.analysis.job.job import Job
 from gilmon.analysis.summary import Holder, Loop, RankSummary, TimeSpent
-from gilmon.analysis.timeline.kinds import KINDS, Evidence
+from gilmon.analysis.timeline.kinds import DEVICE, KINDS, Evidence
 from gilmon.sites import Frame, frames_json, place_json
 
 FORMAT = 1
@@ -99,6 +99,7 @@ def report_json(job: Job, top: int | None = None) -> Json:
                 "woken_by": place.woken_by,
                 "inferred": bool(place.woken_by)
                 and KINDS[place.kind].evidence is not Evidence.EXACT,
+                "device": place.kind == DEVICE,
                 "indirect_gil_ms": _ms(place.indirect_ns),
                 "stack": frames_json(place.stack),
             }
@@ -161,7 +162,8 @@ def _time(time: TimeSpent) -> Json:
         "gil_ms": _ms(time.gil),
         "indirect_gil_ms": _ms(time.indirect),
         "run_queue_ms": _ms(time.run_queue),
-        "blocked_ms": _ms(time.blocked),
+        "blocked_ms": _ms(time.blocked + time.device),
+        "device_ms": _ms(time.device),
     }
 
 

@@ -29,6 +29,7 @@ _TIME_PARTS = (
     ("user", "indirect {wait}"),
     ("thread", "run queue"),
     ("step", "blocked"),
+    ("library", "GPU wait"),
 )
 
 
@@ -120,9 +121,10 @@ def time_bar(job: Job) -> str:
         return ""
     parts = []
     x = 0.0
-    for row, ((kind, part), spent_ns) in enumerate(zip(_TIME_PARTS, astuple(time), strict=True)):
+    shown = _TIME_PARTS if time.device else _TIME_PARTS[:-1]
+    for row, ((kind, part), spent_ns) in enumerate(zip(shown, astuple(time), strict=False)):
         width = _WIDTH * spent_ns / time.total
-        key_x = row * _WIDTH / len(_TIME_PARTS)
+        key_x = row * _WIDTH / len(shown)
         name = part.format(wait=Terms(job).waiting)
         label = f"{name} {words.duration(spent_ns)}"
         parts.append(_rect(kind, x, 0, width, 1.5 * _ROW, label))

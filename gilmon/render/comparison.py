@@ -87,7 +87,7 @@ def comparison_sections(comparison: Comparison) -> list[Section]:
                 [f"{wait_name}, {name}", *_change(before.waited_ns[index], after.waited_ns[index])]
             )
         start_ups = [max(r.main.start_up_ns for r in j.ranks) for j in jobs]
-        parts = zip(time_columns(*jobs), astuple(before.mean), astuple(after.mean), strict=True)
+        parts = zip(time_columns(*jobs), astuple(before.mean), astuple(after.mean), strict=False)
         for heading, old, new in parts:
             steps.rows.append([f"mean: {heading[1:]}", *_change(old, new)])
         if any(start_ups):

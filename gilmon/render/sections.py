@@ -123,8 +123,7 @@ def _gpu(job: Job, top: int) -> Section | None:
         f"({percent(gpu.idle_ns / max(gpu.span_ns, 1))}). "
         f"For {duration(gpu.during_wait_ns)} of that "
         f"({percent(gpu.during_wait_ns / max(gpu.idle_ns, 1))}), "
-        "the thread that launched its next kernel was "
-        f"{Terms(job).stalled}."
+        f"the threads that give it work were {Terms(job).stalled}."
     )
     section = Section("GPU", [sentence], [">Idle", "Held by", "Where"])
     for index, idle_ns in gpu.by_holder[:top]:

@@ -22,6 +22,7 @@ _LIMITS = {
     "cores": " The cores allow no less.",
     "tick": " The ticks that it keeps to allow no less.",
     "calm": " The steps without a wait take as long.",
+    "device": " The GPU's work allows no less.",
     "ranks": "",
     "supplier": " The work of the threads that it waits for allows no less.",
 }
@@ -33,8 +34,9 @@ def wait_heading(*jobs: Job) -> str:
 
 
 def time_columns(*jobs: Job) -> list[str]:
-    """Returns the headings for the parts of a `TimeSpent`."""
-    return [">Running", f">{wait_heading(*jobs)}", ">Indirect", ">Run queue", ">Blocked"]
+    """Returns the headings for the parts of a `TimeSpent`. A job with no GPU lacks the last."""
+    device = [">GPU wait"] * any(job.time.device for job in jobs)
+    return [">Running", f">{wait_heading(*jobs)}", ">Indirect", ">Run queue", ">Blocked", *device]
 
 
 def steps_section(job: Job, top: int) -> Section | None:
@@ -69,13 +71,13 @@ def steps_section(job: Job, top: int) -> Section | None:
         "Steps", text + left_out(job), ["", ">Duration", *time_columns(job), "Held up by"]
     )
     shares = [("", f"{percent(share)} {what}") for what, share in step_shares(job)]
-    section.rows.append([[("strong", "mean")], *_time(steps.mean), shares])
+    section.rows.append([[("strong", "mean")], *_time(job, steps.mean), shares])
     for step in steps.worst[:top]:
         rank = [("faint", f"rank {step.rank}")] if job.is_distributed else []
         section.rows.append(
             [
                 [("", f"step {step.number}"), *rank],
-                *_time(step.time),
+                *_time(job, step.time),
                 _why_slow(step),
             ]
         )
@@ -113,8 +115,8 @@ def _range(estimate: Step) -> str:
     return f"{duration(estimate.best)} to {duration(estimate.cautious)}"
 
 
-def _time(time: TimeSpent) -> list[str]:
-    return list(map(duration, (time.total, *astuple(time))))
+def _time(job: Job, time: TimeSpent) -> list[str]:
+    return list(map(duration, (time.total, *astuple(time)[: len(time_columns(job))])))
 
 
 def _why_slow(step: SlowStep) -> Cell:
@@ -130,8 +132,9 @@ def _why_slow(step: SlowStep) -> Cell:
             else words.where(site) or "unknown"
         )
         reasons.append((time.gil + time.indirect, f"{name}: {where}"))
-    if (place := step.blocked_at) and time.blocked >= _NOTABLE_SHARE * time.total:
-        reasons.append((time.blocked, f"{words.line(place.stack)}, {words.awaited(place)}"))
+    blocked = time.blocked + time.device
+    if (place := step.blocked_at) and blocked >= _NOTABLE_SHARE * time.total:
+        reasons.append((blocked, f"{words.line(place.stack)}, {words.awaited(place)}"))
     if time.run_queue >= _NOTABLE_SHARE * time.total:
         reasons.append((time.run_queue, "waiting for a CPU"))
     if step.gc_ns >= _NOTABLE_SHARE * time.total:

@@ -40,6 +40,12 @@ RELEASED = 64  # That thread did not hold the GIL.
 # A block's record can have one of these in place of the waker's id.
 STILL_BLOCKED = 2**32 - 1
 SEEN_ASLEEP = 2**32 - 2
+ON_DEVICE = 2**32 - 3
+STILL_ON_DEVICE = 2**32 - 4
+# A record with one of these is no block, but evidence on a device's queue.
+DEVICE_EVIDENCE = DEVICE_BUSY, DEVICE_DRAINED, DEVICE_DRY, LAUNCH_COUNT = tuple(
+    2**32 - n for n in (5, 6, 7, 8)
+)
 
 
 class PauseKind(enum.IntEnum):

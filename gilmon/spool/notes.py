@@ -227,6 +227,10 @@ class Quota(Note):
     throttled_periods: Natural
 
 
+class Device(Note):
+    """The process has given a GPU work, or may have done so unseen."""
+
+
 class Lost(Note):
     """The file with all that came before was deleted."""
 
@@ -234,7 +238,7 @@ class Lost(Note):
 _AnyNote = (
     Process | Rank | Stop | Notice | Thread | Exit | Scheduler | Team | Descriptors
     | Code | Stack | Columns | Symbol | Native | Call | Whereabouts | Fork | Muted | Hang
-    | Standstill | Missed | GilImport | Loop | Freeze | Cycle | Quota | Lost
+    | Standstill | Missed | GilImport | Loop | Freeze | Cycle | Quota | Device | Lost
 )  # fmt: skip
 _DECODER = msgspec.json.Decoder(_AnyNote)
 _KINDS = {kind.__name__.lower() for kind in Note.__subclasses__()}

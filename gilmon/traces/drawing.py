@@ -30,6 +30,8 @@ from gilmon.traces.canvas import (
     ASLEEP_ROW,
     BLOCKED_ROW,
     CALL_ROW,
+    DEVICE_BUSY_ROW,
+    DEVICE_DRY_ROW,
     FOLDED_BLOCKS_ROW,
     FREEZE_ROW,
     GAP_ROW,
@@ -58,7 +60,7 @@ from gilmon.traces.stretches import StretchDrawing
 ARROW_BUDGET = 50_000
 STACK_BUDGET = 50_000
 WAKE_BUDGET = 10_000
-_ACTIVITY_NAMES = {
+_PHASES: dict[int, str] = {
     Activity.OWN_WORK: "profiler's own work",
     Activity.DATA: "next batch",
     Activity.BACKWARD: "backward",
@@ -66,6 +68,15 @@ _ACTIVITY_NAMES = {
     Activity.BARRIER: "barrier",
     Activity.PINNING: "pinning a batch",
 }
+_ACTIVITY_ROWS: list[tuple[str, int, str, dict[int, str]]] = [
+    (events.GC, GC_ROW, "GC", {n: f"GC, generation {n}" for n in range(Activity.GC_2 + 1)}),
+    (events.ACTIVITY, ACTIVITY_ROW, "phases", _PHASES),
+    (events.ACTIVITY, MUTED_ROW, "profiler", {Activity.MUTED: "torch.profiler muted"}),
+    (events.ACTIVITY, GAP_ROW, "gaps", {Activity.UNRECORDED: "not recorded"}),
+    (events.ACTIVITY, DEVICE_BUSY_ROW, "GPU-busy", {Activity.DEVICE_BUSY: "GPU has work queued"}),
+    (events.ACTIVITY, DEVICE_DRY_ROW, "GPU-idle", {Activity.DEVICE_DRY: "GPU has no work"}),
+]
+_BLOCK_NAMES = {Blocked.ASLEEP: "Asleep", Blocked.DEVICE: "Waiting for the GPU"}
 
 
 class Drawing(Canvas):
@@ -193,7 +204,7 @@ class Drawing(Canvas):
         names = []
         args = self._args(blocks, some, **columns)
         for one, waker in zip(args, blocks.waker[some].tolist(), strict=True):
-            name = "Asleep" if one["kind"] == Blocked.ASLEEP else "Blocked"
+            name = _BLOCK_NAMES.get(one["kind"], "Blocked")
             if frame := self._process.sites[one["label"]].frame:
                 one["at"] = frame.place
                 name += f" at {frame.place}"
@@ -265,27 +276,7 @@ class Drawing(Canvas):
 
             return self._on_own_rows(category, spans, row, title, describe)
 
-        for category, row, title, names in (
-            (
-                events.GC,
-                GC_ROW,
-                "GC",
-                {n: f"GC, generation {n}" for n in range(Activity.GC_2 + 1)},
-            ),
-            (
-                events.ACTIVITY,
-                ACTIVITY_ROW,
-                "phases",
-                {int(k): n for k, n in _ACTIVITY_NAMES.items()},
-            ),
-            (
-                events.ACTIVITY,
-                MUTED_ROW,
-                "profiler",
-                {int(Activity.MUTED): "torch.profiler muted"},
-            ),
-            (events.ACTIVITY, GAP_ROW, "gaps", {int(Activity.UNRECORDED): "not recorded"}),
-        ):
+        for category, row, title, names in _ACTIVITY_ROWS:
             spans = process.activities.of_kind(*names)
             yield from draw(
                 category, spans, row, title, spans.kind, names.__getitem__, label=spans.kind

@@ -114,8 +114,45 @@ def test_an_estimate_allows_for_a_gpu_that_was_busy_during_the_waits(tmp_path):
     kernels = [(1 + 40 * step, 31 + 40 * step) for step in range(10)]
     trace = torch_trace(tmp_path / "a.json", kernels, (0, 400))
     estimates = merged(tmp_path, made_up.stalled_loop(), trace)["estimates"]
-    assert estimates["step_without_top_holder_at_best_ms"] == pytest.approx(10, abs=0.1)
-    assert estimates["step_without_top_holder_ms"] == pytest.approx(40 * 300 / 390, abs=0.1)
+    assert estimates["step_without_top_holder_at_best_ms"] == pytest.approx(30, abs=0.1)
+    # Only 1 ms of each wait falls into a gap of the GPU's, and the first has no gap before it.
+    assert estimates["step_without_top_holder_ms"] == pytest.approx(39.1, abs=0.1)
+
+
+def test_idle_time_goes_to_the_holder_that_starves_the_trainers_prefetcher(tmp_path):
+    """The prefetcher launches next, and Kineto knows it only by a truncated pthread id."""
+    starts = range(0, 400, 40)
+    holds = [("logger", t + 10, t + 39, site(7)) for t in starts]
+    holds += [("prefetch", t + 39, t + 39.5, None) for t in starts]
+    waits = [("prefetch", t + 10, t + 39) for t in starts]
+    asking = site(3, "with lock:", "python")
+    blocks = [("MainThread", t + 10, t + 39.5, asking, "prefetch") for t in starts]
+    ends = [t + 40 for t in starts]
+    process = made_up.process(TWO | {"prefetch": 102}, 400, holds, waits, steps=ends, blocks=blocks)
+    trace = torch_trace(tmp_path / "a.json", [(t + 0.1, t + 10) for t in starts], (0, 400))
+    trace.write_text(trace.read_text().replace('"tid": 100', '"tid": 1879045696'))
+    gpu = merged(tmp_path, process, trace)["gpu"]
+    assert gpu["idle_in_gil_wait_ms"] / gpu["idle_ms"] == pytest.approx(0.96, abs=0.01)
+    assert round(gpu["holders"][0]["idle_ms"]) == 9 * 29
+
+
+def test_kernels_show_that_a_stall_between_two_launches_was_free(tmp_path):
+    """The first kernel of each step outlasts the stall, and the trainer then waits for both."""
+    starts = range(0, 500, 50)
+    marks = [("MainThread", t + 22, t + 49, Activity.DEVICE_BUSY) for t in starts]
+    process = stalled(
+        [(t + 1, t + 21) for t in starts],
+        500,
+        steps=[t + 50 for t in starts],
+        activities=marks,
+        uses_device=True,
+    )
+    alone = gilmon.load(made_up.write(tmp_path / "alone.json", process)).to_dict()
+    assert (alone["lost_at_least_percent"], round(alone["lost_percent"])) == (0, 40)
+    trace = torch_trace(tmp_path / "a.json", [(t + 0.5, t + 49) for t in starts], (0, 500))
+    report = merged(tmp_path, process, trace)
+    assert (report["verdict"], report["lost_percent"]) == ("not_contended", 0)
+    assert "GPU had work queued" in report["headline"]
 
 
 def test_threads_that_train_together_lose_each_moment_once(tmp_path):

@@ -406,6 +406,16 @@ def test_the_gaps_and_quotas_of_format_2_open_whole(name):
     assert any("torch's events are missing" in f["message"] for f in report["findings"])
 
 
+@pytest.mark.parametrize("name", ["v2-gpu.json", "v2-gpu.pftrace", "v2-gpu.json.spool-1"])
+def test_the_waits_for_a_gpu_of_format_2_open_whole(name):
+    report = gilmon.load(DATA / name).to_dict()
+    assert [place["device"] for place in report["blocked_on"]][:1] == [True]
+    assert [holder["thread"] for holder in report["holders"]][:1] == ["logger"]
+    assert report["lost_percent"] == pytest.approx(20, abs=0.05)
+    assert report["lost_at_least_percent"] == pytest.approx(20, abs=0.05)
+    assert report["wait_percent"] == pytest.approx(80, abs=0.05)
+
+
 @pytest.mark.parametrize("name", ["v2-gaps.json", "v2-gaps.pftrace"])
 def test_a_stored_trace_of_a_failed_run_outlasts_the_next_run(box, name):
     stored = Path(shutil.copy(DATA / name, box.folder))

@@ -31,7 +31,9 @@ def test_a_self_test_that_fails_is_a_finding_and_acquits_nothing(box):
     report = box.report()
     assert "did not see a stop of the world" in reports.message(report, "degraded")
     assert "pauses were not recorded" in report["headline"]
-    assert (len(report["steps"]), report["pauses"]) == (1, [])
+    assert len(report["steps"]) == 1
+    # The trainer's own collection is timed without those hooks.
+    assert {(pause["cause"], pause["caused_wait_ms"]) for pause in report["pauses"]} <= {("gc", 0)}
 
 
 def test_hang_after_names_the_laggard(box):

@@ -14,53 +14,23 @@ touched = []
 
 
 def pretend():
-    """A CUDA build beside a driver. Whatever would start that, or wait for it, is noted."""
+    """A CUDA build beside a driver. Whatever would start that, or a profiler, is noted."""
     exists, kineto = os.path.exists, torch._C._autograd
-    prepare, enable = kineto._prepare_profiler, kineto._enable_profiler
-    kinds = torch.profiler.ProfilerActivity
     torch.version.cuda = "13.0"
     os.path.exists = lambda path: path == "/dev/nvidiactl" or exists(path)
     for name in ("is_available", "synchronize", "current_device", "device_count"):
         setattr(torch.cuda, name, lambda *_, name=name: touched.append(name))
-    torch.cuda._lazy_init = lambda: setattr(torch.cuda, "_initialized", True)
-    kineto._supported_activities = lambda: {kinds.CPU, kinds.CUDA}
-
-    def prepare_on_the_cpu(config, activities):
-        touched.append(sorted(activity.name for activity in activities))
-        prepare(config, {kinds.CPU})
-
-    kineto._prepare_profiler = prepare_on_the_cpu
-    kineto._enable_profiler = lambda config, _: enable(config, {kinds.CPU})
+    kineto._prepare_profiler = kineto._enable_profiler = lambda *_: touched.append("profiler")
 
 
-def first_use(what):
+def beside_a_driver():
     optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)], lr=0)
     optimizer.step()
     pretend()
-    with gilmon.trace() as t:
-        torch.ones(2).cos()
-        t.step()
-        touched.append("program")
-        if what == "gpu":
-            torch.cuda._lazy_init()
-        elif what == "optimizer":
+    with gilmon.trace():
+        for _ in range(3):
             optimizer.step()
-        torch.ones(2).sin()
     say(touched)
-
-
-def muting(library):
-    cupti, value = ctypes.CDLL(library, ctypes.RTLD_GLOBAL), torch.ones(2)
-    pretend()
-    torch.cuda._lazy_init()
-    states = []
-    with gilmon.trace() as t:
-        for ops in (110_000, 40_000, 40_000, 40_000, 10):
-            for _ in range(ops):
-                value.add_(value)
-            states.append(cupti.records_kernels())
-            t.step()
-    say([states, touched])
 
 
 def device_threads(library, marks):

@@ -2,10 +2,11 @@
 
 import os
 import sys
+import threading
 import time
 
 import torch
-from staging import beside, holding, say
+from staging import holding, say
 
 import gilmon
 
@@ -25,7 +26,7 @@ def pinned():
     loader = torch.utils.data.DataLoader(images, batch_size=4, num_workers=2, pin_memory=True)
     model = torch.nn.Conv2d(3, 8, 3).cuda()
     optimizer, were_pinned = torch.optim.SGD(model.parameters(), lr=0), []
-    with gilmon.trace():
+    with gilmon.trace(profiler=torch.profiler.profile()):
         for batch in loader:
             were_pinned.append(batch.is_pinned())
             model(batch.cuda(non_blocking=True).float()).sum().backward()
@@ -35,13 +36,10 @@ def pinned():
 
 
 def captured():
-    """The budget runs out, a step unmutes the profiler, and the trace stops, all in a capture."""
-    value, on_cpu, graph = torch.zeros(1, device="cuda"), torch.ones(1), torch.cuda.CUDAGraph()
+    """The trace steps and stops in the middle of a capture."""
+    value, graph = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
     t = gilmon.trace().start()
     with torch.cuda.graph(graph):
-        value += 1
-        for _ in range(110_000):
-            on_cpu.add_(1)
         value += 1
         t.step()
         value += 1
@@ -58,25 +56,71 @@ def unsynchronised():
     os._exit(0)
 
 
-def idle(culprit):
-    value = torch.ones(256, 256, device="cuda")
-    (value @ value).sum().item()
-    with (
-        gilmon.trace() as t,
-        beside(lambda: culprit == "on" and holding.usleep(20_000), pause=0.01),
-    ):  # CULPRIT
+def _cycles_in_a_millisecond():
+    torch.cuda._sleep(10**6)
+    torch.cuda.synchronize()
+    began = time.perf_counter()
+    torch.cuda._sleep(10**8)
+    torch.cuda.synchronize()
+    return 10**8 / (1e3 * (time.perf_counter() - began))
+
+
+def logged(kernels_ms, culprit, profiler="auto"):
+    """A logger holds the GIL for 20 ms once a step's kernels are launched. Prints the mean step."""
+    cycles = int(_cycles_in_a_millisecond() * float(kernels_ms) / 20)
+    value, due = torch.ones(1, device="cuda"), threading.Semaphore(0)
+
+    def log():
+        while due.acquire():
+            if culprit == "on":
+                holding.usleep(20_000)  # CULPRIT
+
+    threading.Thread(target=log, name="logger", daemon=True).start()
+    with gilmon.trace(profiler=torch.profiler.profile() if profiler == "own" else profiler) as t:
         began = time.perf_counter()
         for _ in range(40):
-            for _ in range(100):
-                value @ value
-            torch.cuda.synchronize()
+            for _ in range(20):
+                torch.cuda._sleep(cycles)
+            due.release()
+            time.sleep(0.0005)
+            value.item()  # WAITS
             t.step()
-        say(1e3 * (time.perf_counter() - began))
+        say(1e3 * (time.perf_counter() - began) / 40)
+
+
+class Batch:
+    def __init__(self, images):
+        self.images = torch.stack(images)
+
+    def pin_memory(self):
+        self.images = self.images.pin_memory()
+        if sys.argv[-1] == "on":
+            holding.usleep(20_000)  # CULPRIT
+        return self
+
+
+def stalled_by_pinning(_):
+    images = torch.zeros(240, 3, 64, 64)
+    options = {"batch_size": 4, "num_workers": 1, "pin_memory": True, "collate_fn": Batch}
+    loader = torch.utils.data.DataLoader(images, **options)
+    images[:1].cuda().sin().sum().item()
+    with gilmon.trace() as t:
+        batches = iter(loader)
+        next(batches)
+        t.step()
+        began = time.perf_counter()
+        for batch in batches:
+            on_gpu = batch.images.cuda(non_blocking=True)
+            for _ in range(200):
+                on_gpu.sin_()
+            on_gpu.sum().item()
+            t.step()
+        say(1e3 * (time.perf_counter() - began) / (len(loader) - 1))
 
 
 def one_rank():
     dist = torch.distributed
-    with gilmon.trace():
+    with gilmon.trace(profiler=torch.profiler.profile()):
         dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
         torch.cuda.set_device(0)
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64).cuda())

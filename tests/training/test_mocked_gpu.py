@@ -5,27 +5,17 @@ from pathlib import Path
 
 import pytest
 from support import reports
-from support.compiler import NATIVE, build, build_library
+from support.compiler import NATIVE, build
 from support.sandbox import PROGRAMS
 
 MOCKED = PROGRAMS / "mocked_gpu.py"
 
 
-@pytest.mark.thorough(after=1)
-@pytest.mark.parametrize(
-    ("first_use", "activities"), [("gpu", ["CPU", "CUDA"]), ("optimizer", ["CPU"]), ("none", None)]
-)
-def test_the_profiler_waits_for_the_program_to_start_the_driver(box, first_use, activities):
-    touched = box.python(MOCKED, "first_use", first_use).json
-    names = {event["name"] for event in box.events()}
-    assert touched == (["program", activities] if activities else ["program"])
-    assert ("aten::cos" in names, "aten::sin" in names) == (False, bool(activities))
-    assert ("GPU's driver" in reports.message(box.report(), "profiler")) == (not activities)
-
-
-def test_kernels_are_muted_with_the_ops_and_nothing_is_synchronised(box):
-    cupti = build_library(box / "libcupti.so", "mock_cupti.cpp")
-    assert box.python(MOCKED, "muting", cupti).json == [[0, 1, 1, 1, 0], [["CPU", "CUDA"]]]
+def test_beside_a_gpu_no_profiler_is_started_and_the_driver_is_left_alone(box):
+    assert box.python(MOCKED, "beside_a_driver").json == []
+    report = box.report()
+    assert len(report["steps"]) == 3
+    assert "torch.profiler.profile" in reports.message(report, "profiler")
 
 
 @pytest.fixture(scope="module")

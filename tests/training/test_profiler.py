@@ -9,8 +9,6 @@ from support import reports
 from support.sandbox import PROGRAMS
 
 TORCH = tuple(map(int, importlib.metadata.version("torch").split(".")[:2]))
-# torch 2.1 labels each step with the number of the one before.
-LAG = int(TORCH == (2, 1))
 
 
 def names(events):
@@ -83,7 +81,7 @@ def test_a_profiler_handed_over_with_a_schedule_and_tensorboards_handler(box):
     assert len(cycles) == 2
     for path, steps in zip(cycles, ([2, 3], [6, 7]), strict=True):
         events = json.loads(gzip.decompress(path.read_bytes()))["traceEvents"]
-        assert {f"ProfilerStep#{step - LAG}" for step in steps} <= names(events)
+        assert {f"ProfilerStep#{step}" for step in steps} <= names(events)
         assert any(event.get("cat") == "python_function" for event in events)
         report = box.report(path, "--victim", "victim")
         assert [step["step"] for step in report["steps"]] == steps
@@ -97,7 +95,7 @@ def test_a_profiler_handed_over_with_a_schedule_and_tensorboards_handler(box):
         assert reports.is_culprit(report["holders"][0])
     whole = box.report("trace.json", "--victim", "victim")
     assert len(whole["steps"]) == 9 <= whole["holders"][0]["holds"]
-    assert {f"ProfilerStep#{step - LAG}" for step in (2, 7)} <= names(box.events())
+    assert {f"ProfilerStep#{step}" for step in (2, 7)} <= names(box.events())
     assert len(box.report(".", "board")["steps"]) == 9
 
 

@@ -50,6 +50,14 @@ ON_PAGE_FAULTS = (
     "It touches memory that has to come from a disk: a mapped file, or swap. Read the file with "
     "`os.pread`, which releases the GIL, or read the pages in that way before they are touched."
 )
+ON_A_BUSY_DEVICE = (
+    "Quicker Python will not help. To find the slow kernels, give `gilmon.trace` a "
+    "`torch.profiler.profile`."
+)
+ON_A_DEVICE_WAIT = (
+    "That call waits for the GPU without releasing the GIL. Call `.cpu()` on the tensors first, or "
+    "`.item()` on one that stands for a number: those wait with the GIL released."
+)
 ON_POLLING = "Block instead, as `queue.get()` and `Event.wait()` do, or sleep between the checks."
 ON_THE_INTERVAL = (
     "If the training does not need that thread's results, `sys.setswitchinterval(0.0002)` helps "

@@ -19,6 +19,7 @@ _LIMITS = {
     "tick": "it would only wait longer for its next tick",
     "supplier": "the work of {} sets the pace",
     "calm": "the steps without a wait are blocked for longer instead",
+    "device": "the GPU had work queued meanwhile",
     "ranks": "it would only wait longer for another rank",
     "cores": "the cores are full",
 }
@@ -26,6 +27,8 @@ _LIMITS = {
 
 def headline(job: Job) -> str:
     sentences = [standstill_sentence(job), _on_the_gil(job)][:: -1 if job.is_contended else 1]
+    if job.is_device_bound:
+        sentences.insert(len(sentences) * job.is_contended, "The GPU is the limit.")
     opening = " ".join(filter(None, (loop_sentence(job), *sentences)))
     return f"{job.window}: {opening}" if job.window else opening
 
@@ -88,10 +91,8 @@ def _why_it_cost_less(job: Job, least_share: float) -> str:
     victim = job.victims[0]
     if victim.held_up_share - victim.share < least_share:
         return ""
-    is_by_steps = victim.thread.steps and job.estimates
-    limit = job.what_if.without_anything.step.limit if is_by_steps else "tick"
     pacer = max((rank.slack for rank in job.ranks), key=lambda slack: slack.absorbed_ns).thread
-    return _LIMITS.get(limit, "").format(words.thread(pacer or "another thread"))
+    return _LIMITS.get(job.limit, "").format(words.thread(pacer or "another thread"))
 
 
 def is_one_of_many(job: Job, top: Culprit) -> bool:
@@ -221,8 +222,11 @@ def _doubt(job: Job) -> str:
     doubtful_ns = sum(r.slack.perhaps_absorbed_ns - r.slack.absorbed_ns for r in job.ranks)
     suspected_ns = sum(rank.slack.suspected_ns for rank in job.ranks)
     name = words.thread(slack.possible_thread)
-    question = "another thread or rank, the cores or the GPU would limit a quicker step"
-    if guess.is_most(suspected_ns, job.held_up_ns * _doubted_share(job)):
+    question = "another thread or rank, or the cores, would limit a quicker step"
+    victim = job.victims[0]
+    if guess.is_most(victim.thread.perhaps_hidden_ns, victim.lost.best - victim.lost.cautious):
+        question = "the GPU had work queued meanwhile"
+    elif guess.is_most(suspected_ns, job.held_up_ns * _doubted_share(job)):
         question = "it needed the work of the threads that waited"
     elif guess.is_most(doubtful_ns, job.held_up_ns * _doubted_share(job)):
         question = f"{name} sets the pace"

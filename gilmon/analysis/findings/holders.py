@@ -48,6 +48,7 @@ def holder_findings(job: Job) -> list[Finding]:
     drafts = (
         draft._replace(cost_ns=draft.cost_ns * min(draft.row.worth / top_worth, 1))
         for draft in (*_stalls(job), *_convoys(job))
+        if not (draft.row.is_hidden and draft.row.worth < _SOME_SHARE * top_worth)
     )
     for draft in sorted(drafts, key=lambda draft: -draft.cost_ns)[:_MAX_FINDINGS]:
         sentences = list(filter(None, draft.sentences))
@@ -69,10 +70,14 @@ def _is_notable(job: Job, cost_ns: float, longest_ns: float) -> bool:
     return share >= (_SOME_SHARE if longest_ns >= guess.LONG_STALL_NS else _NOTABLE_SHARE)
 
 
+def _waits_for_the_device(part: Part) -> bool:
+    return guess.is_most(part.on_device_ns, part.cost_ns)
+
+
 def is_convoy(part: Part) -> bool:
     """Python code gives the GIL up when asked. So does a loop of short native calls."""
     site = part.site
-    if site.syscall in FORKS or site.is_import or site.pause:
+    if site.syscall in FORKS or site.is_import or site.pause or _waits_for_the_device(part):
         return False
     is_brief = guess.are_short_calls(part.cost_ns, part.held_ns / part.holds, part.max_hold_ns)
     is_loop = is_brief or guess.is_forced_out(part.forced_out, part.holds)
@@ -111,6 +116,8 @@ def _explained(job: Job, culprit: Culprit, part: Part) -> tuple[str, list[str]]:
     site = part.site
     if remedy := KINDS[culprit.holder.kind].advice:
         return "long_hold", [remedy]
+    if _waits_for_the_device(part):
+        return "device_wait_with_gil", [advice.ON_A_DEVICE_WAIT]
     if site.is_import:
         return "import", [advice.on_an_import(site)]
     if site.cause == "gc":

@@ -80,6 +80,9 @@ def _was_only_cut_off(rank: RankSummary) -> bool:
 
 def late_ranks(job: Job) -> Iterator[Finding]:
     for worst, steps, late_ns in lateness(job.stragglers)[:3]:
+        # A rank that is late on its CPU while its GPU works on keeps nobody waiting.
+        if job.is_device_bound and worst.cause == "gil" and not job.is_contended:
+            continue
         if late_ns >= max(_STRAGGLER_SHARE * job.counted_ns, _LEAST_LATE_NS):
             message = (
                 f"Rank {worst.rank} came last in {words.counted(steps, 'step')}, by "

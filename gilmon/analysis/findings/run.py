@@ -13,6 +13,7 @@ from gilmon.analysis.findings.ranks import late_ranks, stopped_ranks
 from gilmon.analysis.findings.standstills import standstills
 from gilmon.analysis.findings.terms import Terms
 from gilmon.analysis.job.job import Finding, Job
+from gilmon.analysis.timeline import kinds
 
 _DATA_SHARE = 0.25
 _GC_SHARE = 0.1
@@ -37,7 +38,16 @@ def all_findings(job: Job, on_files: list[Finding], outside: Set[int | None]) ->
         for text in process.facts.hangs
     ]
     trouble = *_mixed_runs(job), *stopped_ranks(job), *hangs, *standstills(job), *gil_imports(job)
-    finders = holder_findings, _brief_locks, _starved_thread, late_ranks, core_findings, _data, _gc
+    finders = (
+        holder_findings,
+        _brief_locks,
+        _starved_thread,
+        late_ranks,
+        core_findings,
+        _data,
+        _gc,
+        _device,
+    )
     costs = sorted((found for find in finders for found in find(job)), key=lambda f: -f.cost_ns)
     return [*trouble, *loop_findings(job), *costs, *on_files, *_caveats(job, outside)]
 
@@ -118,6 +128,17 @@ def _starved_thread(job: Job) -> Iterator[Finding]:
         # What it costs is not known, so it follows all that is.
         cites = tuple(job.roles_of("", starved.thread))
         yield Finding("starved_thread", words.capitalized(message), 0, cites)
+
+
+def _device(job: Job) -> Iterator[Finding]:
+    if job.is_device_bound:
+        place = next((place for place in job.places if place.kind == kinds.DEVICE), None)
+        where = f", mostly at {words.line(place.stack)}" if place and place.stack else ""
+        message = (
+            f"The GPU is the limit: for {words.percent(job.device_share)} of the time the CPU was "
+            f"ahead of it and had to wait{where}. {advice.ON_A_BUSY_DEVICE}"
+        )
+        yield Finding("device_bound", message, job.device_share * job.counted_ns)
 
 
 def _data(job: Job) -> Iterator[Finding]:

@@ -81,6 +81,11 @@ class Culprit:
         """The job gains this share of the time for which its fix held the victims up."""
         return self.fixed_together[0].lost_ns / self.fix_ns
 
+    @property
+    def is_hidden(self) -> bool:
+        """Tells whether a GPU worked through most of the waits that it caused."""
+        return guess.is_most(sum(holder.hidden_ns for holder in self.holders), self.cost_ns)
+
     def chain(self) -> tuple[Chain, BlockedPlace] | None:
         """Tells how its indirect wait came about, and where that kept a victim blocked."""
         chain = self.holder.chain

@@ -14,7 +14,7 @@ from gilmon.analysis.job.thread_roles import Role, find_roles, find_victims
 from gilmon.analysis.roles import role_key, thread_role
 from gilmon.analysis.rows import grouped, summed
 from gilmon.analysis.summary import Pool, RankSummary, Selection, TimeSpent
-from gilmon.analysis.what_if import WhatIf
+from gilmon.analysis.what_if import Limit, WhatIf
 
 # A row with less of the wait, or of a thread's time, is not worth reading.
 MINOR_SHARE = 0.01
@@ -89,6 +89,9 @@ class Job:
         self.handoff_ns = max(self.waited_ns - sum(c.direct_ns for c in self.culprits), 0)
         self.wait_percent = 100 * self.share_of_lives(sum(v.thread.waited_ns for v in self.victims))
         self.time = summed([rank.time for rank in ranks], *TimeSpent.__struct_fields__)
+        # The trainer would wait for its GPU for this share of its time if it never did for the GIL.
+        self.device_share = self._device_share()
+        self.is_device_bound = guess.is_device_bound(self.device_share, self.lost_percent / 100)
         self.steps = StepStatistics(ranks) if self.estimates else None
         self.stragglers = stragglers.find_stragglers(ranks, "pause" if self.has_no_gil else "gil")
         self.late_ending = stragglers.late_ending(ranks)
@@ -117,6 +120,21 @@ class Job:
             is_paused = all(f.gil_disabled for f in facts) and guess.is_most(self.paused_share, 1)
             return "gil_disabled" if is_paused else "contended"
         return "unknown" if self.missing.could_hide_contention else "not_contended"
+
+    def _device_share(self) -> float:
+        share = self.time.device / max(self.time.total, 1)
+        if self.victims and self.limit == "device":
+            share += max(self.victims[0].held_up_share - self.victims[0].share, 0)
+        return min(share, 1)
+
+    @cached_property
+    def limit(self) -> Limit:
+        """Tells what makes the first victim's loss smaller than its holdups, if anything does."""
+        victim = self.victims[0]
+        if victim.thread.steps and self.estimates:
+            return self.what_if.without_anything.step.limit
+        free_ns = victim.thread.held_up_ns - victim.lost.best
+        return "device" if guess.is_most(victim.thread.hidden_ns, free_ns) else "tick"
 
     @cached_property
     def paused_share(self) -> float:

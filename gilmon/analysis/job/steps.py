@@ -29,9 +29,10 @@ class StepStatistics:
             np.concatenate([getattr(rank.steps, column) for rank in ranks]) for column in names
         )
         delay = np.concatenate([rank.steps.delay for rank in ranks])
+        device = np.concatenate([rank.steps.device for rank in ranks])
         lost = wait + indirect
-        blocked = np.maximum(duration - running - lost - queued, 0)
-        spent = np.stack((running, wait, indirect, queued, blocked), axis=1)
+        blocked = np.maximum(duration - running - lost - queued - device, 0)
+        spent = np.stack((running, wait, indirect, queued, blocked, device), axis=1)
         self.mean = TimeSpent(*spent.mean(axis=0).tolist())
         # Each of these has the median and the 99th percentile.
         self.duration_ns: list[float] = np.percentile(duration, (50, 99)).tolist()

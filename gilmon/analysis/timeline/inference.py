@@ -24,7 +24,8 @@ def inferred_blocks(timeline: "Timeline", blocks: Stalls, steps: Spans) -> tuple
     """Returns the recorded `blocks` together with those that timing shows, and the ticks."""
     is_sighting = blocks.are(Evidence.SAMPLED)
     # A wait on a lock that timed out, or that another process ended, is as good as a sleep.
-    is_open = (blocks.waker == NOBODY) & (blocks.kind != kinds.WORKER) & (blocks.is_folded == 0)
+    is_open = (blocks.waker == NOBODY) & (blocks.is_folded == 0)
+    is_open &= ~np.isin(blocks.kind, (kinds.WORKER, kinds.DEVICE))
     sleeps = _sleeps(timeline, blocks[~is_sighting & ~is_open])
     channels, ticks = _channels_and_ticks(timeline, sleeps, steps)
     paced = Stalls.of(**vars(Spans.join([ticks])), weight=1, count=1, waker=NOBODY, kind=kinds.TICK)
@@ -151,10 +152,19 @@ def _with_sites(found: Stalls, seen: Stalls) -> Stalls:
 
 def _without_explained_sightings(timeline: "Timeline", blocks: Stalls) -> Stalls:
     """A sighting of a sleeping thread counts only as far as no known sleep at its line does."""
-    line = Numbering[object]().of(site.line for site in timeline.sites)
-    _, same = group(blocks.thread, line[blocks.site])
     is_seen = blocks.are(Evidence.SAMPLED)
-    is_known = (blocks.kind == kinds.WORKER) | ~(is_seen | blocks.are(Evidence.EXACT))
+    threads = timeline.threads
+    # autograd's threads have no line of their own. They work while the trainer sleeps at one.
+    is_callers = (blocks.kind == kinds.DEVICE) & threads.autograds[blocks.thread]
+    seen = blocks[is_seen & threads.training[blocks.thread]]
+    meanwhile = blocks[is_callers].coverage().within(seen) * seen.weight
+    in_backward = np.array([guess.is_in_backward(site.stack) for site in timeline.sites])
+    if (meanwhile := meanwhile * in_backward[seen.site]).any():
+        site = np.where(is_callers, heaviest(seen.site, meanwhile), blocks.site)
+        blocks = replace(blocks, site=site)
+    line = Numbering[object]().of(site.line for site in timeline.sites)
+    _, same = group(threads.team[blocks.thread], line[blocks.site])
+    is_known = (blocks.kind == kinds.WORKER) | is_callers | ~(is_seen | blocks.are(Evidence.EXACT))
     seen_ns, known_ns = (sum_by(same, blocks.ns * some, 0) for some in (is_seen, is_known))
     unexplained = np.maximum(1 - known_ns / np.maximum(seen_ns, 1), 0)[same]
     return replace(blocks, weight=blocks.weight * np.where(is_seen, unexplained, 1))

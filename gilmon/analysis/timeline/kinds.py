@@ -87,6 +87,7 @@ CHANNEL = _kind(
 SUSPECTED = _kind(Account.BLOCK, evidence=Evidence.SUSPECTED, woken="perhaps waiting for {}")
 TICK = _kind(Account.BLOCK, evidence=Evidence.INFERRED, unwoken="waiting for its next tick")
 ASLEEP = _kind(Account.BLOCK, evidence=Evidence.SAMPLED, unwoken="asleep or in I/O")
+DEVICE = _kind(Account.BLOCK, unwoken="waiting for the GPU")
 
 COLLECTION = _kind(Account.COLLECTION)
 FETCH = _kind(Account.FETCH)

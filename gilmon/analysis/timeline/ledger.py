@@ -1,10 +1,14 @@
 """Divides the time of a thread, or of the threads that train together, so that no moment counts
 twice. A wait comes first, then an indirect wait, a collection and the fetch of a batch."""
 
+from collections.abc import Callable
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
+from gilmon.analysis.timeline import kinds
+from gilmon.analysis.timeline.device import without_spinning
 from gilmon.analysis.timeline.indirect import IndirectWaits
 from gilmon.analysis.timeline.kinds import Account, Evidence
 from gilmon.analysis.timeline.paths import Paths
@@ -24,6 +28,9 @@ class Ledger:
         self.waits = self._own(Account.WAIT).as_one()
         self.delays = self._own(Account.DELAY)
         self.indirect_waits = indirect[threads[indirect.thread]]
+        device = timeline.device
+        self.device_busy = device.busy[threads[device.busy.thread]]
+        self.drained_at = device.drains.start[threads[device.drains.thread]]
         self.left_out = Coverage(self._left_out)
         self.waited = self.waits.coverage()
         self.indirect = self.indirect_waits.coverage()
@@ -64,6 +71,17 @@ class Ledger:
         )
         return Weighted.join([marked, blocks, self.indirect_waits[in_loader].negated()]).coverage()
 
+    @cached_property
+    def on_device(self) -> Coverage:
+        waits = self._timeline.device.waits
+        return waits[self._threads[waits.thread]].as_one().during(gaps(self._left_out)).coverage()
+
+    @cached_property
+    def hidden(self) -> Coverage:
+        """These are its holdups that the GPU worked through."""
+        holdups = self.waits, self.delays, self.indirect_waits
+        return Weighted.join(list(map(self._timeline.device.hidden, holdups))).coverage()
+
     def total(self, windows: Spans) -> Ints:
         return windows.duration - self.left_out.within(windows)
 
@@ -73,8 +91,12 @@ class Ledger:
         total = self.total(windows)
         waited = np.minimum(self.waited.within(windows), total)
         indirect = np.clip(self.indirect.within(windows), 0, total - waited)
-        blocks = self._paths.blocks[self._paths.blocks.are(Evidence.EXACT)]
-        away = waited + np.maximum(time_within(windows, blocks, blocks.weight), indirect)
+        device = np.minimum(self.on_device.within(windows), total - waited - indirect)
+        blocks = self._paths.blocks
+        own = blocks[blocks.kind == kinds.DEVICE]
+        cpu_ns = without_spinning(cpu_ns, time_within(windows, own, own.weight))
+        blocks = blocks[blocks.are(Evidence.EXACT) & (blocks.kind != kinds.DEVICE)]
+        away = waited + device + np.maximum(time_within(windows, blocks, blocks.weight), indirect)
         running = np.clip(cpu_ns, 0, np.maximum(total - away, 0)).astype(np.int64)
         room = np.maximum(total - away - running, 0)
         # The kernel is asked less often than steps end, so a short step gets some of a long one's
@@ -83,7 +105,8 @@ class Ledger:
         rest = max((queued_ns - fitted).sum() - away.sum(), 0)
         spare = room - fitted
         queued = (fitted + spare * min(rest / max(spare.sum(), 1), 1)).astype(np.int64)
-        return [running, waited, indirect, queued, total - running - waited - indirect - queued]
+        parts = [running, waited, indirect, queued]
+        return [*parts, total - sum(parts) - device, device]
 
 
 class Costs:
@@ -101,6 +124,17 @@ class Costs:
         self.delayed = blame(self.victim_delays, timeline.causes)
         self.total = self.direct + self.indirect + self.delayed
         self._ledgers: dict[bytes, Ledger] = {}
+
+    def on_the_device(self, *holdups: Stalls) -> tuple[Floats, Floats]:
+        """Returns for each cause how much of these holdups and of the indirect waits was hidden,
+        and how much was bare."""
+        device, causes = self.timeline.device, self.timeline.causes
+
+        def caused(part: Callable[[Any], Any]) -> Floats:
+            indirect: Floats = part(self.indirect_waits).blame(causes).clip(0)
+            return indirect + sum(blame(part(stalls), causes) for stalls in holdups)
+
+        return caused(device.hidden), caused(device.bare)
 
     def ledger(self, threads: Mask) -> Ledger:
         if (key := threads.tobytes()) not in self._ledgers:

@@ -129,6 +129,7 @@ def _blocks(source: Source) -> Reading:
     kind[blocks.kind == Blocked.WORKER] = kinds.WORKER
     kind[blocks.kind == Blocked.CALLBACK] = kinds.CALLBACK
     kind[blocks.kind == Blocked.ASLEEP] = kinds.ASLEEP
+    kind[blocks.kind == Blocked.DEVICE] = kinds.DEVICE
 
     first = source.threads.first[source.number]
     for_worker = blocks.kind == Blocked.WORKER
@@ -147,7 +148,7 @@ def _usual_sites(blocks: FoldedBlocks, process: Process) -> Ints:
     """A sleep has a site only if a sample fell in it. The others get the most usual one."""
     sites = blocks.site.copy()
     is_known = np.array([bool(site.stack) for site in process.sites])[sites]
-    for kind in (Blocked.WORKER, Blocked.CALLBACK):
+    for kind in (Blocked.WORKER, Blocked.CALLBACK, Blocked.DEVICE):
         for thread in np.unique(blocks.thread[blocks.kind == kind]).tolist():
             own = (blocks.kind == kind) & (blocks.thread == thread)
             if (known := own & is_known).any():

@@ -7,7 +7,17 @@ from gilmon.analysis.roles import common_name, thread_role
 from gilmon.analysis.summary import Selection
 from gilmon.analysis.timeline.steps import autograd_threads
 from gilmon.intervals import Numbering, distinct, min_by
-from gilmon.model import Ints, Mask, Process, Rank, Spans, Thread, does_own_work, is_helper
+from gilmon.model import (
+    Ints,
+    Mask,
+    Process,
+    Rank,
+    Spans,
+    Thread,
+    does_own_work,
+    is_autograd,
+    is_helper,
+)
 
 
 class Threads:
@@ -31,6 +41,11 @@ class Threads:
         # A step is held up while any of these waits. Without steps they are autograd's threads.
         self.training = np.zeros(len(self), bool)
         self.training[: counts[0]] = autograd_threads(rank) if training is None else training
+        self.autograds = np.array([is_autograd(thread.kernel_name) for thread in self.all], bool)
+        # One of the threads that train together stands for them all, and each other for itself.
+        self.team: Ints = np.where(
+            self.training, np.append(self.training, True).argmax(), np.arange(len(self))
+        )
         born = [thread.start for thread in self.all]
         self.lives = Spans.of(np.arange(len(self)), born, [thread.end for thread in self.all])
         # One that was blocked when the recording began may have been idle until it first ran.

@@ -8,6 +8,7 @@ import numpy as np
 from gilmon.activities import Activity
 from gilmon.analysis import heuristics as guess
 from gilmon.analysis.timeline import delays, inference, kinds, readers
+from gilmon.analysis.timeline.device import Device, without_spinning
 from gilmon.analysis.timeline.kinds import Account, Evidence, Needs
 from gilmon.analysis.timeline.stalls import Causes, Stalls, Weighted, explained
 from gilmon.analysis.timeline.threads import Threads
@@ -62,6 +63,7 @@ class Timeline:
         self.delays = self.stalls[Account.DELAY]
         self.holdups = Stalls.join([self.waits, self.delays])
         self.causes = Causes.join([self.causes_of.pop(a) for a in (Account.WAIT, Account.DELAY)])
+        self.device = Device(rank, threads, self.stalls[Account.BLOCK], steps)
         self.blocks, self.ticks = inference.inferred_blocks(self, self.stalls[Account.BLOCK], steps)
         self.is_gc_site = np.array([site.cause == "gc" for site in self.sites])
         self.is_data_site = np.array([guess.awaits_data(site.stack) for site in self.sites])
@@ -105,7 +107,7 @@ class Timeline:
         # A worker waits for its next task in a pipe, where it is only ever seen asleep. Any other
         # sleep may be the thread's work, as a download is.
         blocks = self.blocks
-        blocks = blocks[~blocks.are(Evidence.SUSPECTED)]
+        blocks = blocks[~blocks.are(Evidence.SUSPECTED) & (blocks.kind != kinds.DEVICE)]
         in_a_queue = np.array([guess.awaits_a_queue(site.stack) for site in self.sites])
         blocks = blocks[~blocks.are(Evidence.SAMPLED) | in_a_queue[blocks.site]]
         is_seen = blocks.are(Evidence.SAMPLED)
@@ -122,9 +124,13 @@ class Timeline:
 
     @cached_property
     def cpu_ns(self) -> Floats:
-        """A thread for which the kernel's figure was not read in time ran while it held the GIL."""
+        """A thread for which the kernel's figure was not read in time ran while it held the GIL.
+        Spinning in a wait for the GPU is left out."""
         held = sum_by(self.holds.thread, self.holds.held, len(self.threads))
         cpu = np.array([thread.cpu_ns for thread in self.threads.all], np.float64)
+        cpu = without_spinning(
+            cpu, sum_by(self.device.waits.thread, self.device.waits.ns, len(cpu))
+        )
         is_brief = self.threads.working_lives.duration < guess.BRIEF_LIFE_NS
         return np.where((cpu == 0) | is_brief, np.maximum(cpu, held), cpu)
 

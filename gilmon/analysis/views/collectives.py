@@ -1,19 +1,18 @@
 """A rank's time in collectives, step by step, and what else it lost on the way to them."""
 
-import re
-
 import numpy as np
 
 from gilmon.activities import Activity
-from gilmon.analysis import heuristics as guess
 from gilmon.analysis.summary import Ending, Syncs
 from gilmon.analysis.timeline import Ledger
-from gilmon.analysis.timeline.steps import launch_of, unseen_by_torch
-from gilmon.intervals import FOREVER, Coverage, containing, run_starts, sum_by, union
+from gilmon.analysis.timeline.device import are_collectives, seen_steps
+from gilmon.analysis.timeline.steps import launch_of
+from gilmon.intervals import FOREVER, containing, intersect, run_starts, sum_by, union
 from gilmon.model import NOBODY, Ints, Rank, Spans, Steps
 
 _CPU_COLLECTIVES = ("gloo:", "mpi:")
-_GPU_COLLECTIVES = re.compile(r"(void )?(nccl\w*Kernel|rccl|mscclKernel)")
+# A mark ends within this time of the thread having the GIL back.
+_RESUMING_NS = 200_000
 
 
 def find_syncs(rank: Rank, steps: Steps, ledger: Ledger | None = None) -> list[Syncs]:
@@ -28,24 +27,34 @@ def _torch_syncs(rank: Rank, steps: Steps, ledger: Ledger | None) -> Syncs:
     if not torch.names:
         return Syncs()
     on_cpu = torch.regions[torch.named(torch.regions, *_CPU_COLLECTIVES)]
-    is_collective = np.array([bool(_GPU_COLLECTIVES.match(name)) for name in torch.names], bool)
-    kernels = torch.kernels[is_collective[torch.kernels.name]]
+    kernels = torch.kernels[are_collectives(rank, torch.kernels)]
     # The GPU may be a step behind. A kernel belongs to the step that launched it.
     launches = launch_of(kernels, torch.launches)
     launched = np.where(launches.thread == NOBODY, kernels.start, launches.start)
-    unseen_ns = Coverage(unseen_by_torch(rank)).within(steps)
-    seen = steps[unseen_ns <= guess.UNSEEN_STEP_SHARE * steps.duration]
+    seen = steps[seen_steps(rank, steps)]
     issued = np.append(on_cpu.start, launched)
     return _per_step(rank, Spans.join([on_cpu, kernels]), issued, seen, ledger, False)
 
 
 def _own_syncs(rank: Rank, steps: Steps, ledger: Ledger | None) -> Syncs:
     """Reads gilmon's marks, for when torch.profiler is off. With gloo a rank waits for the others
-    inside backward() or Work.wait(). With NCCL those return at once and say nothing."""
-    if not rank.processes or rank.processes[0].facts.backend != "gloo":
+    inside backward() or Work.wait(). With NCCL those return at once."""
+    if not rank.processes:
         return Syncs()
+    if rank.processes[0].facts.backend != "gloo":
+        return Syncs() if ledger is None else _device_syncs(rank, steps, ledger)
     spans = rank.processes[0].activities.of_kind(Activity.BACKWARD, Activity.COLLECTIVE)
     return _per_step(rank, spans, spans.start, steps, ledger, True)
+
+
+def _device_syncs(rank: Rank, steps: Steps, ledger: Ledger) -> Syncs:
+    """A rank's GPU waits for the others, so the rank does wherever it waits for all of its GPU's
+    work. Those moments need not be at a collective's end, so they align no clocks."""
+    drained = ledger.drained_at
+    spans = Spans.join([ledger.device_busy, Spans.of(0, drained, drained)])
+    steps = steps[np.isin(np.arange(len(steps)), containing(steps, drained))]
+    spans = intersect(spans, steps)[0]
+    return _per_step(rank, spans, spans.start, steps, ledger, False)
 
 
 def _per_step(
@@ -79,7 +88,13 @@ def _per_step(
     marked = rank.processes[0].steps
     step_of_mark = containing(steps, marked.start + marked.duration // 2)
     queued = sum_by(step_of_mark + 1, marked.run_queue, len(steps) + 1)[1:]
+    # A mark lasts until the thread has the GIL again, which is after the collective.
+    waits = ledger.waits[ledger.waits.is_folded == 0]
+    resuming = containing(waits, end - _RESUMING_NS) if has_stalls else np.full(len(end), -1)
+    left = np.where(resuming >= 0, np.append(waits.start, 0)[resuming], end)
+    rest = Spans.of(0, np.clip(left, steps.start[rows], steps.end[rows]), steps.end[rows])
     return Syncs(
+        afterwards=stalled(rest).tolist(),
         step=steps.number[rows].tolist(),
         inside=sum_by(np.cumsum(firsts) - 1, inside, len(rows)).astype(np.int64).tolist(),
         end=end.tolist(),

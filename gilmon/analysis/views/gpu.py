@@ -1,43 +1,34 @@
-"""How much of the GPU's idle time coincides with a wait of the thread that launches its work."""
+"""How much of the GPU's idle time coincides with a stall of those that give it work."""
 
 import numpy as np
 
 from gilmon.analysis.summary import GpuIdle
-from gilmon.analysis.timeline import Stalls, Timeline, blame
-from gilmon.analysis.timeline.steps import launch_of, on_threads, unseen_by_torch
-from gilmon.intervals import Coverage, Numbering, gaps, sum_by
-from gilmon.model import NOBODY, Ints, Spans
+from gilmon.analysis.timeline import Costs, blame
+from gilmon.analysis.timeline.device import gaps_between, kernels_by_device
+from gilmon.intervals import sum_by
+from gilmon.model import NOBODY, Ints
 
 
-def gpu_idle(timeline: Timeline, holder_of: Ints) -> GpuIdle | None:
-    rank = timeline.rank
-    main = timeline.rank.processes[0]
-    kernels = rank.torch.kernels
-    if not len(kernels := kernels[(kernels.end > main.start) & (kernels.start < main.end)]):
+def gpu_idle(costs: Costs, holder_of: Ints, by_trainer: bool) -> GpuIdle | None:
+    """Where there are steps, the trainer either launches next or waits for the thread that does."""
+    timeline = costs.timeline
+    threads = costs.threads
+    if not (devices := kernels_by_device(timeline.rank)):
         return None
-    launches = on_threads(rank, rank.torch.launches)
-    device = Numbering[object]().of(pid for pid, _ in rank.torch.lanes)[kernels.thread]
-    unseen = Coverage(unseen_by_torch(rank))
     span_ns = idle_ns = 0
-    stalled = []
-    for index in np.unique(device):
-        work = kernels[device == index].by_start()
-        idle = gaps(work)[1:-1]
-        following = np.searchsorted(work.start, idle.end)
-        # The GPU may have been busy all through a gap with kernels launched while nobody looked.
-        # It can run behind, so that goes back to the launch of the kernel before the gap.
-        since = np.minimum(launch_of(work[following - 1], launches).start, idle.start)
-        is_known = unseen.between(since, idle.end) == 0
-        span_ns += int(work.end.max() - work.start[0] - idle.duration[~is_known].sum())
-        idle_ns += int(idle.duration[is_known].sum())
-        # Each gap ends with some kernel, and only waits before its launch can have delayed it.
-        launch = launch_of(work[following], launches)
-        delays = Spans.of(launch.thread, idle.start, np.minimum(idle.end, launch.start))
-        delays = delays[is_known & (delays.thread != NOBODY) & (delays.duration > 0)]
-        for thread in np.unique(delays.thread):
-            waits = timeline.waits[timeline.waits.thread == thread]
-            stalled.append(waits.during(delays[delays.thread == thread]))
-    waits = Stalls.join(stalled)
-    by_holder = sum_by(holder_of + 1, blame(waits, timeline.causes), 0)[1:]
+    stalled_ns = 0.0
+    caused = np.zeros(len(timeline.causes))
+    for work in devices:
+        idle = gaps_between(timeline.rank, work)
+        idle_ns += int(idle.duration @ idle.is_known)
+        span_ns += int(work.end.max() - work.start[0] - idle.duration @ (1 - idle.is_known))
+        starved = idle.until_launch()
+        for thread in [NOBODY] if by_trainer else np.unique(starved.thread).tolist():
+            ledger = costs.ledger(threads.training if by_trainer else threads.only(thread))
+            own = starved if by_trainer else starved[starved.thread == thread]
+            waits, indirect = ledger.waits.during(own), ledger.indirect_waits.during(own)
+            stalled_ns += waits.ns.sum() + indirect.ns.sum()
+            caused += blame(waits, timeline.causes) + indirect.blame(timeline.causes)
+    by_holder = sum_by(holder_of + 1, caused, 0)[1:]
     ranked = [(int(h), float(by_holder[h])) for h in np.argsort(-by_holder) if by_holder[h] > 0]
-    return GpuIdle(span_ns, idle_ns, round(waits.ns.sum()), ranked)
+    return GpuIdle(span_ns, idle_ns, round(stalled_ns), ranked)

@@ -9,7 +9,16 @@ from gilmon.analysis import heuristics as guess
 from gilmon.analysis.rows import WeightedSites, part_key, row_key, typical_site
 from gilmon.analysis.summary import Holder, Part
 from gilmon.analysis.timeline import Causes, Timeline
-from gilmon.intervals import Numbering, distinct, group, heaviest, max_by, rows_by, sum_by
+from gilmon.intervals import (
+    Numbering,
+    distinct,
+    group,
+    heaviest,
+    max_by,
+    rows_by,
+    sum_by,
+    time_within,
+)
 from gilmon.model import NOBODY, Floats, Ints
 
 _PARTS_KEPT = 3
@@ -33,10 +42,12 @@ def group_causes(timeline: Timeline, causes: Causes, cost: Floats) -> list[tuple
 
     failing = {role for role, site in zip(roles, sites, strict=True) if guess.is_failure(site)}
     weighted = list(zip(sites, sum_by(pair, cost, 0).tolist(), strict=True))
-    whole_ns = sum_by(part[pair], cost * causes.fills_interval, 0).tolist()
+    waits = timeline.device.waits
+    on_device = time_within(causes, waits, waits.weight) / np.maximum(causes.duration, 1)
+    shares = [sum_by(part[pair], cost * c, 0) for c in (causes.fills_interval, on_device)]
     parts = defaultdict(list)
     for some, figures, ns in zip(
-        rows_by(part), _hold_figures(causes, part[pair]), whole_ns, strict=True
+        rows_by(part), _hold_figures(causes, part[pair]), np.transpose(shares).tolist(), strict=True
     ):
         own = [weighted[row] for row in some]
         parts[holder[first[some[0]]]].append(_part(own, roles[some[0]] in failing, figures, ns))
@@ -93,7 +104,8 @@ def _hold_figures(causes: Causes, owner: Ints) -> list[list[float]]:
     return np.stack(totals, axis=1).tolist()  # type: ignore[no-any-return]
 
 
-def _part(sites: WeightedSites, fails: bool, figures: list[float], whole_ns: float) -> Part:
+def _part(sites: WeightedSites, fails: bool, figures: list[float], costs: list[float]) -> Part:
+    whole_ns, on_device_ns = costs
     held_ns, longest_ns, holds, forced_out = figures
     code = [(site, guess.is_check(site, fails), ns) for site, ns in sites if site.cause == "python"]
     return Part(
@@ -106,4 +118,5 @@ def _part(sites: WeightedSites, fails: bool, figures: list[float], whole_ns: flo
         whole_intervals_ns=whole_ns,
         checking_ns=sum(ns for _, checks, ns in code if checks),
         testing_ns=sum(ns for site, checks, ns in code if checks or guess.only_branches(site)),
+        on_device_ns=on_device_ns,
     )

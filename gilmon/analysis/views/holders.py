@@ -32,6 +32,7 @@ def find_holders(costs: Costs) -> tuple[list[Holder], Ints]:
     queued_share = _without_a_core(timeline, most_held)
     route = costs.indirect_waits.route_of(causes)
     habits = functools.cache(functools.partial(_habits, timeline))
+    hidden, _ = costs.on_the_device(costs.victim_waits, costs.victim_delays)
     holders: list[Holder] = []
     of_cause = np.full(len(causes), -1)
     for holder, rows in group_causes(timeline, causes, costs.total):
@@ -45,6 +46,7 @@ def find_holders(costs: Costs) -> tuple[list[Holder], Ints]:
         through = rows[costs.indirect[rows] > 0]
         holder.indirect_ns = float(costs.indirect[through].sum())
         holder.delay_ns = float(costs.delayed[rows].sum())
+        holder.hidden_ns = float(hidden[rows].sum())
         holder.queued_share = float(queued_share[culprits].min())
         holder.chain = _chain(costs.paths, route[through], costs.indirect[through])
         holder.fix = fix_of(holder.site, *habits(threads.role[culprits[0]]))

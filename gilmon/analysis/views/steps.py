@@ -3,8 +3,8 @@
 import numpy as np
 
 from gilmon.analysis import heuristics as guess
-from gilmon.analysis.summary import FIXES_BY_STEP, NO_FIX, Holder, StepFigures
-from gilmon.analysis.timeline import Costs, Weighted, blame
+from gilmon.analysis.summary import FIXES_BY_STEP, NO_FIX, Exposure, Holder, StepFigures
+from gilmon.analysis.timeline import Costs, Ledger, Weighted, blame
 from gilmon.intervals import (
     Coverage,
     containing,
@@ -15,7 +15,7 @@ from gilmon.intervals import (
     run_starts,
     sum_by,
 )
-from gilmon.model import Ints, Mask, Process, Spans, Steps
+from gilmon.model import Floats, Ints, Mask, Process, Spans, Steps
 
 _NOTICEABLE_OWN_WORK_NS = 1_000_000
 # A place at which a step was blocked for less of its time explains nothing.
@@ -29,7 +29,8 @@ def step_figures(costs: Costs, steps: Steps, holders: list[Holder], holder_of: I
     process = costs.timeline.rank.processes[0]
     training = timeline.threads.training
     ledger = costs.ledger(training)
-    running, waited, indirect, queued, _ = ledger.divide(steps, *_scheduler_times(steps, process))
+    spent = ledger.divide(steps, *_scheduler_times(steps, process))
+    running, waited, indirect, queued, _, on_device = spent
     own_work = ledger.left_out.between(np.append(process.start, steps.end[:-1]), steps.end)
     ops = np.bincount(containing(steps, timeline.rank.torch.ops.start) + 1, None, len(steps) + 1)[
         1:
@@ -40,16 +41,10 @@ def step_figures(costs: Costs, steps: Steps, holders: list[Holder], holder_of: I
         ledger.delays.coverage().within(steps), ledger.total(steps) - waited - indirect
     )
     cost = blame(ledger.waits, causes) + blame(ledger.delays, causes) + costs.indirect
-    caused = Weighted.of(0, causes.start, causes.end, cost / np.maximum(causes.duration, 1))
-    caused = caused[cost > 0]
-    holder_of = holder_of[cost > 0]
     fixes = integers([*(min(h.fix_number, FIXES_BY_STEP) for h in holders), FIXES_BY_STEP])
-    causeless = ledger.waits[ledger.waits.kept == 0]
-    keys = np.append(fixes[holder_of], np.full(len(causeless), NO_FIX))
-    step, fix, fix_ns = (
-        c.tolist() for c in _totals(Weighted.join([caused, causeless]), keys, steps)
-    )
-    top_step, top, _ = _totals(caused, holder_of, steps)
+    caused = _caused(costs, ledger, cost, fixes[holder_of], steps)
+    top_step, top, _ = _totals(_spread(causes, cost), holder_of[cost > 0], steps)
+    drained = np.unique(containing(steps, ledger.drained_at))
 
     blocks = costs.paths.blocks[training[costs.paths.blocks.thread]]
     through = ledger.indirect_waits
@@ -66,7 +61,10 @@ def step_figures(costs: Costs, steps: Steps, holders: list[Holder], holder_of: I
         run_queue=queued.tolist(),
         data=ledger.fetching.within(steps).clip(0).tolist(),
         gc=ledger.collecting.within(steps).clip(0).tolist(),
-        caused=(step, fix, fix_ns),
+        device=on_device.tolist(),
+        caused=caused,
+        drained=int(np.count_nonzero(drained >= 0)),
+        kernels_ns=timeline.device.work_ns,
         top_holder=_firsts(top_step, top, (top >= 0) & (waited + indirect + delay > 0)[top_step]),
         blocked_at=_firsts(row, place, blocked >= _NOTICEABLE_SHARE * steps.duration[row]),
         own_work=_firsts(steps.number, own_work, own_work >= _NOTICEABLE_OWN_WORK_NS),
@@ -74,6 +72,29 @@ def step_figures(costs: Costs, steps: Steps, holders: list[Holder], holder_of: I
         finalizer=process.threads[steps.thread[-1]].finalizer,
         collects_at=process.threads[steps.thread[-1]].collects_at,
     )
+
+
+def _spread(causes: Spans, cost: Floats) -> Weighted:
+    return Weighted.of(0, causes.start, causes.end, cost / np.maximum(causes.duration, 1))[cost > 0]
+
+
+def _caused(
+    costs: Costs, ledger: Ledger, cost: Floats, fix: Ints, steps: Spans
+) -> tuple[list[int], list[int], list[int], list[int]]:
+    """`cost` and `fix` are those of each cause."""
+    timeline = costs.timeline
+    parts = {Exposure.BARE: cost}
+    if is_on_device := timeline.device.is_used[steps.thread[-1]]:
+        hidden, bare = costs.on_the_device(ledger.waits, ledger.delays)
+        unknown = cost - hidden - bare
+        parts = {Exposure.BARE: bare, Exposure.HIDDEN: hidden, Exposure.UNKNOWN: unknown}
+    causeless = ledger.waits[ledger.waits.kept == 0]
+    spans = Weighted.join([*(_spread(timeline.causes, ns) for ns in parts.values()), causeless])
+    keys = [fix[ns > 0] * len(Exposure) + exposure for exposure, ns in parts.items()]
+    keys.append(np.full(len(causeless), NO_FIX * len(Exposure) + Exposure.UNKNOWN * is_on_device))
+    step, key, caused = _totals(spans, np.concatenate(keys), steps)
+    fix, exposure = np.divmod(key, len(Exposure))
+    return step.tolist(), fix.tolist(), exposure.tolist(), caused.tolist()
 
 
 def _profiling(ops: Ints, work_ns: Ints) -> Ints:

@@ -66,7 +66,15 @@ def _thread_summaries(costs: Costs, has_steps: bool) -> list[ThreadSummary]:
         Coverage(spans).within(threads.lives[threads.process_of == n])
         for n, spans in enumerate(timeline.left_out)
     ]
+    device = timeline.device
+    hidden, bare = (
+        sum(sum_by(some.thread, some.ns, count) for some in (part(holdups), part(indirect)))
+        for part in (device.hidden, device.bare)
+    )
+    unknown = sum_by(waiter, np.append(holdups.ns, indirect.ns), count) - hidden - bare
     figures = {
+        "hidden_ns": hidden,
+        "perhaps_hidden_ns": unknown.clip(0) * device.is_used,
         "life_ns": threads.lives.duration - np.concatenate(left_out),
         "run_queue_ns": np.maximum([thread.run_queue_ns for thread in threads.all] - spun, 0),
         "held_ns": sum_by(holds.thread, timeline.held_ns, count),
@@ -108,15 +116,16 @@ def _as_one(
     indirect_ns = sum(member.indirect_ns for member in members)
     holdups = ledger.waits, ledger.indirect_waits, ledger.delays
     kept_ns = sum(float(stalls.ns @ stalls.kept) for stalls in holdups)
-    is_autograds = all(is_autograd(thread.kernel_name) for thread in compress(threads.all, team))
     return replace(
         leader,
-        is_stand_in=has_others and is_autograds,
+        is_stand_in=has_others and bool(threads.autograds[team].all()),
         has_company=leader.waited_ns < _ALONE_SHARE * waited_ns,
         life_ns=life_ns,
         waited_ns=waited_ns,
         indirect_ns=min(indirect_ns, life_ns - waited_ns),
         delay_ns=sum(member.delay_ns for member in members),
+        hidden_ns=int(ledger.hidden.within(lives).sum()),
+        perhaps_hidden_ns=sum(member.perhaps_hidden_ns for member in members),
         pace=next((member.pace for member in members if member.pace), None),
         kept_ns=min(round(kept_ns), life_ns),
         longest_kept_ns=max(member.longest_kept_ns for member in members),

@@ -1,8 +1,8 @@
 """Answers what a job would gain if some of what holds it up were removed.
 
-A step is first shortened by the removed waits and delays in it. Then the limits apply in turn: a
-tick, a slower thread, what the calm steps show, a slower rank, the cores, and a thread or a GPU
-that the trainer may come to wait for.
+A step is first shortened by the removed waits and delays in it, as far as a GPU did not work
+through them. Then the limits apply in turn: a tick, a slower thread, what the calm steps show, a
+slower rank, the GPU's kernels, the cores, and a thread that the trainer may come to wait for.
 """
 
 from collections import defaultdict
@@ -19,7 +19,7 @@ from gilmon.analysis.what_if.steps import JobSteps
 from gilmon.intervals import by_step, sum_by
 from gilmon.model import Floats, Machine
 
-Limit = Literal["", "tick", "supplier", "calm", "ranks", "cores"]
+Limit = Literal["", "tick", "supplier", "calm", "device", "ranks", "cores"]
 # A limit is named if it makes the step this much longer.
 _NOTICEABLY_LONGER = 1.02
 
@@ -90,7 +90,8 @@ class Outcome:
             # What kept no victim waiting has no holder, so only a removal of everything has it.
             unknown = 0 if removed.frees_threads else removed.rest
             shares = np.where(of_fix > 0, gone_of_fix / np.maximum(of_fix, 1e-9), unknown)
-            of_all = gone.sum() / cost.sum() if cost.any() else removed.rest
+            exposed = 1 - np.array([holder.hidden_ns for holder in holders]) / np.maximum(cost, 1)
+            of_all = gone @ exposed / (cost @ exposed) if cost @ exposed >= 1 else removed.rest
             found.append(np.append(shares, (removed.rest, of_all)))
         return found
 
@@ -110,33 +111,40 @@ class Outcome:
         """`rank` is an index into the job's ranks."""
         share = float(self._shares[rank][-1])
         kept = thread.kept_ns / max(thread.held_up_ns, 1)
+        exposed = max(1 - thread.hidden_ns / max(thread.held_up_ns, 1), 0)
+        bare = max(exposed - thread.perhaps_hidden_ns / max(thread.held_up_ns, 1), 0)
         figures = self._ranks[rank].steps
         if thread.steps and figures.number:
             in_steps = sum(figures.gil_wait) + sum(figures.indirect) + sum(figures.delay)
             outside = share * max(thread.held_up_ns - in_steps, 0)
             best, cautious = (
-                outside + len(self._steps.numbers) * (self._steps.mean_ns - step_ns)
-                for step_ns in (self.step.best, self.step.cautious)
+                outside * part + len(self._steps.numbers) * (self._steps.mean_ns - step_ns)
+                for part, step_ns in ((exposed, self.step.best), (bare, self.step.cautious))
             )
             # A rank also loses what the others wait, so their hand-off counts too.
             kept = self._steps.kept_share
         else:
             absorbed_ns = thread.pace.absorbed_ns if thread.pace else 0
             whole_ns = max(thread.held_up_ns - absorbed_ns, 0)
-            best = cautious = min(share * max(thread.held_up_ns, whole_ns), whole_ns)
+            removed_ns = share * max(thread.held_up_ns, whole_ns)
+            best, cautious = (min(removed_ns * part, whole_ns) for part in (exposed, bare))
         return Spared(best, min(cautious, kept * best), kept * best)
 
     @cached_property
     def saved(self) -> Floats:
         """Returns what is removed from each step. A wait that does not happen has no hand-off."""
+        return self._saved("whole")
+
+    def _saved(self, column: str) -> Floats:
         rows = []
-        for index in self._steps.indexes:
-            figures = self._ranks[index].steps
-            step, fix, caused = (np.array(column, np.int64) for column in figures.caused)
-            total = sum_by(step, caused, len(figures.number))
-            gone = sum_by(step, caused * self._shares[index][fix], len(figures.number))
-            share = np.where(total > 0, gone / np.maximum(total, 1), self._removed.rest)
-            rows.append((figures.number, share))
+        for index, caused in zip(self._steps.indexes, self._steps.caused, strict=True):
+            numbers = self._ranks[index].steps.number
+            gone = getattr(caused, column) * self._shares[index][caused.fix]
+            has_causes = sum_by(caused.step, caused.whole, len(numbers)) > 0
+            share = np.where(
+                has_causes, sum_by(caused.step, gone, len(numbers)), self._removed.rest
+            )
+            rows.append((numbers, share))
         return self._steps.held_up * by_step(self._steps.numbers, rows)
 
     @cached_property
@@ -152,36 +160,47 @@ class Outcome:
         most = np.max(list(absorbed.values()), axis=0)
         surely = np.where(most > 0, most, absorbed["tick"])
         perhaps = np.array([slack.perhaps_absorbed_ns + slack.suspected_ns for slack in slacks])
-        path = self._on_the_path(surely, is_hopeful=True)
+        most_saved, least_saved = self._saved("best"), self._saved("cautious")
+        path = self._on_the_path(most_saved, surely, is_hopeful=True)
         best = self._on_the_cores(path, is_hopeful=True)
         perhaps = np.where(perhaps > 0, np.maximum(surely, perhaps), surely)
-        cautious = self._on_the_path(perhaps, is_hopeful=False)
+        cautious = self._on_the_path(least_saved, perhaps, is_hopeful=False)
         cautious = max(self._on_the_cores(cautious, False), steps.mean_ns * self._driven())
         removed_share = np.nansum(self.saved) / max(np.nansum(steps.held_up), 1)
         cautious = min(cautious, steps.mean_ns - removed_share * steps.gain_that_calm_steps_show)
 
         limit: Limit = ""
-        unlimited = steps.mean_ns - np.nanmax(self.saved, axis=0).mean()
+        unlimited, past_the_device = (
+            steps.mean_ns - np.nanmax(saved, axis=0).mean() for saved in (self.saved, most_saved)
+        )
         if best > _NOTICEABLY_LONGER * path:
             limit = "cores"
         elif path > _NOTICEABLY_LONGER * unlimited:
             limit = max(absorbed, key=lambda name: absorbed[name].max())
-            if not guess.is_most(most.max(), (path - unlimited) * len(steps.numbers)):
+            by_the_device = max(past_the_device, steps.kernels_ns) - unlimited
+            by_its_waits = most.max() <= np.nansum(steps.matrix("device"), axis=1).max()
+            if guess.is_most(by_the_device, path - unlimited) and steps.shows_its_device:
+                limit = "device"
+            elif not guess.is_most(most.max(), (path - unlimited) * len(steps.numbers)):
                 limit = "ranks" if len(steps.ranks) > 1 else ""
+            elif limit == "calm" and by_its_waits:
+                limit = "device"
         return Step(best, max(best, float(cautious)), limit)
 
-    def _on_the_path(self, absorbed_ns: Floats, is_hopeful: bool) -> float:
+    def _on_the_path(self, saved: Floats, absorbed_ns: Floats, is_hopeful: bool) -> float:
         steps = self._steps
-        saved, whole = (np.minimum(ns, steps.overruns) for ns in (self.saved, steps.held_up))
+        saved, whole = (np.minimum(ns, steps.overruns) for ns in (saved, steps.held_up))
         most = np.maximum(np.nansum(steps.held_up, axis=1) - absorbed_ns, 0)
         of_saved, of_whole = (most / np.maximum(np.nansum(ns, axis=1), 1) for ns in (saved, whole))
         saved = saved * np.minimum(of_saved, np.maximum(of_whole, 1))[:, None] * steps.slowing
+        carried = np.nan_to_num(saved) * steps.carried_share
+        saved = saved - carried + np.roll(carried, 1, axis=1)
         # A step ends with its slowest rank, so it gains the least that any rank can give.
         gain = np.nanmin(saved + np.nan_to_num(steps.slack), axis=0)
         if is_hopeful:
             # Where nothing shows who came last, it may have been the rank that was held up most.
             gain = np.where(np.isnan(steps.slack).all(axis=0), np.nanmax(saved, axis=0), gain)
-        return float(np.maximum(steps.durations - gain, 0).mean())
+        return max(float((steps.durations - gain).mean()), steps.kernels_ns)
 
     @cached_property
     def _staying(self) -> list[list[Workload]]:
@@ -224,10 +243,6 @@ class Outcome:
         return max([path_ns, *(shared(machine) for machine in work_ns if machine.cores)])
 
     def _driven(self) -> float:
-        """The busiest thread or GPU that the trainer may come to wait for works this much of it."""
+        """The busiest thread that the trainer may come to wait for works this much of it."""
         shares = [workload.driven_share for workloads in self._staying for workload in workloads]
-        # The profiler may have seen only some of the steps, and on several ranks a GPU also counts
-        # as busy while it waits for the others.
-        if len(ranks := self._steps.ranks) == 1 and (gpu := ranks[0].gpu):
-            shares.append(1 - gpu.idle_ns / max(gpu.span_ns, 1))
         return min(max(shares, default=0), 1)

@@ -7,6 +7,7 @@ import numpy as np
 from gilmon.analysis import heuristics as guess
 from gilmon.analysis.summary import Pace, RankSummary
 from gilmon.analysis.what_if.deadlines import pace_of_steps
+from gilmon.analysis.what_if.device import Caused, caused_in
 from gilmon.intervals import by_step
 from gilmon.model import Floats, Mask
 
@@ -31,6 +32,31 @@ class JobSteps:
     @cached_property
     def held_up(self) -> Floats:
         return self.matrix("gil_wait") + self.matrix("indirect") + self.matrix("delay")
+
+    @cached_property
+    def caused(self) -> list[Caused]:
+        return [caused_in(rank.steps) for rank in self.ranks]
+
+    @cached_property
+    def kernels_ns(self) -> float:
+        """No mean step is shorter than this."""
+        work_ns = max(rank.steps.kernels_ns for rank in self.ranks)
+        return min(work_ns, self.mean_ns) * (work_ns <= guess.MOST_KERNEL_STEPS * self.mean_ns)
+
+    @cached_property
+    def shows_its_device(self) -> bool:
+        """A tick may hide a GPU job's stalls too, so the GPU is named only if it was seen busy."""
+        return any(
+            rank.steps.kernels_ns or rank.time.device > guess.CALM_STEP_SHARE * rank.time.total
+            for rank in self.ranks
+        )
+
+    @cached_property
+    def runs_ahead(self) -> bool:
+        """Tells whether most steps end without the trainer having waited for its GPU at all."""
+        steps = [rank.steps for rank in self.ranks if rank.main.facts.uses_device]
+        waiting = (max(own.drained, sum(map(bool, own.device))) / len(own.number) for own in steps)
+        return not guess.is_most(min(waiting, default=1), 1)
 
     @cached_property
     def kept_share(self) -> float:
@@ -87,15 +113,24 @@ class JobSteps:
         extra = np.clip(excess / max(self.held_up[is_stalled].sum(), 1), 0, guess.MOST_SLOWING)
         return float(1 + extra * guess.ramp(compared, 1, guess.STEPS_TO_COMPARE))
 
-    @cached_property
-    def slack(self) -> Floats:
-        """Returns how long each rank waited for the last one, or NaN where that is not known."""
+    def _of_syncs(self, column: str) -> Floats:
         by_torch, by_marks = (
-            by_step(self.numbers, [(syncs.step, syncs.inside) for syncs in way])
+            by_step(self.numbers, [(syncs.step, getattr(syncs, column)) for syncs in way])
             for way in zip(*(rank.syncs for rank in self.ranks), strict=True)
         )
         torch_knows_more = np.isfinite(by_torch).sum(axis=0) >= np.isfinite(by_marks).sum(axis=0)
-        inside = np.where(torch_knows_more, by_torch, by_marks)
+        return np.where(torch_knows_more, by_torch, by_marks)
+
+    @cached_property
+    def carried_share(self) -> Floats:
+        """This share of a step's holdups came after its collectives, and delays the next step's."""
+        share: Floats = np.nan_to_num(self._of_syncs("afterwards") / np.maximum(self.held_up, 1))
+        return share.clip(0, 1 if len(self.ranks) > 1 else 0)
+
+    @cached_property
+    def slack(self) -> Floats:
+        """Returns how long each rank waited for the last one, or NaN where that is not known."""
+        inside = self._of_syncs("inside")
         slack: Floats = inside - np.fmin.reduce(inside, axis=0)
         slack[:, np.isfinite(inside).sum(axis=0) < min(len(inside), 2)] = np.nan
         return slack
@@ -156,4 +191,4 @@ class JobSteps:
     def gain_that_calm_steps_show(self) -> float:
         """The mean step is at least this much longer than the calm ones."""
         longer, error = self._against_calm_steps(self.durations[None])
-        return max(float(longer[0] - error[0]), 0)
+        return 0 if self.runs_ahead else max(float(longer[0] - error[0]), 0)

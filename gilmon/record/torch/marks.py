@@ -19,7 +19,6 @@ from gilmon.spool import layout
 
 _COLLECTIVES = "the time in collectives"
 _WORKERS = "which worker a batch was awaited from"
-_is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
 
 
 class Marker(Protocol):
@@ -41,7 +40,7 @@ class _OptimizerSteps:
         self._turns: set[tuple[int, ...]] = set()
 
     def after_step(self, optimizer: Any, *_: object) -> None:
-        if _is_compiling():
+        if torch.compiler.is_compiling():
             return  # A call into the native core would break the program's graph.
         with MARKING_STEP:
             # The number goes up with each op of a forward pass.
@@ -113,9 +112,8 @@ def _waiting_calls() -> list[tuple[Any, str, int]]:
     """Returns the calls in which a rank waits for the others. all_reduce and its kin are not among
     them, because torch.compile knows those by identity; they wait through Work.wait."""
     dist: Any = torch.distributed
-    backward = "backward" if torch.__version__ < "2.3" else "_engine_run_backward"
     return [
-        (torch.autograd, backward, Activity.BACKWARD),
+        (torch.autograd, "_engine_run_backward", Activity.BACKWARD),
         (dist.Work, "wait", Activity.COLLECTIVE),
         (dist, "_broadcast_coalesced", Activity.COLLECTIVE),  # DDP's buffers, before each forward.
         (dist.Reducer, "_rebuild_buckets", Activity.COLLECTIVE),

@@ -1,8 +1,9 @@
 """gilmon's own torch.profiler: one window, muted when its budget is spent, and stopped at the end
 or when the program starts a profiler of its own.
 
-It goes below `torch.profiler.profile`, whose start imports torch.compile's settings and starts the
-GPU's driver, and whose stop synchronises the GPU.
+It goes below `torch.profiler.profile`, whose start imports torch.compile's settings. It never runs
+beside a GPU: even for the CPU's ops alone it attaches the GPU's profiling library, which slows
+every launch and cannot safely be detached.
 """
 
 import functools
@@ -39,10 +40,10 @@ _GAVE_WAY = (
 _GAVE_WAY_TO_A_TRACE = (
     "The program started a trace of its own, which has torch's events from then on."
 )
-_NEVER_STARTED = (
-    "The trace has no torch events. torch.profiler would have started the GPU's driver, so gilmon "
-    "waited for the program to use the GPU or step an optimizer, and it did neither. To record "
-    "them anyway, pass `profiler=torch.profiler.profile()` to `gilmon.trace`."
+_BESIDE_A_GPU = (
+    "The trace has no torch ops or GPU kernels, since torch.profiler can slow a GPU job for the "
+    "rest of its run. To record them anyway, pass `profiler=torch.profiler.profile(schedule=...)` "
+    "to `gilmon.trace` and call `step()`."
 )
 _kineto: Any = torch._C._autograd
 
@@ -57,7 +58,6 @@ class OwnProfiler:
         self._cycle: Cycle | None = None
         self._lock = RLock()
         self._watching = ExitStack()
-        self._waiting_for_gpu = ExitStack()
         self._budget: Budget | None = None  # This is None until the profiler has begun.
         self._notes = b""
 
@@ -68,6 +68,9 @@ class OwnProfiler:
             )
             return
         give_way(_GAVE_WAY_TO_A_TRACE)
+        if devices.is_within_reach():
+            self._notes = notice("profiler", _BESIDE_A_GPU)
+            return
         if program_has_profiler():
             self._notes = notice("profiler", _GAVE_WAY)
             return
@@ -86,13 +89,7 @@ class OwnProfiler:
                 self._step_aside()
                 return
         self._watching.enter_context(broadcasts.stepped.connected(self._on_step))
-        if not devices.driver_is_untouched():
-            self._begin()
-            return
-        self._watching.enter_context(self._waiting_for_gpu)
-        for module in devices.modules().values():
-            patch = patched(module, "_lazy_init", self._then_begin, "the GPU's events")
-            self._waiting_for_gpu.enter_context(patch)
+        self._begin()
 
     def step(self) -> None:
         """Does nothing: all steps, the optimizers' too, arrive through `broadcasts.stepped`."""
@@ -101,8 +98,6 @@ class OwnProfiler:
         """Returns the notes that go at the end of the spool."""
         if OwnProfiler.current is self:
             self._note_muting()
-            if self._budget is None:
-                self._notes += notice("profiler", _NEVER_STARTED)
         return self._notes
 
     def stop(self) -> None:
@@ -118,42 +113,25 @@ class OwnProfiler:
         else:
             self._step_aside()
             # The parent's events stayed behind the gate, so this stop has none to work through.
-            _kineto._enable_profiler(*_settings([]))
+            _kineto._enable_profiler(*_settings())
             _kineto._disable_profiler()
 
-    def _then_begin(self, initialise: Callable[[], None]) -> Callable[[], None]:
-        @functools.wraps(initialise)
-        def wrapper() -> None:
-            initialise()
-            if devices.in_use():
-                self._begin()
-
-        return wrapper
-
     def _on_step(self, optimizer: int | None) -> None:
-        if self._pid != os.getpid():
-            return
-        if self._budget is None and optimizer is not None:
-            self._begin()  # backward() has counted the GPUs by now, which starts the driver.
-        if self._budget is not None:
+        if self._pid == os.getpid() and self._budget is not None:
             if not self._budget.has_stepped:
                 _describe_job()  # The group may be younger than the profiler, and gone by its end.
             self._budget.on_step(optimizer)
 
     def _begin(self) -> None:
         with self._lock, own_work(), contained(_EVENTS):
-            if OwnProfiler.current is not self or self._budget is not None:
+            if OwnProfiler.current is not self:
                 return
-            self._waiting_for_gpu.close()
             try:
-                config, activities = _settings(devices.in_use())
+                config, activities = _settings()
                 prepare = functools.partial(_kineto._prepare_profiler, config, activities)
                 enable = functools.partial(_kineto._enable_profiler, config, activities)
-                on_cuda = torch.profiler.ProfilerActivity.CUDA in activities
                 self._budget = Budget()
-                native.start_profiler(
-                    prepare, enable, _kineto._disable_profiler, SET_UP_OPS, on_cuda
-                )
+                native.start_profiler(prepare, enable, _kineto._disable_profiler, SET_UP_OPS)
             except BaseException:
                 self._end()
                 raise
@@ -200,12 +178,9 @@ class OwnProfiler:
         self._watching.close()
 
 
-def _settings(device_kinds: list[str]) -> tuple[Any, set[Any]]:
-    kinds = torch.profiler.ProfilerActivity
-    activities = {getattr(kinds, kind.upper()) for kind in device_kinds}
-    if activities:  # Asking what is supported counts the GPUs, which starts the driver.
-        activities &= _kineto._supported_activities()
-    return torch.autograd.profiler.profile(use_kineto=True).config(), {kinds.CPU, *activities}
+def _settings() -> tuple[Any, set[Any]]:
+    config = torch.autograd.profiler.profile(use_kineto=True).config()
+    return config, {torch.profiler.ProfilerActivity.CPU}
 
 
 def _describe_job() -> None:

@@ -1,0 +1,128 @@
+#include "hooks/device_queue.h"
+
+#include "hooks/lock_hooks.h"
+
+namespace gilmon {
+namespace {
+
+// CUDA's queue has about 1,024 places, and launches that we do not see take some of them.
+constexpr uint32_t kSurelyQueued = 512, kSurelyQueuedBesideUnseen = 64;
+// One slow launch may have loaded a kernel or lost its core.
+constexpr uint32_t kSlowRun = 3;
+
+// The work that the wait was for had been asked for by `asked_at`. No launch was seen between
+// `launched_at` and then.
+void record(uint32_t code, const DeviceWait& wait, uint64_t launched_at, uint64_t asked_at) {
+  const auto lag = static_cast<uint32_t>(std::min<uint64_t>(wait.ended - asked_at, UINT32_MAX));
+  const uint64_t began = wait.has_blocked() || code == kDeviceBusy ? launched_at : wait.ended;
+  g_blocks.record({wait.ended, began, wait.thread.tid, code, g_device.launches, lag});
+}
+
+}  // namespace
+
+DeviceQueue g_device;
+
+DeviceWait::DeviceWait() {
+  thread.tid = current_tid();
+  thread.since = ticks();
+  fingerprint_own_frames(thread);
+  thread.slot = g_blocks.enter(thread);
+}
+
+void DeviceWait::end(bool is_recorded) {
+  if (ended != 0) return;
+  ended = std::max(ticks(), thread.since);
+  const uint32_t stack = g_blocks.leave(thread.slot, thread.fingerprint);
+  if (is_recorded && ended - thread.since >= DeviceQueue::kSlowTicks) {
+    g_blocks.record({ended, thread.since, thread.tid, kOnDevice, stack, 0});
+  }
+}
+
+void DeviceQueue::reset() {
+  launches = launches_when_drained_ = slow_run_ = 0;
+  last_slow_ = -kWatched;
+  dry_since_ = 0;
+  for (auto& launched_at : launched_at_) launched_at = 0;
+  for (Event& event : events_) event.handle = 0;
+}
+
+uint64_t DeviceQueue::last_launch(uint64_t unless_unseen) const {
+  return has_unseen_launches ? unless_unseen : launched_at_[launches % kRemembered].load();
+}
+
+void DeviceQueue::end_dry_spell(uint64_t now) {
+  const int saved_errno = errno;
+  const uint64_t since = dry_since_.exchange(0);
+  if (since != 0 && since < now) g_blocks.record({now, since, dry_tid_, kDeviceDry, 0, 0});
+  errno = saved_errno;
+}
+
+void DeviceQueue::note_slow_launch() {
+  slow_run_ = is_watched() ? std::min(slow_run_ + 1, kSlowRun) : 1;
+  last_slow_ = launches.load();
+}
+
+void DeviceQueue::end_watched_launch(DeviceWait& wait) {
+  const uint32_t count = launches;
+  const uint32_t queued = has_unseen_launches ? kSurelyQueuedBesideUnseen : kSurelyQueued;
+  const uint64_t spent = ticks() - wait.thread.since;
+  if (spent >= kSlowTicks) note_slow_launch();
+  const bool is_full =
+      spent >= kSlowTicks && slow_run_ == kSlowRun && count - launches_when_drained_ > queued;
+  wait.end(is_full);
+  const uint64_t oldest = launched_at_[(count - queued) % kRemembered];
+  if (is_full && oldest < wait.ended) record(kDeviceBusy, wait, oldest, oldest);
+}
+
+void DeviceQueue::note_event(uintptr_t handle, uintptr_t stream) {
+  Event& event = events_[handle % kEvents];
+  const uint64_t now = ticks();
+  event.handle = 0;
+  event.stream = stream;
+  event.recorded_at = now;
+  event.launched_at = last_launch(now);
+  event.tid = current_tid();
+  event.handle = handle;
+}
+
+void DeviceQueue::note_wait_for_event(const DeviceWait& wait, uintptr_t handle) {
+  const Event& event = events_[handle % kEvents];
+  const uint64_t recorded_at = event.recorded_at;
+  // Another thread's GIL events do not show what the recording thread may have launched.
+  const uint64_t launched_at =
+      event.tid == wait.thread.tid ? event.launched_at.load() : recorded_at;
+  const bool is_last = event.stream == launch_stream && last_launch(UINT64_MAX) <= recorded_at;
+  if (event.handle != handle || recorded_at > wait.ended) return;
+  if (is_last) {
+    note_drained(wait, launched_at, recorded_at);
+  } else if (wait.has_blocked()) {
+    record(kDeviceBusy, wait, launched_at, recorded_at);
+  }
+}
+
+void DeviceQueue::note_wait_for_stream(const DeviceWait& wait, uintptr_t stream) {
+  if (stream == kAllStreams || stream == launch_stream) {
+    note_drained(wait, last_launch(wait.thread.since), wait.thread.since);
+  } else if (wait.has_blocked()) {
+    record(kDeviceBusy, wait, last_launch(wait.thread.since), wait.thread.since);
+  }
+}
+
+void DeviceQueue::note_drained(const DeviceWait& wait, uint64_t launched_at, uint64_t asked_at) {
+  // Another thread has launched more meanwhile.
+  if (last_launch(0) > wait.thread.since) return;
+  record(kDeviceDrained, wait, launched_at, asked_at);
+  launches_when_drained_ = launches.load();
+  const bool stays_dry = dry_since_ != 0 && dry_tid_ == wait.thread.tid && !wait.has_blocked();
+  if (has_unseen_launches || stays_dry) return;
+  dry_tid_ = wait.thread.tid;
+  dry_since_ = wait.ended;
+}
+
+void DeviceQueue::note_step() {
+  if (!is_hooked) return;
+  const uint64_t now = ticks();
+  g_blocks.record({now, std::min(last_launch(now), now), current_tid(), kLaunchCount, launches, 0});
+}
+
+}  // namespace gilmon
