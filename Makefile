@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CSRC := $(wildcard csrc/*.* csrc/*/*)
 NATIVE := $(CSRC) setup.py
-CPP := $(CSRC) $(wildcard tests/native/*.cpp)
+CPP := $(CSRC) $(wildcard tests/native/*.cpp tests/rig/*.cpp tests/rig/*.h)
 
 PACKAGE := $(shell find gilmon -name '*.py' -o -name '*.css') pyproject.toml
 # With QUICK=1 each version runs once: 3.10 with the oldest torch, and 3.11 in `make test`.

@@ -22,6 +22,7 @@ enum class Role {
   // It returns at once, unless it has to wait for the work before it.
   kCopy,
   kCopyAndWait,
+  kAskForDevice,
   kRecordEvent,
   kAwaitEvent,
   kAwaitStream,
@@ -49,6 +50,7 @@ constexpr Call kCalls[] = {
     {"cudnnSetStream", 2, Role::kLibraryCall, 1},
     {"cublasLtMatmul", 16, Role::kLaunch, 15},
     {"cudaMemcpyAsync", 5, Role::kCopy, 4},
+    {"cudaGetDevice", 1, Role::kAskForDevice},
     {"cudaEventRecord", 2, Role::kRecordEvent, 1},
     {"cudaEventRecordWithFlags", 3, Role::kRecordEvent, 1},
     {"cudaEventSynchronize", 1, Role::kAwaitEvent},
@@ -63,6 +65,7 @@ constexpr Call kCalls[] = {
     {"hipGraphLaunch", 2, Role::kLibraryCall, 1},
     {"hipMemcpyAsync", 5, Role::kCopy, 4},
     {"hipMemcpyWithStream", 5, Role::kCopyAndWait, 4},
+    {"hipGetDevice", 1, Role::kAskForDevice},
     {"hipEventRecord", 2, Role::kRecordEvent, 1},
     {"hipEventRecordWithFlags", 3, Role::kRecordEvent, 1},
     {"hipEventSynchronize", 1, Role::kAwaitEvent},
@@ -129,6 +132,9 @@ int hook(Words... words) {
     if (call.role == Role::kLaunch) return launch(next);
     g_device.launch(ticks());
     return next();
+  } else if constexpr (call.role == Role::kAskForDevice) {
+    if (g_device.has_triton.load(std::memory_order_relaxed)) g_device.note_asking_for_the_device();
+    return next();
   } else if constexpr (call.role == Role::kRecordEvent) {
     g_device.note_event(arguments[1], stream);
     return next();
@@ -187,7 +193,7 @@ void hook_new_libraries() {
     if (!libraries.seen.insert(path).second) return true;
     if (is_named(path, "libcuda.") || is_named(path, "libamdhip")) g_has_driver = true;
     if (is_named(path, "cuda_utils") || is_named(path, "hip_utils")) {
-      g_device.has_unseen_launches = true;
+      g_device.has_triton = true;
     }
     const LoadedModule module(info);
     const bool calls_a_device = module.needs("libcuda") || module.needs("libamdhip");

@@ -6,7 +6,7 @@ namespace gilmon {
 namespace {
 
 // CUDA's queue has about 1,024 places, and launches that we do not see take some of them.
-constexpr uint32_t kSurelyQueued = 512, kSurelyQueuedBesideUnseen = 64;
+constexpr uint32_t kSurelyQueued = 512, kSurelyQueuedBesideTriton = 64;
 // One slow launch may have loaded a kernel or lost its core.
 constexpr uint32_t kSlowRun = 3;
 
@@ -41,13 +41,20 @@ void DeviceWait::end(bool is_recorded) {
 void DeviceQueue::reset() {
   launches = launches_when_drained_ = slow_run_ = 0;
   last_slow_ = -kWatched;
-  dry_since_ = 0;
+  dry_since_ = perhaps_launched_at_ = 0;
   for (auto& launched_at : launched_at_) launched_at = 0;
   for (Event& event : events_) event.handle = 0;
 }
 
-uint64_t DeviceQueue::last_launch(uint64_t unless_unseen) const {
-  return has_unseen_launches ? unless_unseen : launched_at_[launches % kRemembered].load();
+uint64_t DeviceQueue::last_launch() const {
+  return std::max(launched_at_[launches % kRemembered].load(), perhaps_launched_at_.load());
+}
+
+void DeviceQueue::note_asking_for_the_device() {
+  const Hold hold = g_events.hold();
+  if (hold.since == 0 || hold.tid != current_tid()) return;
+  perhaps_launched_at_.store(ticks(), std::memory_order_relaxed);
+  if (dry_since_.load(std::memory_order_relaxed) != 0) end_dry_spell(perhaps_launched_at_);
 }
 
 void DeviceQueue::end_dry_spell(uint64_t now) {
@@ -64,7 +71,7 @@ void DeviceQueue::note_slow_launch() {
 
 void DeviceQueue::end_watched_launch(DeviceWait& wait) {
   const uint32_t count = launches;
-  const uint32_t queued = has_unseen_launches ? kSurelyQueuedBesideUnseen : kSurelyQueued;
+  const uint32_t queued = has_triton ? kSurelyQueuedBesideTriton : kSurelyQueued;
   const uint64_t spent = ticks() - wait.thread.since;
   if (spent >= kSlowTicks) note_slow_launch();
   const bool is_full =
@@ -80,7 +87,7 @@ void DeviceQueue::note_event(uintptr_t handle, uintptr_t stream) {
   event.handle = 0;
   event.stream = stream;
   event.recorded_at = now;
-  event.launched_at = last_launch(now);
+  event.launched_at = last_launch();
   event.tid = current_tid();
   event.handle = handle;
 }
@@ -91,7 +98,7 @@ void DeviceQueue::note_wait_for_event(const DeviceWait& wait, uintptr_t handle) 
   // Another thread's GIL events do not show what the recording thread may have launched.
   const uint64_t launched_at =
       event.tid == wait.thread.tid ? event.launched_at.load() : recorded_at;
-  const bool is_last = event.stream == launch_stream && last_launch(UINT64_MAX) <= recorded_at;
+  const bool is_last = event.stream == launch_stream && last_launch() <= recorded_at;
   if (event.handle != handle || recorded_at > wait.ended) return;
   if (is_last) {
     note_drained(wait, launched_at, recorded_at);
@@ -102,19 +109,19 @@ void DeviceQueue::note_wait_for_event(const DeviceWait& wait, uintptr_t handle) 
 
 void DeviceQueue::note_wait_for_stream(const DeviceWait& wait, uintptr_t stream) {
   if (stream == kAllStreams || stream == launch_stream) {
-    note_drained(wait, last_launch(wait.thread.since), wait.thread.since);
+    note_drained(wait, last_launch(), wait.thread.since);
   } else if (wait.has_blocked()) {
-    record(kDeviceBusy, wait, last_launch(wait.thread.since), wait.thread.since);
+    record(kDeviceBusy, wait, last_launch(), wait.thread.since);
   }
 }
 
 void DeviceQueue::note_drained(const DeviceWait& wait, uint64_t launched_at, uint64_t asked_at) {
   // Another thread has launched more meanwhile.
-  if (last_launch(0) > wait.thread.since) return;
+  if (last_launch() > wait.thread.since) return;
   record(kDeviceDrained, wait, launched_at, asked_at);
   launches_when_drained_ = launches.load();
   const bool stays_dry = dry_since_ != 0 && dry_tid_ == wait.thread.tid && !wait.has_blocked();
-  if (has_unseen_launches || stays_dry) return;
+  if (stays_dry) return;
   dry_tid_ = wait.thread.tid;
   dry_since_ = wait.ended;
 }
@@ -122,7 +129,7 @@ void DeviceQueue::note_drained(const DeviceWait& wait, uint64_t launched_at, uin
 void DeviceQueue::note_step() {
   if (!is_hooked) return;
   const uint64_t now = ticks();
-  g_blocks.record({now, std::min(last_launch(now), now), current_tid(), kLaunchCount, launches, 0});
+  g_blocks.record({now, std::min(last_launch(), now), current_tid(), kLaunchCount, launches, 0});
 }
 
 }  // namespace gilmon

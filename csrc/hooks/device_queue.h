@@ -47,6 +47,8 @@ class DeviceQueue {
   void note_slow_launch();
   void end_watched_launch(DeviceWait& wait);
 
+  // Compiled code asks for the device before and after its Triton kernels, with the GIL held.
+  void note_asking_for_the_device();
   void note_event(uintptr_t event, uintptr_t stream);
   void note_wait_for_event(const DeviceWait& wait, uintptr_t event);
   void note_wait_for_stream(const DeviceWait& wait, uintptr_t stream);
@@ -56,7 +58,7 @@ class DeviceQueue {
   std::atomic<uint32_t> launches{0};
   std::atomic<uintptr_t> launch_stream{0};
   // Triton reaches the driver by no import, and may keep the GIL while it launches.
-  std::atomic<bool> has_unseen_launches{false};
+  std::atomic<bool> has_triton{false};
 
  private:
   // Prime, so that it keeps time with no model's layers.
@@ -68,11 +70,11 @@ class DeviceQueue {
     std::atomic<uint64_t> recorded_at{0}, launched_at{0};
     std::atomic<uint32_t> tid{0};
   };
-  uint64_t last_launch(uint64_t unless_unseen) const;
+  uint64_t last_launch() const;
   void end_dry_spell(uint64_t now);
   void note_drained(const DeviceWait& wait, uint64_t launched_at, uint64_t asked_at);
 
-  std::atomic<uint64_t> dry_since_{0};
+  std::atomic<uint64_t> dry_since_{0}, perhaps_launched_at_{0};
   std::atomic<uint32_t> dry_tid_{0};
   std::atomic<uint32_t> launches_when_drained_{0};
   std::atomic<uint32_t> last_slow_{0}, slow_run_{0};

@@ -16,6 +16,8 @@ import gilmon
 IS_ON = "off" not in sys.argv
 MS = 1_000_000
 CASES = {}
+stand_in_gpu.build("hip" in sys.argv)
+gpu = stand_in_gpu.load()
 
 
 def case(function):
@@ -264,11 +266,8 @@ def saves_with_the_gil():
 
 
 def main(name, *options):
-    global gpu
-    stand_in_gpu.build("hip" in options)
     steps = next((int(option) for option in options if option.isdigit()), 40)
     with gilmon.trace(profiler=None) if IS_ON else contextlib.nullcontext() as trace:
-        gpu = stand_in_gpu.load()
         step = CASES[name]()
         if trace:
             trace.step()

@@ -108,9 +108,13 @@ def visited(*options):
 
 def never_returning():
     gpu = stand_in_gpu.load()
+
+    def wait():
+        gpu.item()  # WAITS
+
     with gilmon.trace(profiler=None):
         gpu.launch(1000_000 * MS)
-        threading.Thread(target=lambda: gpu.item(), name="stuck", daemon=True).start()  # WAITS
+        threading.Thread(target=wait, name="stuck", daemon=True).start()
         time.sleep(1)
     os._exit(0)
 

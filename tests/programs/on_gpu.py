@@ -1,5 +1,6 @@
 """Programs for a real GPU: `on_gpu.py NAME`."""
 
+import ctypes
 import os
 import sys
 import threading
@@ -15,7 +16,7 @@ def untouched():
     """For `gilmon run`. The variable and the fork work only while the driver has not started."""
     torch.ones(2).sin()
     if os.fork() == 0:
-        os._exit(int(torch.ones(1, device="cuda").item()) - 1)
+        os._exit(int(torch.ones(1).cuda().item()) - 1)
     status = os.wait()[1]
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     say([status, torch.cuda.is_initialized(), torch.cuda.is_available()])
@@ -37,15 +38,16 @@ def pinned():
 
 def captured():
     """The trace steps and stops in the middle of a capture."""
-    value, graph = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
+    first, second, third = (torch.full((1,), n).cuda() for n in (2.0, 0.0, 0.0))
+    graph = torch.cuda.CUDAGraph()
     t = gilmon.trace().start()
     with torch.cuda.graph(graph):
-        value += 1
+        second.copy_(first)
         t.step()
-        value += 1
+        third.copy_(second)
         t.stop()
     graph.replay()
-    say(value.item())
+    say(third.item())
 
 
 def unsynchronised():
@@ -94,12 +96,12 @@ class Batch:
 
     def pin_memory(self):
         self.images = self.images.pin_memory()
-        if sys.argv[-1] == "on":
-            holding.usleep(20_000)  # CULPRIT
+        (holding if sys.argv[-1] == "on" else ctypes.CDLL(None)).usleep(20_000)  # CULPRIT
         return self
 
 
 def stalled_by_pinning(_):
+    """The pin-memory thread does as much either way, but with the GIL or without."""
     images = torch.zeros(240, 3, 64, 64)
     options = {"batch_size": 4, "num_workers": 1, "pin_memory": True, "collate_fn": Batch}
     loader = torch.utils.data.DataLoader(images, **options)
@@ -111,8 +113,9 @@ def stalled_by_pinning(_):
         began = time.perf_counter()
         for batch in batches:
             on_gpu = batch.images.cuda(non_blocking=True)
-            for _ in range(200):
+            for _ in range(50):
                 on_gpu.sin_()
+                time.sleep(0.0005)
             on_gpu.sum().item()
             t.step()
         say(1e3 * (time.perf_counter() - began) / (len(loader) - 1))

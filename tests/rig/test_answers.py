@@ -17,8 +17,9 @@ def run(box, name, mode="eager"):
     return 100 * (1 - without / step), box.report()
 
 
-def assert_waits_at_its_line(report):
-    place = report["blocked_on"][0]
+def assert_waits_at_its_line(report, thread="MainThread"):
+    assert report["blocked_on"][0]["device"]
+    place = next(place for place in report["blocked_on"] if place["thread"] == thread)
     assert place["device"]
     assert any("# WAITS" in reports.source(frame) for frame in place["stack"])
 
@@ -42,6 +43,12 @@ def test_a_stall_that_leaves_it_dry_costs_in_full(box, mode):
     assert report["lost_at_least_percent"] <= truth + 10
 
 
+def test_a_stall_just_before_launches_that_no_hook_sees_is_not_cleared(box):
+    truth, report = run(box, "before_tritons_kernels")
+    assert truth > 40
+    assert report["lost_percent"] == pytest.approx(truth, abs=10)
+
+
 def test_saving_a_cuda_tensor_gets_the_fix_that_works(box):
     truth, report = run(box, "saving")
     assert truth > 15
@@ -52,7 +59,7 @@ def test_saving_a_cuda_tensor_gets_the_fix_that_works(box):
 def test_autograds_wait_on_a_full_queue_is_one_for_the_gpu(box):
     box.python(TRACED, "long_backward", "eager", "off")
     report = box.report()
-    assert_waits_at_its_line(report)
+    assert_waits_at_its_line(report, "pt_autograd_0")
     assert "device_bound" in reports.kinds(report)
 
 

@@ -73,6 +73,24 @@ def profiled(mode):
     timed(_logged(mode, 4000, True), torch.profiler.profile(schedule=schedule))
 
 
+def before_tritons_kernels(_):
+    """Without gradients, a compiled function keeps the GIL through all of its launches."""
+    function, value = torch.compile(lambda x: x.sin().cos()), torch.ones(64, device="cuda")
+    log = helper(hold)
+    function(value)[0].item()
+    first = value[0]
+
+    def step(_):
+        stand_in.set_kernel_time(1)
+        value.neg()
+        stand_in.set_kernel_time(20_000)
+        log(20)
+        function(value)
+        first.item()
+
+    timed(step)
+
+
 def dry(mode):
     timed(_logged(mode, 1000, False))
 
@@ -124,3 +142,5 @@ def late_rank(mode):
 
 if __name__ == "__main__":
     globals()[sys.argv[1]](sys.argv[2])
+    # Autograd's thread may still want the GIL, and torch aborts if it asks during the exit.
+    time.sleep(0.2)

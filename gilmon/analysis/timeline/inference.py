@@ -52,7 +52,9 @@ def _sleeps(timeline: "Timeline", blocks: Stalls) -> Sleeps:
     threads = timeline.threads
     is_exact = [not (p.facts.is_sampled or p.facts.gil_disabled) for p in threads.processes]
     sleeps = find_sleeps(timeline.waits, timeline.holds, blocks)
-    sleeps = sleeps[(np.array(is_exact)[threads.process_of] & ~threads.hidden)[sleeps.thread]]
+    # autograd's threads sleep until the trainer has work for them, which holds nobody up.
+    is_timed = np.array(is_exact)[threads.process_of] & ~threads.hidden & ~threads.autograds
+    sleeps = sleeps[is_timed[sleeps.thread]]
     marks = threads.processes[0].activities
     meetings = marks.of_kind(Activity.BACKWARD, Activity.COLLECTIVE, Activity.BARRIER)
     queued = timeline.delays[timeline.delays.kind == kinds.QUEUED]
@@ -82,6 +84,8 @@ def _channels_and_ticks(timeline: "Timeline", sleeps: Sleeps, steps: Spans) -> t
     channels = find_channels(
         sleeps, timeline.holds, timeline.waits, timeline.causes, timeline.threads
     )
+    # While the trainer sleeps in backward(), its step goes on in one of those threads.
+    channels = channels[~timeline.threads.autograds[channels.waker]]
     ticks = ticks_besides(channels)
     # If the waker has itself only just woken on a tick, the two may merely share a timer.
     post = channels.end - channels.lag
