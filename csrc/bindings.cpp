@@ -12,6 +12,7 @@
 #include "hooks/device_queue.h"
 #include "hooks/lock_hooks.h"
 #include "hooks/op_gate.h"
+#include "hooks/parking.h"
 #include "os/hidden_child.h"
 #include "recorder.h"
 
@@ -94,17 +95,20 @@ py::list to_list(const Numbers& numbers) {
 }
 
 // Names from the program and the kernel need not be UTF-8, so they go as bytes.
-py::tuple read_totals() {
+py::tuple read_totals(bool ends_survey) {
   using namespace pybind11::literals;
   Cumulative totals;
   std::vector<Symbol> symbols;
   with_recorder([&](Recorder& recorder) {
     recorder.with_writer([&](Writer& writer) {
-      if (writer.tally) totals = writer.tally->cumulative();
+      std::optional<Tally>& tally = ends_survey ? writer.survey : writer.tally;
+      if (tally) totals = tally->cumulative();
+      if (ends_survey) tally.reset();
     });
     if (totals.threads.empty()) throw std::runtime_error("no monitor is running");
     std::vector<NativeFrame> frames;
-    for (const HolderRow& row : totals.holders) {
+    for (HolderRow& row : totals.holders) {
+      if (ends_survey) row.example.native.clear();  // Naming them would pause the trainer.
       frames.insert(frames.end(), row.example.native.begin(), row.example.native.end());
     }
     symbols = recorder.names_of(frames);
@@ -393,7 +397,7 @@ void bind_live_data(py::module_& module) {
     });
   });
   module.attr("WAIT_BOUNDS_US") = to_list(kWaitBoundsUs);
-  module.def("read_totals", &read_totals);
+  module.def("read_totals", [] { return read_totals(false); });
   module.def("take_tally", [] {
     std::pair<Totals, Totals> totals;
     with_writer([&](Writer& writer) {
@@ -425,6 +429,34 @@ void bind_live_data(py::module_& module) {
     });
     const auto* bytes = reinterpret_cast<const char*>(events.data());
     return py::make_tuple(py::bytes(bytes, events.size() * sizeof(FeedEvent)), dropped);
+  });
+}
+
+std::vector<uint32_t> to_tids(const py::list& list) {
+  std::vector<uint32_t> tids;
+  for (const py::handle tid : list) tids.push_back(tid.cast<uint32_t>());
+  return tids;
+}
+
+void bind_experiments(py::module_& module) {
+  module.def("start_survey", [] {
+    const uint32_t tid = current_tid();
+    with_recorder([&](Recorder& recorder) {
+      recorder.with_writer([&](Writer& writer) {
+        writer.survey.emplace(writer.encoder.scale, recorder.threads, tid, INT64_MAX, nullptr);
+      });
+    });
+  });
+  module.def("end_survey", [] { return read_totals(true); });
+  module.def("start_parking", [] { parking::start(kCPython.address_in_module); });
+  module.def("stop_parking", &parking::stop);
+  module.def("choose_parked", [](const py::list& suspects, const py::list& idle) {
+    parking::hold(to_tids(suspects), to_tids(idle));
+  });
+  module.def("keep_parked", &parking::renew);
+  module.def("rests_of", &parking::rests_of);
+  module.def("device_progress", [] {
+    return py::make_tuple(g_device.launches.load(), g_device.meetings.load());
   });
 }
 
@@ -488,13 +520,14 @@ void bind_attaching(py::module_& module) {
 // Declared GIL-free, or importing gilmon would turn a free-threaded interpreter's GIL on.
 PYBIND11_MODULE(checked_native, module, py::mod_gil_not_used()) {
   gilmon::choose_clock();
-  pthread_atfork(nullptr, nullptr, gilmon::after_fork_in_child);
+  pthread_atfork(gilmon::parking::let_go, nullptr, gilmon::after_fork_in_child);
   gilmon::bind_lifecycle(module);
   gilmon::bind_spools(module);
   gilmon::bind_records(module);
   gilmon::bind_threads(module);
   gilmon::bind_op_gate(module);
   gilmon::bind_live_data(module);
+  gilmon::bind_experiments(module);
   gilmon::bind_attaching(module);
 }
 

@@ -28,6 +28,8 @@ def save(state: dict[str, object]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--fixed", action="store_true")
+    parser.add_argument("--experiments", action="store_true", help="try fixes; needs more steps")
+    parser.add_argument("--steps", type=int, default=STEPS)
     parser.add_argument("-o", "--output", default="trace.json")
     arguments = parser.parse_args()
 
@@ -38,8 +40,11 @@ def main() -> None:
     sampler_state = order if arguments.fixed else order.tolist()
     saving: Future[None] | None = None
 
-    with gilmon.trace(arguments.output) as t, ThreadPoolExecutor(1, "checkpoint") as writer:
-        for step in range(STEPS):
+    with (
+        gilmon.trace(arguments.output, experiments=arguments.experiments) as t,
+        ThreadPoolExecutor(1, "checkpoint") as writer,
+    ):
+        for step in range(arguments.steps):
             inputs = torch.randn(128, 512)
             optimizer.zero_grad()
             (model(inputs) - inputs).square().mean().backward()

@@ -24,8 +24,8 @@ import gilmon
 STEPS, BATCH = 20, 24
 
 
-def prefetch(batches: "queue.Queue[np.ndarray]") -> None:
-    for _ in range(STEPS):
+def prefetch(batches: "queue.Queue[np.ndarray]", steps: int) -> None:
+    for _ in range(steps):
         samples = []
         for _ in range(BATCH):
             time.sleep(0.0005)  # Stands in for a read from remote storage.
@@ -42,6 +42,8 @@ def score(is_done: Callable[[], bool]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--fixed", action="store_true")
+    parser.add_argument("--experiments", action="store_true", help="try fixes; needs more steps")
+    parser.add_argument("--steps", type=int, default=STEPS)
     parser.add_argument("-o", "--output", default="trace.json")
     arguments = parser.parse_args()
 
@@ -50,10 +52,10 @@ def main() -> None:
     runner = multiprocessing.Process if arguments.fixed else threading.Thread
     scorer = runner(target=score, args=(done.is_set,), name="scorer")
 
-    with gilmon.trace(arguments.output, profiler=None) as t:
+    with gilmon.trace(arguments.output, experiments=arguments.experiments, profiler=None) as t:
         scorer.start()
-        threading.Thread(target=prefetch, args=(batches,), name="prefetch").start()
-        for _ in range(STEPS):
+        threading.Thread(target=prefetch, args=(batches, arguments.steps), name="prefetch").start()
+        for _ in range(arguments.steps):
             batches.get()
             time.sleep(0.005)  # Stands in for the device.
             t.step()

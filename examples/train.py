@@ -23,8 +23,11 @@ STEPS, BATCH = 120, 32
 class Stripes(Dataset[tuple[torch.Tensor, int]]):
     """Noisy images whose class is the frequency of their stripes."""
 
+    def __init__(self, steps: int) -> None:
+        self.steps = steps
+
     def __len__(self) -> int:
-        return STEPS * BATCH
+        return self.steps * BATCH
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
         label = index % 10
@@ -57,19 +60,21 @@ def log_weights(model: nn.Module, done: threading.Event, fixed: bool) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--fixed", action="store_true")
+    parser.add_argument("--experiments", action="store_true", help="try fixes; needs more steps")
+    parser.add_argument("--steps", type=int, default=STEPS)
     parser.add_argument("-o", "--output", default="trace.json")
     arguments = parser.parse_args()
 
     torch.set_num_threads(1)
     model = make_model()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
-    loader = DataLoader(Stripes(), batch_size=BATCH, shuffle=True, num_workers=1)
+    loader = DataLoader(Stripes(arguments.steps), batch_size=BATCH, shuffle=True, num_workers=1)
     done = threading.Event()
     logger = threading.Thread(
         target=log_weights, args=(model, done, arguments.fixed), name="logger"
     )
 
-    with gilmon.trace(arguments.output) as t:
+    with gilmon.trace(arguments.output, experiments=arguments.experiments) as t:
         batches = iter(loader)
         logger.start()
         try:

@@ -196,6 +196,22 @@ def take_long_wait() -> bool:
     """Returns whether a wait has passed the threshold since the last call."""
 
 def stop_tally() -> None: ...
+def start_survey() -> None:
+    """Starts a second tally, which watches the calling thread."""
+
+def end_survey() -> tuple[list[ThreadTotals], list[HolderRow], int]:
+    """Returns what `read_totals` would, but no native stacks."""
+
+def start_parking() -> None:
+    """csrc/hooks/parking.h describes this and the next four."""
+
+def stop_parking() -> None: ...
+def choose_parked(suspects: list[int], idle: list[int]) -> None: ...
+def keep_parked(nanoseconds: int) -> int: ...
+def rests_of(tid: int) -> int: ...
+def device_progress() -> tuple[int, int]:
+    """Returns the launches so far, and how often a thread has kept in step with the GPU."""
+
 def start_feed(listener_tid: int, ready: Channel) -> None: ...
 def take_feed(listener_tid: int, last: bool) -> tuple[bytes, int]:
     """Returns records of (Unix ns, tid, kind) as "qII", and the number of events dropped so far."""

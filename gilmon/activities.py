@@ -19,9 +19,18 @@ class Activity(enum.IntEnum):
     DEVICE_BUSY = 11
     # The thread had waited for all of the GPU's work, and had not yet given it more.
     DEVICE_DRY = 12
+    # These are steps under the trial of an experiment, and those in which the last one wears off.
+    HOLD_BACK = 13
+    SWITCH_INTERVAL = 14
+    GC_FREEZE = 15
+    GC_IN_STEP = 16
+    SETTLING = 17
 
 
 COLLECTIONS = (Activity.GC_0, Activity.GC_1, Activity.GC_2)
+TRIALS = tuple(kind for kind in Activity if Activity.HOLD_BACK <= kind <= Activity.SETTLING)
+# What happens in these is gilmon's doing, and is in no figure of a report.
+OURS = (Activity.OWN_WORK, *TRIALS)
 
 
 class Blocked(enum.IntEnum):

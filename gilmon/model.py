@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 import numpy.typing as npt
@@ -342,6 +342,38 @@ class GilImport(Struct):
     after_ns: Natural
 
 
+class Experiment(Struct):
+    """What a trial gained, or why it has no result. Its times are of the mean step."""
+
+    kind: Literal["hold_back", "switch_interval", "gc_freeze", "gc_in_step"]
+    # These threads were held back, or were slowed to `others_speed` by a shorter interval.
+    thread: str
+    steps: Natural
+    # The run would have needed so many steps in all. It is zero if it had enough.
+    steps_needed: Natural = 0
+    skipped: str = ""
+    before_ns: Annotated[float, Meta(ge=0, le=1e18)] = 0
+    after_ns: Annotated[float, Meta(ge=0, le=1e18)] = 0
+    error_ns: Annotated[float, Meta(ge=0, le=1e18)] = 0
+    apply: str = ""
+    others_speed: Annotated[float, Meta(ge=0, le=1e18)] | None = None
+    grown_bytes: Natural = 0
+
+    @property
+    def gain_ns(self) -> float:
+        return self.before_ns - self.after_ns
+
+    @property
+    def has_gained(self) -> bool:
+        return not self.skipped and self.gain_ns > self.error_ns
+
+
+class Experiments(Struct):
+    results: list[Experiment]
+    # The run ended before any trial was chosen, and would have needed so many steps.
+    steps_needed: Natural
+
+
 class Machine(NamedTuple):
     """Processes with equal ones share their cores."""
 
@@ -395,6 +427,7 @@ class ProcessFacts(Struct):
     imports_ns: Natural = 0
     # It has given a GPU work, or may have done so unseen.
     uses_device: bool = False
+    experiments: Experiments | None = None
     descriptor_doublings: int = 0
     # By the library that started them, or "": the threads that were busy and never took the GIL,
     # at a time when the process was short of cores.

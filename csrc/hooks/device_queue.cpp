@@ -77,6 +77,7 @@ void DeviceQueue::end_watched_launch(DeviceWait& wait) {
   const bool is_full =
       spent >= kSlowTicks && slow_run_ == kSlowRun && count - launches_when_drained_ > queued;
   wait.end(is_full);
+  if (is_full) ++meetings;
   const uint64_t oldest = launched_at_[(count - queued) % kRemembered];
   if (is_full && oldest < wait.ended) record(kDeviceBusy, wait, oldest, oldest);
 }
@@ -93,6 +94,7 @@ void DeviceQueue::note_event(uintptr_t handle, uintptr_t stream) {
 }
 
 void DeviceQueue::note_wait_for_event(const DeviceWait& wait, uintptr_t handle) {
+  ++meetings;
   const Event& event = events_[handle % kEvents];
   const uint64_t recorded_at = event.recorded_at;
   // Another thread's GIL events do not show what the recording thread may have launched.
@@ -118,6 +120,7 @@ void DeviceQueue::note_wait_for_stream(const DeviceWait& wait, uintptr_t stream)
 void DeviceQueue::note_drained(const DeviceWait& wait, uint64_t launched_at, uint64_t asked_at) {
   // Another thread has launched more meanwhile.
   if (last_launch() > wait.thread.since) return;
+  ++meetings;
   record(kDeviceDrained, wait, launched_at, asked_at);
   launches_when_drained_ = launches.load();
   const bool stays_dry = dry_since_ != 0 && dry_tid_ == wait.thread.tid && !wait.has_blocked();

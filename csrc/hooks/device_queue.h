@@ -56,6 +56,8 @@ class DeviceQueue {
 
   std::atomic<bool> is_hooked{false};
   std::atomic<uint32_t> launches{0};
+  // The times that a thread has kept in step with the device, whether or not it had to wait.
+  std::atomic<uint32_t> meetings{0};
   std::atomic<uintptr_t> launch_stream{0};
   // Triton reaches the driver by no import, and may keep the GIL while it launches.
   std::atomic<bool> has_triton{false};

@@ -117,6 +117,8 @@ void set_hooks_recording(bool recording) {
   pthread_mutex_unlock(mutex);
 }
 
+pthread_mutex_t* gil_mutex() { return g_gil_mutex; }
+
 void mute_hooks() {
   g_gil_mutex = nullptr;
   g_released = nullptr;

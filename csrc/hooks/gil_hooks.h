@@ -39,6 +39,9 @@ void remove_hooks();
 // From any thread: switches the recording off or on while the hooks stay in.
 void set_hooks_recording(bool recording);
 
+// Null unless the hooks are installed.
+pthread_mutex_t* gil_mutex();
+
 // Takes no lock, so it is safe in the child of a fork.
 void mute_hooks();
 

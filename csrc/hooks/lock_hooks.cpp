@@ -8,6 +8,7 @@
 
 #include "hooks/block_log.h"
 #include "hooks/got.h"
+#include "hooks/parking.h"
 #include "hooks/post_table.h"
 
 namespace gilmon {
@@ -41,6 +42,7 @@ class Blocking {
     if (awaited.kind != kNoPause)
       pause_ = g_pauses.enter(thread_.tid, thread_.thread_state, awaited);
     thread_.slot = g_blocks.enter(thread_);
+    if (parking::g_is_on.load(std::memory_order_relaxed)) parking::note_block_began(thread_.tid);
     errno = saved_errno;
   }
   Blocking(const Blocking&) = delete;
@@ -57,6 +59,9 @@ class Blocking {
     }
     if (post.tid != 0) {
       g_blocks.wakers[post.tid % g_blocks.wakers.size()].store(post.tid, std::memory_order_relaxed);
+    }
+    if (parking::g_is_on.load(std::memory_order_relaxed)) {
+      parking::note_block_ended(thread_.fingerprint, post.tid);
     }
     const uint32_t stack = g_blocks.leave(thread_.slot, thread_.fingerprint);
     const bool was_free = succeeded && post.tid == 0 && now - thread_.since < kBriefTicks;

@@ -4,9 +4,9 @@ namespace gilmon {
 
 int64_t Writer::turn() {
   encoder.scale.update();
-  records_.wants_sightings = tally.has_value();
-  std::vector<Sighting> sightings = records_.take_sightings();
-  if (tally) tally->expect(std::move(sightings));
+  records_.wants_sightings = tally || survey;
+  const std::vector<Sighting> sightings = records_.take_sightings();
+  with_tallies([&](Tally& each) { each.expect(sightings); });
   g_events.drain(*this);
   encoder.add_queued();
   marks_.clear();
@@ -23,7 +23,7 @@ int64_t Writer::turn() {
   encoder.dropped =
       g_events.dropped() + g_marks.dropped() + g_blocks.dropped() + g_pauses.dropped();
   encoder.end_turn();
-  if (tally) tally->end_of_turn();
+  with_tallies([](Tally& each) { each.end_of_turn(); });
   if (feed) feed->end_of_turn();
   // What a kill can lose.
   return (feed ? 20 : 50) * kMillisecond;

@@ -18,25 +18,31 @@ class Writer {
       : encoder(records, threads), records_(records), threads_(threads) {}
 
   int64_t turn();
-  bool has_consumers() const { return encoder.has_spools() || tally || feed; }
+  bool has_consumers() const { return encoder.has_spools() || tally || survey || feed; }
 
   // Called by EventLog::drain.
   void thread(uint32_t tid) {
-    if (tid == kGap && tally) tally->gap();
+    if (tid == kGap) with_tallies([](Tally& each) { each.gap(); });
     tid_ = tid;
     encoder.thread(tid);
   }
   void event(EventKind kind, uint64_t when) {
     encoder.event(kind, when);
-    if (tally) tally->event(tid_, kind, when);
+    with_tallies([&](Tally& each) { each.event(tid_, kind, when); });
     if (feed) feed->event(tid_, kind, when);
   }
 
   Encoder encoder;
-  std::optional<Tally> tally;
+  // The first is a monitor's, and experiments choose their trials by the second.
+  std::optional<Tally> tally, survey;
   std::optional<Feed> feed;
 
  private:
+  template <typename Work>
+  void with_tallies(Work work) {
+    if (tally) work(*tally);
+    if (survey) work(*survey);
+  }
   void add_pauses();
 
   RecordQueue& records_;

@@ -103,14 +103,15 @@ class ProcessSummary(Struct):
     # The threads that train together are one victim.
     victims: list[ThreadSummary]
     full_collections: int
-    # These three are left out of all other figures, and do not overlap.
+    # These four are left out of all other figures, and do not overlap.
     own_work_ns: int
     unrecorded_ns: int
     start_up_ns: int = 0
+    trials_ns: int = 0
 
     @property
     def counted_ns(self) -> int:
-        left_out_ns = self.own_work_ns + self.start_up_ns + self.unrecorded_ns
+        left_out_ns = self.own_work_ns + self.start_up_ns + self.unrecorded_ns + self.trials_ns
         return max(self.end - self.start - left_out_ns, 1)
 
     @property

@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 from msgspec import structs
 
-from gilmon.activities import COLLECTIONS, Activity
+from gilmon.activities import COLLECTIONS, OURS, Activity
 from gilmon.blame import folding, freezes
 from gilmon.blame.attribution import (
     WAIT_SAMPLE_SLACK_NS,
@@ -176,7 +176,7 @@ class Engine:
         self._innermost = self._innermost[self._innermost.end > since]
         # The profiler's own work also cuts a hold or a wait that is open and uncontended.
         oldest = int(Spans.join([open_hold, open_waits]).start.min(initial=batch.until))
-        needed_from = np.where(self._activities.kind == Activity.OWN_WORK, oldest, since)
+        needed_from = np.where(np.isin(self._activities.kind, OURS), oldest, since)
         self._activities = self._activities[self._activities.end > needed_from]
 
     def _add_pauses(self, batch: Batch, samples: Samples, activities: Activities) -> Spans:
@@ -185,7 +185,7 @@ class Engine:
         self._pauses.note(samples[samples.kind != layout.WAITER], _collections(activities))
 
         def training_edges() -> Ints:
-            own_work = self._mark_log.activities(batch.until).of_kind(Activity.OWN_WORK)
+            own_work = self._mark_log.activities(batch.until).of_kind(*OURS)
             return edges(self._mark_log.step_ends_and_phases(0), own_work)
 
         return self._pauses.add(
@@ -225,7 +225,7 @@ class Engine:
         """Blames these holds, which follow all earlier ones, and stores them with the waits."""
         activities = Activities.join([self._activities, self._mark_log.still_open(self._until)])
         helpers = self._spool.notes.threads_named(does_own_work)
-        marked = activities.of_kind(Activity.OWN_WORK)
+        marked = activities.of_kind(*OURS)
         by_helpers = holds[np.isin(holds.thread, helpers)]
         reuses = self._spool.clock.times(self._spool.notes.reuse_ticks)
         reuses = reuses[reuses >= Spans.join([holds, waits]).start.min(initial=complete_from)]

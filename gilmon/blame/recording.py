@@ -16,7 +16,7 @@ from gilmon.blame.threads import parse_cpu_list
 from gilmon.errors import UnreadableError
 from gilmon.intervals import FOREVER
 from gilmon.messages import progress
-from gilmon.model import GRID_NS, Ints, Process, ProcessFacts, Standstill, Time
+from gilmon.model import GRID_NS, Experiments, Ints, Process, ProcessFacts, Standstill, Time
 from gilmon.spool import notes
 from gilmon.spool.folder import SpoolFolder
 from gilmon.spool.reader import EmptyError, Spool
@@ -161,6 +161,8 @@ def process_facts(spool: Spool) -> ProcessFacts:
         facts.world_size = rank.world_size
         facts.backend = rank.backend
         facts.is_worker = False
+    if tried := spool.notes.last(notes.Experiments):
+        facts.experiments = Experiments(tried.results, tried.steps_needed)
     readings = spool.notes.of(notes.Scheduler)
     if readings := [reading for reading in readings if reading.tid == facts.pid] or readings:
         facts.cpus = parse_cpu_list(readings[-1].cpus)

@@ -39,11 +39,15 @@ class _WholeProgram(Session):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
-        "gilmon run [-o PATH] [--no-profiler] [--hang-after S] (SCRIPT | -m MODULE) [ARG ...]\n"
+        "gilmon run [-o PATH] [--no-profiler] [--experiments] [--hang-after S]\n"
+        "                  (SCRIPT | -m MODULE) [ARG ...]\n"
         "       gilmon run --armed (SCRIPT | -m MODULE) [ARG ...]"
     )
     parser.add_argument("-o", "--output", metavar="PATH", help="default: trace.json")
     parser.add_argument("--no-profiler", action="store_true", help="record the GIL alone")
+    parser.add_argument(
+        "--experiments", action="store_true", help="try fixes, and measure what they gain"
+    )
     parser.add_argument(
         "--hang-after",
         type=at_least(float, 0.001),
@@ -95,14 +99,21 @@ def main(arguments: argparse.Namespace) -> int:
 
 def _start(arguments: argparse.Namespace) -> _WholeProgram | None:
     if arguments.armed:
-        if arguments.output is not None or arguments.no_profiler or arguments.hang_after:
+        flags = arguments.no_profiler, arguments.experiments, arguments.hang_after
+        if arguments.output is not None or any(flags):
             raise GilmonError("--armed takes no other option; give the path to `gilmon attach`.")
         arm()
         return None
     path = Path("trace.json" if arguments.output is None else arguments.output)
     profiler = None if arguments.no_profiler else "auto"
     tracing = _WholeProgram(
-        Options(path, profiler, hang_after=arguments.hang_after, is_whole_program=True)
+        Options(
+            path,
+            profiler,
+            hang_after=arguments.hang_after,
+            experiments=arguments.experiments,
+            is_whole_program=True,
+        )
     )
     with ignoring(OSError):  # It may have been deleted.
         tracing.first_folder = os.getcwd()

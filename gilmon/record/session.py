@@ -42,6 +42,7 @@ class Options:
     children: bool = True
     calls: bool = False
     hang_after: float | None = None
+    experiments: bool = False
     is_whole_program: bool = False
 
 
@@ -109,7 +110,10 @@ class Session:
         stack.enter_context(broadcasts.forked.connected(self._abandon))
         stack.enter_context(broadcasts.joined_process_group.connected(self._on_process_group))
         stack.callback(self._stop_profiler)
-        if options.profiler is not None:
+        # Our own profiler would slow the first steps, by which the trials are chosen.
+        if options.profiler is not None and not (
+            options.experiments and options.profiler == "auto"
+        ):
             stack.enter_context(when_imported("torch", self._start_profiler))
         self._spooling = Spooling(
             self._first_folder,
@@ -127,6 +131,10 @@ class Session:
                 stack.enter_context(recorder.watchdog(options.hang_after))
             if options.calls and call_hooks.can_run_beside(options.profiler):
                 stack.enter_context(call_hooks.recorded())
+            if options.experiments:
+                from gilmon.record.experiments.runner import Experiments
+
+                stack.enter_context(Experiments().running())
 
     def step(self) -> None:
         if self._running is not None:

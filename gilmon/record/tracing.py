@@ -32,6 +32,8 @@ class trace:  # noqa: N801
         calls: Record exact Python and C calls. Slower.
         hang_after: Print a diagnosis after this many seconds of one hold that keeps a thread
             waiting or, once steps have begun, without a step.
+        experiments: Try fixes while the program runs, and measure what they gain. This changes
+            the program's timing.
     """
 
     # This is the latest session to start, and the object by which the program can stop it. The
@@ -47,6 +49,7 @@ class trace:  # noqa: N801
         children: bool = True,
         calls: bool = False,
         hang_after: float | None = None,
+        experiments: bool = False,
     ) -> None:
         is_profile = (
             profiler is not None and not isinstance(profiler, str) and "torch" in sys.modules
@@ -54,7 +57,7 @@ class trace:  # noqa: N801
         if not is_profile and profiler not in ("auto", None):
             raise GilmonError('profiler must be "auto", None or a torch.profiler.profile.')
         hang_after = None if hang_after is None else positive("hang_after", hang_after)
-        self._options = Options(Path(path), profiler, children, calls, hang_after)
+        self._options = Options(Path(path), profiler, children, calls, hang_after, experiments)
         self._session: Session | None = None
         self._is_in_with = False
         self._refused_for: Session | None = None

@@ -9,7 +9,7 @@ from gilmon.analysis.findings.loops import has_frozen
 from gilmon.analysis.findings.terms import Terms
 from gilmon.analysis.job.job import Job
 from gilmon.render import charts, loop_sections
-from gilmon.render.cells import Cell, Section
+from gilmon.render.cells import Cell, Code, Section
 from gilmon.render.charts import text
 from gilmon.render.sections import report_sections
 
@@ -63,7 +63,7 @@ def _style() -> str:
 def _body(job: Job, top: int | None) -> str:
     sections = report_sections(job, top)
     # These hold the answer, and come before the charts.
-    leading = (loop_sections.TITLE, Terms(job).holders_title, "Findings")
+    leading = ("Experiments", loop_sections.TITLE, Terms(job).holders_title, "Findings")
     wait = Terms(job).waiting
     tone = "contended" if job.is_contended or has_frozen(job) else job.verdict
     parts = [f'<h1 class="{tone}">{text(headline(job))}</h1>']
@@ -82,6 +82,10 @@ def _prose(sentence: str) -> str:
     return re.sub("`([^`]+)`", r"<code>\1</code>", "\n".join(map(text, sentence.split("\n"))))
 
 
+def _paragraph(line: str) -> str:
+    return f"<pre>{_prose(line)}</pre>" if isinstance(line, Code) else f"<p>{_prose(line)}</p>"
+
+
 def _cell(cell: Cell | str) -> str:
     if isinstance(cell, str):
         return text(cell)
@@ -91,7 +95,7 @@ def _cell(cell: Cell | str) -> str:
 def _section(section: Section) -> str:
     parts = [
         f"<h2>{text(section.title)}</h2>",
-        *(f"<p>{_prose(line)}</p>" for line in section.text),
+        *map(_paragraph, section.text),
     ]
     for finding in section.findings:
         kind = f'<span class="kind">{text(finding.kind)}</span>'
@@ -109,5 +113,5 @@ def _section(section: Section) -> str:
             cells = (f"<td{c}>{_cell(cell)}</td>" for c, cell in zip(classes, row, strict=True))
             parts.append(f"<tr>{''.join(cells)}</tr>")
         parts.append("</table>")
-    parts += (f"<p>{_prose(line)}</p>" for line in section.footnotes)
+    parts += map(_paragraph, section.footnotes)
     return "".join(parts)

@@ -4,12 +4,14 @@ from typing import Any
 
 import msgspec
 
+from gilmon.analysis.findings.experiments import outcome, remarks
 from gilmon.analysis.findings.headline import headline
 from gilmon.analysis.job.culprits import Culprit, ranked_holders
 from gilmon.analysis.job.diff import Comparison
 from gilmon.analysis.job.job import Job
 from gilmon.analysis.summary import Holder, Loop, RankSummary, TimeSpent
 from gilmon.analysis.timeline.kinds import DEVICE, KINDS, Evidence
+from gilmon.model import Experiment
 from gilmon.sites import Frame, frames_json, place_json
 
 FORMAT = 1
@@ -52,6 +54,7 @@ def report_json(job: Job, top: int | None = None) -> Json:
                 "start_up_ms": _ms(process.start_up_ns),
                 "own_work_ms": _ms(process.own_work_ns),
                 "unrecorded_ms": _ms(process.unrecorded_ns),
+                "trials_ms": _ms(process.trials_ns),
                 "cpus": process.facts.cpus,
                 "cpu_quota": process.facts.cpu_quota,
                 "throttled_percent": round(100 * process.facts.throttled_share, 2),
@@ -130,6 +133,7 @@ def report_json(job: Job, top: int | None = None) -> Json:
         "steps": [step for rank in job.ranks for step in _steps(rank, numbers)],
         "step_summary": _step_summary(job),
         "estimates": _estimates(job),
+        "experiments": list(map(_experiment, job.experiments)),
         "stragglers": [
             {
                 "step": late.step,
@@ -278,6 +282,25 @@ def _estimates(job: Job) -> Json | None:
         "projection": [
             {"ranks": n, "gil_wait_ms": _ms(wait)} for n, wait in job.estimates.projection
         ],
+    }
+
+
+def _experiment(experiment: Experiment) -> Json:
+    figures = {
+        "before_ms": experiment.before_ns,
+        "after_ms": experiment.after_ns,
+        "gain_low_ms": experiment.gain_ns - experiment.error_ns,
+        "gain_high_ms": experiment.gain_ns + experiment.error_ns,
+    }
+    needed = f"; it needs about {experiment.steps_needed:,} steps" * bool(experiment.steps_needed)
+    return {
+        "kind": experiment.kind,
+        "thread": experiment.thread or None,
+        "steps": experiment.steps,
+        **{key: None if experiment.skipped else _ms(ns) for key, ns in figures.items()},
+        "apply": experiment.apply if experiment.has_gained and experiment.apply else None,
+        "skipped": experiment.skipped + needed if experiment.skipped else None,
+        "message": " ".join([outcome(experiment), *remarks(experiment)]),
     }
 
 

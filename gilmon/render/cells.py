@@ -18,6 +18,10 @@ Row = TypeVar("Row", Culprit, Role)
 Cell = list[tuple[str, str]]
 
 
+class Code(str):
+    """Lines for the reader to paste, which are therefore never indented."""
+
+
 @dataclass
 class Section:
     title: str

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from itertools import compress
 
 from gilmon.analysis.findings import words
+from gilmon.analysis.findings.experiments import outcome, remarks, why_there_are_none
 from gilmon.analysis.findings.pauses import on_brief_locks
 from gilmon.analysis.findings.ranks import describe_clocks
 from gilmon.analysis.findings.terms import Terms
@@ -13,6 +14,7 @@ from gilmon.analysis.job.stragglers import lateness
 from gilmon.render.cells import (
     DEFAULT_TOP,
     Cell,
+    Code,
     Section,
     thread_cell,
     waiting_place,
@@ -46,6 +48,7 @@ def report_sections(job: Job, rows: int | None) -> list[Section]:
     advice = [finding for finding in job.findings if finding.kind not in _CAVEATS]
     notes = [finding for finding in job.findings if finding.kind in _CAVEATS]
     sections = [
+        _experiments(job),
         loops_section(job, top),
         holders_section(job, rows) if job.is_contended else None,
         Section("Findings", findings=advice),
@@ -66,6 +69,15 @@ def _without_empty_columns(section: Section) -> Section:
     is_used = [any(row[index] for row in section.rows) for index in range(len(section.columns))]
     section.columns = list(compress(section.columns, is_used))
     section.rows = [list(compress(row, is_used)) for row in section.rows]
+    return section
+
+
+def _experiments(job: Job) -> Section:
+    section = Section("Experiments", list(why_there_are_none(job)))
+    for experiment in job.experiments:
+        section.text.append(" ".join([outcome(experiment), *remarks(experiment)]))
+        if experiment.has_gained and experiment.apply:
+            section.text.append(Code(experiment.apply))
     return section
 
 

@@ -14,7 +14,7 @@ from gilmon.analysis.findings.loops import has_frozen
 from gilmon.analysis.job.diff import Comparison
 from gilmon.analysis.job.job import Job
 from gilmon.messages import printable
-from gilmon.render.cells import Cell, Section
+from gilmon.render.cells import Cell, Code, Section
 from gilmon.render.comparison import comparison_headline, comparison_sections
 from gilmon.render.sections import report_sections
 
@@ -55,12 +55,10 @@ def _page(opening: str, sections: list[Section], alarming: bool) -> RenderableTy
     ]
     for section in sections:
         parts += [Text(), Text(section.title, "bold underline")]
-        parts += [
-            Padding(_prose(sentence), (0, 0, 0, 1), expand=False) for sentence in section.text
-        ]
+        parts += map(_paragraph, section.text)
         if section.rows:
             parts.append(_table(section))
-        parts += [Padding(_prose(note), (0, 0, 0, 1), expand=False) for note in section.footnotes]
+        parts += map(_paragraph, section.footnotes)
         if section.findings:
             findings = Table.grid(padding=(0, 1), pad_edge=True)
             findings.add_column(style="magenta", no_wrap=True)
@@ -69,6 +67,12 @@ def _page(opening: str, sections: list[Section], alarming: bool) -> RenderableTy
                 findings.add_row(Text(printable(finding.kind)), _prose(finding.message))
             parts.append(findings)
     return Constrain(Group(*parts), WIDTH)
+
+
+def _paragraph(text: str) -> RenderableType:
+    if isinstance(text, Code):
+        return Text("\n".join(["", *map(printable, text.split("\n")), ""]), _STYLES["code"])
+    return Padding(_prose(text), (0, 0, 0, 1), expand=False)
 
 
 def _prose(sentence: str) -> Text:

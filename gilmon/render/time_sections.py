@@ -50,13 +50,18 @@ def steps_section(job: Job, top: int) -> Section | None:
         f"p50 {duration(steps.waited_ns[0])}, p99 {duration(steps.waited_ns[1])}."
     ]
     if job.is_contended:
-        is_stalled = steps.waited_ns[0] >= _STALLED_SHARE * steps.duration_ns[0]
+        is_stalled = (
+            not estimates.measured and steps.waited_ns[0] >= _STALLED_SHARE * steps.duration_ns[0]
+        )
         fixed = f"the top {Terms(job).culprit}"
         if (first := estimates.top) and first.cost_ns < (1 - MINOR_SHARE) * first.fix_ns:
             fixed = words.fixed(first)
+        fixed += " fixed"
+        if estimates.measured:
+            fixed = f"{words.thread(estimates.measured.thread)} in another process, as measured"
         text.append(
             f"The mean step of {duration(estimates.step)} would take "
-            f"{_range(estimates.without_top_holder)} with {fixed} fixed, and "
+            f"{_range(estimates.without_top_holder)} with {fixed}, and "
             f"{_range(estimates.without_gil_wait)} with no {Terms(job).waiting}."
             f"{_LIMITS[estimates.without_top_holder.limit] or _COLD * is_stalled}"
         )
@@ -166,6 +171,8 @@ def left_out(job: Job) -> list[str]:
                 f"Before it listened, the event loop froze for up to {duration(froze_ns)}. To "
                 "count that too, add `--between 0:`."
             )
+    if trials_ns := max(rank.main.trials_ns for rank in job.ranks):
+        sentences.append(f"The steps under trial took {duration(trials_ns)}, and are left out.")
     if (own_ns := max(rank.main.own_work_ns for rank in job.ranks)) >= _OWN_WORK_SAID_NS:
         others = ", as is each rank's wait for another's" if job.is_distributed else ""
         sentences.append(

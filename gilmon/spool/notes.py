@@ -7,7 +7,7 @@ from typing import TypeVar, cast
 
 import msgspec
 
-from gilmon.model import Natural, Time
+from gilmon.model import Experiment, Natural, Time
 
 
 class Note(msgspec.Struct, tag_field="note", tag=str.lower):
@@ -231,6 +231,13 @@ class Device(Note):
     """The process has given a GPU work, or may have done so unseen."""
 
 
+class Experiments(Note):
+    """These are the results so far, as in the model's class of this name."""
+
+    results: list[Experiment]
+    steps_needed: Natural
+
+
 class Lost(Note):
     """The file with all that came before was deleted."""
 
@@ -238,7 +245,8 @@ class Lost(Note):
 _AnyNote = (
     Process | Rank | Stop | Notice | Thread | Exit | Scheduler | Team | Descriptors
     | Code | Stack | Columns | Symbol | Native | Call | Whereabouts | Fork | Muted | Hang
-    | Standstill | Missed | GilImport | Loop | Freeze | Cycle | Quota | Device | Lost
+    | Standstill | Missed | GilImport | Loop | Freeze | Cycle | Quota | Device
+    | Experiments | Lost
 )  # fmt: skip
 _DECODER = msgspec.json.Decoder(_AnyNote)
 _KINDS = {kind.__name__.lower() for kind in Note.__subclasses__()}

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import msgspec
 import numpy as np
 
-from gilmon.activities import Activity, Blocked
+from gilmon.activities import TRIALS, Activity, Blocked
 from gilmon.intervals import (
     Coverage,
     following,
@@ -40,6 +40,7 @@ from gilmon.traces.canvas import (
     MUTED_ROW,
     REUSED_TID_STEP,
     STEP_ROW,
+    TRIAL_ROW,
     Args,
     Arrows,
     Canvas,
@@ -68,10 +69,13 @@ _PHASES: dict[int, str] = {
     Activity.BARRIER: "barrier",
     Activity.PINNING: "pinning a batch",
 }
+_TRIALS: dict[int, str] = {kind: f"trial: {kind.name.lower()}" for kind in TRIALS}
+_TRIALS[Activity.SETTLING] = "settling after a trial"
 _ACTIVITY_ROWS: list[tuple[str, int, str, dict[int, str]]] = [
     (events.GC, GC_ROW, "GC", {n: f"GC, generation {n}" for n in range(Activity.GC_2 + 1)}),
     (events.ACTIVITY, ACTIVITY_ROW, "phases", _PHASES),
     (events.ACTIVITY, MUTED_ROW, "profiler", {Activity.MUTED: "torch.profiler muted"}),
+    (events.ACTIVITY, TRIAL_ROW, "experiments", _TRIALS),
     (events.ACTIVITY, GAP_ROW, "gaps", {Activity.UNRECORDED: "not recorded"}),
     (events.ACTIVITY, DEVICE_BUSY_ROW, "GPU-busy", {Activity.DEVICE_BUSY: "GPU has work queued"}),
     (events.ACTIVITY, DEVICE_DRY_ROW, "GPU-idle", {Activity.DEVICE_DRY: "GPU has no work"}),

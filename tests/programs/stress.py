@@ -197,7 +197,10 @@ def one_round(chance, number):
         return chance.random() < share or number == 0
 
     with contextlib.ExitStack() as stack:
-        tools = [lambda: gilmon.trace(profiler=None, calls=sometimes(0.2), hang_after=600)]
+        trace = gilmon.trace(
+            profiler=None, calls=sometimes(0.2), hang_after=600, experiments=sometimes(0.3)
+        )
+        tools = [lambda: trace]
         if sometimes(0.3):
             tools.append(monitored_and_read)
         if sometimes(0.2) and importlib.util.find_spec("memray"):
@@ -218,8 +221,13 @@ def one_round(chance, number):
         for index in range(3):
             own = random.Random(f"{seed} {number} {index}")
             stack.enter_context(beside(lambda own=own: act_at_random(own), f"actor-{index}"))
+        # Experiments begin only after a survey of many steps.
+        for _ in range(80 * trace._options.experiments):
+            time.sleep(0.004)
+            trace.step()
         for _ in range(chance.randrange(8)):
             act_at_random(chance)
+            trace.step()
             with not_forking:
                 fork()
     report = gilmon.load("trace.json").to_dict()

@@ -2,6 +2,7 @@
 
 from gilmon.analysis import heuristics as guess
 from gilmon.analysis.findings import words
+from gilmon.analysis.findings.experiments import measured_gain
 from gilmon.analysis.findings.loops import has_frozen, loop_sentence, names_holder
 from gilmon.analysis.findings.pauses import on_brief_locks
 from gilmon.analysis.findings.standstills import standstill_sentence
@@ -29,7 +30,7 @@ def headline(job: Job) -> str:
     sentences = [standstill_sentence(job), _on_the_gil(job)][:: -1 if job.is_contended else 1]
     if job.is_device_bound:
         sentences.insert(len(sentences) * job.is_contended, "The GPU is the limit.")
-    opening = " ".join(filter(None, (loop_sentence(job), *sentences)))
+    opening = " ".join(filter(None, (measured_gain(job), loop_sentence(job), *sentences)))
     return f"{job.window}: {opening}" if job.window else opening
 
 
@@ -91,6 +92,8 @@ def _why_it_cost_less(job: Job, least_share: float) -> str:
     victim = job.victims[0]
     if victim.held_up_share - victim.share < least_share:
         return ""
+    if job.estimates and job.estimates.measured and job.limit != "device":
+        return "the steps were measured to gain no more"
     pacer = max((rank.slack for rank in job.ranks), key=lambda slack: slack.absorbed_ns).thread
     return _LIMITS.get(job.limit, "").format(words.thread(pacer or "another thread"))
 
@@ -216,7 +219,7 @@ def _paced(job: Job) -> str:
 
 def _doubt(job: Job) -> str:
     """Says why the loss is a range, and what would settle it."""
-    if not is_a_range(job.victims[0]):
+    if not is_a_range(job.victims[0]) or (job.estimates and job.estimates.measured):
         return ""
     slack = max((rank.slack for rank in job.ranks), key=lambda slack: slack.perhaps_absorbed_ns)
     doubtful_ns = sum(r.slack.perhaps_absorbed_ns - r.slack.absorbed_ns for r in job.ranks)
@@ -231,10 +234,10 @@ def _doubt(job: Job) -> str:
     elif guess.is_most(doubtful_ns, job.held_up_ns * _doubted_share(job)):
         question = f"{name} sets the pace"
         question += ": it waits for input, and may be slow or idle" * slack.possible_thread_listens
-    return (
-        f" The recording cannot tell whether {question}. To settle that, record once without the "
-        "holder's work, and compare with `gilmon diff`."
-    )
+    remedy = "record once without the holder's work, and compare with `gilmon diff`"
+    if job.steps and not job.ranks[0].main.facts.experiments:
+        remedy = "record with `experiments=True` or `gilmon run --experiments`"
+    return f" The recording cannot tell whether {question}. To settle that, {remedy}."
 
 
 def _doubted_share(job: Job) -> float:

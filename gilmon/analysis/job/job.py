@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from gilmon.analysis import heuristics as guess
-from gilmon.analysis.job import stragglers, totals
+from gilmon.analysis.job import experiments, stragglers, totals
 from gilmon.analysis.job.clocks import align_clocks
 from gilmon.analysis.job.culprits import Culprit, find_culprits
 from gilmon.analysis.job.steps import Estimates, StepStatistics
@@ -72,13 +72,21 @@ class Job:
         self.victims = find_victims(self.what_if)
         self.roles = find_roles(self.what_if, self.victims)
         self.culprits = find_culprits(self.what_if)
+        self.experiments = experiments.of_the_job(ranks)
+        for victim in self.victims[:1]:
+            if victim.thread.steps:
+                experiments.replace_estimates(self.experiments, victim, self.culprits)
         # The headline, the verdict and the gate are all about the first victim.
         self.is_contended = any(victim.is_contended for victim in self.victims[:1])
         self.lost_percent = 100 * sum(victim.share for victim in self.victims[:1])
         self.least_lost_percent = 100 * sum(victim.least_share for victim in self.victims[:1])
         # It would be this much if all that the recording lacks was lost too.
         self.most_lost_percent = self.lost_percent + (100 - self.lost_percent) * self.missing.share
-        self.estimates = Estimates(self.what_if, self.culprits) if self.steps_of_all_ranks else None
+        self.estimates = (
+            Estimates(self.what_if, self.culprits, self.experiments)
+            if self.steps_of_all_ranks
+            else None
+        )
         self.verdict = self._verdict()
         self.has_no_gil = self.verdict == "gil_disabled"
 

@@ -5,8 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from gilmon.analysis.job.culprits import Culprit
+from gilmon.analysis.job.experiments import measuring, narrowed
 from gilmon.analysis.summary import BlockedPlace, Holder, RankSummary, TimeSpent
 from gilmon.analysis.what_if import Removal, WhatIf, without_the_gil
+from gilmon.model import Experiment
 
 _WORST_STEPS = 20
 _PROJECTED_SIZES = (8, 64, 512, 4096)
@@ -67,7 +69,9 @@ class StepStatistics:
 class Estimates:
     """The questions that a report asks of the what-if. Its figures are means over the steps."""
 
-    def __init__(self, what_if: WhatIf, culprits: list[Culprit]) -> None:
+    def __init__(
+        self, what_if: WhatIf, culprits: list[Culprit], experiments: list[Experiment]
+    ) -> None:
         self.step = what_if.steps.mean_ns
         self.top = next((culprit for culprit in culprits if culprit.site.is_known), None)
         fix, sure = self.top.removals() if self.top else [Removal({})] * 2
@@ -75,9 +79,20 @@ class Estimates:
         if len(sure.shares) < len(fix.shares):
             self.without_top_holder = step._replace(cautious=what_if(sure).step.cautious)
         self.without_gil_wait = what_if.without_anything.step
+        # This took the top holder's whole thread away, and replaces the estimate.
+        self.measured = self.top and measuring(experiments, self.top)
+        if self.measured:
+            self.without_top_holder = measured = narrowed(step, self.step, self.measured)
+            best, cautious = map(min, measured[:2], self.without_gil_wait[:2])
+            others_ns = sum(c.cost_ns for c in culprits if not measuring([self.measured], c))
+            best = max(best, measured.best - others_ns / len(what_if.steps.numbers))
+            self.without_gil_wait = self.without_gil_wait._replace(best=best, cautious=cautious)
         free = what_if(without_the_gil(what_if.ranks))
         is_free_already = any(rank.main.facts.never_had_a_gil for rank in what_if.ranks)
         self.free_threaded = None if is_free_already else free.step
+        if self.measured and self.free_threaded:
+            best, cautious = (max(ns, self.without_gil_wait.best) for ns in free.step[:2])
+            self.free_threaded = free.step._replace(best=best, cautious=cautious)
         waits = np.sort(what_if.steps.held_up[np.isfinite(what_if.steps.held_up)])
         # This share of the wait would remain on a free-threaded build.
         self.lasting_share = float((waits.sum() - np.nansum(free.saved)) / max(waits.sum(), 1))

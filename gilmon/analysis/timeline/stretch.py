@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gilmon.activities import Activity
+from gilmon.activities import TRIALS, Activity
 from gilmon.analysis.summary import Selection, identity_of
 from gilmon.analysis.timeline.clipping import clipped, with_facts_of, within
 from gilmon.analysis.timeline.start_up import loop_start, serving_start
@@ -67,7 +67,8 @@ class Recording:
 
     def cut(self, start: int, end: int, follows_start_up: bool = False) -> Stretch:
         rank = self.rank
-        steps = self.steps
+        trials = Coverage(rank.processes[0].activities.of_kind(*TRIALS))
+        steps = self.steps[2 * trials.within(self.steps) <= self.steps.duration]
         part = clipped(rank, start, end)
         # Start-up can end inside a step, which then counts from there.
         whole = within(

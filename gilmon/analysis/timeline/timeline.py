@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from gilmon.activities import Activity
+from gilmon.activities import OURS, Activity
 from gilmon.analysis import heuristics as guess
 from gilmon.analysis.timeline import delays, inference, kinds, readers
 from gilmon.analysis.timeline.device import Device, without_spinning
@@ -39,7 +39,7 @@ class Timeline:
                 if first
                 else process.holds
             )
-            marked = process.activities.of_kind(Activity.OWN_WORK, Activity.UNRECORDED)
+            marked = process.activities.of_kind(*OURS, Activity.UNRECORDED)
             self.left_out.append(union(Spans.join([marked, own[threads.hidden[own.thread]]])))
             lost_ns = Coverage(self.left_out[-1]).within(own) * own.density
             holds.append((own, own.held - lost_ns))

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from gilmon.activities import TRIALS
 from gilmon.analysis import heuristics as guess
 from gilmon.analysis.summary import FIXES_BY_STEP, NO_FIX, Exposure, Holder, StepFigures
 from gilmon.analysis.timeline import Costs, Ledger, Weighted, blame
@@ -31,7 +32,9 @@ def step_figures(costs: Costs, steps: Steps, holders: list[Holder], holder_of: I
     ledger = costs.ledger(training)
     spent = ledger.divide(steps, *_scheduler_times(steps, process))
     running, waited, indirect, queued, _, on_device = spent
-    own_work = ledger.left_out.between(np.append(process.start, steps.end[:-1]), steps.end)
+    since = np.append(process.start, steps.end[:-1])
+    trials = Coverage(process.activities.of_kind(*TRIALS))
+    own_work = ledger.left_out.between(since, steps.end) - trials.between(since, steps.end)
     ops = np.bincount(containing(steps, timeline.rank.torch.ops.start) + 1, None, len(steps) + 1)[
         1:
     ]

@@ -5,7 +5,7 @@ from itertools import compress
 import numpy as np
 from msgspec.structs import replace
 
-from gilmon.activities import Activity
+from gilmon.activities import TRIALS, Activity
 from gilmon.analysis.summary import Pace, ProcessSummary, ThreadSummary, TimeSpent
 from gilmon.analysis.timeline import Costs, Weighted, kinds
 from gilmon.intervals import Coverage, containing, max_by, sum_by, union
@@ -33,6 +33,7 @@ def process_summaries(
             victims.append(_as_one(costs, team, list(compress(rows, team)), bool(victims)))
             victims[-1].steps = has_steps
         unrecorded_ns = int(union(process.activities.of_kind(Activity.UNRECORDED)).duration.sum())
+        trials_ns = int(union(process.activities.of_kind(*TRIALS)).duration.sum())
         collections = process.activities.of_kind(Activity.GC_2)
         summary = ProcessSummary(
             facts=process.facts,
@@ -41,7 +42,8 @@ def process_summaries(
             threads=[rows[thread] for thread in own if not threads.hidden[thread]],
             victims=victims,
             full_collections=int((containing(left_out, collections.start) < 0).sum()),
-            own_work_ns=int(left_out.duration.sum()) - unrecorded_ns,
+            own_work_ns=max(int(left_out.duration.sum()) - unrecorded_ns - trials_ns, 0),
+            trials_ns=trials_ns,
             unrecorded_ns=unrecorded_ns,
         )
         summaries.append(summary)

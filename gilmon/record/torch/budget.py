@@ -1,6 +1,7 @@
 """Decides which ops torch.profiler records. It keeps them all in memory until it stops."""
 
 from gilmon.record.extension import native
+from gilmon.record.step_ends import StepEnds
 
 # This is the limit until the first step ends, which in a program without steps is never.
 SET_UP_OPS = 100_000
@@ -16,9 +17,7 @@ class Budget:
         self._is_spent = False
         # The ops recorded by the end of each step.
         self._ends: list[int] = []
-        self._optimizers: list[int] = []
-        self._last_optimizer: int | None = None
-        self._has_marked_steps = False
+        self._steps = StepEnds()
 
     @property
     def has_stepped(self) -> bool:
@@ -26,9 +25,11 @@ class Budget:
 
     def on_step(self, optimizer: int | None) -> None:
         """Updates the limit after a step. `optimizer` is None if the program marked it itself."""
-        if self._is_spent or not self._ends_step(optimizer):
+        if self._is_spent or not self._steps.ends_a_step(optimizer):
             return
         ends = self._ends
+        if self._steps.count == 1:
+            ends.clear()
         ends.append(native.ops_recorded())
         if len(ends) > 1:
             has_enough = len(ends) > _STEADY_STEPS and ends[-1] - ends[0] >= _STEADY_OPS
@@ -36,17 +37,3 @@ class Budget:
             self._is_spent = has_enough or next_would_be_cut
             del ends[1:-_STEADY_STEPS]
         native.limit_ops(0 if self._is_spent else _MOST_OPS)
-
-    def _ends_step(self, optimizer: int | None) -> bool:
-        """Returns whether this mark ends a training step. Of several optimizers, the one before the
-        first repeat is taken to be the last in a step."""
-        if optimizer is None and not self._has_marked_steps:
-            self._has_marked_steps = True
-            self._ends = []
-        if optimizer is None or self._has_marked_steps:
-            return optimizer is None
-        if self._last_optimizer is None and optimizer in self._optimizers:
-            self._last_optimizer = self._optimizers[-1]
-        elif self._last_optimizer is None:
-            self._optimizers.append(optimizer)
-        return not self._ends or optimizer == self._last_optimizer
