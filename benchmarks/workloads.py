@@ -174,7 +174,7 @@ def _trainer(workers: int) -> tuple[Any, Any, Any]:
     from examples.train import BATCH, STEPS, Stripes, make_model
 
     model = make_model()
-    images = torch.utils.data.Subset(Stripes(), range(STEPS * BATCH))
+    images = torch.utils.data.Subset(Stripes(STEPS), range(STEPS * BATCH))
     loader = torch.utils.data.DataLoader(images, batch_size=BATCH, num_workers=workers)
     return model, torch.optim.SGD(model.parameters(), lr=0.01), loader
 

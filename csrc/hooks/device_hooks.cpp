@@ -36,14 +36,15 @@ struct Call {
   size_t words;
   Role role;
   int stream = kNoStream;  // Which of the words it is.
+  bool has_grid = false;   // Its first words are a kernel and the size of its grid.
 };
 
 constexpr Call kCalls[] = {
-    {"cudaLaunchKernel", 8, Role::kLaunch, 7},
-    {"__cudaLaunchKernel", 8, Role::kLaunch, 7},
+    {"cudaLaunchKernel", 8, Role::kLaunch, 7, true},
+    {"__cudaLaunchKernel", 8, Role::kLaunch, 7, true},
     {"cudaLaunchKernelExC", 3, Role::kLaunch},
     {"cudaMemsetAsync", 4, Role::kLaunch},
-    {"cuLaunchKernel", 11, Role::kLaunch, 8},
+    {"cuLaunchKernel", 11, Role::kLaunch, 8, true},
     {"cudaGraphLaunch", 2, Role::kLibraryCall, 1},
     // These libraries reach the driver by no import. torch sets the stream before each use of one.
     {"cublasSetStream_v2", 2, Role::kLibraryCall, 1},
@@ -58,9 +59,9 @@ constexpr Call kCalls[] = {
     {"cudaDeviceSynchronize", 0, Role::kAwaitDevice},
     {"cudaFree", 1, Role::kFree},
 
-    {"hipLaunchKernel", 8, Role::kLaunch, 7},
-    {"hipModuleLaunchKernel", 11, Role::kLaunch, 8},
-    {"hipExtModuleLaunchKernel", 14, Role::kLaunch, 8},
+    {"hipLaunchKernel", 8, Role::kLaunch, 7, true},
+    {"hipModuleLaunchKernel", 11, Role::kLaunch, 8, true},
+    {"hipExtModuleLaunchKernel", 14, Role::kLaunch, 8, true},
     {"hipMemsetAsync", 4, Role::kLaunch},
     {"hipGraphLaunch", 2, Role::kLibraryCall, 1},
     {"hipMemcpyAsync", 5, Role::kCopy, 4},
@@ -74,8 +75,6 @@ constexpr Call kCalls[] = {
     {"hipFree", 1, Role::kFree},
 };
 constexpr size_t kCallCount = std::size(kCalls);
-// A copy of more bytes is work of its own, so a wait for it says nothing of what came before.
-constexpr Word kBriefCopy = 64 << 10;
 
 std::array<std::atomic<void*>, kCallCount> g_next{};
 
@@ -107,14 +106,12 @@ int launch(Next next) {
   return result;
 }
 
-void end_wait(DeviceWait& wait, Role role, const Word* arguments, Word stream, bool has_failed) {
+void end_wait(DeviceWait& wait, Role role, Word first, Word stream, bool has_failed) {
   wait.end();
-  if (has_failed || role == Role::kFree) return;
-  if (role == Role::kAwaitEvent) {
-    g_device.note_wait_for_event(wait, arguments[0]);
-  } else if (role != Role::kCopy || (wait.has_blocked() && arguments[2] <= kBriefCopy)) {
-    g_device.note_wait_for_stream(wait, stream);
-  }
+  if (role == Role::kCopy || role == Role::kCopyAndWait) g_device.end_copy(wait);
+  if (has_failed || role == Role::kFree || role == Role::kCopy) return;
+  role == Role::kAwaitEvent ? g_device.note_wait_for_event(wait, first)
+                            : g_device.note_wait_for_stream(wait, stream);
 }
 
 template <size_t Index, typename... Words>
@@ -129,6 +126,7 @@ int hook(Words... words) {
   const Word stream = arguments[1 + call.stream];
   if constexpr (call.role == Role::kLaunch || call.role == Role::kLibraryCall) {
     if (call.stream != kNoStream) g_device.launch_stream.store(stream, std::memory_order_relaxed);
+    if constexpr (call.has_grid) g_device.note_shape(arguments[1], arguments[2]);
     if (call.role == Role::kLaunch) return launch(next);
     g_device.launch(ticks());
     return next();
@@ -140,11 +138,11 @@ int hook(Words... words) {
     return next();
   } else {
     if constexpr (call.role == Role::kCopy || call.role == Role::kCopyAndWait) {
-      if (arguments[3] > kBriefCopy) g_device.launch(ticks());
+      g_device.begin_copy(arguments[3]);
     }
     DeviceWait wait = keeping_errno([] { return DeviceWait(); });
     const int result = next();
-    keeping_errno([&] { end_wait(wait, call.role, arguments + 1, stream, result != 0); });
+    keeping_errno([&] { end_wait(wait, call.role, arguments[1], stream, result != 0); });
     return result;
   }
 }

@@ -10,13 +10,10 @@ constexpr uint32_t kSurelyQueued = 512, kSurelyQueuedBesideTriton = 64;
 // One slow launch may have loaded a kernel or lost its core.
 constexpr uint32_t kSlowRun = 3;
 
-// The work that the wait was for had been asked for by `asked_at`. No launch was seen between
-// `launched_at` and then.
-void record(uint32_t code, const DeviceWait& wait, uint64_t launched_at, uint64_t asked_at) {
-  const auto lag = static_cast<uint32_t>(std::min<uint64_t>(wait.ended - asked_at, UINT32_MAX));
-  const uint64_t began = wait.has_blocked() || code == kDeviceBusy ? launched_at : wait.ended;
-  g_blocks.record({wait.ended, began, wait.thread.tid, code, g_device.launches, lag});
-}
+// A wait for a device that has nothing to do is over well within this.
+constexpr uint64_t kBlockedTicks = 1 << 18;
+// A briefer copy is no work to speak of. A longer one moves a gigabyte in a second at the least.
+constexpr uint64_t kBriefCopyBytes = 64 << 10, kMostTicksForAByte = 3;
 
 }  // namespace
 
@@ -32,10 +29,20 @@ DeviceWait::DeviceWait() {
 void DeviceWait::end(bool is_recorded) {
   if (ended != 0) return;
   ended = std::max(ticks(), thread.since);
+  has_blocked = ended - thread.since >= kBlockedTicks;
   const uint32_t stack = g_blocks.leave(thread.slot, thread.fingerprint);
   if (is_recorded && ended - thread.since >= DeviceQueue::kSlowTicks) {
     g_blocks.record({ended, thread.since, thread.tid, kOnDevice, stack, 0});
   }
+}
+
+// The work that the wait was for had been asked for by `asked_at`. No launch was seen between
+// `launched_at` and then.
+void DeviceQueue::record(uint32_t code, const DeviceWait& wait, uint64_t launched_at,
+                         uint64_t asked_at) const {
+  const auto lag = static_cast<uint32_t>(std::min<uint64_t>(wait.ended - asked_at, UINT32_MAX));
+  const uint64_t began = wait.has_blocked || code == kDeviceBusy ? launched_at : wait.ended;
+  g_blocks.record({wait.ended, began, wait.thread.tid, code, launches + shapes_, lag});
 }
 
 void DeviceQueue::reset() {
@@ -82,6 +89,19 @@ void DeviceQueue::end_watched_launch(DeviceWait& wait) {
   if (is_full && oldest < wait.ended) record(kDeviceBusy, wait, oldest, oldest);
 }
 
+void DeviceQueue::begin_copy(uint64_t bytes) {
+  copy_.tid = 0;
+  copy_.launched_before = last_launch();
+  copy_.own_ticks = bytes * kMostTicksForAByte;
+  if (bytes > kBriefCopyBytes) launch(ticks());
+}
+
+void DeviceQueue::end_copy(const DeviceWait& wait) {
+  copy_.began = wait.thread.since;
+  copy_.ended = wait.ended;
+  copy_.tid = wait.thread.tid;
+}
+
 void DeviceQueue::note_event(uintptr_t handle, uintptr_t stream) {
   Event& event = events_[handle % kEvents];
   const uint64_t now = ticks();
@@ -104,16 +124,25 @@ void DeviceQueue::note_wait_for_event(const DeviceWait& wait, uintptr_t handle) 
   if (event.handle != handle || recorded_at > wait.ended) return;
   if (is_last) {
     note_drained(wait, launched_at, recorded_at);
-  } else if (wait.has_blocked()) {
+  } else if (wait.has_blocked) {
     record(kDeviceBusy, wait, launched_at, recorded_at);
   }
 }
 
-void DeviceQueue::note_wait_for_stream(const DeviceWait& wait, uintptr_t stream) {
+void DeviceQueue::note_wait_for_stream(DeviceWait& wait, uintptr_t stream) {
+  uint64_t launched_at = last_launch(), asked_at = wait.thread.since;
+  const bool follows_copy = copy_.tid.exchange(0) == wait.thread.tid &&
+                            asked_at < copy_.ended + kSlowTicks && launched_at <= copy_.began;
+  if (follows_copy) {
+    // Only the time that the copy cannot have needed shows that there was work before it.
+    launched_at = copy_.launched_before;
+    asked_at = copy_.began;
+    wait.has_blocked = wait.ended - asked_at >= kBlockedTicks + copy_.own_ticks;
+  }
   if (stream == kAllStreams || stream == launch_stream) {
-    note_drained(wait, last_launch(), wait.thread.since);
-  } else if (wait.has_blocked()) {
-    record(kDeviceBusy, wait, last_launch(), wait.thread.since);
+    note_drained(wait, launched_at, asked_at);
+  } else if (wait.has_blocked) {
+    record(kDeviceBusy, wait, launched_at, asked_at);
   }
 }
 
@@ -123,7 +152,7 @@ void DeviceQueue::note_drained(const DeviceWait& wait, uint64_t launched_at, uin
   ++meetings;
   record(kDeviceDrained, wait, launched_at, asked_at);
   launches_when_drained_ = launches.load();
-  const bool stays_dry = dry_since_ != 0 && dry_tid_ == wait.thread.tid && !wait.has_blocked();
+  const bool stays_dry = dry_since_ != 0 && dry_tid_ == wait.thread.tid && !wait.has_blocked;
   if (stays_dry) return;
   dry_tid_ = wait.thread.tid;
   dry_since_ = wait.ended;
@@ -132,7 +161,8 @@ void DeviceQueue::note_drained(const DeviceWait& wait, uint64_t launched_at, uin
 void DeviceQueue::note_step() {
   if (!is_hooked) return;
   const uint64_t now = ticks();
-  g_blocks.record({now, std::min(last_launch(), now), current_tid(), kLaunchCount, launches, 0});
+  g_blocks.record(
+      {now, std::min(last_launch(), now), current_tid(), kLaunchCount, launches + shapes_, 0});
 }
 
 }  // namespace gilmon

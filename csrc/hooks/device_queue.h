@@ -16,11 +16,11 @@ class DeviceWait {
   DeviceWait(const DeviceWait&) = delete;
   DeviceWait& operator=(const DeviceWait&) = delete;
   void end(bool is_recorded = true);
-  // A wait for a device that has nothing to do is over well within this.
-  bool has_blocked() const { return ended - thread.since >= 1 << 18; }
 
   BlockedThread thread{};
   uint64_t ended = 0;
+  // It took longer than it would have if the device had had nothing to do.
+  bool has_blocked = false;
 };
 
 class DeviceQueue {
@@ -39,6 +39,11 @@ class DeviceQueue {
     if (dry_since_.load(std::memory_order_relaxed) != 0) end_dry_spell(now);
     return count % kTimedOneIn == 0 || is_watched();
   }
+  // Steps with batches of different sizes launch as often, but with other grids.
+  void note_shape(uint64_t kernel, uint32_t grid) {
+    const auto shape = static_cast<uint32_t>((kernel + grid) * 0x9E3779B97F4A7C15 >> 32);
+    shapes_.store(shapes_.load(std::memory_order_relaxed) + shape, std::memory_order_relaxed);
+  }
   // Slow launches come in runs, so for a while after each, every launch is taken for a wait.
   bool is_watched() const {
     return launches.load(std::memory_order_relaxed) - last_slow_.load(std::memory_order_relaxed) <
@@ -49,9 +54,11 @@ class DeviceQueue {
 
   // Compiled code asks for the device before and after its Triton kernels, with the GIL held.
   void note_asking_for_the_device();
+  void begin_copy(uint64_t bytes);
+  void end_copy(const DeviceWait& wait);
   void note_event(uintptr_t event, uintptr_t stream);
   void note_wait_for_event(const DeviceWait& wait, uintptr_t event);
-  void note_wait_for_stream(const DeviceWait& wait, uintptr_t stream);
+  void note_wait_for_stream(DeviceWait& wait, uintptr_t stream);
   void note_step();
 
   std::atomic<bool> is_hooked{false};
@@ -72,12 +79,19 @@ class DeviceQueue {
     std::atomic<uint64_t> recorded_at{0}, launched_at{0};
     std::atomic<uint32_t> tid{0};
   };
+  // torch waits for the stream straight after a blocking copy. The two are one wait.
+  struct Copy {
+    std::atomic<uint64_t> began{0}, ended{0}, own_ticks{0}, launched_before{0};
+    std::atomic<uint32_t> tid{0};
+  };
+  void record(uint32_t code, const DeviceWait& wait, uint64_t launched_at, uint64_t asked_at) const;
   uint64_t last_launch() const;
   void end_dry_spell(uint64_t now);
   void note_drained(const DeviceWait& wait, uint64_t launched_at, uint64_t asked_at);
 
   std::atomic<uint64_t> dry_since_{0}, perhaps_launched_at_{0};
-  std::atomic<uint32_t> dry_tid_{0};
+  std::atomic<uint32_t> dry_tid_{0}, shapes_{0};
+  Copy copy_;
   std::atomic<uint32_t> launches_when_drained_{0};
   std::atomic<uint32_t> last_slow_{0}, slow_run_{0};
   std::array<std::atomic<uint64_t>, kRemembered> launched_at_{};

@@ -18,6 +18,8 @@ DEVICE_BUDGET = 50_000
 _ROWS_REMEMBERED = 10_000
 # Fewer steps that launch equally often do not show that each gives the device the same work.
 _FEWEST_ALIKE_STEPS = 3
+# Nor do they if the steps between two waits take a time that varies by more than this share.
+_MOST_SPREAD = 0.1
 
 
 class DeviceLog:
@@ -25,8 +27,10 @@ class DeviceLog:
         self._start = start
         self._found = Activities.empty()
         self._holds = self._waits = Spans.empty()
-        # These count the launches at each step's end since the device was last drained, and then.
+        # These sum the launches up at each step's end since the device was last drained, and then.
         self._counts = BlockRecords.empty()
+        # Each row has a thread, a time in which it may have been ahead, and its mean step there.
+        self._runs: list[tuple[int, int, int, int]] = []
 
     def add(self, records: BlockRecords, holds: Spans, open_hold: Spans, waits: Spans) -> None:
         """The holds and waits are those of the GIL in the same time."""
@@ -39,11 +43,11 @@ class DeviceLog:
         for tid in np.unique(records.tid).tolist():
             own = (spans[spans.thread == tid] for spans in (holds, self._waits))
             found += _of_thread(tid, records[records.tid == tid], *own)
-        found.append(self._from_alike_steps(records))
+        self._add_runs(records)
         joined = Activities.join(found)
         self._found = joined if len(joined) <= 2 * DEVICE_BUDGET else self._merged(joined)
 
-    def _from_alike_steps(self, records: BlockRecords) -> Activities:
+    def _add_runs(self, records: BlockRecords) -> None:
         """A trainer may run many steps ahead before it waits. If those steps are alike, the length
         of that wait shows since which of them the device has been behind."""
         counted = np.isin(records.waker, (layout.LAUNCH_COUNT, layout.DEVICE_DRAINED))
@@ -51,15 +55,22 @@ class DeviceLog:
         drains = np.flatnonzero(counts.waker == layout.DEVICE_DRAINED)
         bounds = np.append(0, drains).tolist()
         self._counts = counts[bounds[-1] :]
-        rows = [
-            (counts.tid[last], _behind_since(counts[first : last + 1]), counts.time[last])
-            for first, last in itertools.pairwise(bounds)
-            if last - first >= _FEWEST_ALIKE_STEPS and counts.began[last] < counts.time[last]
-        ]
-        return Activities.of(*np.reshape(rows, (-1, 3)).T, kind=Activity.DEVICE_BUSY)
+        for first, last in itertools.pairwise(bounds):
+            steps = np.count_nonzero(np.diff(counts.stack[first : last + 1]))
+            if steps >= _FEWEST_ALIKE_STEPS and len(self._runs) < DEVICE_BUDGET:
+                end = counts.time[last]
+                has_waited = counts.began[last] < end
+                since = _behind_since(counts[first : last + 1]) if has_waited else end
+                step_ns = (end - counts.time[first]) // steps
+                self._runs.append((counts.tid[last], since, end, step_ns))
 
     def activities(self) -> Activities:
-        return self._merged(self._found)
+        *spans, step_ns = np.reshape(self._runs, (-1, 4)).T
+        # The first run may have set-up in it.
+        low, high = np.percentile(step_ns[1:], (10, 90)) if len(step_ns) > 1 else (0, 0)
+        runs = Activities.of(*spans, kind=Activity.DEVICE_BUSY)
+        are_alike = high - low <= _MOST_SPREAD * high
+        return self._merged(Activities.join([self._found, runs] if are_alike else [self._found]))
 
     def _merged(self, found: Activities) -> Activities:
         start = np.maximum(found.start, self._start)

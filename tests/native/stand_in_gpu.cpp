@@ -62,9 +62,9 @@ int API(LaunchKernel)(const void*, Size grid, Size block, void** arguments, size
   place = g_busy_until = next_free() + *static_cast<int64_t*>(arguments[0]);
   return 0;
 }
-// A copy moves a byte in a nanosecond.
+// A copy moves four bytes in a nanosecond.
 int API(MemcpyAsync)(void*, const void*, size_t bytes, int, void*) {
-  return spin_until(g_busy_until = next_free() + static_cast<int64_t>(bytes));
+  return spin_until(g_busy_until = next_free() + static_cast<int64_t>(bytes / 4));
 }
 int hipMemcpyWithStream(void*, const void*, size_t, int, void*) { return spin_until(g_busy_until); }
 int API(StreamSynchronize)(void* stream) {
@@ -106,12 +106,15 @@ int launch_unseen(int64_t nanoseconds) {
 void launch_nothing(int times) {
   for (int i = 0; i < times; ++i) API(LaunchKernel)(nullptr, {}, {}, nullptr, 0, nullptr);
 }
-int copy(size_t bytes) { return API(MemcpyAsync)(nullptr, nullptr, bytes, kToHost, nullptr); }
+int copy(size_t bytes) {
+  return API(MemcpyAsync)(nullptr, nullptr, bytes, kToHost, nullptr) |
+         API(StreamSynchronize)(nullptr);
+}
 int item() {
 #ifdef HIP
   return hipMemcpyWithStream(nullptr, nullptr, 4, kToHost, nullptr);
 #else
-  return copy(4) | cudaStreamSynchronize(nullptr);
+  return copy(4);
 #endif
 }
 // It calls back into Python on a thread that has the name of one of autograd's, as a hook would.

@@ -1,8 +1,10 @@
 """Loops on the stand-in GPU: `device_costs.py NAME [STEPS | off] [hip]`. It prints the mean step in
 milliseconds. With `off`, the culprit does nothing and there is no trace."""
 
+import concurrent.futures
 import contextlib
 import ctypes
+import queue
 import random
 import sys
 import threading
@@ -164,7 +166,7 @@ def before_a_long_copy():
     def step(_):
         kernels(1)
         log()
-        gpu.copy(25 * MS)
+        gpu.copy(100_000_000)
 
     return step
 
@@ -205,6 +207,68 @@ def evaluates_every_tenth_step():
         if number % 10 == 9:
             kernels(100, 5)
             gpu.item()
+
+    return step
+
+
+@case
+def waits_in_a_copy():
+    log = culprit(steady(20))
+
+    def step(_):
+        kernels(50)
+        log()
+        gpu.copy(1 << 20)
+
+    return step
+
+
+@case
+def uneven_steps():
+    """Each step launches as often, but a heavy one says nothing of the light ones before it."""
+    log, chance = culprit(steady(15)), random.Random(1)
+
+    def step(number):
+        kernels(chance.choice([1, 1, 1, 2, 2, 70]))
+        log()
+        if number % 5 == 4:
+            gpu.item()
+
+    return step
+
+
+@case
+def stalls_its_prefetcher():
+    """The GPU works through the trainer's own wait, but the same hold delays the next batch."""
+    log, batches = culprit(steady(25)), queue.Queue(1)
+
+    def prefetch():
+        while True:
+            for _ in range(40):
+                time.sleep(0.001)
+            batches.put(None)
+
+    threading.Thread(target=prefetch, name="prefetch", daemon=True).start()
+
+    def step(_):
+        batches.get()
+        kernels(32)
+        log()
+        gpu.item()
+
+    return step
+
+
+@case
+def asks_for_the_next_batch_late():
+    log, pool = culprit(steady(20)), concurrent.futures.ThreadPoolExecutor(1)
+
+    def step(_):
+        kernels(30)
+        log()
+        batch = pool.submit(time.sleep, 0.04)
+        gpu.item()
+        batch.result()
 
     return step
 

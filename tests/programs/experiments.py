@@ -192,22 +192,25 @@ def _until(is_under_trial, end_step):
 def interrupted(how):
     """Something happens in the middle of a trial of the switch interval."""
     before, seen = settings(), None
-    with beside(lambda: busy(0.01), "metrics"), contextlib.suppress(KeyboardInterrupt):
-        with traced() as end_step:
-            _until(lambda: settings() != before, end_step)
-            if how == "ctrl_c":
-                signal.raise_signal(signal.SIGINT)
-            elif how == "own_setting":
-                sys.setswitchinterval(0.003)
-                before = settings()
-                _until(iter([False] * 60 + [True]).__next__, end_step)
-            elif how == "fork":
-                if (child := os.fork()) == 0:
-                    os._exit(settings() != before)
-                seen = os.waitpid(child, 0)[1] == 0
-            elif how == "no_more_steps":
-                while settings() != before:
-                    time.sleep(0.01)
+    with (
+        beside(lambda: busy(0.01), "metrics"),
+        contextlib.suppress(KeyboardInterrupt),
+        traced() as end_step,
+    ):
+        _until(lambda: settings() != before, end_step)
+        if how == "ctrl_c":
+            signal.raise_signal(signal.SIGINT)
+        elif how == "own_setting":
+            sys.setswitchinterval(0.003)
+            before = settings()
+            _until(iter([False] * 60 + [True]).__next__, end_step)
+        elif how == "fork":
+            if (child := os.fork()) == 0:
+                os._exit(settings() != before)
+            seen = os.waitpid(child, 0)[1] == 0
+        elif how == "no_more_steps":
+            while settings() != before:
+                time.sleep(0.01)
     say(settings() == before and seen is not False)
 
 

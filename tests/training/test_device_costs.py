@@ -18,6 +18,7 @@ def report_of(box, case, *options):
     [
         "bound",
         "bound hip",
+        "waits_in_a_copy",
         "fills_the_queue",
         "waits_every_tenth_step",
         "waits_for_the_step_before",
@@ -52,6 +53,15 @@ def test_a_wait_that_may_have_left_the_gpu_dry_is_never_cleared(box, case):
     assert reports.is_culprit(report["holders"][0])
     assert report["lost_percent"] > 0.7 * report["wait_percent"] > report["lost_at_least_percent"]
     assert "device_bound" not in reports.kinds(report)
+
+
+@pytest.mark.parametrize(
+    "case", ["stalls_its_prefetcher", "asks_for_the_next_batch_late", "uneven_steps"]
+)
+def test_a_busy_gpu_does_not_excuse_a_wait_that_costs_in_another_way(box, case):
+    report = report_of(box, case)
+    assert reports.is_culprit(report["holders"][0])
+    assert report["lost_percent"] > report["wait_percent"] / 2
 
 
 def test_of_two_holders_the_one_that_leaves_the_gpu_dry_is_blamed(box):

@@ -228,7 +228,10 @@ def _doubt(job: Job) -> str:
     question = "another thread or rank, or the cores, would limit a quicker step"
     victim = job.victims[0]
     if guess.is_most(victim.thread.perhaps_hidden_ns, victim.lost.best - victim.lost.cautious):
-        question = "the GPU had work queued meanwhile"
+        is_partly = _why_it_cost_less(job, _TELLING_SHARE)
+        question = (
+            f"the GPU had work queued {'during the other waits too' if is_partly else 'meanwhile'}"
+        )
     elif guess.is_most(suspected_ns, job.held_up_ns * _doubted_share(job)):
         question = "it needed the work of the threads that waited"
     elif guess.is_most(doubtful_ns, job.held_up_ns * _doubted_share(job)):

@@ -13,8 +13,8 @@ from gilmon.model import Experiment
 
 
 def of_the_job(ranks: list[RankSummary]) -> list[Experiment]:
-    """Returns them best first. The ranks time the same steps. Each leaves out those in which its own
-    threads were still catching up, so the one with the shortest plain step speaks for all."""
+    """Returns them best first. The ranks time the same steps, less those in which their own
+    threads were still catching up. So the one with the shortest plain step speaks for all."""
     tried = (rank.main.facts.experiments for rank in ranks)
     found = []
     for alike in grouped(

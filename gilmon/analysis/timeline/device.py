@@ -14,11 +14,21 @@ import numpy as np
 from gilmon.activities import Activity
 from gilmon.analysis import heuristics as guess
 from gilmon.analysis.timeline import kinds
+from gilmon.analysis.timeline.kinds import Evidence
 from gilmon.analysis.timeline.stalls import Stalls
 from gilmon.analysis.timeline.steps import launch_of, on_threads, unseen_by_torch
 from gilmon.analysis.timeline.threads import Threads
-from gilmon.intervals import Coverage, Numbering, containing, gaps, intersect, sum_by, union
-from gilmon.model import Activities, DeviceCalls, Floats, Ints, Mask, Rank, Spans
+from gilmon.intervals import (
+    FOREVER,
+    Coverage,
+    Numbering,
+    containing,
+    gaps,
+    intersect,
+    sum_by,
+    union,
+)
+from gilmon.model import NOBODY, Activities, DeviceCalls, Floats, Ints, Mask, Rank, Spans
 
 _COLLECTIVES = re.compile(r"(void )?(nccl\w*Kernel|rccl|mscclKernel)")
 Some = TypeVar("Some", bound=Stalls)
@@ -102,6 +112,27 @@ class Device:
             self.work_ns = max(_work_of_a_step(rank, work, steps) for work in devices)
         if len(steps) and len(devices) == 1:
             self._add_kernels(rank, devices[0], int(threads.team[steps.thread[-1]]))
+        self._blocks = blocks[(blocks.kind != kinds.DEVICE) & blocks.are(Evidence.EXACT)]
+        if len(self.busy):
+            self._cut_at_orders()
+
+    def _cut_at_orders(self) -> None:
+        """A stall also delays whatever the thread then asks of another. If it comes to wait for
+        that one, the GPU cannot have hidden the stall."""
+        threads, blocks = self._threads, self._blocks[self._blocks.waker != NOBODY]
+        parts = []
+        for team in np.unique(self.busy.thread).tolist():
+            own = blocks[threads.team[blocks.thread] == team]
+            awaited_ns = sum_by(threads.role[own.waker], own.ns, len(threads))
+            is_awaited = awaited_ns > guess.CALM_STEP_SHARE * threads.lives.duration[team]
+            asked = blocks[
+                (threads.team[blocks.waker] == team) & is_awaited[threads.role[blocks.thread]]
+            ]
+            orders = np.append(0, np.sort(asked.end - asked.lag))
+            busy = self.busy[self.busy.thread == team]
+            last_order = orders[np.searchsorted(orders, busy.end) - 1]
+            parts.append(Spans(busy.thread, np.maximum(busy.start, last_order), busy.end))
+        self.busy = Spans.join(parts)
 
     def _add_kernels(self, rank: Rank, work: DeviceCalls, trainer: int) -> None:
         """The kernels show how long before each wait the GPU last ran dry."""
@@ -121,6 +152,24 @@ class Device:
 
     def bare(self, stalls: Some) -> Some:
         return self._during(stalls, self.dry, self.busy)
+
+    def exposed(self, stalls: Some) -> Some:
+        """Returns all but the hidden parts."""
+        teams = np.unique(self.busy.thread)
+        others = stalls[~np.isin(self._threads.team[stalls.thread], teams)]
+        return type(stalls).join(
+            [others, self._during(stalls, Spans.of(teams, 0, FOREVER), self.busy)]
+        )
+
+    def while_blocked(self, indirect: Some) -> Some:
+        """An indirect wait may come before the block that it prolongs. What the GPU did then says
+        nothing of its cost."""
+        if not len(self.busy) and not len(self.dry):
+            return indirect[:0]
+        blocks = replace(self._blocks, thread=self._threads.team[self._blocks.thread])
+        return self._during(
+            indirect, blocks[np.isin(self._blocks.thread, indirect.thread)], Spans.empty()
+        )
 
     def _during(self, stalls: Some, spans: Spans, but_not: Spans) -> Some:
         pieces = []

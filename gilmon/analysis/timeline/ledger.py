@@ -79,8 +79,9 @@ class Ledger:
     @cached_property
     def hidden(self) -> Coverage:
         """These are its holdups that the GPU worked through."""
-        holdups = self.waits, self.delays, self.indirect_waits
-        return Weighted.join(list(map(self._timeline.device.hidden, holdups))).coverage()
+        device = self._timeline.device
+        holdups = self.waits, self.delays, device.while_blocked(self.indirect_waits)
+        return Weighted.join(list(map(device.hidden, holdups))).coverage()
 
     def total(self, windows: Spans) -> Ints:
         return windows.duration - self.left_out.within(windows)
@@ -131,7 +132,7 @@ class Costs:
         device, causes = self.timeline.device, self.timeline.causes
 
         def caused(part: Callable[[Any], Any]) -> Floats:
-            indirect: Floats = part(self.indirect_waits).blame(causes).clip(0)
+            indirect: Floats = part(device.while_blocked(self.indirect_waits)).blame(causes).clip(0)
             return indirect + sum(blame(part(stalls), causes) for stalls in holdups)
 
         return caused(device.hidden), caused(device.bare)

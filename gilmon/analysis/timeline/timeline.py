@@ -115,7 +115,9 @@ class Timeline:
         certain = np.maximum(1 - guess.CHANCE_SIGHTINGS_NS / np.maximum(seen_ns, 1), 0)
         rests = replace(blocks, weight=blocks.weight * np.where(is_seen, certain, 1))
         layout = EndToEnd(self.threads.working_lives, len(self.threads))
-        return layout, layout.moved(Weighted.join([rests, self.holdups])).coverage()
+        return layout, layout.moved(
+            Weighted.join([rests, self.device.exposed(self.holdups)])
+        ).coverage()
 
     def idle_ns(self, threads: Ints, start: Ints | int, end: Ints | int) -> Floats:
         """Returns how long each of these threads was blocked or held up between those times."""

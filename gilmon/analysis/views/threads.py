@@ -64,13 +64,20 @@ def _thread_summaries(costs: Costs, has_steps: bool) -> list[ThreadSummary]:
     count = len(threads)
     # A thread that spins gives its core away, which is no lack of cores.
     spun = sum_by(waits.thread, waits.ns * (waits.kind == kinds.SPIN), count)
+    # Nor is it one to lose the core while spinning in a wait for the GPU.
+    on_device = sum_by(timeline.device.waits.thread, timeline.device.waits.ns, count)
+    queued = np.array([thread.run_queue_ns for thread in threads.all])
+    spun += queued * np.minimum(on_device / np.maximum(threads.lives.duration, 1), 1)
     left_out = [
         Coverage(spans).within(threads.lives[threads.process_of == n])
         for n, spans in enumerate(timeline.left_out)
     ]
     device = timeline.device
     hidden, bare = (
-        sum(sum_by(some.thread, some.ns, count) for some in (part(holdups), part(indirect)))
+        sum(
+            sum_by(some.thread, some.ns, count)
+            for some in (part(holdups), part(device.while_blocked(indirect)))
+        )
         for part in (device.hidden, device.bare)
     )
     unknown = sum_by(waiter, np.append(holdups.ns, indirect.ns), count) - hidden - bare
@@ -78,7 +85,7 @@ def _thread_summaries(costs: Costs, has_steps: bool) -> list[ThreadSummary]:
         "hidden_ns": hidden,
         "perhaps_hidden_ns": unknown.clip(0) * device.is_used,
         "life_ns": threads.lives.duration - np.concatenate(left_out),
-        "run_queue_ns": np.maximum([thread.run_queue_ns for thread in threads.all] - spun, 0),
+        "run_queue_ns": np.maximum(queued - spun, 0),
         "held_ns": sum_by(holds.thread, timeline.held_ns, count),
         "acquisitions": sum_by(holds.thread, holds.count, count),
         "waited_ns": sum_by(waits.thread, waits.ns, count),

@@ -31,10 +31,13 @@ def caused_in(figures: StepFigures) -> Caused:
         # A wait that does not happen has no hand-off, so each cause has its share of that.
         waits = np.zeros((count, NO_FIX + 1))
         waits[step[is_unknown], fix[is_unknown]] = (whole * held_up[step])[is_unknown]
-        lengths = np.subtract(figures.duration, figures.profiling)
-        most, least = _costly_shares(waits, lengths - held_up * sum_by(step, best, count))
+        bare_ns = held_up * sum_by(step, best, count)
+        # A wait is free only if the wait for the GPU shrinks by as much. The step alone may stay as
+        # long for another reason: the later a thread asks for the GIL, the less of a hold is left.
+        most, _ = _costly_shares(waits, held_up + figures.device - bare_ns)
+        _, least = _costly_shares(waits, np.subtract(figures.duration, figures.profiling) - bare_ns)
         # A trainer that runs ahead makes up for a longer step in the steps that follow.
-        least *= guess.is_most(figures.drained, count)
+        least = np.minimum(least * guess.is_most(figures.drained, count), most)
         best = best + whole * is_unknown * most[step, fix]
         cautious = cautious + whole * is_unknown * least[step, fix]
     return Caused(step, fix, whole, best, cautious)

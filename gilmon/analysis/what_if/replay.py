@@ -59,7 +59,8 @@ def without_slack(
     threads = timeline.threads
     is_suspected = np.array([route.is_suspected for route in routes], bool)
     suspected = waits[is_suspected[waits.route]]
-    own = timeline.holdups[threads.victims[timeline.holdups.thread]]
+    held_up = timeline.holdups[threads.victims[timeline.holdups.thread]]
+    own = timeline.device.exposed(held_up)
     # Whatever the victim was blocked for instead may also make up for its own waits.
     doubt = guess.suspicion(suspected.ns.sum() / max(steps.duration.sum(), 1))
     suspected_ns = float(suspected.ns.sum() + doubt * own.ns.sum())
@@ -95,6 +96,10 @@ def without_slack(
         kept -= turn * (taken / np.maximum(total, 1))[waits.thread]
         excess = excess - taken
 
+    def with_hidden(absorbed_ns: float) -> float:
+        """The what-if takes the larger of two limits, and these two apply to different waits."""
+        return float(absorbed_ns + (held_up.ns.sum() - own.ns.sum()) * (absorbed_ns > 0))
+
     def name(some: Mask) -> str:
         return common_name(list(map(threads.name, np.flatnonzero(some).tolist())) or [""])
 
@@ -107,10 +112,10 @@ def without_slack(
     return IndirectWaits.join(counted_waits), Slack(
         thread=name(is_pacer),
         uncounted_ns=float(waits.ns @ (1 - kept)),
-        absorbed_ns=float(of_own.sum()),
+        absorbed_ns=with_hidden(of_own.sum()),
         possible_thread=name(cautious.is_pacer),
         possible_thread_listens=bool(cautious.is_pacer[timeline.listeners].any()),
-        perhaps_absorbed_ns=float((of_own + perhaps).sum()),
+        perhaps_absorbed_ns=with_hidden((of_own + perhaps).sum()),
         suspected_ns=suspected_ns,
     )
 
