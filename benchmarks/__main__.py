@@ -14,6 +14,7 @@ from benchmarks import (
     attaching,
     costs,
     estimates,
+    experiments,
     free_threaded,
     overhead,
     peers,
@@ -33,6 +34,7 @@ SUITES: dict[str, Callable[[Path], Rows]] = {
     "estimates": estimates.run,
     "costs": costs.run,
     "device": costs.run_on_a_device,
+    "experiments": experiments.run,
     "free_threaded": free_threaded.run,
 }
 

@@ -77,7 +77,13 @@ int64_t OutsideRecorder::turn() {
     write();
     return kWritingPeriod;
   }
+  const bool is_first_look = !gil_;
   look();
+  if (is_first_look && !has_ended_) {
+    // The first look notes whoever had the GIL last, which must not count as a sign of life.
+    write();
+    standstill_.begin(static_cast<uint32_t>(target_.pid));
+  }
   if (!has_ended_ && standstill_.is_due()) standstill_.check(contenders(), contended_ns());
   if (has_ended_ || looked_ns_ - written_ns_ >= kWritingPeriod) {
     write();
@@ -95,7 +101,6 @@ bool OutsideRecorder::is_stopped() {
   const std::string stat = reader_.files.read(static_cast<uint32_t>(target_.pid), "stat");
   const size_t name_end = stat.rfind(") ");
   if (name_end == std::string::npos || stat[name_end + 2] != 'T') {
-    if (!gil_) standstill_.begin(static_cast<uint32_t>(target_.pid));
     seen_going_ns_ = monotonic_ns();
     return false;
   }

@@ -59,8 +59,8 @@ def lay_out(
         blocks.append(Block(trial, start + settling, start + settling + timed))
 
     def add_plain(after: list[Trial], fewest: int) -> None:
-        timed = max(usual, 2 * rhythm, 3 * lag, fewest)
-        settling = bool(after) * (1 + chance.randrange(rhythm))
+        timed = max(usual, 2 * rhythm + chance.randrange(rhythm), 3 * lag, fewest)
+        settling = bool(after) * (1 + chance.randrange(2 * rhythm - 1))
         if any(trial.kind.startswith("gc") for trial in after):
             settling += gc_period
         add(

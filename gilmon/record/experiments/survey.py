@@ -18,9 +18,10 @@ from gilmon.spool import layout
 
 _FEWEST_STEPS = 10
 _SHORTEST_NS = 300_000_000
-# So many slow steps show how often they come. For those it watches no more steps than the next.
-_FEWEST_SLOW_STEPS = 3
-_MOST_STEPS = 100
+# So many slow steps show how often they come. It gives up on those after many steps and a long
+# time, or after the most steps.
+_FEWEST_SLOW_STEPS = 2.5
+_MANY_STEPS, _LONGEST_NS, _MOST_STEPS = 60, 3_000_000_000, 1000
 _SLOW_STEP = 1.5
 # A smaller share of the time is not worth a trial.
 _WORTHWHILE = 0.02
@@ -56,7 +57,7 @@ class Survey:
         # This is the step in which the last long collection was.
         self.collected_in = 0
         self._collections: list[int] = []
-        self._collecting_since = 0
+        self._collecting_since = self._total_ns = 0
         self._device = native.device_progress()
         self._steps_on_device: set[int] = set()
         native.start_survey()
@@ -70,21 +71,28 @@ class Survey:
             if spent_ns >= _LONG_COLLECTION_NS:
                 self.collected_in = len(self.lengths)
 
-    def _slow_steps(self) -> int:
-        """Those that follow one another count as one."""
+    def _slow_steps(self) -> float:
+        """Those that follow one another count as one, and a minor one counts for little."""
         usual = statistics.median(self.lengths)
         excess = [(ns - usual) * (ns > _SLOW_STEP * usual) for ns in self.lengths]
-        runs = sum(is_slow for is_slow, _ in itertools.groupby(excess, bool))
-        return runs if sum(excess) >= _WORTHWHILE * sum(self.lengths) else 0
+        runs = [sum(run) for _, run in itertools.groupby(excess, bool)]
+        if sum(runs) < _WORTHWHILE * sum(self.lengths):
+            return 0
+        return sum(runs) ** 2 / sum(ns**2 for ns in runs)
 
     def add(self, length_ns: int, meetings: int) -> None:
         self.lengths.append(length_ns)
+        self._total_ns += length_ns
         self._steps_on_device.add(meetings)
 
     def has_seen_enough(self, fewest: int) -> bool:
-        if len(self.lengths) < max(fewest, _FEWEST_STEPS) or sum(self.lengths) < _SHORTEST_NS:
+        if len(self.lengths) < max(fewest, _FEWEST_STEPS) or self._total_ns < _SHORTEST_NS:
             return False
-        return len(self.lengths) >= _MOST_STEPS or not 0 < self._slow_steps() < _FEWEST_SLOW_STEPS
+        count = len(self.lengths)
+        if count >= _MOST_STEPS or (count >= _MANY_STEPS and self._total_ns >= _LONGEST_NS):
+            return True
+        # Looking takes time, which grows with the steps.
+        return count % (1 + count // 20) == 0 and not 0 < self._slow_steps() < _FEWEST_SLOW_STEPS
 
     def drop(self) -> None:
         if self._on_collection in gc.callbacks:
