@@ -455,8 +455,9 @@ void bind_experiments(py::module_& module) {
   });
   module.def("keep_parked", &parking::renew);
   module.def("rests_of", &parking::rests_of);
-  module.def("device_progress",
-             [] { return py::make_tuple(g_device.launches.load(), g_device.meetings.load()); });
+  module.def("device_progress", [] {
+    return py::make_tuple(g_device.launches.load(), g_device.meetings.load(), g_device.lead.load());
+  });
 }
 
 void bind_attaching(py::module_& module) {

@@ -109,12 +109,12 @@ void DeviceQueue::note_event(uintptr_t handle, uintptr_t stream) {
   event.stream = stream;
   event.recorded_at = now;
   event.launched_at = last_launch();
+  event.launches = launches.load();
   event.tid = current_tid();
   event.handle = handle;
 }
 
 void DeviceQueue::note_wait_for_event(const DeviceWait& wait, uintptr_t handle) {
-  ++meetings;
   const Event& event = events_[handle % kEvents];
   const uint64_t recorded_at = event.recorded_at;
   // Another thread's GIL events do not show what the recording thread may have launched.
@@ -122,11 +122,12 @@ void DeviceQueue::note_wait_for_event(const DeviceWait& wait, uintptr_t handle) 
       event.tid == wait.thread.tid ? event.launched_at.load() : recorded_at;
   const bool is_last = event.stream == launch_stream && last_launch() <= recorded_at;
   if (event.handle != handle || recorded_at > wait.ended) return;
-  if (is_last) {
-    note_drained(wait, launched_at, recorded_at);
-  } else if (wait.has_blocked) {
-    record(kDeviceBusy, wait, launched_at, recorded_at);
-  }
+  if (is_last) return note_drained(wait, launched_at, recorded_at);
+  if (wait.has_blocked) record(kDeviceBusy, wait, launched_at, recorded_at);
+  if (event.stream != launch_stream) return;
+  // Until such a wait blocks, the thread may still be gaining on the GPU.
+  lead = launches - event.launches;
+  meetings += wait.has_blocked;
 }
 
 void DeviceQueue::note_wait_for_stream(DeviceWait& wait, uintptr_t stream) {

@@ -65,6 +65,8 @@ class DeviceQueue {
   std::atomic<uint32_t> launches{0};
   // The times that a thread has kept in step with the device, whether or not it had to wait.
   std::atomic<uint32_t> meetings{0};
+  // So many launches had followed the last earlier event for which a thread waited.
+  std::atomic<uint32_t> lead{0};
   std::atomic<uintptr_t> launch_stream{0};
   // Triton reaches the driver by no import, and may keep the GIL while it launches.
   std::atomic<bool> has_triton{false};
@@ -77,7 +79,7 @@ class DeviceQueue {
   struct Event {
     std::atomic<uintptr_t> handle{0}, stream{0};
     std::atomic<uint64_t> recorded_at{0}, launched_at{0};
-    std::atomic<uint32_t> tid{0};
+    std::atomic<uint32_t> tid{0}, launches{0};
   };
   // torch waits for the stream straight after a blocking copy. The two are one wait.
   struct Copy {

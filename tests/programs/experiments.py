@@ -1,5 +1,6 @@
 """Programs to experiment on: `experiments.py NAME [ARGUMENT...]`. Each prints what it saw."""
 
+import collections
 import contextlib
 import gc
 import itertools
@@ -9,6 +10,7 @@ import signal
 import sys
 import threading
 import time
+import weakref
 
 from staging import beside, busy, holding, say
 
@@ -163,6 +165,68 @@ def garbage(pasted=""):
     say({"mean": sum(lengths) / len(lengths), "is_restored": settings() == before, "": len(heap)})
 
 
+def bounded(kind):
+    """A line that finds no room is lost. The trainer leaves the logger time for all of them."""
+    items = queue.Queue(32) if kind == "queue" else collections.deque(maxlen=32)
+    put, take = (
+        (items.put_nowait, items.get_nowait) if kind == "queue" else (items.append, items.popleft)
+    )
+    lines = []
+
+    def log():
+        with contextlib.suppress(queue.Empty, IndexError):
+            lines.append(take())
+            holding.usleep(3000)
+
+    def step(number):
+        for _ in range(4):
+            put(number)
+        reads(8)
+
+    with beside(log, "logger", 0.0002):
+        train(step, 100)
+        while items.qsize() if kind == "queue" else items:
+            time.sleep(0.01)
+    say(len(lines))
+
+
+def falling_behind():
+    """The logger needs 20 ms in each step, so no interval makes the steps quicker than that."""
+    items = queue.Queue(64)
+
+    def log():
+        while items.get() is not None:
+            busy(0.02)
+
+    threading.Thread(target=log, name="logger", daemon=True).start()
+    train(lambda number: (items.put(number), reads(6)), 1000)
+
+
+def thread_for_each_job():
+    def work():
+        time.sleep(0.002)
+        holding.usleep(8000)
+
+    train(lambda _: (threading.Thread(target=work).start(), reads(6)), 120)
+
+
+def lasting_cycles(pasted):
+    """Each cycle outlives a period of the pasted lines. It prints the most that were alive."""
+    scope, kept, alive, counts = {}, collections.deque(maxlen=30), weakref.WeakSet(), []
+    exec(pasted, scope)
+
+    class Cycle:
+        def __init__(self):
+            self.itself = self
+
+    for _ in range(1000):
+        kept.append(Cycle())
+        alive.add(kept[-1])
+        scope["collect_in_step"]()
+        counts.append(len(alive))
+    say(max(counts))
+
+
 def nothing_to_gain():
     """The trainer waits for the logger in each step, and then for its next tick."""
     items, ticks = serving(lambda _: holding.usleep(5_000)), itertools.count(time.monotonic(), 0.02)
@@ -204,6 +268,11 @@ def interrupted(how):
             sys.setswitchinterval(0.003)
             before = settings()
             _until(iter([False] * 60 + [True]).__next__, end_step)
+        elif how == "saved_and_restored":
+            saved = sys.getswitchinterval()
+            sys.setswitchinterval(0.003)
+            _until(iter([False] * 60 + [True]).__next__, end_step)
+            sys.setswitchinterval(saved + 5e-7)
         elif how == "fork":
             if (child := os.fork()) == 0:
                 os._exit(settings() != before)
@@ -275,7 +344,7 @@ def ranks(what, rank):
         else:
             items.put(number)
         reads(2)
-        if gc.get_threshold()[0] == 0:
+        if gc.get_threshold()[0] > 1_000_000:
             off.append(number)
         if what != "leaving" or number < 60:
             dist.all_reduce(value)

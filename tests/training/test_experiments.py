@@ -53,6 +53,29 @@ def test_the_collectors_trials_are_undone_and_their_lines_run(box):
     )
     for row in tried.values():
         assert box.python(PROGRAM, "garbage", row["apply"] or "").json["mean"] > 0
+    # Thirty are in use, a period has a hundred steps at most, and ten were frozen.
+    assert box.python(PROGRAM, "lasting_cycles", tried["gc_in_step"]["apply"]).json <= 140
+
+
+@pytest.mark.parametrize("kind", ["queue", "deque"])
+def test_a_thread_is_let_go_before_its_bounded_queue_overflows(box, kind):
+    result, _, tried = run(box, "bounded", kind)
+    assert result.json == 400
+    assert tried["hold_back"]["skipped"] == "its queue is bounded, and would have overflowed"
+
+
+@pytest.mark.thorough
+def test_a_backlog_is_not_taken_for_a_gain(box):
+    _, _, tried = run(box, "falling_behind")
+    shorter = tried["switch_interval"]
+    # The logger gets less of a core on a busy machine, so the step can only be longer.
+    assert "fell behind" in shorter["skipped"] if shorter["skipped"] else shorter["after_ms"] > 15
+
+
+def test_threads_that_cannot_be_held_back_are_not_acquitted(box):
+    _, report, tried = run(box, "thread_for_each_job")
+    assert "come and go" in tried["hold_back"]["skipped"]
+    assert "not the problem" not in report["headline"]
 
 
 @pytest.mark.sanitized
@@ -77,8 +100,10 @@ def test_a_thread_that_is_needed_unseen_is_let_go_at_the_limit(box):
     assert tried["hold_back"]["skipped"] == "the step did not end while it was held back"
 
 
-@pytest.mark.thorough(after=3)
-@pytest.mark.parametrize("how", ["own_setting", "fork", "no_more_steps", "ctrl_c", "end"])
+@pytest.mark.thorough(after=4)
+@pytest.mark.parametrize(
+    "how", ["own_setting", "saved_and_restored", "fork", "no_more_steps", "ctrl_c", "end"]
+)
 def test_a_setting_is_put_back_unless_the_program_has_changed_it(box, how):
     assert box.python(PROGRAM, "interrupted", how, "try").json is True
 

@@ -10,7 +10,7 @@ _CHANGES = {
     "hold_back": "with {} held back",
     "switch_interval": "with a shorter switch interval",
     "gc_freeze": "with the heap frozen",
-    "gc_in_step": "with garbage collected at fixed steps",
+    "gc_in_step": "with the heap frozen and garbage collected at fixed steps",
 }
 
 

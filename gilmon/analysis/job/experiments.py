@@ -60,7 +60,9 @@ def replace_estimates(
     """Gives the trainer and the holders the losses that were measured, where those are known."""
     tried = [(measuring(experiments, culprit), culprit) for culprit in culprits]
     most_ns = sum(c.lost_ns for e, c in tried if e is None and c is c.fixed_together[0])
-    least_ns = 0.0
+    # Whatever a shorter interval has gained was lost to the GIL.
+    shorter = (e for e in experiments if e.kind == "switch_interval" and e.has_gained)
+    least_ns = max((gained_shares(e)[1] * victim.span_ns for e in shorter), default=0.0)
     for pairs in grouped((pair for pair in tried if pair[0]), lambda pair: id(pair[0])):
         experiment = pairs[0][0]
         most, least = gained_shares(experiment) if experiment else (0, 0)
@@ -74,6 +76,6 @@ def replace_estimates(
         culprits.sort(key=lambda culprit: -culprit.lost_ns)
         # Two holders may each hide what the other costs, so only one alone is measured in full.
         is_alone = len({id(e) for e, c in tried if c.cost_ns > 0.05 * victim.thread.held_up_ns}) < 2
-        best_ns = most_ns if is_alone else max(victim.lost.best, least_ns)
-        victim.lost = Spared(best_ns, min(least_ns, best_ns), best_ns)
+        best_ns = max(most_ns if is_alone else victim.lost.best, least_ns)
+        victim.lost = Spared(best_ns, least_ns, best_ns)
         victim.is_contended = guess.is_contention(victim.share, 0 if least_ns else 1)

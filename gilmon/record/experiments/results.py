@@ -5,7 +5,7 @@ import statistics
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from gilmon.record.experiments.survey import LAUNCHES_TO_FILL_A_QUEUE
+from gilmon.record.experiments.survey import launches_to_catch_up
 from gilmon.record.experiments.trials import Trial
 
 _FEWEST_ROUNDS = 3
@@ -28,6 +28,8 @@ class Step(NamedTuple):
     counts: bool
     launches: int
     met_the_device: bool
+    # A trainer that waits for old events can be so many launches ahead. It is zero for others.
+    lead: int
 
 
 def mean_of(steps: list[Step], settling: int) -> tuple[float, int] | None:
@@ -41,7 +43,8 @@ def mean_of(steps: list[Step], settling: int) -> tuple[float, int] | None:
         timed = steps[met[0] + 1 : met[-1] + 1]
     else:
         launches = max(sum(step.launches for step in steps), 1)
-        filling = LAUNCHES_TO_FILL_A_QUEUE * len(steps) // launches if launches > 1 else 0
+        needed = launches_to_catch_up(steps[-1].lead if steps else 0)
+        filling = needed * len(steps) // launches if launches > 1 else 0
         timed = steps[max(settling, filling) :]
     lengths = [step.length_ns for step in timed if step.counts]
     return (statistics.fmean(lengths), len(lengths)) if 2 * len(lengths) > len(timed) else None

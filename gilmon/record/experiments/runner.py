@@ -27,7 +27,7 @@ from gilmon.record.experiments.mailbox import Mailbox
 from gilmon.record.experiments.plans import Block
 from gilmon.record.experiments.results import Result, Step, mean_of, reported
 from gilmon.record.experiments.survey import Seen, Survey, worth_trying
-from gilmon.record.experiments.trials import ImpossibleError, Trial, peak_bytes
+from gilmon.record.experiments.trials import ImpossibleError, Trial, mend_settings, peak_bytes
 from gilmon.record.extension import native, note, own_work
 from gilmon.record.faults import contained
 from gilmon.record.helper_thread import HelperThread
@@ -70,7 +70,7 @@ class Experiments:
         self._was_surveyed = self._is_alone = False
         self._put_off = 0
         self._surveyed_from, self._gc_period = 0, 1
-        self._latest = Step(0, True, 0, False)
+        self._latest = Step(0, True, 0, False, 0)
         self._began_ns = 0
         self._device = native.device_progress()
 
@@ -100,6 +100,7 @@ class Experiments:
         # In a forked child, the thread that held the lock or ran the steps may be gone.
         with contextlib.nullcontext() if is_child else self._lock:
             self._trial.close()
+            mend_settings()
             steps, self._steps = self._steps, None
             if steps is not None:
                 with ignoring(ValueError):
@@ -109,15 +110,18 @@ class Experiments:
 
     def _on_step(self, optimizer: int | None) -> None:
         now = time.perf_counter_ns()
+        if self._undo_at_ns == math.inf:
+            mend_settings()
         if self._steps is None:
             return
         self._optimizer_steps += optimizer is not None
         if not self._ends.ends_a_step(optimizer):
             return
         with self._lock, contained(_EXPERIMENTS):
-            launches, meetings = device = native.device_progress()
+            launches, meetings, lead = device = native.device_progress()
             added = (launches - self._device[0]) % 2**32
-            self._latest = Step(now - self._began_ns, True, added, meetings != self._device[1])
+            has_met = meetings != self._device[1]
+            self._latest = Step(now - self._began_ns, True, added, has_met, lead)
             self._device, self._began_ns = device, now
             # A finalizer or a signal's handler may end a step in the middle of this.
             steps, self._steps = self._steps, None
@@ -242,9 +246,13 @@ class Experiments:
                 tried = yield from self._trial_block(block, result)
                 before = [*before, block.trial]
                 if plain and tried:
-                    result.pairs.append((plain[0], tried[0]))
+                    after_ns = tried[0]
+                    for trial, share in timing.so_far().items():
+                        result.shares.append((shares[trial], share))
+                        if share and trial.is_tied_to_the_steps():
+                            after_ns = max(after_ns, plain[0] * shares[trial] / share)
+                    result.pairs.append((plain[0], after_ns))
                     result.steps += tried[1]
-                    result.shares += [(shares[t], now) for t, now in timing.so_far().items()]
         self._note_results()
 
     def _plain_block(

@@ -32,7 +32,13 @@ _INTERVALS = (0.001, 0.0002, 0.00005)
 _LONG_COLLECTION_NS = 3_000_000
 _COLLECTION_PERIODS = (10, 20, 50, 100)
 # A GPU's queue takes about a third of this many launches.
-LAUNCHES_TO_FILL_A_QUEUE = 3000
+_LAUNCHES_TO_FILL_A_QUEUE = 3000
+# A trainer that is only a little quicker than its GPU takes this many times its lead to gain it.
+_LEADS_TO_CATCH_UP = 6
+
+
+def launches_to_catch_up(lead: int) -> int:
+    return min(_LEADS_TO_CATCH_UP * lead or _LAUNCHES_TO_FILL_A_QUEUE, _LAUNCHES_TO_FILL_A_QUEUE)
 
 
 @dataclass
@@ -102,9 +108,11 @@ class Survey:
         self.drop()
         threads, rows, _ = native.end_survey()
         count, total_ns = max(len(self.lengths), 1), max(sum(self.lengths), 1)
-        launches = (native.device_progress()[0] - self._device[0]) % 2**32 / count
+        launched, _, lead = native.device_progress()
+        launches = (launched - self._device[0]) % 2**32 / count
         meetings = len(self._steps_on_device - {self._device[1]})
-        lag = count / meetings if meetings else LAUNCHES_TO_FILL_A_QUEUE / max(launches, 1)
+        catching_up = launches_to_catch_up(lead) / max(launches, 1)
+        lag = count / meetings if meetings and not lead else catching_up
         slow = self._slow_steps() if self.lengths else 0
         seen = Seen(total_ns / count, count / slow if slow else 1, lag if launches else 0)
         seen.gc_share = sum(self._collections) / total_ns
