@@ -239,10 +239,11 @@ void end_childs_spools(Recorder& recorder, const py::list& final_writes) {
 
 void bind_spools(py::module_& module) {
   module.def("open_spool", [](const std::string& path, const std::string& preamble, uint64_t limit,
-                              const std::string& refuge, const std::string& manifest, pid_t owner) {
+                              bool rolls, const std::string& refuge, const std::string& manifest,
+                              pid_t owner) {
     with_recorder([&](Recorder& recorder) {
-      recorder.open_spool(
-          path, std::make_unique<Spool>(path, preamble, limit, Rescue{refuge, manifest, owner}));
+      recorder.open_spool(path, std::make_unique<Spool>(path, preamble, Spool::Limit{limit, rolls},
+                                                        Rescue{refuge, manifest, owner}));
     });
   });
   module.def("locate_spool", [](const std::string& name) {
@@ -406,9 +407,9 @@ void bind_live_data(py::module_& module) {
     return py::make_tuple(to_dict(totals.first), to_dict(totals.second), g_events.dropped());
   });
   module.def("take_long_wait", [] {
-    bool seen = false;
+    int64_t seen = 0;
     with_writer([&](Writer& writer) {
-      seen = writer.tally && std::exchange(writer.tally->saw_long_wait, false);
+      if (writer.tally) seen = std::exchange(writer.tally->long_wait_ns, 0);
     });
     return seen;
   });

@@ -16,7 +16,7 @@ Recorder::Recorder() {
   g_blocks.reset();
   g_loops.long_turns.reset();
   if (!has_gil) g_pauses.reset();
-  g_marks.last_step_ns = 0;
+  g_marks.last_step_ns = g_marks.usual_step_ns = 0;
   g_marks.is_heard = false;
   g_marks.set_trainer(kCPython.own_thread_state());
   writer_thread_ = std::make_unique<Worker>("gilmon-writer", g_events.backlog_wakeup,

@@ -22,7 +22,13 @@ def print_uncaught(error: BaseException) -> None:
 
 def capabilities() -> Capabilities: ...
 def open_spool(
-    path: bytes, preamble: bytes, size_limit: int, refuge: bytes, manifest: bytes, owner: int
+    path: bytes,
+    preamble: bytes,
+    size_limit: int,
+    rolls: bool,
+    refuge: bytes,
+    manifest: bytes,
+    owner: int,
 ) -> None:
     """Opens a spool, whose name from then on is `path`. csrc/output/spool_file.h explains the last
     three arguments."""
@@ -74,6 +80,11 @@ def call_awaiting(
     find_pid: Callable[[Any], int], method: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     """Marks the call as a wait for the worker that `find_pid` gives for the first argument."""
+
+def call_after(
+    before: Callable[..., object], function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """Calls `before(*args)`, and then the function."""
 
 def call_then(
     then: Callable[[Any], object], function: Callable[..., Any], /, *args: Any, **kwargs: Any
@@ -192,8 +203,8 @@ def read_totals() -> tuple[list[ThreadTotals], list[HolderRow], int]:
     """Returns the threads' totals since the start, with the watched thread first; the holders since
     the last call; and the number of events dropped."""
 
-def take_long_wait() -> bool:
-    """Returns whether a wait has passed the threshold since the last call."""
+def take_long_wait() -> int:
+    """Returns the longest wait that has passed the threshold since the last call, or zero."""
 
 def stop_tally() -> None: ...
 def start_survey() -> None:

@@ -27,6 +27,8 @@ class Activity(enum.IntEnum):
     SETTLING = 17
 
 
+# A wait for the ranks of the process's group N is also an activity of this kind plus N.
+FIRST_GROUP = 1000
 COLLECTIONS = (Activity.GC_0, Activity.GC_1, Activity.GC_2)
 TRIALS = tuple(kind for kind in Activity if Activity.HOLD_BACK <= kind <= Activity.SETTLING)
 # What happens in these is gilmon's doing, and is in no figure of a report.
@@ -42,3 +44,4 @@ class Blocked(enum.IntEnum):
     CALLBACK = 3  # A native thread that ran Python code meanwhile. This is inferred.
     ASLEEP = 4  # Anything else. This is sampled, and may overlap the two before it.
     DEVICE = 5  # A GPU. The thread may spin meanwhile, and may keep the GIL.
+    RUNNING = 6  # Nothing: the trainer was at work in a slow step. This is sampled too.

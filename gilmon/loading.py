@@ -18,7 +18,8 @@ from gilmon.errors import GilmonError, NoGilDataError
 from gilmon.messages import progress
 from gilmon.model import Rank
 from gilmon.paths import rank_in_name
-from gilmon.traces.contents import read_contents, reading
+from gilmon.spool.folder import SpoolFolder
+from gilmon.traces.contents import read_contents, read_recording, reading
 from gilmon.traces.copies import without_copies
 from gilmon.traces.sources import Source, find_sources
 from gilmon.traces.stored_summary import read_summary
@@ -100,9 +101,8 @@ def _read(
     with progress("Reading ranks", len(sources) if len(sources) > 1 else 0) as advance:
         for source in sources:
             try:
-                summaries += (
-                    _deduplicated(s, shared) for s in _summaries(source, selection, cores)
-                )
+                found = _summaries(source, selection, cores, summaries)
+                summaries += (_deduplicated(summary, shared) for summary in found)
             except GilmonError as error:
                 errors.append(error)
                 if not source.incidental and rank_in_name(source.path) is None:
@@ -119,11 +119,14 @@ def _read(
             advance(1)
     if earlier := [path for source in sources for path in source.earlier]:
         commands = [f"`gilmon report {shlex.quote(str(path))}`" for path in earlier[-_RUNS_NAMED:]]
-        count = words.counted(len(earlier), "other run")
-        message = f"Left out: {count} to the same path. See {', '.join(commands)}."
+        others = f"{words.counted(len(earlier), 'other run')} to the same path"
+        if sources[0].path.name.startswith("stall-"):
+            others = f"{words.counted(len(earlier), 'other incident')} in that folder"
+        message = f"Left out: {others}. See {', '.join(commands)}."
         findings.append(Finding("skipped_file", message))
     if not summaries and selection.window is None:
         raise errors[0]
+    _tell_hosts_apart(summaries, findings)
     summaries = without_copies(summaries, lambda summary: summary.main)
     if all(source.incidental for source in sources):
         summaries = _of_latest_job(summaries, findings)
@@ -147,6 +150,20 @@ def _job(
     return job
 
 
+def _tell_hosts_apart(summaries: list[RankSummary], findings: list[Finding]) -> None:
+    """From outside, a rank that `mp.spawn` started may be known only by its index on its host."""
+    local = [s for s in summaries if s.rank is not None and not s.world_size]
+    hosts = sorted({summary.main.facts.host for summary in local})
+    if len(hosts) > 1 and len({summary.rank for summary in local}) < len(local):
+        each = 1 + max(summary.rank or 0 for summary in local)
+        for summary in local:
+            summary.rank = (summary.rank or 0) + each * hosts.index(summary.main.facts.host)
+        message = (
+            "The ranks' own numbers are not known, so they are numbered by their hosts' names."
+        )
+        findings.append(Finding("sampled", message))
+
+
 def _of_latest_job(summaries: list[RankSummary], findings: list[Finding]) -> list[RankSummary]:
     """A job leaves the files of a larger one's higher ranks lying in its folder."""
     sized = [summary for summary in summaries if summary.world_size]
@@ -168,7 +185,7 @@ def build_job(
     summaries: list[RankSummary], findings: list[Finding], outside: Set[int | None] = frozenset()
 ) -> Job:
     """`outside` are the ranks that have nothing in its window."""
-    job = Job(summaries)
+    job = Job(summaries, outside)
     job.findings = run.all_findings(job, findings, outside)
     return job
 
@@ -190,7 +207,20 @@ def decode_summaries(data: bytes | None) -> list[RankSummary]:
         return []
 
 
-def _summaries(source: Source, selection: Selection, cores: int) -> list[RankSummary]:
+def _summaries(
+    source: Source, selection: Selection, cores: int, others: list[RankSummary]
+) -> list[RankSummary]:
+    if source.stands_in and isinstance(source.location, SpoolFolder):
+        from gilmon.blame.recording import Window
+
+        spans = [(rank.main.start, rank.recorded_until) for rank in others[:1]]
+        ranks = [
+            r for span in spans for r in read_recording(source.location, [], Window(*span)).ranks
+        ]
+        ranks = [rank for rank in ranks if rank.processes[0].end > rank.processes[0].start]
+        for rank in ranks:
+            rank.processes[0].facts.is_dump = True
+        return [summarize(rank, selection) for rank in ranks if has_window(rank, selection)]
     if isinstance(source.location, Path) and selection == Selection():
         with reading(source.location):
             if stored := decode_summaries(read_summary(source.location)):

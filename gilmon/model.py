@@ -393,6 +393,8 @@ class ProcessFacts(Struct):
     rank: int | None = None
     world_size: int | None = None
     backend: str = ""
+    # These are the groups of ranks in which it has waited, if there is more than the whole job.
+    groups: list[list[Natural]] = []
     python: tuple[Natural, ...] = ()  # Its version, if that is known.
     cpus: list[int] = []
     # The cores' worth of time that its container may use, and the share of the recording's

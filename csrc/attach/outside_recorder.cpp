@@ -34,7 +34,8 @@ OutsideRecorder::OutsideRecorder(const Target& target, bool has_our_libc)
 void OutsideRecorder::open_spool(const std::string& path, const std::string& preamble) {
   sampler_thread_.call([&] {
     write();
-    encoder_.open(path, std::make_unique<Spool>(path, preamble, 0, Rescue{"", "", target_.pid}));
+    encoder_.open(
+        path, std::make_unique<Spool>(path, preamble, Spool::Limit{}, Rescue{"", "", target_.pid}));
     last_contended_ns_ = monotonic_ns();
   });
   inspector_thread_.call([this] { inspector_.catch_up(); });

@@ -68,6 +68,16 @@ PyObject* call_then(PyObject*, PyObject* const* arguments, Py_ssize_t count, PyO
   return result;
 }
 
+// The first function gets the positional arguments too.
+PyObject* call_after(PyObject*, PyObject* const* arguments, Py_ssize_t count, PyObject* keywords) {
+  if (count < 2) return PyErr_Format(PyExc_TypeError, "needs two functions");
+  const auto rest = static_cast<size_t>(count - 2);
+  PyObject* ignored = PyObject_Vectorcall(arguments[0], arguments + 2, rest, nullptr);
+  if (ignored == nullptr) return nullptr;
+  Py_DECREF(ignored);
+  return PyObject_Vectorcall(arguments[1], arguments + 2, rest, keywords);
+}
+
 // What a signal handler or another thread raised while one of our fork handlers ran on this thread.
 thread_local PyObject* t_interruption = nullptr;
 // How deep the stack was where that fork was called.
@@ -184,6 +194,8 @@ PyMethodDef g_callbacks[] = {
     {"call_awaiting", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call_awaiting)),
      METH_FASTCALL | METH_KEYWORDS, nullptr},
     {"call_then", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call_then)),
+     METH_FASTCALL | METH_KEYWORDS, nullptr},
+    {"call_after", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call_after)),
      METH_FASTCALL | METH_KEYWORDS, nullptr},
     {"call_before_fork", call_before_fork, METH_O, nullptr},
     {"call_after_fork", call_after_fork, METH_O, nullptr},

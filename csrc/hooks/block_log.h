@@ -27,6 +27,8 @@ constexpr uint32_t kDeviceBusy = UINT32_MAX - 4;
 constexpr uint32_t kDeviceDrained = UINT32_MAX - 5;
 constexpr uint32_t kDeviceDry = UINT32_MAX - 6;
 constexpr uint32_t kLaunchCount = UINT32_MAX - 7;
+// This is no block either, but a look at the trainer in a slow step.
+constexpr uint32_t kSeenRunning = UINT32_MAX - 8;
 
 struct BlockedThread {
   size_t slot;

@@ -21,6 +21,7 @@ enum MarkKind : uint32_t {
   // value: the pid of the worker that owes the next batch, or zero once it came
   kAwaitsWorker = 10,
   kStepNumber = 11,  // value: how many steps like the one that follows there have been
+  kGroup = 12,       // value: the group of ranks that the span which has just ended waited for
 };
 
 // The spans of a collection are numbered by its generation; others start above these.
@@ -61,7 +62,7 @@ class MarkLog {
     if (!enabled) return false;
     if (kind == kSpanBegin && value == kOwnWork) ++own_work_depth_;
     if (kind == kSpanEnd && value == kOwnWork && own_work_depth_ > 0) --own_work_depth_;
-    if (kind == kStep || kind == kOptimizerStep) last_step_ns = monotonic_ns();
+    if (kind == kStep || kind == kOptimizerStep) note_step();
     if (!is_heard.load(std::memory_order_relaxed)) return false;
     if (ring_.free_space() < decltype(ring_)::kCapacity * 7 / 8) g_events.backlog_wakeup.send();
     if (!ring_.has_room_for(1)) {
@@ -86,7 +87,7 @@ class MarkLog {
   std::atomic<bool> enabled{false};
   // False while nothing takes the records, as in an armed process that nobody has asked.
   std::atomic<bool> is_heard{false};
-  std::atomic<int64_t> last_step_ns{0};
+  std::atomic<int64_t> last_step_ns{0}, usual_step_ns{0};
   // The thread that stepped last, and until then the one that began the recording.
   std::atomic<uint32_t> trainer_tid{0};
   std::atomic<const void*> trainer_state{nullptr};
@@ -96,11 +97,20 @@ class MarkLog {
   std::atomic<uintptr_t> trigger_instruction{0};
 
  private:
+  // The usual step moves a little towards each new one, so that it settles on the median. A second
+  // mark of the same step, as by an optimizer and then by the program, is no step.
+  void note_step() {
+    const int64_t now = monotonic_ns(), before = last_step_ns.exchange(now), usual = usual_step_ns;
+    const int64_t length = now - before;
+    if (before == 0 || length < kMillisecond / 5) return;
+    usual_step_ns = usual == 0 ? length : length > usual ? usual + usual / 8 : usual - usual / 8;
+  }
+
   std::atomic<bool> has_gil_{false};
   std::mutex producing_;
   Ring<Mark, 1 << 20> ring_;
   std::atomic<uint64_t> dropped_{0};
-  int own_work_depth_ = 0;
+  std::atomic<int> own_work_depth_{0};
 };
 
 inline MarkLog g_marks;

@@ -1,8 +1,11 @@
 #include "output/spool.h"
 
+#include <sys/statvfs.h>
+
 #include <system_error>
 #include <utility>
 
+#include "output/record_queue.h"
 #include "worker.h"
 
 namespace gilmon {
@@ -10,6 +13,7 @@ namespace {
 
 constexpr std::string_view kMagic{"GILMON\x02\x00", 8};  // Ends in the format version.
 constexpr size_t kMaxUnwritten = 8 << 20;
+constexpr uint64_t kLookAtDiskEvery = 16 << 20;
 
 }  // namespace
 
@@ -26,9 +30,8 @@ std::string spool_opening(const std::string& preamble) {
   return start;
 }
 
-Spool::Spool(const std::string& path, const std::string& preamble, uint64_t size_limit,
-             Rescue rescue)
-    : file_(path, std::move(rescue)), opening_(spool_opening(preamble)), size_limit_(size_limit) {
+Spool::Spool(const std::string& path, const std::string& preamble, Limit limit, Rescue rescue)
+    : file_(path, std::move(rescue)), opening_(spool_opening(preamble)), limit_(limit) {
   begin();
   if (const int error = file_.write(unwritten_)) {
     throw std::system_error(error, std::generic_category(), path);
@@ -38,10 +41,16 @@ Spool::Spool(const std::string& path, const std::string& preamble, uint64_t size
 void Spool::begin() {
   unwritten_ = opening_;
   size_ = opening_.size();
+  has_ended_ = false;
 }
 
 Outlet::Room Spool::make_room(size_t bytes) {
-  const bool is_full = size_limit_ != 0 && size_ + bytes > size_limit_;
+  const bool is_full = size_ + bytes > limit_.bytes;
+  if (!limit_.rolls && !has_ended_ && (is_full || is_disk_nearly_full(bytes))) {
+    end(is_full ? "had reached its limit of " + std::to_string(limit_.bytes >> 20) + " MiB"
+                : "would soon have filled the disk");
+  }
+  if (has_ended_) return Room::kNone;
   if (!unwritten_.empty() && (is_full || unwritten_.size() + bytes > kMaxUnwritten)) {
     return Room::kNone;
   }
@@ -51,7 +60,29 @@ Outlet::Room Spool::make_room(size_t bytes) {
   return Room::kInNewFile;
 }
 
+// The trace needs room too, and so do the program's own files.
+bool Spool::is_disk_nearly_full(size_t bytes) const {
+  struct statvfs disk{};
+  if ((size_ + bytes) / kLookAtDiskEvery == size_ / kLookAtDiskEvery) return false;
+  return statvfs(file_.path().c_str(), &disk) == 0 && disk.f_blocks != 0 &&
+         disk.f_bavail * disk.f_frsize < 2 * size_;
+}
+
+void Spool::end(const std::string& why) {
+  const std::string message = "The recording ends early, because it " + why +
+                              ". For a job this long, use `gilmon.monitor`.";
+  const std::string notes =
+      Note("notice").text("kind", "incomplete").text("message", message).line() +
+      Note("full").line();
+  std::string chunk;
+  append_chunk(chunk, kNotes, notes.data(), notes.size());
+  append(chunk);
+  has_ended_ = true;
+  print_to_stderr("gilmon: " + message + "\n");
+}
+
 void Spool::append(std::string_view chunks) {
+  if (has_ended_) return;
   unwritten_ += chunks;
   size_ += chunks.size();
   const int error = file_.write(unwritten_);

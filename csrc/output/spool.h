@@ -52,9 +52,14 @@ class Outlet {
 // What cannot be written, as on a full disk, is kept in memory up to a limit and tried again.
 class Spool final : public Outlet {
  public:
-  // `preamble` starts every file. With a `size_limit`, a full file becomes PATH.old and a new one
-  // begins. Throws std::system_error if the file cannot be made.
-  Spool(const std::string& path, const std::string& preamble, uint64_t size_limit, Rescue rescue);
+  struct Limit {
+    uint64_t bytes = uint64_t{4} << 30;
+    // A full file then becomes PATH.old and a new one begins. Otherwise the recording ends there,
+    // or when the disk is nearly full.
+    bool rolls = false;
+  };
+  // `preamble` starts every file. Throws std::system_error if the file cannot be made.
+  Spool(const std::string& path, const std::string& preamble, Limit limit, Rescue rescue);
 
   Room make_room(size_t bytes) override;
   void append(std::string_view chunks) override;
@@ -66,13 +71,15 @@ class Spool final : public Outlet {
 
  private:
   void begin();
+  bool is_disk_nearly_full(size_t bytes) const;
+  void end(const std::string& why);
 
   SpoolFile file_;
   const std::string opening_;
-  const uint64_t size_limit_;
+  const Limit limit_;
   uint64_t size_ = 0;  // With what is unwritten.
   std::string unwritten_;
-  bool has_warned_ = false;
+  bool has_warned_ = false, has_ended_ = false;
 };
 
 }  // namespace gilmon

@@ -60,6 +60,8 @@ void Tally::describe(ThreadTotals& thread) const {
                                      : "native thread " + std::to_string(thread.tid);
   }
   const bool trains = thread.tid == trainer_tid_ || thread.is_autograd;
+  // The listener runs the user's callback.
+  thread.is_ours = begins_with(thread.name, "gilmon-") && thread.name != "gilmon-listen";
   thread.is_victim = !begins_with(thread.name, "gilmon-") && (trainer_tid_ == 0 || trains);
 }
 
@@ -132,7 +134,9 @@ void Tally::end_wait(ThreadTotals& thread, OpenWait& wait, uint64_t when) {
   while (bucket < kWaitBoundsUs.size() && whole > kWaitBoundsUs[bucket] * kMicrosecond) ++bucket;
   ++thread.ended_waits[bucket];
   if (whole < threshold_ns_) return;
-  saw_long_wait = true;
+  describe(thread);
+  if (thread.is_ours) return;
+  long_wait_ns = std::max(long_wait_ns, whole);
   wakeup_->send();
 }
 

@@ -32,6 +32,7 @@ struct ThreadTotals : HoldingThread {
   int64_t threads = 1;  // More where ended threads share a row.
   bool is_victim = false;
   bool is_autograd = false;
+  bool is_ours = false;
   void absorb(const ThreadTotals& other);
 };
 
@@ -57,7 +58,8 @@ class Tally {
   std::pair<Totals, Totals> take();
   Cumulative cumulative();
 
-  bool saw_long_wait = false;
+  // The longest wait that has passed the threshold.
+  int64_t long_wait_ns = 0;
 
  private:
   struct OpenWait {
@@ -68,7 +70,7 @@ class Tally {
   };
   template <typename Change>
   void update(ThreadTotals& thread, Change change) {
-    change(all_);
+    if (!thread.is_ours) change(all_);
     change(thread.totals);
     if (thread.tid == watched_tid_) change(watched_);
   }

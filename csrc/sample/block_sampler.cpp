@@ -19,6 +19,11 @@ constexpr int64_t kNamingInterval = 2 * kMillisecond;
 constexpr int64_t kRound = 100 * kMillisecond;
 constexpr uint32_t kRoundsOfTrust = 10;
 
+bool is_in_a_slow_step() {
+  const int64_t usual_ns = g_marks.usual_step_ns;
+  return usual_ns != 0 && monotonic_ns() - g_marks.last_step_ns > usual_ns + usual_ns / 2;
+}
+
 }  // namespace
 
 int64_t BlockSampler::turn() {
@@ -32,8 +37,9 @@ int64_t BlockSampler::turn() {
     gil_is_disabled() ? look_at_imports() : look_at_holder();
     look_at_collection();
     look_at_wakers();
+    const int64_t since_ns = is_in_a_slow_step() ? g_marks.last_step_ns.load() : began_ns_;
     const int64_t interval =
-        std::clamp((now - began_ns_) / kEnoughLooks, kFirstLookInterval, kLastLookInterval);
+        std::clamp((now - since_ns) / kEnoughLooks, kFirstLookInterval, kLastLookInterval);
     next_look_ns_ = now + interval / 2 + static_cast<int64_t>(chance_()) % interval;
   }
   if (now >= next_round_ns_) {
@@ -86,18 +92,27 @@ void BlockSampler::note_open_blocks(uint64_t began_by) {
 void BlockSampler::look_at_trainer() {
   const uint64_t now = ticks(), previous = std::exchange(looked_at_, now);
   const uint32_t tid = g_marks.trainer_tid;
-  const auto is_accounted_for = [&] {
+  const auto holds = [&] {
     const Hold hold = g_events.hold();
+    return hold.since != 0 && hold.tid == tid;
+  };
+  const auto is_accounted_for = [&] {
     const std::vector<Waiter> waiters = g_events.waiters();
     const auto is_trainer = [&](const Waiter& waiter) { return waiter.tid == tid; };
-    return (hold.since != 0 && hold.tid == tid) || g_blocks.is_blocked(tid) ||
-           std::any_of(waiters.begin(), waiters.end(), is_trainer);
+    return g_blocks.is_blocked(tid) || std::any_of(waiters.begin(), waiters.end(), is_trainer);
   };
   if (!g_blocks.recording || is_accounted_for()) return;
-  const std::optional<BlockedState> state = reader_.states.blocked_state(tid);
-  if (!state || is_inside_gil(state->first_argument)) return;
-  const uint32_t stack = stack_of(g_marks.trainer_state);
-  if (!is_accounted_for()) g_blocks.record({now, previous, tid, kSeenAsleep, stack, 0});
+  const std::optional<BlockedState> state =
+      holds() ? std::nullopt : reader_.states.blocked_state(tid);
+  if (state && !is_inside_gil(state->first_argument)) {
+    const uint32_t stack = stack_of(g_marks.trainer_state);
+    if (!holds() && !is_accounted_for())
+      g_blocks.record({now, previous, tid, kSeenAsleep, stack, 0});
+  } else if (!state && is_in_a_slow_step() && !g_marks.in_own_work()) {
+    const auto seen = reader_.frames.steady_frames(address_of(g_marks.trainer_state));
+    const auto place = seen ? table_.place_of(seen->frames, reader_.frames) : std::nullopt;
+    if (place) g_blocks.record({now, previous, tid, kSeenRunning, place->stack, 0});
+  }
 }
 
 // What a pool does with the GIL is of interest before its threads have begun to fight for it. So

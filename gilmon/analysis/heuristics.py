@@ -379,6 +379,14 @@ def is_queueing(share: float) -> float:
 
 # A rank is late for a cause if it lost this much of the delay to it, beyond what the others did.
 EXPLAINING_SHARE = 0.4
+# A rank that is so many times as late as usual has stalled. Such stalls are told one by one, unless
+# there are more than so many and they come in more than this share of the steps.
+STALL_OVER_JITTER = 10
+RARE_STALLS = 3
+RARE_STALLS_SHARE = 0.05
+# A step is slow if it takes so many times as long as the median, and so much longer.
+SLOW_STEP = 2.5
+SLOW_STEP_EXCESS_NS = 50 * _MS
 # A step of which torch missed more would seem to have spent little time in collectives.
 UNSEEN_STEP_SHARE = 0.01
 # Ranks that report one host share a clock, and are moved only on overwhelming evidence.

@@ -350,6 +350,8 @@ class StepFigures(Struct):
     # By row, these have the holder that cost most and the place at which it was blocked longest.
     top_holder: dict[int, int] = {}
     blocked_at: dict[int, int] = {}
+    # And this has where the trainer was most often seen at work in a slow step.
+    ran_at: dict[int, tuple[Frame, ...]] = {}
     # By step number, this has gilmon's own work since the step before, where it is noticeable.
     own_work: dict[int, int] = {}
     # torch.profiler recorded so many of the steps.
@@ -386,6 +388,8 @@ class Ending(Struct):
     reached_collective: bool = False
     collective: str = ""
     stack: tuple[Frame, ...] = ()
+    # This is where it was seen most, and not last.
+    seen_at: tuple[Frame, ...] = ()
     # The rank went on after the window that is reported.
     is_cut_off: bool = False
 
@@ -422,6 +426,8 @@ class RankSummary(Struct):
     workloads: list[Workload]
     stop_request: StopRequest | None
     loops: list[Loop]
+    # Where it has waited in several groups of ranks, these are its meetings with each.
+    groups: list[tuple[list[int], Syncs]] = []
     start_up: StartUp | None = None
     # These are of the whole recording, also in a window.
     all_syncs: list[Syncs] = []

@@ -205,6 +205,8 @@ class Follower:
         member = Member(
             process, source, parent, process.environment, started_ns, root, process.image
         )
+        if isinstance(source, Outside):
+            member.environment = source.environment() or member.environment
         try:
             self._begin(member)
         except GilmonError:

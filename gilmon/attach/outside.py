@@ -1,7 +1,9 @@
 """Samples a process that knows nothing of gilmon. It must run the very build of Python that we do:
 then all that we know of our own interpreter holds for that one too, at another address."""
 
+import contextlib
 import ctypes
+import itertools
 import os
 import re
 import sys
@@ -20,6 +22,8 @@ _LIBC = re.compile(r"libc[.-]")
 # A file's first page identifies it: it is never written to, and it has the build id and the
 # headers, which give each segment's size.
 _FIRST_PAGE = 4096
+# Only the variables that give a rank matter, and those are short.
+_MOST_VARIABLES, _LONGEST_ENTRY = 4096, 64
 
 
 @dataclass(frozen=True)
@@ -56,12 +60,20 @@ def _shift(memory: int, files: list[_File], own: _File) -> int | None:
     return None
 
 
+def _address_of_environ(memory: int, files: list[_File], own: list[_File]) -> int | None:
+    """The variable is in the interpreter or in libc, whichever was mapped last below it."""
+    address = ctypes.addressof(ctypes.c_void_p.in_dll(ctypes.CDLL(None), "environ"))
+    shift = _shift(memory, files, [file for file in own if file.base <= address][-1])
+    return None if shift is None else address + shift
+
+
 class Outside:
     is_sampled = True
 
     def __init__(self, process: Running, command: list[str], is_armed: bool) -> None:
         self._process = process
         self._memory = -1
+        self._environ: int | None = None
         try:
             self._recorder: native.OutsideRecorder | None = self._start(command)
         except (GilmonError, OSError, RuntimeError) as error:
@@ -112,6 +124,7 @@ class Outside:
             raise refusals.other_build(process, version, command)
         if "t" in sys.abiflags:
             raise refusals.without_gil(process)
+        self._environ = _address_of_environ(self._memory, files, own)
         libcs = (file for file in own if _LIBC.match(file.name))
         has_our_libc = any(_shift(self._memory, files, libc) is not None for libc in libcs)
         is_nested = process.own_pid != process.pid
@@ -127,6 +140,16 @@ class Outside:
 
     def argument(self, function: str, name: str) -> int | None:
         return self._recorder.argument(function, name) if self._recorder else None
+
+    def environment(self) -> dict[str, str]:
+        """Returns the variables as they are now. /proc has only those that it was started with."""
+        entries: list[bytes] = []
+        with contextlib.suppress(OSError, OverflowError, TypeError):
+            (first,) = memoryview(os.pread(self._memory, 8, self._environ or 0)).cast("P")
+            table = os.pread(self._memory, 8 * _MOST_VARIABLES, first)
+            for entry in itertools.takewhile(bool, memoryview(table).cast("P")):
+                entries.append(os.pread(self._memory, _LONGEST_ENTRY, entry).partition(b"\0")[0])
+        return dict(os.fsdecode(entry).partition("=")[::2] for entry in entries)
 
     def begin(self, spool: Path) -> None:
         try:

@@ -143,9 +143,11 @@ def _depth(member: Member) -> int:
 
 
 def _rank_of(member: Member) -> ranks.RankInfo | None:
-    if member.spawn_index is not None:
+    info = ranks.from_environment(member.environment)
+    is_own = member.parent is None or _differs(member, member.parent, *_RANK_VARIABLES)
+    if member.spawn_index is not None and not (info and is_own):
         return ranks.RankInfo(member.spawn_index, None)
-    return ranks.from_environment(member.environment)
+    return info
 
 
 def _differs(member: Member, parent: Member, *names: str) -> bool:

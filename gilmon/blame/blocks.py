@@ -52,26 +52,31 @@ class BlockLog:
             return Blocks.empty(), Blocks.empty()
         is_open = np.isin(records.waker, (layout.STILL_BLOCKED, layout.STILL_ON_DEVICE))
         on_device = np.isin(records.waker, (layout.ON_DEVICE, layout.STILL_ON_DEVICE))
-        is_asleep = records.waker == layout.SEEN_ASLEEP
-        waker = np.where((records.waker == 0) | on_device | is_asleep, NOBODY, records.waker)
+        is_running = records.waker == layout.SEEN_RUNNING
+        is_seen = (records.waker == layout.SEEN_ASLEEP) | is_running
+        waker = np.where((records.waker == 0) | on_device | is_seen, NOBODY, records.waker)
         blocks = Blocks.of(
             records.tid,
             np.maximum(records.began, self._start),
             records.time,
-            kind=np.select((is_asleep, on_device), (Blocked.ASLEEP, Blocked.DEVICE), Blocked.LOCK),
+            kind=np.select(
+                (is_running, is_seen, on_device),
+                (Blocked.RUNNING, Blocked.ASLEEP, Blocked.DEVICE),
+                Blocked.LOCK,
+            ),
             site=records.stack,
             waker=np.where(is_open, layout.STILL_BLOCKED, waker),
             lag=records.time - records.woken,
         )
-        self._open = _last_of_each_thread(Blocks.join([self._open, blocks[~is_asleep]]))
+        self._open = _last_of_each_thread(Blocks.join([self._open, blocks[~is_seen]]))
         self._open = self._open[self._open.waker == layout.STILL_BLOCKED]
 
-        ended = blocks[~is_open & ~is_asleep & (blocks.duration > 0)]
-        asleep = blocks[is_asleep & (blocks.duration > 0)]
-        self._fold(asleep)
+        ended = blocks[~is_open & ~is_seen & (blocks.duration > 0)]
+        seen = blocks[is_seen & (blocks.duration > 0)]
+        self._fold(seen)
         self.keep(ended[ended.kind == Blocked.DEVICE])
         self.keep(self._with_retries_resolved(ended[ended.kind == Blocked.LOCK], holds, waits))
-        return ended, asleep
+        return ended, seen[seen.kind == Blocked.ASLEEP]
 
     def _with_retries_resolved(self, ended: Blocks, holds: Spans, waits: Spans) -> Blocks:
         """Gives a block that timed out and was tried again the waker of the last try.
@@ -149,7 +154,8 @@ def _last_of_each_thread(blocks: Blocks) -> Blocks:
 def _totals(rows: FoldedBlocks, bucket_ns: int) -> FoldedBlocks:
     """Adds up the rows by bucket. Sightings can overlap the thread's other blocks, so they get
     stretches of their own."""
-    first, stretch = group(rows.start // bucket_ns, rows.thread, (rows.kind == Blocked.ASLEEP) * 1)
+    sighting = rows.kind * np.isin(rows.kind, (Blocked.ASLEEP, Blocked.RUNNING))
+    first, stretch = group(rows.start // bucket_ns, rows.thread, sighting)
     start, end = min_by(stretch, rows.start, len(first)), max_by(stretch, rows.end, len(first))
     first, same = group(stretch, rows.kind, rows.site, rows.waker)
     count, blocked = (rounded(sum_by(same, c, len(first))) for c in (rows.count, rows.blocked))

@@ -379,8 +379,10 @@ class Engine:
 
         readings = scheduler_readings(spool, self._mark_log.trainers)
         steps, explicit_steps = self._mark_log.steps(spool.clock.start, end, readings)
-        if self._facts.is_attached:
-            steps = self._mark_log.as_the_program_counts(steps)
+        if self._facts.is_attached or spool.identity.is_rolling:
+            steps = self._mark_log.as_the_program_counts(
+                steps, spool.clock.start, self._facts.is_attached
+            )
         activity = Spans.join([holds, waits, folded_waits])
         blocks, folded_blocks = self._blocks.tables(end, activity)
         blocks = replace(blocks, site=resolved(blocks.site, waiting_at))
@@ -407,7 +409,13 @@ class Engine:
         hold = hold_of(holds, blame)
         holds = threads.indexed(holds)
         calls, call_names = tree.named(self._call_log.longest_calls())
-        activities = self._mark_log.activities(end), self._muted(), gaps, self._device.activities()
+        activities = (
+            self._mark_log.activities(end),
+            self._muted(),
+            gaps,
+            self._device.activities(),
+            self._mark_log.group_waits(),
+        )
         self._facts.explicit_steps = explicit_steps
         self._facts.imports_ns = max(imports_end(self._first_samples, stacks) - self._start, 0)
         return Process(

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from gilmon.activities import Activity
+from gilmon.activities import FIRST_GROUP, Activity
 from gilmon.intervals import FOREVER, longest, run_starts
 from gilmon.model import GRID_NS, Activities, Ints, Spans, Steps, T
 from gilmon.spool.layout import Mark
@@ -28,6 +28,7 @@ class MarkLog:
         self._collections = Activities.empty()
         self._others: list[Activities] = []
         self._step_marks: list[Marks] = []
+        self._group_marks: list[Marks] = []
         self.trainers: set[int] = set()
 
     def add(self, marks: Marks) -> Activities:
@@ -35,6 +36,8 @@ class MarkLog:
         if len(of_steps := marks.of_kind(*_OF_STEPS)):
             self._step_marks.append(of_steps)
             self.trainers.update(of_steps.tid.tolist())
+        if len(groups := marks.of_kind(Mark.GROUP)):
+            self._group_marks.append(groups)
         marks = marks.of_kind(Mark.SPAN_BEGIN, Mark.SPAN_END)
         marks = marks[marks.value <= max(Activity)]
         if not len(marks):
@@ -75,6 +78,19 @@ class MarkLog:
             [self._collections, *self._others, self.still_open(until)]
         ).by_start()
 
+    def group_waits(self) -> Activities:
+        """Returns the waits for other ranks once more, by the group that each was for."""
+        marks = Marks.join(self._group_marks)
+        waits = Activities.join(self._others).of_kind(Activity.BACKWARD, Activity.COLLECTIVE)
+        found = []
+        for tid in np.unique(marks.tid).tolist():
+            own, spans = marks[marks.tid == tid], waits[waits.thread == tid]
+            spans = spans[np.argsort(spans.end)]
+            rows = np.searchsorted(spans.end, own.time) - 1
+            is_first = run_starts(rows) & (rows >= 0)
+            found.append(replace(spans[rows[is_first]], kind=FIRST_GROUP + own.value[is_first]))
+        return Activities.join(found)
+
     def step_ends_and_phases(self, since: int) -> Spans:
         """Returns the ends of steps and the phases within them, at least those after `since`."""
         ends = Marks.join(_recent_tables(self._step_marks, lambda marks: marks.time[-1] > since))
@@ -114,14 +130,15 @@ class MarkLog:
         steps = Steps(**vars(spans), number=np.arange(len(ends)), run_queue=queued, cpu=cpu)
         return steps[steps.duration > 0], explicit
 
-    def as_the_program_counts(self, steps: Steps) -> Steps:
+    def as_the_program_counts(self, steps: Steps, began: int, is_attached: bool) -> Steps:
         """Gives the steps the program's own numbers, for a recording that joined the program late.
 
         Each rank's recording joins at a different moment. The first step began unseen, and is left
-        out.
+        out, unless it is the program's first.
         """
         numbers = Marks.join(self._step_marks).of_kind(Mark.STEP_NUMBER)
-        steps = steps[(steps.number > 0) & (steps.start > self._start)]
+        if self._start > began or not len(numbers) or numbers.value[0] or is_attached:
+            steps = steps[(steps.number > 0) & (steps.start > self._start)]
         if not len(numbers) or not len(steps):
             return steps
         last = numbers.value[np.searchsorted(numbers.time, steps.end[-1] + GRID_NS, "right") - 1]

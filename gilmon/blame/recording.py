@@ -47,7 +47,7 @@ def read_folder(
     with contextlib.suppress(KeyError, msgspec.ValidationError):
         wanted = msgspec.convert(manifest["wanted_ns"], tuple[Time, Time])
         since, until = (time + spool.clock.offset for time in wanted)
-        window = window or Window(min(max(since, 0), FOREVER))
+        window = window or Window(min(max(since, 0), FOREVER), min(max(until, 0), FOREVER))
     main = read_process(spool, window, torch_edges)
     main.facts.is_dump = until > 0
     # The stall for which a monitor made this dump has rolled out of its recording.
@@ -58,9 +58,8 @@ def read_folder(
         # The folder is kept where the disk, and not the program, gave out.
         main.facts.terminated = folder.owner_has_died() and not folder.is_kept
         main.facts.is_partial |= folder.is_kept
-    surviving_forks = (
-        folder.plain_forks() if manifest.get("is_orphaned") or not main.facts.complete else []
-    )
+    may_survive = manifest.get("is_orphaned") or not main.facts.complete
+    surviving_forks = set(folder.plain_forks() if may_survive else [])
     children = []
     for path in folder.children():
         try:
@@ -68,7 +67,7 @@ def read_folder(
             if child is not None and child.end > main.end + _OUTLIVES_NS:
                 child.facts.is_worker = False  # The child is a daemon, so it is the program now.
                 child.facts.terminated = not child.facts.complete and folder.is_abandoned()
-            else:
+            elif child is None or not (child.facts.complete and child.end <= main.end):
                 within = Window(main.start, FOREVER if surviving_forks else main.end)
                 child = read_process(Spool(path, spool.clock), within)
         except (EmptyError, FileNotFoundError):
@@ -106,12 +105,15 @@ def read_process(
 ) -> Process:
     stop = spool.notes.last(notes.Stop)
     facts = process_facts(spool)
-    facts.complete = stop is not None or window is not None
+    is_full = bool(spool.notes.of(notes.Full))
+    facts.complete = stop is not None or window is not None or is_full
     # A spool that is still being written may end inside a chunk, but not long before the window.
     lacks_time = window is None or spool.clock.end + _OUTLIVES_NS < window.end < FOREVER
     facts.is_partial = stop is None and (spool.is_behind or (spool.is_cut_off and lacks_time))
     window = window or Window()
-    facts.is_partial |= bool(spool.notes.of(notes.Lost)) and window.start < spool.clock.start
+    facts.is_partial |= is_full or (
+        bool(spool.notes.of(notes.Lost)) and window.start < spool.clock.start
+    )
     start = max(spool.clock.start, window.start // GRID_NS * GRID_NS)
     end = spool.clock.time(stop.ticks) if stop else spool.clock.end
     engine = Engine(spool, facts, start, torch_edges or {})
@@ -163,6 +165,8 @@ def process_facts(spool: Spool) -> ProcessFacts:
         facts.is_worker = False
     if tried := spool.notes.last(notes.Experiments):
         facts.experiments = Experiments(tried.results, tried.steps_needed)
+    groups = {note.number: note.ranks for note in spool.notes.of(notes.Group)}
+    facts.groups = [groups.get(number, []) for number in range(len(groups))]
     readings = spool.notes.of(notes.Scheduler)
     if readings := [reading for reading in readings if reading.tid == facts.pid] or readings:
         facts.cpus = parse_cpu_list(readings[-1].cpus)

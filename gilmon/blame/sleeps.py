@@ -40,6 +40,8 @@ class Sleeps:
         # that callbacks waited in them, and the part of that time in sleeps after which the
         # callbacks continued.
         self._evidence: dict[int, Ints] = {}
+        # These are the length of its last such sleep, and how long after a callback that ended.
+        self._latest: dict[int, tuple[int, int]] = {}
 
     def note(self, marks: Marks, activities: Activities, locks: Blocks, sightings: Blocks) -> None:
         self._awaits = _extended(self._awaits, marks.of_kind(Mark.AWAITS_WORKER))
@@ -95,7 +97,7 @@ class Sleeps:
         waited = waited[rows]
         last = last[rows]
         lag = np.maximum(sleeps.end - holds.end[last], 0)
-        continued = _callbacks_continue(holds, last, lag)
+        continued = _callbacks_continue(holds, last, lag, self._are_timed(tid, sleeps, lag))
         tally = np.array([len(sleeps), waited.sum(), waited[continued].sum()])
         self._evidence[tid] = self._evidence.get(tid, 0) + tally
         is_prompt = (lag <= np.maximum(_PROMPT_NS, _PROMPT_SHARE * waited)) & (
@@ -103,6 +105,15 @@ class Sleeps:
         )
         kind = np.full(len(sleeps), Blocked.CALLBACK)
         return replace(sleeps, kind=kind, waker=holds.thread[last], lag=lag)[is_prompt]
+
+    def _are_timed(self, tid: int, sleeps: Blocks, lag: Ints) -> Mask:
+        """A timer can keep in step with regular callbacks by chance. Its sleeps' length is then
+        steadier than their lag behind a callback."""
+        length_before, lag_before = self._latest.get(tid, (0, 0))
+        lengths, lags = np.append(length_before, sleeps.duration), np.append(lag_before, lag)
+        self._latest[tid] = int(lengths[-1]), int(lags[-1])
+        is_timed: Mask = np.abs(np.diff(lengths)) < np.abs(np.diff(lags))
+        return is_timed
 
     def are_credible(self, blocks: Blocks) -> Mask:
         """Returns false for each sleep that is put down to a callback on too little evidence.
@@ -119,7 +130,7 @@ class Sleeps:
         return credible
 
 
-def _callbacks_continue(holds: Spans, last: Ints, lag: Ints) -> Mask:
+def _callbacks_continue(holds: Spans, last: Ints, lag: Ints, is_timed: Mask) -> Mask:
     """Returns whether each sleep ended at an arbitrary time between callbacks that then continued
     at the same rate.
 
@@ -129,7 +140,7 @@ def _callbacks_continue(holds: Spans, last: Ints, lag: Ints) -> Mask:
     interval = holds.end[last] - holds.end[np.maximum(last - 1, 0)]
     later = np.minimum(last + 2, len(holds) - 1)
     stay_regular = (later == last + 2) & (holds.end[later] - holds.end[last] <= 4 * interval)
-    continued: Mask = stay_regular & (lag > _IN_STEP_SHARE * interval)
+    continued: Mask = stay_regular & (is_timed | (lag > _IN_STEP_SHARE * interval))
     return continued
 
 

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import io
 import os
+import re
 import sys
 from collections.abc import Sequence
 
@@ -39,7 +40,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
         module.add_arguments(subparser)
     words = list(sys.argv[1:] if argv is None else argv)
-    arguments = parser.parse_args(words, argparse.Namespace(words=words))
+    # DeepSpeed and torch.distributed.launch put this first. It is meant for the program.
+    launchers = words[:1] if words and re.fullmatch(r"--local[-_]rank=\d+", words[0]) else []
+    words = words[len(launchers) :]
+    arguments = parser.parse_args(words, argparse.Namespace(words=words, launchers_words=launchers))
     if arguments.command == "run":  # What the traced program raises is its own.
         return run.main(arguments)
     # numpy would start a thread for each core as it is imported, and we multiply no matrices.

@@ -9,9 +9,10 @@ from pathlib import Path
 
 from gilmon.errors import GilmonError, ignoring, pass_on_interruption, reason_of
 from gilmon.messages import notify
-from gilmon.paths import writing
+from gilmon.paths import without_rank, writing
 from gilmon.record import writer_process
 from gilmon.record.extension import native
+from gilmon.record.incidents import Incident
 from gilmon.record.spooling import Spooling
 from gilmon.spool.folder import SpoolFolder
 
@@ -30,56 +31,55 @@ class _UnwrittenError(GilmonError):
 
 class Dumps:
     def __init__(
-        self, spooling: Spooling, keep_seconds: float, min_interval: float, max_dumps: int
+        self, spooling: Spooling, keep_seconds: float, max_dumps: int, due: deque[Incident]
     ) -> None:
         self._spooling = spooling
         self._folder = spooling.folder.path.parent
         self._keep_seconds = keep_seconds
-        self._min_interval = min_interval
         self._max_dumps = max_dumps
-        self._written: deque[Path | SpoolFolder] = deque()
-        self._next_allowed = 0.0
-        # These say when the stall that has yet to be dumped was seen, and how long to wait after a
-        # failure.
-        self._due_since: float | None = None
+        self._due = due
+        # Each has the length of its stall.
+        self._written: list[tuple[float, Path | SpoolFolder]] = []
+        # It waits this long after a failure.
         self._retry_seconds = 0.0
 
-    def look(self, saw_long_wait: bool) -> float | None:
-        """Writes a dump if one is due. A dump that fails stays due, and then this returns the
-        seconds after which to try again."""
-        now = time.monotonic()
-        if saw_long_wait and self._due_since is None and now >= self._next_allowed:
-            self._due_since = now
+    def look(self, is_last: bool) -> float | None:
+        """Writes the dumps that are due, and returns the seconds after which to look again. A dump
+        that fails stays due."""
+        while self._due:
+            if (early := self._due[0].until - time.time()) > 0 and not is_last:
+                return min(early, self._keep_seconds)
+            try:
+                self._dump_a_stall(self._due[0])
+            except Exception as error:
+                if not self._retry_seconds:
+                    notify(f"{reason_of(error)}. The monitor will try that dump again.")
+                    self._pin()
+                doubled = max(2 * self._retry_seconds, _FIRST_RETRY_SECONDS)
+                self._retry_seconds = min(doubled, _LAST_RETRY_SECONDS)
+                return self._retry_seconds
+            self._due.popleft()
             self._retry_seconds = 0
-        if self._due_since is None:
-            return None
-        try:
-            self._dump_a_stall(self._due_since)
-        except Exception as error:
-            if not self._retry_seconds:
-                notify(f"{reason_of(error)}. The monitor will try that dump again.")
-                self._pin()
-            doubled = max(2 * self._retry_seconds, _FIRST_RETRY_SECONDS)
-            self._retry_seconds = min(doubled, _LAST_RETRY_SECONDS)
-            return self._retry_seconds
-        self._due_since = None
-        self._next_allowed = now + self._min_interval
-        for part in _parts_of(self._spooling.folder.path / _PINNED):
-            with ignoring(OSError):
-                part.unlink()
-        while len(self._written) > self._max_dumps:
-            oldest = self._written.popleft()
-            with ignoring(OSError):
-                if isinstance(oldest, Path):
-                    oldest.unlink()
-                else:
-                    oldest.remove()
+            for part in _parts_of(self._spooling.folder.path / _PINNED):
+                with ignoring(OSError):
+                    part.unlink()
+            self._remove_the_least()
         return None
+
+    def _remove_the_least(self) -> None:
+        """The newest stays too, since the user has just been told of it."""
+        while len(self._written) > max(self._max_dumps, 1):
+            self._written.remove(least := min(self._written[:-1], key=lambda dump: dump[0]))
+            with ignoring(OSError):
+                if isinstance(least[1], Path):
+                    least[1].unlink()
+                else:
+                    least[1].remove()
 
     def keep_if_due(self) -> bool:
         """Keeps a stopped monitor's recording if a dump is still due, since it is then the only
         copy of that stall. Returns whether it was kept."""
-        if self._due_since is None:
+        if not self._due:
             return False
         folder = self._spooling.folder
         if (folder.path / _PINNED).exists():
@@ -104,20 +104,22 @@ class Dumps:
             with ignoring(OSError):
                 os.link(part, link)
 
-    def _dump_a_stall(self, seen_at: float) -> None:
+    def _dump_a_stall(self, incident: Incident) -> None:
         rank = self._spooling.rank.info
-        stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{time.time_ns() // 10**6 % 1000:03}"
-        name = f"stall-{stamp}.{f'rank{rank.rank}' if rank else f'pid{os.getpid()}'}.json.gz"
-        path = self._spooling.locate().destination(self._folder / name)
+        whose = f"rank{rank.rank}" if rank else f"pid{os.getpid()}"
+        path = self._folder / f"stall-{incident.stamp}.{whose}.json.gz"
+        path = self._spooling.locate().destination(path)
+        until = min(incident.until - time.time(), 0) + time.monotonic()
         try:
-            self._written.append(self.write(path, seen_at))
+            self._written.append((incident.stall_seconds, self.write(path, until)))
         except _UnwrittenError as error:
-            self._written.append(error.kept)
+            self._written.append((incident.stall_seconds, error.kept))
             notify(str(error))
             return
-        has_no_gil = native.capabilities()["gil_disabled"]
-        what = "was paused for long" if has_no_gil else "waited long for the GIL"
-        notify(f"a thread {what}; see `gilmon report {path}`.")
+        if not rank or not rank.rank or incident.what.endswith(f" {rank.rank}"):
+            notify(
+                f"{incident.what}; see `gilmon report {path.with_name(without_rank(path.name))}`."
+            )
 
     def write(self, path: Path, stall_seen_at: float | None = None) -> Path:
         native.flush()

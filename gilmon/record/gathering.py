@@ -10,6 +10,7 @@ import zlib
 from typing import Any
 
 from gilmon.errors import GilmonError, reason_of
+from gilmon.record.extension import LOADED_NS
 from gilmon.record.ranks import RankInfo
 
 # The TCP store refuses values over 8 MiB.
@@ -48,7 +49,7 @@ def _send(store: Any, key: str, data: bytes) -> None:
     offsets = range(0, len(data), _PIECE_BYTES)
     for index, offset in enumerate(offsets):
         store.set(f"{key}/{index}", data[offset : offset + _PIECE_BYTES])
-    store.set(key, str(len(offsets)))
+    store.set(key, f"{len(offsets)} {time.time_ns()}")
     store.check([key])  # After this round trip the data has arrived, and this rank can exit.
 
 
@@ -58,8 +59,10 @@ def _receive(info: RankInfo, prefix: str, deadline: float, received: dict[int, b
     while missing and time.monotonic() < deadline:
         for rank in sorted(missing):
             key = f"{prefix}/{rank}"
-            if store.check([key]):
-                keys = [f"{key}/{index}" for index in range(int(store.get(key)))]
+            count, sent_ns = map(int, store.get(key).split()) if store.check([key]) else (0, 0)
+            # The store outlives a restart by torchrun, with whatever the last attempt left in it.
+            if sent_ns > LOADED_NS:
+                keys = [f"{key}/{index}" for index in range(count)]
                 received[rank] = zlib.decompress(b"".join(map(store.get, keys)))
                 missing.remove(rank)
                 for used in (*keys, key):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -16,16 +17,19 @@ from gilmon.record import broadcasts, ranks
 from gilmon.record.attach_server import AttachServer
 from gilmon.record.dumps import Dumps, clear_killed_monitors
 from gilmon.record.extension import native
-from gilmon.record.faults import contained
+from gilmon.record.faults import MARKING_STEP, contained
 from gilmon.record.helper_thread import HelperThread
+from gilmon.record.incidents import Incidents, Steps
 from gilmon.record.recorder import recorder
 from gilmon.record.spooling import Spooling
 from gilmon.record.totals import Totals, overall
+from gilmon.spool import layout
 from gilmon.spool.folder import SpoolFolder
 
 _MIN_BYTES = 1 << 20
 _NEVER_NS = 2**62
 _POLL_SECONDS = 0.001
+_WATCH_SECONDS = 0.5
 # This maps a pid to its running monitor. One `setdefault` decides between two threads that start
 # one together.
 _monitors: dict[int, monitor] = {}
@@ -38,17 +42,22 @@ class monitor:  # noqa: N801
         folder: Where the rolling recording and the automatic dumps go.
         threshold: A wait of this many seconds, in any thread, is dumped. `None` turns that off.
         keep_seconds: How much a dump looks back, as far as `max_bytes` reaches.
-        min_interval: The least number of seconds between automatic dumps.
-        max_dumps: Only the latest so many automatic dumps are kept.
+        slow_step: A step that takes this many times as long as usual is dumped too.
+        min_interval: The least number of seconds between automatic dumps, unless a stall is worse.
+        max_dumps: Only so many automatic dumps are kept: the newest, and those of the worst stalls.
         max_bytes: The size of the rolling recording.
         hang_after: As for `gilmon.trace`.
     """
+
+    # `gilmon run --monitor` makes one that ends if the program starts its own.
+    _gives_way = False
 
     def __init__(
         self,
         folder: str | os.PathLike[str] = "gilmon-dumps",
         *,
         threshold: float | None = 0.25,
+        slow_step: float | None = None,
         keep_seconds: float = 10.0,
         min_interval: float = 60.0,
         max_dumps: int = 10,
@@ -64,16 +73,22 @@ class monitor:  # noqa: N801
         if positive("max_bytes", max_bytes) < _MIN_BYTES:
             raise GilmonError(f"max_bytes must be at least {_MIN_BYTES}.")
         hang_after = None if hang_after is None else positive("hang_after", hang_after)
+        if slow_step is not None and positive("slow_step", slow_step) <= 1:
+            raise GilmonError("slow_step must be more than 1.")
         self._pid = os.getpid()
+        self._looks_for_slow_steps = slow_step is not None
+        self._steps = Steps(slow_step)
+        self._slow_steps: deque[float] = deque()
         self._dropped = 0
         self._totals = Totals()
         # The helper takes the monitor down, because no signal handler can interrupt that thread.
         self._helper = HelperThread(self._dump_if_due, self._end)
         self._running = ExitStack()
+        self._incidents = Incidents(min_interval, self._steps, self._helper.channel.wake)
         try:
             self._become_the_only_monitor()
             self._record(Path(folder), int(max_bytes), max_dumps)
-            self._dumps = Dumps(self._spooling, keep_seconds, min_interval, max_dumps)
+            self._dumps = Dumps(self._spooling, keep_seconds, max_dumps, self._incidents.due)
             self._running.callback(self._close_spool)
             if hang_after is not None:
                 self._running.enter_context(recorder.watchdog(hang_after))
@@ -82,14 +97,20 @@ class monitor:  # noqa: N801
             native.start_tally(threading.get_native_id(), threshold_ns, self._helper.channel)
             with contained("the way in for `gilmon attach`"):
                 self._running.enter_context(AttachServer().opened())
+            self._running.enter_context(broadcasts.stepped.connected(self._on_step))
+            self._running.enter_context(broadcasts.joined_process_group.connected(self._on_job))
             self._helper.start("gilmon-dump")
+            if job := ranks.from_process_group():
+                self._on_job(job)
         except BaseException:
             self.stop()
             raise
 
     def _become_the_only_monitor(self) -> None:
         while (other := _monitors.setdefault(self._pid, self)) is not self:
-            if not other._helper.is_stopping:
+            if other._gives_way:
+                other.stop()
+            elif not other._helper.is_stopping:
                 raise GilmonError("a monitor is already running in this process.")
             native.sleep(_POLL_SECONDS)
 
@@ -105,7 +126,7 @@ class monitor:  # noqa: N801
         stack.callback(self._in_own_process, spool.remove)
         stack.enter_context(recorder.use(self.stop))
         stack.enter_context(broadcasts.forked.connected(self.stop))
-        self._spooling = Spooling(spool, os.urandom(8).hex(), rank=rank, size_limit=max_bytes // 2)
+        self._spooling = Spooling(spool, os.urandom(8).hex(), rank=rank, rolls_at=max_bytes // 2)
 
     def _close_spool(self) -> None:
         self._spooling.close()
@@ -117,6 +138,25 @@ class monitor:  # noqa: N801
 
     def __exit__(self, *_: object) -> None:
         self.stop()
+
+    def step(self) -> None:
+        """Ends a step. Without it, each step of an optimizer does."""
+        if not self._helper.is_stopping:
+            with MARKING_STEP:
+                recorder.mark_step(layout.Mark.STEP, None)
+
+    def _on_step(self, optimizer: int | None) -> None:
+        had_no_usual = not self._steps.usual
+        if seconds := self._steps.end(optimizer):
+            self._slow_steps.append(seconds)
+        if seconds or (had_no_usual and self._steps.usual):
+            self._helper.channel.wake()
+
+    def _on_job(self, job: ranks.RankInfo) -> None:
+        if job.world_size != 1:
+            self._incidents.follow_the_job()
+            with ignoring(OSError):
+                self._spooling.folder.update(rank=job.rank)
 
     def stats(self) -> dict[str, float]:
         """Returns the figures since the previous call, or since the start. Times are milliseconds.
@@ -169,9 +209,23 @@ class monitor:  # noqa: N801
             action()
 
     def _dump_if_due(self) -> float | None:
-        if self._helper.is_stopping:
+        if is_last := self._helper.is_stopping:
             native.flush()  # A long wait that has only just ended is dumped too.
-        return self._dumps.look(native.take_long_wait())
+        rank = self._spooling.rank.info
+        where = f" on rank {rank.rank}" if rank else ""
+        if waited_ns := native.take_long_wait():
+            has_no_gil = native.capabilities()["gil_disabled"]
+            what = "was paused for long" if has_no_gil else "waited long for the GIL"
+            self._incidents.note_stall(waited_ns / 1e9, f"a thread {what}{where}")
+        while self._slow_steps:
+            self._incidents.note_stall(self._slow_steps.popleft(), f"a step was slow{where}")
+        if not is_last and (seconds := self._steps.stuck_for()):
+            self._incidents.note_stall(seconds, f"a step does not end{where}")
+        if is_last:
+            self._incidents.stop()
+        watching = _WATCH_SECONDS if self._looks_for_slow_steps else None
+        pauses = self._incidents.look(), self._dumps.look(is_last), watching
+        return min(filter(None, pauses), default=None)
 
 
 def _remove_if_empty(folder: Path) -> None:

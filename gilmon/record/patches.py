@@ -10,7 +10,6 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from gilmon.errors import ignoring
 from gilmon.record.faults import contained
 
 _ABSENT = object()
@@ -112,5 +111,6 @@ def when_imported(name: str, callback: Callable[[], None]) -> Iterator[None]:
         yield
     finally:
         watcher.active = False
-        with ignoring(ValueError):
+        # The list is None by the time that Python collects a patch which lasted until exit.
+        if watcher in (sys.meta_path or ()):
             sys.meta_path.remove(watcher)

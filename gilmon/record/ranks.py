@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-# These are the variables for (rank, size) that torchrun, Slurm's srun, Open MPI and MPICH set.
+# These are the variables for (rank, size) that torchrun, Open MPI, MPICH and Slurm's srun set.
+# Slurm's come last, since all ranks that mpirun starts on a node inherit one SLURM_PROCID.
 ENVIRONMENTS = (
     ("RANK", "WORLD_SIZE"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 )
 
 

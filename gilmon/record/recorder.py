@@ -58,6 +58,10 @@ class _Recorder:
                 self._hang_limits.remove(hang_after)
                 native.set_hang_after(int(min(self._hang_limits, default=0) * 1e9))
 
+    @property
+    def has_stepped(self) -> bool:
+        return bool(self._step_counts)
+
     def mark_step(self, kind: layout.Mark, optimizer: int | None) -> None:
         """Marks the end of a step. The caller must keep any error from reaching the program."""
         # Reading /proc costs microseconds, and only the comparison of ranks uses it.

@@ -47,6 +47,13 @@ def limitations() -> Iterator[str]:
         yield "Subinterpreters that have a GIL of their own are not recorded."
 
 
+def _most_bytes() -> int:
+    given = os.environ.get("GILMON_MAX_SPOOL_MIB", "4096")
+    if not given.isdecimal() or not 0 < int(given) < 2**40:
+        raise GilmonError(f"GILMON_MAX_SPOOL_MIB must be a positive whole number, not {given!r}.")
+    return int(given) << 20
+
+
 def _switch_interval_ns() -> int:
     return round(sys.getswitchinterval() * 1e9)
 
@@ -66,6 +73,7 @@ def preamble(
     rank: RankInfo | None,
     calls: bool = False,
     is_whole_program: bool = False,
+    is_rolling: bool = False,
 ) -> bytes:
     """Returns the notes with which a spool of this process begins."""
     cwd = "/"
@@ -88,6 +96,7 @@ def preamble(
         package=PACKAGE,
         python=list(sys.version_info[:3]),
         calls=calls,
+        is_rolling=is_rolling,
         is_whole_program=is_whole_program or worker_name is not None,
     )
     return process + (_rank_note(rank) if rank else b"") + _limitation_notes()
@@ -120,7 +129,7 @@ class NotedRank:
         if info.world_size != 1:
             self.info = info
             self._on_change()
-            native.add_notes(_rank_note(info))
+            native.add_lasting_notes(_rank_note(info))
 
     def _on_step(self, _: object) -> None:
         if not self._has_stepped and self.info is not None:
@@ -143,7 +152,7 @@ class Spooling:
         rank: RankInfo | None = None,
         calls: bool = False,
         is_whole_program: bool = False,
-        size_limit: int = 0,
+        rolls_at: int = 0,
     ) -> None:
         self.folder = folder
         self.rank = NotedRank(rank)
@@ -167,12 +176,15 @@ class Spooling:
         self.has_caught_up = True
         self._is_open = True
         first_notes = preamble(
-            recording, child.name if child else None, rank, calls, is_whole_program
+            recording, child.name if child else None, rank, calls, is_whole_program, bool(rolls_at)
         )
+        limit = rolls_at or _most_bytes()
         self._wall_offset = native.wall_offset()
         try:
             refuge = os.fsencode(self.refuge)
-            native.open_spool(self.name, first_notes, size_limit, refuge, manifest.encode(), owner)
+            native.open_spool(
+                self.name, first_notes, limit, bool(rolls_at), refuge, manifest.encode(), owner
+            )
         except (RuntimeError, UnicodeDecodeError) as error:
             pass_on_interruption(error)
             raise GilmonError(f"cannot write {reason_of(error)}.") from error

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from gilmon.record.top_holders import TopHolders
 
 _Json = dict[str, Any]
-_OWN_THREAD = b"gilmon-dump"
+_OWN_THREADS = (b"gilmon-dump", b"gilmon-ranks", b"gilmon-trials")
 
 
 def _figures(totals: dict[str, int], prefix: str = "") -> dict[str, float]:
@@ -73,9 +73,10 @@ class Totals:
         with self._lock:
             threads, rows, dropped = native.read_totals()
             elapsed_ns = time.monotonic_ns() - self._began_ns
-            self._rows += (row for row in rows if row["name"] != _OWN_THREAD)
+            self._rows += (row for row in rows if row["name"] not in _OWN_THREADS)
             holders = [whose | holder for holder in self._ranked_holders()]
         own = threads[0]
+        threads = [thread for thread in threads if thread["name"] not in _OWN_THREADS]
         everyone = {
             name: (max if name.startswith("max") else sum)(t["totals"][name] for t in threads)
             for name in own["totals"]
@@ -93,7 +94,6 @@ class Totals:
                     "wait_histogram": _histogram(thread["ended_waits"]),
                 }
                 for thread in threads
-                if thread["name"] != _OWN_THREAD
             ],
             "wait_histogram": _histogram(own["ended_waits"]),
             "holders": holders,

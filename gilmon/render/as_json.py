@@ -33,6 +33,9 @@ def report_json(job: Job, top: int | None = None) -> Json:
     numbers = {id(holder): number for number, (_, holder, _) in enumerate(holders)}
     processes = [(rank, process) for rank in job.ranks for process in rank.processes]
     stacks: dict[tuple[Frame, ...], list[Json]] = {}
+    groups = {
+        group: list(group) for group in {id(s.group): s.group for s in job.stragglers}.values()
+    }
     return {
         "format": FORMAT,
         "verdict": job.verdict,
@@ -140,6 +143,7 @@ def report_json(job: Job, top: int | None = None) -> Json:
                 "rank": late.rank,
                 "late_ms": _ms(late.late_ns),
                 "cause": late.cause,
+                "group": groups[late.group],
             }
             for late in job.stragglers
         ],

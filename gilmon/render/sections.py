@@ -109,15 +109,24 @@ def _ranks(job: Job, top: int) -> Section | None:
         "Ranks", text, ["Came last", ">Steps", ">Late in all", ">Idle ranks", ">Worst", "Why"]
     )
 
-    def cost(late_ns: float) -> tuple[str, str]:
+    def cost(late_ns: float, group: tuple[int, ...] = ()) -> tuple[str, str]:
         share = percent(job.share_of_time(late_ns))
-        return f"{duration(late_ns)} {share:>4}", duration(late_ns * (job.size - 1))
+        return f"{duration(late_ns)} {share:>4}", duration(late_ns * ((len(group) or job.size) - 1))
 
     rows: list[tuple[float, list[Cell | str]]] = []
     for worst, steps, late_ns in lateness(job.stragglers):
         at_worst = f"{duration(worst.late_ns)} in step {worst.step}"
         rows.append(
-            (late_ns, [f"rank {worst.rank}", f"{steps:,}", *cost(late_ns), at_worst, worst.cause])
+            (
+                late_ns,
+                [
+                    f"rank {worst.rank}",
+                    f"{steps:,}",
+                    *cost(late_ns, worst.group),
+                    at_worst,
+                    worst.cause,
+                ],
+            )
         )
     if (end := job.late_ending) and job.share_of_time(end.late_ns) >= MINOR_SHARE:
         why = f"{words.brief(end.cause)}, after any steps"

@@ -4,10 +4,11 @@ from msgspec.structs import astuple
 
 from gilmon.analysis.findings import words
 from gilmon.analysis.findings.headline import step_shares
+from gilmon.analysis.findings.slow_steps import reason_for
 from gilmon.analysis.findings.terms import Terms
 from gilmon.analysis.findings.words import duration, percent
 from gilmon.analysis.job.job import MINOR_SHARE, Job
-from gilmon.analysis.job.steps import Estimates, SlowStep
+from gilmon.analysis.job.steps import Estimates
 from gilmon.analysis.summary import TimeSpent
 from gilmon.analysis.what_if import Step
 from gilmon.render.cells import Cell, Section, waiting_place
@@ -83,7 +84,7 @@ def steps_section(job: Job, top: int) -> Section | None:
             [
                 [("", f"step {step.number}"), *rank],
                 *_time(job, step.time),
-                _why_slow(step),
+                reason_for(step)[1].removeprefix("held up by "),
             ]
         )
     if job.command and steps.worst and steps.count > 1:
@@ -122,29 +123,6 @@ def _range(estimate: Step) -> str:
 
 def _time(job: Job, time: TimeSpent) -> list[str]:
     return list(map(duration, (time.total, *astuple(time)[: len(time_columns(job))])))
-
-
-def _why_slow(step: SlowStep) -> Cell:
-    """Returns the largest part of its time that has a name."""
-    time = step.time
-    reasons = []
-    if step.holder and time.gil + time.indirect >= _NOTABLE_SHARE * time.total:
-        name = words.thread_in(step.holder.worker, step.holder.thread).removeprefix("the ")
-        site = step.holder.site
-        where = (
-            "garbage collection"
-            if site.is_collector and not site.is_import
-            else words.where(site) or "unknown"
-        )
-        reasons.append((time.gil + time.indirect, f"{name}: {where}"))
-    blocked = time.blocked + time.device
-    if (place := step.blocked_at) and blocked >= _NOTABLE_SHARE * time.total:
-        reasons.append((blocked, f"{words.line(place.stack)}, {words.awaited(place)}"))
-    if time.run_queue >= _NOTABLE_SHARE * time.total:
-        reasons.append((time.run_queue, "waiting for a CPU"))
-    if step.gc_ns >= _NOTABLE_SHARE * time.total:
-        reasons.append((step.gc_ns, f"{duration(step.gc_ns)} collecting garbage"))
-    return [("", max(reasons)[1])] if reasons else []
 
 
 def left_out(job: Job) -> list[str]:

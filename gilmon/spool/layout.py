@@ -40,6 +40,7 @@ RELEASED = 64  # That thread did not hold the GIL.
 # A block's record can have one of these in place of the waker's id.
 STILL_BLOCKED = 2**32 - 1
 SEEN_ASLEEP = 2**32 - 2
+SEEN_RUNNING = 2**32 - 9
 ON_DEVICE = 2**32 - 3
 STILL_ON_DEVICE = 2**32 - 4
 # A record with one of these is no block, but evidence on a device's queue.
@@ -67,6 +68,7 @@ class Mark(enum.IntEnum):
     CPU_TIME = 9
     AWAITS_WORKER = 10
     STEP_NUMBER = 11
+    GROUP = 12
 
 
 # A child gets this name if it came from os.fork and not from multiprocessing.

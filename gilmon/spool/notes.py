@@ -28,6 +28,8 @@ class Process(Note):
     calls: bool
     is_whole_program: bool = False
     records_pauses: bool = False
+    # It is a monitor's, whose oldest data gives way to the newest.
+    is_rolling: bool = False
     python: tuple[Natural, ...] = ()
     # The remaining fields are set by whoever attached to the process.
     is_attached: bool = False
@@ -238,6 +240,17 @@ class Experiments(Note):
     steps_needed: Natural
 
 
+class Full(Note):
+    """The recording has reached its limit, and ends here although the program goes on."""
+
+
+class Group(Note):
+    """These ranks have met in a collective or a transfer. The marks give them this number."""
+
+    number: Natural
+    ranks: list[Natural]
+
+
 class Lost(Note):
     """The file with all that came before was deleted."""
 
@@ -246,7 +259,7 @@ _AnyNote = (
     Process | Rank | Stop | Notice | Thread | Exit | Scheduler | Team | Descriptors
     | Code | Stack | Columns | Symbol | Native | Call | Whereabouts | Fork | Muted | Hang
     | Standstill | Missed | GilImport | Loop | Freeze | Cycle | Quota | Device
-    | Experiments | Lost
+    | Experiments | Full | Group | Lost
 )  # fmt: skip
 _DECODER = msgspec.json.Decoder(_AnyNote)
 _KINDS = {kind.__name__.lower() for kind in Note.__subclasses__()}

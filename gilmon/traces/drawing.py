@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 import msgspec
 import numpy as np
 
-from gilmon.activities import TRIALS, Activity, Blocked
+from gilmon.activities import FIRST_GROUP, TRIALS, Activity, Blocked
 from gilmon.intervals import (
     Coverage,
     following,
@@ -37,8 +37,10 @@ from gilmon.traces.canvas import (
     GAP_ROW,
     GC_ROW,
     GIL_ROW,
+    GROUP_ROW,
     MUTED_ROW,
     REUSED_TID_STEP,
+    RUNNING_ROW,
     STEP_ROW,
     TRIAL_ROW,
     Args,
@@ -61,6 +63,7 @@ from gilmon.traces.stretches import StretchDrawing
 ARROW_BUDGET = 50_000
 STACK_BUDGET = 50_000
 WAKE_BUDGET = 10_000
+_RANKS_NAMED = 8
 _PHASES: dict[int, str] = {
     Activity.OWN_WORK: "profiler's own work",
     Activity.DATA: "next batch",
@@ -80,7 +83,11 @@ _ACTIVITY_ROWS: list[tuple[str, int, str, dict[int, str]]] = [
     (events.ACTIVITY, DEVICE_BUSY_ROW, "GPU-busy", {Activity.DEVICE_BUSY: "GPU has work queued"}),
     (events.ACTIVITY, DEVICE_DRY_ROW, "GPU-idle", {Activity.DEVICE_DRY: "GPU has no work"}),
 ]
-_BLOCK_NAMES = {Blocked.ASLEEP: "Asleep", Blocked.DEVICE: "Waiting for the GPU"}
+_BLOCK_NAMES = {
+    Blocked.ASLEEP: "Asleep",
+    Blocked.RUNNING: "Running",
+    Blocked.DEVICE: "Waiting for the GPU",
+}
 
 
 class Drawing(Canvas):
@@ -195,8 +202,13 @@ class Drawing(Canvas):
         folded = self._process.folded_blocks
         for blocks, row, title in (
             (self._process.blocks, BLOCKED_ROW, "blocked"),
-            (folded[folded.kind != Blocked.ASLEEP], FOLDED_BLOCKS_ROW, "folded-blocks"),
+            (
+                folded[~np.isin(folded.kind, (Blocked.ASLEEP, Blocked.RUNNING))],
+                FOLDED_BLOCKS_ROW,
+                "folded-blocks",
+            ),
             (folded[folded.kind == Blocked.ASLEEP], ASLEEP_ROW, "asleep"),
+            (folded[folded.kind == Blocked.RUNNING], RUNNING_ROW, "slow-step"),
         ):
             describe = functools.partial(self._describe_blocks, blocks)
             yield from self._on_own_rows(events.BLOCKED, blocks, row, title, describe)
@@ -280,7 +292,13 @@ class Drawing(Canvas):
 
             return self._on_own_rows(category, spans, row, title, describe)
 
-        for category, row, title, names in _ACTIVITY_ROWS:
+        groups = {
+            FIRST_GROUP + number: f"with ranks {', '.join(map(str, ranks[:_RANKS_NAMED]))}"
+            + ", ..." * (len(ranks) > _RANKS_NAMED)
+            for number, ranks in enumerate(process.facts.groups)
+        }
+        rows = *_ACTIVITY_ROWS, (events.ACTIVITY, GROUP_ROW, "groups", groups)
+        for category, row, title, names in rows:
             spans = process.activities.of_kind(*names)
             yield from draw(
                 category, spans, row, title, spans.kind, names.__getitem__, label=spans.kind

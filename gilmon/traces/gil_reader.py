@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import msgspec
 import numpy as np
 
-from gilmon.activities import Activity, Blocked
+from gilmon.activities import FIRST_GROUP, Activity, Blocked
 from gilmon.errors import UnreadableError
 from gilmon.intervals import Numbering, contended_parts, hold_of, integers, split
 from gilmon.model import (
@@ -281,7 +281,9 @@ class GilReader:
         for name, spans in slices.tables.items():
             setattr(process, name, replace(spans, thread=thread_of_owner[spans.thread]).by_start())
         process.call_names = self._call_names.in_order()
-        process.activities = process.activities[process.activities.kind <= max(Activity)]
+        kind, groups = process.activities.kind, len(process.facts.groups)
+        is_group = (kind >= FIRST_GROUP) & (kind < FIRST_GROUP + groups)
+        process.activities = process.activities[(kind <= max(Activity)) | is_group]
         _complete_blame(process)
 
 

@@ -8,8 +8,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gilmon.errors import GilmonError, UnreadableError, pass_on_interruption, reason_of
-from gilmon.paths import SUFFIXES, split_earlier, split_suffix, without_rank
+from gilmon.paths import SUFFIXES, rank_in_name, split_earlier, split_suffix, without_rank
 from gilmon.spool.folder import SpoolFolder
+
+_INCIDENT = re.compile(r"stall-\d{8}-\d{6}-\d{3}")
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class Source:
     superseded: Path | None = None
     # Other runs to the same path have left these beside it. The oldest comes first.
     earlier: tuple[Path, ...] = ()
+    # It is a monitor's rolling recording, of a rank that was too stuck to write its dump.
+    stands_in: bool = False
 
     @property
     def modified_ns(self) -> int:
@@ -83,6 +87,8 @@ def _find(path: Path) -> list[Source]:
     ]
     if single and job and single[0].modified_ns < max(source.modified_ns for source in job):
         return _with_earlier([replace(job[0], superseded=path), *job[1:]], earlier)
+    if job and _INCIDENT.match(path.name):
+        return _with_stand_ins(job, spools)
     if single or job:
         return _with_earlier(single or job, earlier)
     raise UnreadableError(path, "there is no such file")
@@ -95,9 +101,39 @@ def _in_folder(folder: Path) -> list[Source]:
     found = _newest([file for file in files if file.is_file()], SpoolFolder.all_in(folder), True)
     if not found:
         raise UnreadableError(folder, "the folder has no traces in it")
+    if stamps := [match[0] for source in found if (match := _INCIDENT.match(source.path.name))]:
+        newest = [source for source in found if source.path.name.startswith(max(stamps))]
+        rolling = [source.location for source in found if _is_rolling(source)]
+        job = _with_stand_ins(
+            newest, [spool for spool in rolling if isinstance(spool, SpoolFolder)]
+        )
+        others = [
+            source.path for source in found if source not in newest and not _is_rolling(source)
+        ]
+        killed = [s.path for s in rolling if isinstance(s, SpoolFolder) and s.is_abandoned()]
+        return _with_earlier(job, others + killed * (len(job) == len(newest)))
     current = [source for source in found if not split_earlier(source.path.name)[1]]
     earlier = [source.path for source in found if split_earlier(source.path.name)[1]]
     return _with_earlier(current, earlier) if current else found
+
+
+def _is_rolling(source: Source) -> bool:
+    return isinstance(source.location, SpoolFolder) and source.path.name.startswith("monitor-")
+
+
+def _with_stand_ins(dumps: list[Source], spools: list[SpoolFolder]) -> list[Source]:
+    """A stuck rank cannot write its dump, but its monitor goes on recording without the GIL."""
+    dumped = {None, *(rank_in_name(source.path) for source in dumps)}
+    began_by = min(source.modified_ns for source in dumps)
+    spools = sorted((s for s in spools if s.began_ns <= began_by), key=lambda s: s.began_ns)
+    rolling = (Source(spool, True, stands_in=True) for spool in spools)
+    ranks = (spool.manifest().get("rank") for spool in spools)
+    by_rank = {
+        rank: source
+        for rank, source in zip(ranks, rolling, strict=True)
+        if isinstance(rank, int) and rank not in dumped and _is_rolling(source)
+    }
+    return [*dumps, *by_rank.values()] if len(dumped) > 1 else dumps
 
 
 def _with_earlier(sources: list[Source], files: list[Path]) -> list[Source]:

@@ -30,8 +30,8 @@ def test_calls_pass_through_unchanged_and_none_is_added(box):
 
 @pytest.mark.sanitized
 def test_traces_begin_and_end_while_threads_are_in_the_hooks(box):
-    box.python(HOOKS, "many_threads")
-    assert "degraded" not in reports.kinds(box.report())
+    assert box.python(HOOKS, "many_threads").notices == []
+    assert reports.thread(box.report(), "MainThread")["held_ms"] > 0
 
 
 @pytest.mark.per_version

@@ -135,7 +135,7 @@ def test_fixing_one_rank_gains_only_until_the_next_is_last(tmp_path):
         made_up.write(tmp_path / f"trace.rank{rank}.json", process)
     report = gilmon.load(tmp_path).to_dict()
     assert report["stragglers"] == [
-        {"step": 0, "rank": 0, "late_ms": pytest.approx(10), "cause": "gil"}
+        {"step": 0, "rank": 0, "late_ms": pytest.approx(10), "cause": "gil", "group": [0, 1]}
     ]
     assert report["estimates"]["step_without_top_holder_ms"] == pytest.approx(35, abs=0.01)
     assert report["estimates"]["step_without_gil_wait_ms"] == pytest.approx(15, abs=0.01)
@@ -216,12 +216,14 @@ def test_only_a_rank_that_left_by_itself_is_told_to_use_join(tmp_path, facts, sa
     assert ("join" in text) == (not facts)
 
 
-def test_an_all_clear_says_so_when_a_rank_is_missing(box):
+def test_there_is_no_all_clear_while_a_rank_is_missing(box):
     calm = {"duration": 100, "steps": [100]}
-    assert "only for the part" not in write_ranks(box.folder, calm, calm)["headline"]
+    assert write_ranks(box.folder, calm, calm)["verdict"] == "not_contended"
     (box / "trace.rank1.json").write_bytes(b"")
-    assert "only for the part" in box.report(".")["headline"]
-    assert "not in the trace" in box.gilmon("report", ".", "--fail-over", "20").err
+    report = box.report(".")
+    assert report["verdict"] == "unknown"
+    assert "there is no trace of rank 1" in report["headline"]
+    assert "too much of the" in box.gilmon("report", ".", "--fail-over", "20", status=1).err
 
 
 def test_diff_tells_lines_of_the_same_text_apart(box):

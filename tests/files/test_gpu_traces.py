@@ -106,7 +106,7 @@ def test_the_rank_with_the_shortest_collective_came_last(tmp_path, kernel, is_co
         process = stalled([stall], 101, steps=[101], rank=rank, world_size=2, recording=str(rank))
         trace = torch_trace(tmp_path / "torch.json", [(arrival, 100)], (0, 101), kernel)
         merged(tmp_path, process, trace, name=f"job/trace.rank{rank}.json")
-    late = {"step": 0, "rank": 0, "late_ms": pytest.approx(70), "cause": "gil"}
+    late = {"step": 0, "rank": 0, "late_ms": pytest.approx(70), "cause": "gil", "group": [0, 1]}
     assert gilmon.load(tmp_path / "job").to_dict()["stragglers"] == [late] * is_collective
 
 

@@ -5,6 +5,7 @@ from gilmon.analysis.findings import words
 from gilmon.analysis.findings.experiments import measured_gain
 from gilmon.analysis.findings.loops import has_frozen, loop_sentence, names_holder
 from gilmon.analysis.findings.pauses import on_brief_locks
+from gilmon.analysis.findings.slow_steps import stall_sentence
 from gilmon.analysis.findings.standstills import standstill_sentence
 from gilmon.analysis.findings.terms import Terms
 from gilmon.analysis.job.culprits import Culprit
@@ -30,8 +31,20 @@ def headline(job: Job) -> str:
     sentences = [standstill_sentence(job), _on_the_gil(job)][:: -1 if job.is_contended else 1]
     if job.is_device_bound:
         sentences.insert(len(sentences) * job.is_contended, "The GPU is the limit.")
-    opening = " ".join(filter(None, (measured_gain(job), loop_sentence(job), *sentences)))
+    opening = " ".join(
+        filter(None, (measured_gain(job), _incident(job), loop_sentence(job), *sentences))
+    )
     return f"{job.window}: {opening}" if job.window else opening
+
+
+def _incident(job: Job) -> str:
+    """One bad step comes first if the report was made for it, or if it is much of the run."""
+    is_sought = job.is_dump or bool(job.window)
+    for stall in job.stalls[:1]:
+        if job.is_dump or job.share_of_time(stall.late_ns) >= NOTABLE_SHARE * (2 - is_sought):
+            return stall_sentence(job, stall)
+    slow = (finding for finding in job.findings if finding.kind == "slow_steps" and job.is_dump)
+    return next((finding.message for finding in slow), "")
 
 
 def _on_the_gil(job: Job) -> str:
@@ -116,6 +129,13 @@ def _with_the_rest(job: Job, top: Culprit) -> str:
 
 def _cannot_tell(job: Job) -> str:
     missing = job.missing
+    if missing.ranks:
+        lost = words.percent(job.lost_percent / 100)
+        return (
+            f"This recording cannot tell whether {Terms(job).subject} the problem: there is no "
+            f"trace of {words.ranks(missing.ranks)}. The ranks that it has lost {lost} to "
+            f"{Terms(job).pronoun}.{_blocked(job) if job.victims else ''}"
+        )
     if missing.missed_share and not missing.is_unbounded:
         return (
             f"Sampling saw little waiting for the GIL, but that does not clear it: for "

@@ -4,14 +4,16 @@ from collections.abc import Iterator
 
 from gilmon.analysis import heuristics as guess
 from gilmon.analysis.findings import words
+from gilmon.analysis.findings.slow_steps import stall_sentence
 from gilmon.analysis.job.clocks import ClockFix
 from gilmon.analysis.job.job import Finding, Job
-from gilmon.analysis.job.stragglers import lateness
+from gilmon.analysis.job.stragglers import Straggler, lateness
 from gilmon.analysis.summary import RankSummary
 from gilmon.sites import Site
 
 # Some rank is always last. It is a finding once that costs this much of the job's time.
 _STRAGGLER_SHARE = 0.05
+_STALL_SHARE = 0.005
 _LEAST_LATE_NS = 10_000_000
 _LATE_AT_THE_END_NS = 100_000_000
 _CAUSE_WORDS = {
@@ -78,8 +80,20 @@ def _was_only_cut_off(rank: RankSummary) -> bool:
     return is_cut_off and rank.ending.idle_ns < 2 * longest_ns
 
 
+def _below_its_cause(job: Job, late: Straggler) -> float:
+    """Its cause, if that has a finding, is to come first."""
+    causes = job.culprits[:1] if late.cause in ("gil", "pause") else []
+    return min([late.late_ns, *(culprit.parts[0].cost_ns for culprit in causes)])
+
+
 def late_ranks(job: Job) -> Iterator[Finding]:
-    for worst, steps, late_ns in lateness(job.stragglers)[:3]:
+    for stall in job.stalls[:3]:
+        if stall.late_ns >= _STALL_SHARE * job.counted_ns or stall.late_ns >= guess.STUCK_NS:
+            yield Finding("straggler", stall_sentence(job, stall), _below_its_cause(job, stall))
+    stalled = {(stall.step, stall.rank) for stall in job.stalls}
+    usual = [late for late in job.stragglers if (late.step, late.rank) not in stalled]
+    for worst, steps, late_ns in lateness(usual)[:3]:
+        others = len(set(worst.group) - {worst.rank})
         # A rank that is late on its CPU while its GPU works on keeps nobody waiting.
         if job.is_device_bound and worst.cause == "gil" and not job.is_contended:
             continue
@@ -88,14 +102,12 @@ def late_ranks(job: Job) -> Iterator[Finding]:
                 f"Rank {worst.rank} came last in {words.counted(steps, 'step')}, by "
                 f"{words.duration(late_ns)} in all ({words.percent(job.share_of_time(late_ns))} of "
                 f"the job's time): {_CAUSE_WORDS[worst.cause]}. "
-                f"With {words.counted(job.size - 1, 'other rank')} waiting, that is "
-                f"{words.duration(late_ns * (job.size - 1))} of idle ranks. "
+                f"With {words.counted(others, 'other rank')} waiting, that is "
+                f"{words.duration(late_ns * (others))} of idle ranks. "
                 f"The worst was step {worst.step}, by {words.duration(worst.late_ns)}."
             )
-            # Its cause, if that has a finding, is to come first.
-            causes = job.culprits[:1] if worst.cause in ("gil", "pause") else []
             yield Finding(
-                "straggler", message, min([late_ns, *(c.parts[0].cost_ns for c in causes)])
+                "straggler", message, _below_its_cause(job, worst._replace(late_ns=late_ns))
             )
     late = job.late_ending
     if late and late.late_ns >= max(_STRAGGLER_SHARE * job.counted_ns, _LATE_AT_THE_END_NS):

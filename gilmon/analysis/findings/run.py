@@ -10,6 +10,7 @@ from gilmon.analysis.findings.holders import holder_findings
 from gilmon.analysis.findings.loops import loop_findings
 from gilmon.analysis.findings.pauses import gil_imports, on_brief_locks
 from gilmon.analysis.findings.ranks import late_ranks, stopped_ranks
+from gilmon.analysis.findings.slow_steps import slow_steps
 from gilmon.analysis.findings.standstills import standstills
 from gilmon.analysis.findings.terms import Terms
 from gilmon.analysis.job.job import Finding, Job
@@ -19,7 +20,6 @@ _DATA_SHARE = 0.25
 _GC_SHARE = 0.1
 _START_UP_SHARE = 0.1
 _START_UP_NS = 200_000_000
-_MAX_WORLD_SIZE = 1 << 20
 # These go by whether the program is known to have died.
 _ENDS = {
     True: "was terminated before it could end its trace, by a signal such as SIGTERM, a crash or "
@@ -47,6 +47,7 @@ def all_findings(job: Job, on_files: list[Finding], outside: Set[int | None]) ->
         _data,
         _gc,
         _device,
+        slow_steps,
     )
     costs = sorted((found for find in finders for found in find(job)), key=lambda f: -f.cost_ns)
     return [*trouble, *loop_findings(job), *costs, *on_files, *_caveats(job, outside)]
@@ -72,8 +73,8 @@ def _caveats(job: Job, outside: Set[int | None]) -> Iterator[Finding]:
     yield from _sampled(job)
     if outside:
         yield Finding("incomplete", f"Nothing of {words.ranks(outside)} is in this window.")
-    size = min(max(rank.world_size or 0 for rank in job.ranks), _MAX_WORLD_SIZE)
-    if missing := set(range(size)) - {rank.rank for rank in job.ranks} - outside:
+    size = job.missing.world_size
+    if missing := job.missing.ranks:
         lack = f"no trace of {words.ranks(missing)}"
         message = f"There is {lack}; the last rank of a step may be among them."
         if not job.is_distributed:

@@ -10,7 +10,7 @@ from gilmon.analysis.job.job import Job
 from gilmon.analysis.job.thread_roles import Member
 from gilmon.analysis.roles import common_name
 from gilmon.analysis.summary import BlockedPlace
-from gilmon.analysis.timeline.kinds import DEVICE, KINDS
+from gilmon.analysis.timeline.kinds import KINDS
 from gilmon.model import ProcessFacts, is_pin_memory
 from gilmon.sites import Frame, Site, entry_point, last_name
 
@@ -110,15 +110,16 @@ def chain(via: Sequence[str]) -> list[str]:
 
 def awaited(blocked: BlockedPlace) -> str:
     """Says what a thread was doing there, as in "waiting for prefetch"."""
-    in_torch_distributed = any("/torch/distributed/" in f.file for f in blocked.stack[:1])
-    if blocked.woken_by is None and in_torch_distributed and blocked.kind != DEVICE:
-        return "in a collective or a transfer"
     kind = KINDS[blocked.kind]
     return kind.woken.format(thread(blocked.woken_by)) if blocked.woken_by else kind.unwoken
 
 
 def line(stack: Sequence[Frame]) -> str:
     return place(frame) if (frame := Site(tuple(stack)).frame) else "a place that no sample caught"
+
+
+def position_of(stack: Sequence[Frame]) -> str:
+    return position(Site(tuple(stack)))
 
 
 def mostly_at(site: Site | None) -> str:

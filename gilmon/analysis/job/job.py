@@ -1,5 +1,6 @@
 """The whole job's results, from its ranks' summaries."""
 
+from collections.abc import Set
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -18,6 +19,7 @@ from gilmon.analysis.what_if import Limit, WhatIf
 
 # A row with less of the wait, or of a thread's time, is not worth reading.
 MINOR_SHARE = 0.01
+_MAX_WORLD_SIZE = 1 << 20
 
 
 @dataclass
@@ -33,7 +35,10 @@ class Finding:
 class Missing:
     """How much of a job its recording lacks. What is missing may have been anything."""
 
-    def __init__(self, ranks: list[RankSummary]) -> None:
+    def __init__(self, ranks: list[RankSummary], outside: Set[int | None]) -> None:
+        size = min(max(rank.world_size or 0 for rank in ranks), _MAX_WORLD_SIZE)
+        self.world_size = size
+        self.ranks = set(range(size)) - {rank.rank for rank in ranks} - outside
         processes = [process for rank in ranks for process in rank.processes]
         self.gap_ns = max(process.unrecorded_ns for process in processes)
         self.gap_share = max(p.unrecorded_ns / (p.unrecorded_ns + p.counted_ns) for p in processes)
@@ -51,10 +56,12 @@ class Missing:
         self.share = 1 if self.is_unbounded else max(self.gap_share, self.missed_share)
         is_long = guess.is_contention(self.gap_share) or self.gap_ns >= guess.LONG_STALL_NS
         self.could_hide_contention = is_long or self.missed_share > 0 or self.is_unbounded
+        self.could_hide_contention |= bool(self.ranks)
 
 
 class Job:
-    def __init__(self, ranks: list[RankSummary]) -> None:
+    def __init__(self, ranks: list[RankSummary], outside: Set[int | None] = frozenset()) -> None:
+        """`outside` are the ranks that have nothing in its window."""
         ranks = sorted(ranks, key=lambda rank: (rank.rank is None, rank.rank or 0, rank.main.start))
         self.ranks = ranks = stragglers.without_others_work(ranks)
         self.processes = [process for rank in ranks for process in rank.processes]
@@ -66,7 +73,8 @@ class Job:
         self.counted_ns = float(np.median([rank.main.counted_ns for rank in ranks]))
         self.steps_of_all_ranks = sum(len(rank.steps.number) for rank in ranks)
         self.dropped_events = sum(process.facts.dropped_events for process in self.processes)
-        self.missing = Missing(ranks)
+        self.missing = Missing(ranks, outside)
+        self.is_dump = any(rank.main.facts.is_dump for rank in ranks)
 
         self.what_if = WhatIf(ranks)
         self.victims = find_victims(self.what_if)
@@ -102,6 +110,7 @@ class Job:
         self.is_device_bound = guess.is_device_bound(self.device_share, self.lost_percent / 100)
         self.steps = StepStatistics(ranks) if self.estimates else None
         self.stragglers = stragglers.find_stragglers(ranks, "pause" if self.has_no_gil else "gil")
+        self.stalls = stragglers.stalls_among(self.stragglers)
         self.late_ending = stragglers.late_ending(ranks)
         self.clocks = align_clocks([(rank.main.facts.host, rank.all_syncs) for rank in ranks])
         self.places = totals.places(ranks)

@@ -9,18 +9,44 @@ from gilmon.analysis.job.experiments import measuring, narrowed
 from gilmon.analysis.summary import BlockedPlace, Holder, RankSummary, TimeSpent
 from gilmon.analysis.what_if import Removal, WhatIf, without_the_gil
 from gilmon.model import Experiment
+from gilmon.sites import Frame
 
 _WORST_STEPS = 20
 _PROJECTED_SIZES = (8, 64, 512, 4096)
 
 
 class SlowStep(NamedTuple):
+    """What one rank did in one step."""
+
     rank: int | None
     number: int
     time: TimeSpent
     holder: Holder | None
     blocked_at: BlockedPlace | None
+    ran_at: tuple[Frame, ...]
     gc_ns: int
+
+    @classmethod
+    def of(cls, rank: RankSummary, row: int) -> "SlowStep":
+        steps = rank.steps
+        columns = steps.running, steps.gil_wait, steps.indirect, steps.run_queue, steps.device
+        running, gil, indirect, queued, device = parts = [column[row] for column in columns]
+        blocked = max(steps.duration[row] - sum(parts), 0)
+        time = TimeSpent(running, gil, indirect, queued, blocked, device)
+        place = rank.places.get(steps.blocked_at.get(row, -1))
+        causes = rank.top_holder(row), place, steps.ran_at.get(row, ()), steps.gc[row]
+        return cls(rank.rank, steps.number[row], time, *causes)
+
+
+def _time_with_others(rank: RankSummary) -> list[int]:
+    """Where that is not known, the whole step stands for it."""
+    inside = {s: ns for syncs in rank.syncs for s, ns in zip(syncs.step, syncs.inside, strict=True)}
+    return list(map(inside.get, rank.steps.number, rank.steps.duration))
+
+
+def in_step(ranks: list[RankSummary], number: int) -> list[SlowStep]:
+    took_it = (rank for rank in ranks if number in rank.steps.number)
+    return [SlowStep.of(rank, rank.steps.number.index(number)) for rank in took_it]
 
 
 class StepStatistics:
@@ -48,8 +74,10 @@ class StepStatistics:
         self.brief_gc_share = min(int((gc - delay).clip(0).sum()) / total_ns, 1)
         self.collective_share = min(sum(sum(r.syncs[0].inside) for r in ranks) / total_ns, 1)
 
-        # The ranks of a step take equally long, so each step is shown by the one that waited most.
-        order = np.lexsort((-duration, -lost - delay, number))
+        # The ranks of a step take equally long, so each is shown by the one that came last to the
+        # others, or else by the one that waited most.
+        inside = np.concatenate([_time_with_others(rank) for rank in ranks])
+        order = np.lexsort((-duration, -lost - delay, inside - duration, number))
         distinct, firsts = np.unique(number[order], return_index=True)
         early = {step[0] for rank in ranks if rank.start_up for step in rank.start_up.steps}
         self.count = len(early.union(distinct.tolist()))
@@ -59,11 +87,7 @@ class StepStatistics:
             np.argsort(-duration[order[firsts]], kind="stable")[:_WORST_STEPS]
         ]:
             index = int(np.searchsorted(starts, row, "right")) - 1
-            rank = ranks[index]
-            own = int(row - starts[index])
-            causes = rank.top_holder(own), rank.places.get(rank.steps.blocked_at.get(own, -1))
-            time = TimeSpent(*spent[row].tolist())
-            self.worst.append(SlowStep(rank.rank, int(number[row]), time, *causes, int(gc[row])))
+            self.worst.append(SlowStep.of(ranks[index], int(row - starts[index])))
 
 
 class Estimates:

@@ -25,6 +25,8 @@ class Straggler(NamedTuple):
     rank: int
     late_ns: float
     cause: str
+    # These ranks met. The late one is among them, or kept one of them waiting in another group.
+    group: tuple[int, ...] = ()
 
 
 def without_others_work(ranks: list[RankSummary]) -> list[RankSummary]:
@@ -64,33 +66,87 @@ def late_ending(ranks: list[RankSummary]) -> Straggler | None:
 
 
 def lateness(stragglers: list[Straggler]) -> list[tuple[Straggler, int, float]]:
-    """Returns the worst step, the count and the total for each rank and cause, the latest first."""
+    """Returns the worst step, the count and the total for each rank and cause, the latest first. A
+    delay that went through several groups counts once."""
+    alike = grouped(stragglers, lambda late: (late.step, late.rank))
+    once = (max(some, key=lambda late: late.late_ns) for some in alike)
     rows = [
         (max(some, key=lambda late: late.late_ns), len(some), sum(late.late_ns for late in some))
-        for some in grouped(stragglers, lambda late: (late.rank, late.cause))
+        for some in grouped(once, lambda late: (late.rank, late.cause))
     ]
     return sorted(rows, key=lambda row: -row[2])
 
 
+def stalls_among(stragglers: list[Straggler]) -> list[Straggler]:
+    """Returns those that are far later than the jitter, the latest first, with all who waited."""
+    steps = {late.step for late in stragglers}
+    usual_ns = np.median([late.late_ns for late in stragglers]) if len(steps) > 2 else 0
+    least_ns = max(guess.STALL_OVER_JITTER * usual_ns, guess.LONG_STALL_NS)
+    stalls = [
+        max(some, key=lambda late: late.late_ns)._replace(
+            group=tuple(sorted({rank for late in some for rank in late.group}))
+        )
+        for some in grouped(
+            (late for late in stragglers if late.late_ns >= least_ns),
+            lambda late: (late.step, late.rank),
+        )
+    ]
+    is_rare = len(stalls) <= max(guess.RARE_STALLS, guess.RARE_STALLS_SHARE * len(steps))
+    return sorted(stalls, key=lambda late: -late.late_ns) if is_rare else []
+
+
 def find_stragglers(ranks: list[RankSummary], name_of_waits: str) -> list[Straggler]:
     ranks = [rank for rank in ranks if rank.rank is not None]
-    numbers = [rank.rank or 0 for rank in ranks]
-    if len(set(numbers)) < 2:
-        return []
     names = [name_of_waits, *_CAUSES[1:], "other"]
-    found: dict[int, tuple[int, Straggler]] = {}
-    for way, syncs in enumerate(zip(*(rank.syncs for rank in ranks), strict=True)):
-        for witnesses, step, last, late_ns, cause in _compare(syncs, ends_late=way > 0):
+    meetings = ((tuple(group), (r.rank or 0, syncs)) for r in ranks for group, syncs in r.groups)
+    if groups := grouped(meetings, lambda meeting: meeting[0]):
+        in_groups = (_last_of([member for _, member in some], names, True) for some in groups)
+        return _followed_back([late for found in in_groups for _, late in found])
+    best: dict[int, tuple[int, Straggler]] = {}
+    for way in range(2):
+        members = [(rank.rank or 0, rank.syncs[way]) for rank in ranks]
+        for witnesses, late in _last_of(members, names, ends_late=way > 0):
             # torch's events are the better evidence, unless some ranks' profilers had stopped.
-            if witnesses > found.get(step, (0, None))[0]:
-                found[step] = (
-                    witnesses,
-                    Straggler(step, numbers[last], round(late_ns), names[cause]),
-                )
-    return [found[step][1] for step in sorted(found)]
+            if witnesses > best.get(late.step, (0, None))[0]:
+                best[late.step] = witnesses, late
+    return [best[step][1] for step in sorted(best)]
 
 
-def _compare(syncs: tuple[Syncs, ...], ends_late: bool) -> list[tuple[int, ...]]:
+def _last_of(
+    members: list[tuple[int, Syncs]], names: list[str], ends_late: bool
+) -> list[tuple[int, Straggler]]:
+    group = tuple(sorted({number for number, _ in members}))
+    rows = _compare([syncs for _, syncs in members], ends_late) if len(group) > 1 else []
+    return [
+        (witnesses, Straggler(step, members[last][0], round(late_ns), names[cause], group))
+        for witnesses, step, last, late_ns, cause in rows
+    ]
+
+
+def _followed_back(stragglers: list[Straggler]) -> list[Straggler]:
+    """A rank that came late from a wait in another group only passed that delay on. It may have
+    waited at the end of the step before."""
+    of_step = {some[0].step: some for some in grouped(stragglers, lambda late: late.step)}
+
+    def origin(late: Straggler) -> Straggler:
+        passed = {late.group}
+        while earlier := [
+            other
+            for step in (late.step, late.step - 1)
+            for other in of_step.get(step, ())
+            if late.cause == "other" and other.group not in passed
+            if late.rank in other.group and other.rank != late.rank
+            if other.late_ns >= guess.EXPLAINING_SHARE * late.late_ns
+        ]:
+            late = min(earlier, key=lambda other: abs(other.late_ns - late.late_ns))
+            passed.add(late.group)
+        return late
+
+    traced = ((late, origin(late)) for late in sorted(stragglers))
+    return [late._replace(rank=first.rank, cause=first.cause) for late, first in traced]
+
+
+def _compare(syncs: list[Syncs], ends_late: bool) -> list[tuple[int, ...]]:
     """A mark `ends_late`: only once the thread has the GIL again. A stall just before that comes
     after the collective, delays nobody in its own step, and makes the rank late for the next."""
     steps, witnesses = np.unique([step for one in syncs for step in one.step], return_counts=True)

@@ -18,6 +18,8 @@ class Account(enum.Enum):
     COLLECTION = enum.auto()
     FETCH = enum.auto()
     FREEZE = enum.auto()
+    # The trainer was seen at work in a slow step, which is no stall but may explain one.
+    WORK = enum.auto()
 
 
 class Needs(enum.Enum):
@@ -87,8 +89,10 @@ CHANNEL = _kind(
 SUSPECTED = _kind(Account.BLOCK, evidence=Evidence.SUSPECTED, woken="perhaps waiting for {}")
 TICK = _kind(Account.BLOCK, evidence=Evidence.INFERRED, unwoken="waiting for its next tick")
 ASLEEP = _kind(Account.BLOCK, evidence=Evidence.SAMPLED, unwoken="asleep or in I/O")
+RANKS = _kind(Account.BLOCK, evidence=Evidence.SAMPLED, unwoken="waiting for another rank")
 DEVICE = _kind(Account.BLOCK, unwoken="waiting for the GPU")
 
 COLLECTION = _kind(Account.COLLECTION)
 FETCH = _kind(Account.FETCH)
 FREEZE = _kind(Account.FREEZE)
+WORK = _kind(Account.WORK)

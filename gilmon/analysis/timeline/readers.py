@@ -16,7 +16,7 @@ from gilmon.analysis.timeline import kinds
 from gilmon.analysis.timeline.stalls import Causes, Stalls
 from gilmon.analysis.timeline.steps import on_threads
 from gilmon.analysis.timeline.threads import Threads
-from gilmon.intervals import Coverage, group, hold_of, sum_by
+from gilmon.intervals import Coverage, group, hold_of, sum_by, time_within
 from gilmon.model import NOBODY, UNKNOWN_SITE, FoldedBlocks, Ints, Mask, Process, Rank, Spans
 from gilmon.sites import Site
 
@@ -122,7 +122,9 @@ def _folded_waits(source: Source) -> Reading:
 def _blocks(source: Source) -> Reading:
     process = source.process
     whole = FoldedBlocks.of(**vars(process.blocks), count=1, blocked=process.blocks.duration)
-    blocks = FoldedBlocks.join([whole, process.folded_blocks])
+    folded = process.folded_blocks[process.folded_blocks.kind != Blocked.RUNNING]
+    if not len(blocks := FoldedBlocks.join([whole, folded])):
+        return Stalls.empty(), Causes.empty()
     is_folded = np.arange(len(blocks)) >= len(whole)
     site = _usual_sites(blocks, process)
     kind = np.array([_NEEDS[guess.need_at(site.stack)] for site in process.sites])[site]
@@ -130,11 +132,30 @@ def _blocks(source: Source) -> Reading:
     kind[blocks.kind == Blocked.CALLBACK] = kinds.CALLBACK
     kind[blocks.kind == Blocked.ASLEEP] = kinds.ASLEEP
     kind[blocks.kind == Blocked.DEVICE] = kinds.DEVICE
+    # On a GPU, backward() sleeps while autograd's threads work.
+    calls = [
+        Activity.COLLECTIVE,
+        Activity.BARRIER,
+        *[Activity.BACKWARD] * (not process.facts.uses_device),
+    ]
+    meetings = process.activities.of_kind(*calls)
+    asleep = np.flatnonzero(kind == kinds.ASLEEP)
+    in_meeting = (
+        time_within(
+            Spans(blocks.thread[asleep], blocks.end[asleep] - 1, blocks.end[asleep]), meetings
+        )
+        > 0
+    )
+    # A stretch of sightings may have several lines, so each line goes by most of its own.
+    is_meeting = 2 * sum_by(site[asleep], in_meeting, len(process.sites)) > np.bincount(
+        site[asleep], minlength=len(process.sites)
+    )
+    kind[asleep[is_meeting[site[asleep]]]] = kinds.RANKS
 
     first = source.threads.first[source.number]
     for_worker = blocks.kind == Blocked.WORKER
     waker = np.where((blocks.waker == NOBODY) | for_worker, NOBODY, blocks.waker + first)
-    for number, worker in enumerate(source.rank.processes):
+    for number, worker in enumerate(source.rank.processes if for_worker.any() else ()):
         if len(rows := np.flatnonzero(for_worker & (blocks.waker == worker.facts.pid))):
             waker[rows] = _senders(source.threads, number, blocks[rows], is_folded[rows])
 
@@ -174,6 +195,11 @@ def _senders(threads: Threads, worker: int, blocks: Spans, is_folded: Mask) -> I
     return np.where((2 * asked_ns > blocks.duration) & ~is_folded, sharer, feeder)
 
 
+def _work(source: Source) -> Reading:
+    seen = source.process.folded_blocks[source.process.folded_blocks.kind == Blocked.RUNNING]
+    return stalls_of(seen, kinds.WORK, weight=seen.density, site=seen.site), Causes.empty()
+
+
 def _collections(source: Source) -> Reading:
     collections = source.process.activities.of_kind(*COLLECTIONS)
     return stalls_of(collections, kinds.COLLECTION), Causes.empty()
@@ -209,4 +235,4 @@ def _freezes(source: Source) -> Reading:
     return stalls, Causes.join(causes)
 
 
-READERS = [_whole_waits, _folded_waits, _blocks, _collections, _fetches, _freezes]
+READERS = [_whole_waits, _folded_waits, _blocks, _work, _collections, _fetches, _freezes]

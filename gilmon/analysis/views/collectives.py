@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from gilmon.activities import Activity
+from gilmon.activities import FIRST_GROUP, Activity
 from gilmon.analysis.summary import Ending, Syncs
-from gilmon.analysis.timeline import Ledger
+from gilmon.analysis.timeline import Account, Ledger, Stalls, Timeline
 from gilmon.analysis.timeline.device import are_collectives, seen_steps
 from gilmon.analysis.timeline.steps import launch_of
-from gilmon.intervals import FOREVER, containing, intersect, run_starts, sum_by, union
+from gilmon.intervals import FOREVER, containing, heaviest, intersect, run_starts, sum_by, union
 from gilmon.model import NOBODY, Ints, Rank, Spans, Steps
 
 _CPU_COLLECTIVES = ("gloo:", "mpi:")
@@ -24,7 +24,8 @@ def _torch_syncs(rank: Rank, steps: Steps, ledger: Ledger | None) -> Syncs:
     """Reads torch's events. `c10d::allreduce_` and `nccl:all_reduce` only enqueue: the wait is in
     the kernel, or in the slice on gloo's own thread."""
     torch = rank.torch
-    if not torch.names:
+    # torch's events do not say which group a collective was in.
+    if not torch.names or (rank.processes and _has_groups(rank)):
         return Syncs()
     on_cpu = torch.regions[torch.named(torch.regions, *_CPU_COLLECTIVES)]
     kernels = torch.kernels[are_collectives(rank, torch.kernels)]
@@ -45,6 +46,19 @@ def _own_syncs(rank: Rank, steps: Steps, ledger: Ledger | None) -> Syncs:
         return Syncs() if ledger is None else _device_syncs(rank, steps, ledger)
     spans = rank.processes[0].activities.of_kind(Activity.BACKWARD, Activity.COLLECTIVE)
     return _per_step(rank, spans, spans.start, steps, ledger, True)
+
+
+def _has_groups(rank: Rank) -> bool:
+    return rank.processes[0].facts.backend == "gloo" and bool(rank.processes[0].facts.groups)
+
+
+def group_syncs(rank: Rank, steps: Steps, ledger: Ledger) -> list[tuple[list[int], Syncs]]:
+    main = rank.processes[0]
+    found = []
+    for number, ranks in enumerate(main.facts.groups if _has_groups(rank) else ()):
+        spans = main.activities.of_kind(FIRST_GROUP + number)
+        found.append((ranks, _per_step(rank, spans, spans.start, steps, ledger, True)))
+    return [(ranks, syncs) for ranks, syncs in found if syncs.step]
 
 
 def _device_syncs(rank: Rank, steps: Steps, ledger: Ledger) -> Syncs:
@@ -105,7 +119,8 @@ def _per_step(
     )
 
 
-def ending(rank: Rank, steps: Steps) -> Ending:
+def ending(timeline: Timeline, steps: Steps) -> Ending:
+    rank = timeline.rank
     main = rank.processes[0]
     torch = rank.torch
     last_step = int(steps.end[-1]) if len(steps) else main.start
@@ -117,7 +132,11 @@ def ending(rank: Rank, steps: Steps) -> Ending:
     collective = torch.names[named.name[-1]] if len(named) else ""
     seen_by_torch = bool(collective) and "barrier" not in collective and not len(barriers)
     stepping = main.threads[steps.thread[-1]] if len(steps) else next(iter(main.threads), None)
+    seen = Stalls.join([timeline.stalls[Account.WORK], timeline.blocks])
+    seen = seen[(seen.thread == (steps.thread[-1] if len(steps) else NOBODY)) & (seen.site > 0)]
+    seen = seen.during(Spans.of([0], last_step, FOREVER))
     return Ending(
+        seen_at=timeline.sites[heaviest(seen.site, seen.ns)].stack if len(seen) else (),
         idle_ns=main.end - last_step,
         in_collectives_ns=int(
             union(later.of_kind(Activity.COLLECTIVE, Activity.BARRIER)).duration.sum()

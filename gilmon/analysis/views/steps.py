@@ -5,9 +5,10 @@ import numpy as np
 from gilmon.activities import TRIALS
 from gilmon.analysis import heuristics as guess
 from gilmon.analysis.summary import FIXES_BY_STEP, NO_FIX, Exposure, Holder, StepFigures
-from gilmon.analysis.timeline import Costs, Ledger, Weighted, blame
+from gilmon.analysis.timeline import Account, Costs, Ledger, Weighted, blame
 from gilmon.intervals import (
     Coverage,
+    Numbering,
     containing,
     group,
     integers,
@@ -17,6 +18,7 @@ from gilmon.intervals import (
     sum_by,
 )
 from gilmon.model import Floats, Ints, Mask, Process, Spans, Steps
+from gilmon.sites import Frame
 
 _NOTICEABLE_OWN_WORK_NS = 1_000_000
 # A place at which a step was blocked for less of its time explains nothing.
@@ -70,11 +72,25 @@ def step_figures(costs: Costs, steps: Steps, holders: list[Holder], holder_of: I
         kernels_ns=timeline.device.work_ns,
         top_holder=_firsts(top_step, top, (top >= 0) & (waited + indirect + delay > 0)[top_step]),
         blocked_at=_firsts(row, place, blocked >= _NOTICEABLE_SHARE * steps.duration[row]),
+        ran_at=_ran_at(costs, steps),
         own_work=_firsts(steps.number, own_work, own_work >= _NOTICEABLE_OWN_WORK_NS),
         profiled=int(np.count_nonzero(ops)),
         finalizer=process.threads[steps.thread[-1]].finalizer,
         collects_at=process.threads[steps.thread[-1]].collects_at,
     )
+
+
+def _ran_at(costs: Costs, steps: Spans) -> dict[int, tuple[Frame, ...]]:
+    sites = costs.timeline.sites
+    seen = costs.timeline.stalls[Account.WORK]
+    lines: Numbering[object] = Numbering()
+    used = np.unique(seen.site)
+    line = lines.of(sites[site].line for site in used.tolist())
+    # The first of the sites at each line stands for it.
+    site = used[group(line)[0]][line][np.searchsorted(used, seen.site)] if len(used) else seen.site
+    row, site, ns = _totals(seen, site, steps)
+    found = _firsts(row, site, ns >= _NOTICEABLE_SHARE * steps.duration[row])
+    return {row: sites[site].stack for row, site in found.items()}
 
 
 def _spread(causes: Spans, cost: Floats) -> Weighted:

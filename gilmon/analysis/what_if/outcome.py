@@ -196,7 +196,9 @@ class Outcome:
         carried = np.nan_to_num(saved) * steps.carried_share
         saved = saved - carried + np.roll(carried, 1, axis=1)
         # A step ends with its slowest rank, so it gains the least that any rank can give.
-        gain = np.nanmin(saved + np.nan_to_num(steps.slack), axis=0)
+        given = saved + np.nan_to_num(steps.slack)
+        gains = (len(rows) * np.fmin.reduce(given[rows]) for rows in steps.parties)
+        gain = np.nansum(list(gains), axis=0) / len(given)
         if is_hopeful:
             # Where nothing shows who came last, it may have been the rank that was held up most.
             gain = np.where(np.isnan(steps.slack).all(axis=0), np.nanmax(saved, axis=0), gain)

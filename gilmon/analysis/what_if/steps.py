@@ -113,6 +113,18 @@ class JobSteps:
         extra = np.clip(excess / max(self.held_up[is_stalled].sum(), 1), 0, guess.MOST_SLOWING)
         return float(1 + extra * guess.ramp(compared, 1, guess.STEPS_TO_COMPARE))
 
+    @cached_property
+    def parties(self) -> list[list[int]]:
+        """Returns the rows of the ranks that wait for one another, directly or not."""
+        if not all(rank.groups for rank in self.ranks):
+            return [list(range(len(self.ranks)))]
+        parties: list[set[int]] = []
+        for group in {frozenset(group) for rank in self.ranks for group, _ in rank.groups}:
+            joined = set(group).union(*(party for party in parties if party & group))
+            parties = [joined, *(party for party in parties if not party & group)]
+        rows = ([n for n, rank in enumerate(self.ranks) if rank.rank in party] for party in parties)
+        return list(filter(None, rows))
+
     def _of_syncs(self, column: str) -> Floats:
         by_torch, by_marks = (
             by_step(self.numbers, [(syncs.step, getattr(syncs, column)) for syncs in way])
@@ -131,7 +143,9 @@ class JobSteps:
     def slack(self) -> Floats:
         """Returns how long each rank waited for the last one, or NaN where that is not known."""
         inside = self._of_syncs("inside")
-        slack: Floats = inside - np.fmin.reduce(inside, axis=0)
+        slack = inside.copy()
+        for rows in self.parties:
+            slack[rows] -= np.fmin.reduce(inside[rows], axis=0)
         slack[:, np.isfinite(inside).sum(axis=0) < min(len(inside), 2)] = np.nan
         return slack
 

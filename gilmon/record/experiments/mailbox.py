@@ -10,6 +10,7 @@ from collections import deque
 from typing import Any
 
 from gilmon.errors import ignoring
+from gilmon.record.extension import LOADED_NS
 from gilmon.record.helper_thread import HelperThread
 
 _POLL_SECONDS = 0.03
@@ -48,8 +49,11 @@ class Mailbox:
         with ignoring(Exception):  # The store's host has gone.
             while self._outgoing:
                 key, message = self._outgoing.popleft()
-                self._store.set(self._prefix + key, json.dumps(message))
+                self._store.set(self._prefix + key, json.dumps([time.time_ns(), message]))
             wanted, self._wanted = self._wanted, []
             for key in wanted:
                 if key not in self.received and self._store.check([self._prefix + key]):
-                    self.received[key] = json.loads(self._store.get(self._prefix + key))
+                    sent_ns, message = json.loads(self._store.get(self._prefix + key))
+                    # The store outlives a restart by torchrun.
+                    if sent_ns > LOADED_NS:
+                        self.received[key] = message

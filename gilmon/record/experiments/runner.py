@@ -58,8 +58,7 @@ class Experiments:
         self._pid = os.getpid()
         self._lock = RLock()
         self._ends = StepEnds()
-        self._prefix = f"gilmon/experiments/{os.getenv('TORCHELASTIC_RESTART_COUNT')}/"
-        self._prefix += f"{next(self._traces)}/"
+        self._prefix = f"gilmon/experiments/{next(self._traces)}/"
         self._steps: Steps | None = self._run()
         self._results: dict[Trial, Result] = {}
         self._survey: Survey | None = None

@@ -15,6 +15,7 @@ from gilmon.record import broadcasts, ranks
 from gilmon.record.extension import native
 from gilmon.record.faults import MARKING_STEP, contained
 from gilmon.record.patches import patched
+from gilmon.record.torch.groups import Groups
 from gilmon.spool import layout
 
 _COLLECTIVES = "the time in collectives"
@@ -39,9 +40,20 @@ class _OptimizerSteps:
         self._round: tuple[int, int] | None = None
         self._turns: set[tuple[int, ...]] = set()
 
+        # torch sets an attribute on what it wraps, which a method cannot take.
+        def mark(optimizer: Any) -> None:
+            self._mark(optimizer)
+
+        self._mark_outside_the_graph = vars(torch)["_disable_dynamo"](mark)
+
     def after_step(self, optimizer: Any, *_: object) -> None:
-        if torch.compiler.is_compiling():
-            return  # A call into the native core would break the program's graph.
+        if not torch.compiler.is_compiling():
+            self._mark(optimizer)
+        # torch's own optimizers break the graph here anyway. Another may be compiled whole.
+        elif type(optimizer).__module__.startswith("torch.optim."):
+            self._mark_outside_the_graph(optimizer)
+
+    def _mark(self, optimizer: Any) -> None:
         with MARKING_STEP:
             # The number goes up with each op of a forward pass.
             this_round = id(optimizer), torch.autograd._get_sequence_nr()
@@ -130,8 +142,19 @@ def _collectives_marked(marker: Marker) -> Iterator[None]:
             if not marker.is_distributed:
                 marker.is_distributed = True
                 stack.callback(setattr, marker, "is_distributed", False)
+                groups = Groups()
                 for owner, name, kind in _waiting_calls():
                     stack.enter_context(_timed(owner, name, kind, _COLLECTIVES))
+                    if kind != Activity.BARRIER:
+                        after = groups.after_wait
+                        stack.enter_context(
+                            _through(native.call_then, after, owner, name, _COLLECTIVES)
+                        )
+                for name in ("send", "recv"):
+                    before, owner = groups.before_transfer, torch.distributed.ProcessGroup
+                    stack.enter_context(
+                        _through(native.call_after, before, owner, name, _COLLECTIVES)
+                    )
                 native.mark_run_queue()
 
         def noticing(set_default_group: Callable[[Any], None]) -> Callable[[Any], None]:
