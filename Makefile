@@ -9,7 +9,7 @@ PACKAGE := $(shell find gilmon -name '*.py' -o -name '*.css') pyproject.toml
 INTERPRETERS := 3.10-oldest 3.12-torch 3.13-shared 3.14 3.15 \
     3.13-free-threaded 3.14-free-threaded $(if $(QUICK),,3.10-shared 3.11-debian)
 
-.PHONY: demo test test-all sanitizers lint tidy format bench stress environments interpreters aarch64 rig
+.PHONY: demo test test-all sanitizers lint tidy format bench stress environments interpreters aarch64 rig wheels
 
 demo: .venv/gilmon
 	$(BIN)/python examples/train.py
@@ -62,6 +62,12 @@ test-on-%: .envs/%/installed
 	bash .ci/interpreters test $*
 
 test-on-3.13-free-threaded: .venv/tools
+
+# The wheel is for $(PYTHON), and for Linux systems whose glibc is no older than this one's.
+wheels: .venv/tools
+	rm -rf build/wheels
+	$(BIN)/pip --python "$$(command -v $(PYTHON))" wheel --quiet --no-deps --wheel-dir build/wheels .
+	PATH="$(CURDIR)/$(BIN):$$PATH" auditwheel repair --wheel-dir dist build/wheels/*.whl
 
 rig:
 	bash .ci/rig tests/rig tests/gpu

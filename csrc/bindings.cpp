@@ -10,6 +10,7 @@
 #include "cpython/calls.h"
 #include "cpython/free_threading.h"
 #include "hooks/device_queue.h"
+#include "hooks/hold_watch.h"
 #include "hooks/lock_hooks.h"
 #include "hooks/op_gate.h"
 #include "hooks/parking.h"
@@ -357,6 +358,15 @@ void bind_threads(py::module_& module) {
         without_gil([&] { error = self.start(command, output); });
         return error;
       });
+  module.def("set_probe", [](uint32_t tid) { hold_watch::g_probe_tid = tid; });
+  module.def("watch_holds", [] {
+    std::vector<hold_watch::LongHold> holds;
+    without_gil([&] { holds = hold_watch::watch(); });
+    py::list found;
+    for (const auto& hold : holds)
+      found.append(py::make_tuple(hold.tid, hold.proven_ns, hold.seen_at_ns));
+    return found;
+  });
   module.def("sleep", [](double seconds) {
     without_gil([&] { Wakeup().wait(static_cast<int64_t>(seconds * kSecond)); });
   });

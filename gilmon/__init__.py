@@ -5,7 +5,7 @@ The names in `__all__` are the whole public API. Every submodule is internal.
 
 from gilmon.version import VERSION as __version__  # noqa: F401, N811
 
-__all__ = ["GilmonError", "arm", "listen", "load", "monitor", "trace"]
+__all__ = ["GilmonError", "arm", "expect", "listen", "load", "monitor", "trace"]
 
 # Nothing else is imported yet, not even typing: under `python -m gilmon` the program's folder
 # still leads the path, and a file in it may have the name of a standard module.
@@ -13,6 +13,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from gilmon.errors import GilmonError
     from gilmon.record.arming import arm
+    from gilmon.record.expecting import expect
     from gilmon.record.listening import listen
     from gilmon.record.monitoring import monitor
     from gilmon.record.tracing import trace
@@ -21,6 +22,7 @@ else:
     _HOMES = {
         "GilmonError": "errors",
         "arm": "record.arming",
+        "expect": "record.expecting",
         "listen": "record.listening",
         "load": "report",
         "monitor": "record.monitoring",

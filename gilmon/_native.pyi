@@ -206,6 +206,11 @@ def read_totals() -> tuple[list[ThreadTotals], list[HolderRow], int]:
 def take_long_wait() -> int:
     """Returns the longest wait that has passed the threshold since the last call, or zero."""
 
+def set_probe(tid: int) -> None: ...
+def watch_holds() -> list[tuple[int, int, int]]:
+    """Blocks until the probe is zero. Returns, for each thread's longest hold, its tid, the least
+    that it took, and a Unix time in it."""
+
 def stop_tally() -> None: ...
 def start_survey() -> None:
     """Starts a second tally, which watches the calling thread."""

@@ -4,7 +4,7 @@ import os
 import shlex
 from collections.abc import Iterable, Sequence, Set
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -13,7 +13,7 @@ from gilmon.analysis.findings import run, words
 from gilmon.analysis.job.job import Finding, Job
 from gilmon.analysis.summarize import has_window, summarize, tables_of_rank
 from gilmon.analysis.summary import RankSummary, Selection, identity_of
-from gilmon.analysis.views.tables import Columns
+from gilmon.analysis.views.tables import Columns, with_types
 from gilmon.errors import GilmonError, NoGilDataError
 from gilmon.messages import progress
 from gilmon.model import Rank
@@ -70,7 +70,7 @@ def _report_command(paths: Sequence[str | os.PathLike[str]], selection: Selectio
     return f"gilmon report {files}{victim}{' --workers' if selection.workers else ''}"
 
 
-def load_tables(job: Job, sources: list[Source]) -> dict[str, Columns]:
+def load_tables(job: Job, sources: list[Source]) -> dict[str, dict[str, Any]]:
     """Reads the events again, since a job has only their summaries."""
     wanted = {summary.identity: summary for summary in job.ranks}
     tables: dict[str, Columns] = {}
@@ -88,7 +88,7 @@ def load_tables(job: Job, sources: list[Source]) -> dict[str, Columns]:
                         tables.setdefault(name, {}).setdefault(key, []).extend(values)
     if wanted:
         raise GilmonError("the trace has been changed or removed since this report was made.")
-    return tables
+    return {name: with_types(columns) for name, columns in tables.items()}
 
 
 def _read(

@@ -80,7 +80,8 @@ class Table:
     @classmethod
     def join(cls: type[T], parts: Sequence[T]) -> T:
         """Joins those of the parts' columns that this kind of table has."""
-        filled = [part for part in parts if len(part)] or [cls.empty()]
+        if not (filled := [part for part in parts if len(part)]):
+            return cls.empty()
         columns = ([vars(part)[name] for part in filled] for name in cls.__dataclass_fields__)
         return cls(*map(_joined, columns))
 
@@ -236,7 +237,7 @@ class Activities(Spans):
     kind: Ints  # An `Activity`.
 
     def of_kind(self, *kinds: int) -> Activities:
-        return self[np.isin(self.kind, kinds)]
+        return self[np.isin(self.kind, kinds)] if len(self) else self
 
 
 @dataclass(frozen=True)
@@ -430,6 +431,8 @@ class ProcessFacts(Struct):
     # It has given a GPU work, or may have done so unseen.
     uses_device: bool = False
     experiments: Experiments | None = None
+    # The program has called gc.freeze().
+    has_frozen_objects: bool = False
     descriptor_doublings: int = 0
     # By the library that started them, or "": the threads that were busy and never took the GIL,
     # at a time when the process was short of cores.

@@ -32,7 +32,7 @@ class Report:
 
         return report_json(self._job)
 
-    def tables(self) -> dict[str, dict[str, list[Any]]]:
+    def tables(self) -> dict[str, dict[str, Any]]:
         """Returns `holds`, `waits`, `blame` and `steps`, each as columns for pandas or polars."""
         from gilmon.loading import load_tables
 
@@ -51,6 +51,12 @@ class Report:
         return terminal.plain_text(self.__rich__())
 
     __repr__ = __str__
+
+    def in_full(self) -> str:
+        """Returns the text of `gilmon report --all`."""
+        from gilmon.render import terminal
+
+        return terminal.plain_text(terminal.report(self._job, is_whole=True))
 
     def _repr_html_(self) -> str:
         from gilmon.render import as_html

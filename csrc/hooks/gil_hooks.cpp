@@ -4,6 +4,7 @@
 
 #include "hooks/block_log.h"
 #include "hooks/got.h"
+#include "hooks/hold_watch.h"
 #include "hooks/lock_hooks.h"
 
 namespace gilmon {
@@ -43,8 +44,11 @@ int on_signal(pthread_cond_t* condition) {
 
 // Not noexcept: the wait is a cancellation point, so a forced unwind may pass through.
 int on_timedwait(pthread_cond_t* condition, pthread_mutex_t* mutex, const timespec* deadline) {
-  if (condition == g_released.load(std::memory_order_relaxed) &&
-      g_events.record_wait(current_tid(), g_own_thread_state())) {
+  const bool is_for_the_gil = condition == g_released.load(std::memory_order_relaxed);
+  if (is_for_the_gil && hold_watch::g_probe_tid.load(std::memory_order_relaxed) != 0) {
+    hold_watch::note_wait();
+  }
+  if (is_for_the_gil && g_events.record_wait(current_tid(), g_own_thread_state())) {
     // The sampler may wake on this very core. If we held the mutex then, the holder could not
     // release the GIL. To the interpreter this is a spurious wake-up, and it waits again.
     pthread_mutex_unlock(mutex);

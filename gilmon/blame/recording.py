@@ -165,6 +165,7 @@ def process_facts(spool: Spool) -> ProcessFacts:
         facts.is_worker = False
     if tried := spool.notes.last(notes.Experiments):
         facts.experiments = Experiments(tried.results, tried.steps_needed)
+    facts.has_frozen_objects = bool(spool.notes.of(notes.Frozen))
     groups = {note.number: note.ranks for note in spool.notes.of(notes.Group)}
     facts.groups = [groups.get(number, []) for number in range(len(groups))]
     readings = spool.notes.of(notes.Scheduler)

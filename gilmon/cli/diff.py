@@ -3,13 +3,26 @@
 import argparse
 import sys
 
-from gilmon.cli.options import add_victim_options, add_window_options, reading_cores
+from gilmon.cli.options import (
+    add_formats,
+    add_victim_options,
+    add_window_options,
+    at_least,
+    reading_cores,
+)
+from gilmon.messages import notify
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("before", metavar="BEFORE", help="a trace or a folder of traces")
     parser.add_argument("after", metavar="AFTER", help="the same after the change")
-    parser.add_argument("--json", action="store_true", help="print JSON")
+    add_formats(parser)
+    parser.add_argument(
+        "--fail-over",
+        type=at_least(float, 0),
+        metavar="PERCENT",
+        help="exit with status 1 if the step grew by more than this, beyond the noise",
+    )
     add_victim_options(parser)
     add_window_options(parser)
 
@@ -17,7 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace) -> int:
     from gilmon.analysis.job.diff import Comparison
     from gilmon.loading import load_job
-    from gilmon.render import as_json, terminal
+    from gilmon.render import as_json, as_markdown, terminal
+    from gilmon.render.comparison import comparison_headline, comparison_sections
 
     paths = arguments.before, arguments.after
     changes = Comparison(
@@ -35,6 +49,15 @@ def main(arguments: argparse.Namespace) -> int:
     )
     if arguments.json:
         sys.stdout.buffer.write(as_json.encode(as_json.comparison_json(changes)))
+    elif arguments.markdown:
+        print(as_markdown.page(comparison_headline(changes), comparison_sections(changes)))
     else:
         terminal.show(terminal.comparison(changes))
+    if arguments.fail_over is not None and changes.sure_growth > arguments.fail_over:
+        what, unit = ("step", "%") if changes.unit == "step" else ("share lost", " points")
+        notify(
+            f"the {what} grew by {changes.growth:.1f}{unit}, over the limit of "
+            f"{arguments.fail_over:g}{unit}."
+        )
+        return 1
     return 0

@@ -81,3 +81,9 @@ def add_victim_options(parser: argparse.ArgumentParser) -> None:
         "(default: the training threads, or all threads if there are no steps)",
     )
     parser.add_argument("--workers", action="store_true", help="count child workers' waits too")
+
+
+def add_formats(parser: argparse.ArgumentParser) -> None:
+    formats = parser.add_mutually_exclusive_group()
+    formats.add_argument("--json", action="store_true", help="print JSON")
+    formats.add_argument("--markdown", action="store_true", help="print Markdown")

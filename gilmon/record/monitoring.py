@@ -182,6 +182,12 @@ class monitor:  # noqa: N801
             self._require_running()
             raise
 
+    def prometheus(self) -> Any:
+        """Returns a collector of the totals, for `prometheus_client.REGISTRY.register`."""
+        from gilmon.record.prometheus import Collector
+
+        return Collector(self.totals)
+
     def dump(self, path: str | os.PathLike[str]) -> Path:
         """Writes the last seconds as a trace, and returns its path."""
         self._require_running()

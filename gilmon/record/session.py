@@ -24,7 +24,7 @@ from gilmon.record.extension import native, own_work, places
 from gilmon.record.faults import MARKING_STEP, contained
 from gilmon.record.patches import when_imported
 from gilmon.record.recorder import recorder
-from gilmon.record.spooling import Spooling
+from gilmon.record.spooling import Spooling, note_frozen_objects
 from gilmon.record.torch.cycles import Cycle
 from gilmon.spool import layout
 from gilmon.spool.folder import SpoolFolder
@@ -131,6 +131,7 @@ class Session:
                 stack.enter_context(recorder.watchdog(options.hang_after))
             if options.calls and call_hooks.can_run_beside(options.profiler):
                 stack.enter_context(call_hooks.recorded())
+            stack.callback(note_frozen_objects)
             if options.experiments:
                 from gilmon.record.experiments.runner import Experiments
 

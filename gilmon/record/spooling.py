@@ -12,6 +12,7 @@ from typing import NamedTuple
 from gilmon.errors import GilmonError, ignoring, pass_on_interruption, reason_of
 from gilmon.record import broadcasts, faults, ranks
 from gilmon.record.extension import PACKAGE, native, note, notice
+from gilmon.record.heap import has_frozen_objects
 from gilmon.record.ranks import RankInfo
 from gilmon.spool import layout
 from gilmon.spool.folder import SpoolFolder
@@ -100,6 +101,11 @@ def preamble(
         is_whole_program=is_whole_program or worker_name is not None,
     )
     return process + (_rank_note(rank) if rank else b"") + _limitation_notes()
+
+
+def note_frozen_objects() -> None:
+    if has_frozen_objects():
+        native.add_notes(note("frozen"))
 
 
 class NotedRank:

@@ -350,6 +350,7 @@ def comparison_json(comparison: Comparison) -> Json:
     return {
         "format": FORMAT,
         "per": comparison.unit,
+        "outcome": comparison.outcome,
         "before": run(0),
         "after": run(1),
         "holders": [

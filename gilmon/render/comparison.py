@@ -28,6 +28,17 @@ def _roles(change: HolderChange) -> Cell:
     return [] if roles == ["GIL holder"] else [("faint", ", then ".join(roles))]
 
 
+def _outcome(comparison: Comparison) -> str:
+    word = comparison.outcome.replace("_", " the ").capitalize()
+    before, after = (job.estimates for job in comparison.jobs)
+    if not (before and after):
+        return f"{word}."
+    return (
+        f"{word}: the mean step went from {duration(before.step)} to {duration(after.step)} "
+        f"({comparison.growth:+.0f}%, give or take {comparison.noise:.0f})."
+    )
+
+
 def comparison_headline(comparison: Comparison) -> str:
     jobs = comparison.jobs
     was, now = (Terms(job).obstacle for job in jobs)
@@ -37,8 +48,6 @@ def comparison_headline(comparison: Comparison) -> str:
     else:
         sentence = f"A {comparison.unit} went from losing {old} to {was}, to {new} to {now}"
     before, after = (job.estimates for job in jobs)
-    if before and after:
-        sentence += f", and the mean step from {duration(before.step)} to {duration(after.step)}"
     sentence += "."
     if before and after and before.free_threaded and jobs[1].has_no_gil:
         sentence += f" The first trace foretold {duration(before.free_threaded.cautious)}."
@@ -58,6 +67,7 @@ def comparison_headline(comparison: Comparison) -> str:
             f"The event loop's freezes went from {old} to {new} a {comparison.unit}, and the "
             f"longest from {was} to {now}. {sentence}"
         )
+    sentence = f"{_outcome(comparison)} {sentence}"
     windows = " against ".join(dict.fromkeys(job.window.lower() for job in jobs))
     return f"{words.heading(windows)}: {sentence}" if windows else sentence
 

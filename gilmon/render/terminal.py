@@ -14,6 +14,7 @@ from gilmon.analysis.findings.loops import has_frozen
 from gilmon.analysis.job.diff import Comparison
 from gilmon.analysis.job.job import Job
 from gilmon.messages import printable
+from gilmon.render.brief import brief_sections
 from gilmon.render.cells import Cell, Code, Section
 from gilmon.render.comparison import comparison_headline, comparison_sections
 from gilmon.render.sections import report_sections
@@ -39,14 +40,21 @@ def plain_text(renderable: RenderableType) -> str:
     return "\n".join(line.rstrip() for line in output.getvalue().splitlines())
 
 
-def report(job: Job, top: int | None = None) -> RenderableType:
-    return _page(headline(job), report_sections(job, top), job.is_contended or has_frozen(job))
+def sections_of(job: Job, top: int | None = None, is_whole: bool = False) -> list[Section]:
+    if is_whole or top:
+        return report_sections(job, top)
+    opening = headline(job)
+    return brief_sections(job, lambda some: plain_text(_page(opening, some, False)).count("\n") + 1)
+
+
+def report(job: Job, top: int | None = None, is_whole: bool = False) -> RenderableType:
+    is_alarming = job.is_contended or has_frozen(job)
+    return _page(headline(job), sections_of(job, top, is_whole), is_alarming)
 
 
 def comparison(changes: Comparison) -> RenderableType:
-    before_ns, after_ns = map(max, changes.lost_ns, changes.frozen_ns)
-    worse = after_ns > before_ns
-    return _page(comparison_headline(changes), comparison_sections(changes), worse)
+    is_worse = changes.outcome == "worse"
+    return _page(comparison_headline(changes), comparison_sections(changes), is_worse)
 
 
 def _page(opening: str, sections: list[Section], alarming: bool) -> RenderableType:
@@ -54,7 +62,7 @@ def _page(opening: str, sections: list[Section], alarming: bool) -> RenderableTy
         Text(printable(opening), "bold yellow" if alarming else "bold green")
     ]
     for section in sections:
-        parts += [Text(), Text(section.title, "bold underline")]
+        parts += [Text(), *[Text(section.title, "bold underline")] * bool(section.title)]
         parts += map(_paragraph, section.text)
         if section.rows:
             parts.append(_table(section))

@@ -40,6 +40,27 @@ def time_columns(*jobs: Job) -> list[str]:
     return [">Running", f">{wait_heading(*jobs)}", ">Indirect", ">Run queue", ">Blocked", *device]
 
 
+def gain_sentence(job: Job) -> str:
+    steps, estimates = job.steps, job.estimates
+    if steps is None or estimates is None or not job.is_contended:
+        return ""
+    is_stalled = (
+        not estimates.measured and steps.waited_ns[0] >= _STALLED_SHARE * steps.duration_ns[0]
+    )
+    fixed = f"the top {Terms(job).culprit}"
+    if (first := estimates.top) and first.cost_ns < (1 - MINOR_SHARE) * first.fix_ns:
+        fixed = words.fixed(first)
+    fixed += " fixed"
+    if estimates.measured:
+        fixed = f"{words.thread(estimates.measured.thread)} in another process, as measured"
+    return (
+        f"The mean step of {duration(estimates.step)} would take "
+        f"{_range(estimates.without_top_holder)} with {fixed}, and "
+        f"{_range(estimates.without_gil_wait)} with no {Terms(job).waiting}."
+        f"{_LIMITS[estimates.without_top_holder.limit] or _COLD * is_stalled}"
+    )
+
+
 def steps_section(job: Job, top: int) -> Section | None:
     steps = job.steps
     estimates = job.estimates
@@ -50,22 +71,7 @@ def steps_section(job: Job, top: int) -> Section | None:
         f"{duration(steps.duration_ns[1])}. {wait_heading(job)}: "
         f"p50 {duration(steps.waited_ns[0])}, p99 {duration(steps.waited_ns[1])}."
     ]
-    if job.is_contended:
-        is_stalled = (
-            not estimates.measured and steps.waited_ns[0] >= _STALLED_SHARE * steps.duration_ns[0]
-        )
-        fixed = f"the top {Terms(job).culprit}"
-        if (first := estimates.top) and first.cost_ns < (1 - MINOR_SHARE) * first.fix_ns:
-            fixed = words.fixed(first)
-        fixed += " fixed"
-        if estimates.measured:
-            fixed = f"{words.thread(estimates.measured.thread)} in another process, as measured"
-        text.append(
-            f"The mean step of {duration(estimates.step)} would take "
-            f"{_range(estimates.without_top_holder)} with {fixed}, and "
-            f"{_range(estimates.without_gil_wait)} with no {Terms(job).waiting}."
-            f"{_LIMITS[estimates.without_top_holder.limit] or _COLD * is_stalled}"
-        )
+    text += filter(None, [gain_sentence(job)])
     text += _free_threaded(job, estimates)
     if profiled := max(rank.steps.profiled for rank in job.ranks):
         text.append(

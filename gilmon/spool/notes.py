@@ -240,6 +240,10 @@ class Experiments(Note):
     steps_needed: Natural
 
 
+class Frozen(Note):
+    """The program has called gc.freeze()."""
+
+
 class Full(Note):
     """The recording has reached its limit, and ends here although the program goes on."""
 
@@ -259,7 +263,7 @@ _AnyNote = (
     Process | Rank | Stop | Notice | Thread | Exit | Scheduler | Team | Descriptors
     | Code | Stack | Columns | Symbol | Native | Call | Whereabouts | Fork | Muted | Hang
     | Standstill | Missed | GilImport | Loop | Freeze | Cycle | Quota | Device
-    | Experiments | Full | Group | Lost
+    | Experiments | Frozen | Full | Group | Lost
 )  # fmt: skip
 _DECODER = msgspec.json.Decoder(_AnyNote)
 _KINDS = {kind.__name__.lower() for kind in Note.__subclasses__()}

@@ -80,7 +80,7 @@ class Marks(Table):
     value: Ints
 
     def of_kind(self, *kinds: layout.Mark) -> "Marks":
-        return self[np.isin(self.kind, kinds)]
+        return self[np.isin(self.kind, kinds)] if len(self) else self
 
 
 @dataclass(frozen=True)

@@ -88,7 +88,7 @@ def test_a_loop_at_the_end_does_not_make_the_rest_start_up(box):
 
 def test_freezes_before_a_listen_are_mentioned_and_can_be_counted(box):
     box.gilmon("run", PROGRAMS / "loops/listening_late.py")
-    assert "Before it listened, the event loop froze" in str(gilmon.load(box / "trace.json"))
+    assert "Before it listened, the event loop froze" in gilmon.load(box / "trace.json").in_full()
     whole = gilmon.load(box / "trace.json", between=(0, None)).to_dict()
     assert reports.is_culprit(whole["loops"][0]["causes"][0])
 

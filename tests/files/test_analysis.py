@@ -54,7 +54,7 @@ def test_the_profilers_own_work_is_nobodys_wait(tmp_path):
 @pytest.mark.parametrize(("stall", "is_said"), [(3, False), (15, True), (90, True)])
 def test_the_estimate_of_a_step_that_is_mostly_wait_is_called_cautious(tmp_path, stall, is_said):
     report = gilmon.load(made_up.write(tmp_path / "trace.json", stalled_loop(stall=stall)))
-    text = " ".join(str(report).split())
+    text = " ".join(report.in_full().split())
     assert "The mean step of" in text
     assert ("It may take less" in text) == is_said
 
@@ -223,7 +223,7 @@ def test_there_is_no_all_clear_while_a_rank_is_missing(box):
     report = box.report(".")
     assert report["verdict"] == "unknown"
     assert "there is no trace of rank 1" in report["headline"]
-    assert "too much of the" in box.gilmon("report", ".", "--fail-over", "20", status=1).err
+    assert "not in the trace" in box.gilmon("report", ".", "--fail-over", "20").err
 
 
 def test_diff_tells_lines_of_the_same_text_apart(box):
@@ -278,7 +278,7 @@ def test_names_cannot_steer_the_terminal(box):
     name = "[bold red]x[/] \x1b[2J \u202e :smile:"
     made_up.write(box / "trace.json", stalled_loop(holder=name, place=site(7, name, function=name)))
     box.env |= {"PYTHONIOENCODING": "ascii"}
-    printed = box.gilmon("report", "trace.json").out
+    printed = box.gilmon("report", "trace.json", "--all").out
     assert "[bold red]x[/] \\x1b[2J \\u202e :smile:" in printed
     assert not re.search("[\x00-\x09\x0b-\x1f]", printed)
     assert box.report()["holders"][0]["thread"] == name

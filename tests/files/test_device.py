@@ -60,7 +60,7 @@ def test_a_stall_that_the_gpu_works_through_is_free_and_passes_the_gate(box):
     assert report["headline"].startswith("The GPU is the limit.")
     assert "90% of the time" in reports.message(report, "device_bound")
     assert report["estimates"]["step_without_top_holder_at_best_ms"] == pytest.approx(50, abs=0.01)
-    text = box.gilmon("report", "t.json", "--fail-over", 1, "--html", "t.html").out
+    text = box.gilmon("report", "t.json", "--fail-over", 1, "--html", "t.html", "--all").out
     assert "GPU wait" in text
     assert "GPU wait" in (box / "t.html").read_text()
 

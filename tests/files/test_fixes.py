@@ -71,7 +71,7 @@ def test_the_gain_and_the_ranking_do_not_depend_on_the_layout(tmp_path, layout):
 
 def test_the_report_names_the_call(tmp_path):
     report = stalled_by(tmp_path, *(("logger", LAYOUTS["twelve lines"](n), 4) for n in range(12)))
-    text = " ".join(str(report).split())
+    text = " ".join(report.in_full().split())
     assert "In all, 100% was the call of `summarise()` at train.py:30, on 12 lines." in text
     assert "with the call of `summarise()` at train.py:30 fixed" in text
 

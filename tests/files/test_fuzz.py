@@ -59,6 +59,7 @@ def use(path, scratch):
         report = gilmon.load(path)
         assert report.to_dict()["format"] == 1
         assert str(report)
+        assert report.in_full()
         assert report._repr_html_()
         assert len(report.tables()) == 4
         with contextlib.suppress(gilmon.GilmonError):  # It may be too short.

@@ -125,7 +125,7 @@ def test_an_edit_of_the_same_length_shows_in_the_report(clean, tmp_path, packed,
     (tmp_path / "same.json").write_bytes(packed(clean.read_bytes()))
     assert stored_summary.read_summary(tmp_path / "same.json")
     (tmp_path / "t.json").write_bytes(packed(clean.read_bytes().replace(old, b"x" * len(old))))
-    report = str(gilmon.load(tmp_path / "t.json"))
+    report = gilmon.load(tmp_path / "t.json").in_full()
     assert "x" * len(old) in report
     assert old.decode() not in report
 
@@ -327,7 +327,7 @@ def test_a_source_line_is_decoded_as_python_does(tmp_path, saved):
     (tmp_path / "train.py").write_bytes(saved)
     os.utime(tmp_path / "train.py", (0, 0))
     folder = made_up_spool.folder(tmp_path, one_stall(file=tmp_path / "train.py"))
-    assert "größe()" in str(gilmon.load(folder))
+    assert "größe()" in gilmon.load(folder).in_full()
 
 
 @pytest.mark.parametrize("name", ["v1.json", "v1.pftrace", "v1-killed.json.spool-1"])

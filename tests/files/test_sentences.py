@@ -268,7 +268,7 @@ def test_a_function_with_no_name_goes_by_the_python_call(box, native, source, na
     frames = tuple(NativeFrame(name, "libzoo.so", "zoo") for name in native)
     report = stalled_by(box, ("logger", Site((own(7, source=source),), frames, "native"), 30))
     assert named in report["headline"]
-    assert "0x" not in box.gilmon("report", "trace.json").out
+    assert "0x" not in box.gilmon("report", "trace.json", "--all").out
 
 
 @pytest.mark.parametrize("stray", [(), (NativeFrame("getpid", "libc.so.6"),)])
@@ -284,7 +284,7 @@ def test_no_name_breaks_the_layout(box):
     place = Site((Frame(f"/{name[:3000]}.py", 7, name),), (NativeFrame(name, name),), "native")
     report = stalled_by(box, (name, place, 30), steps=range(100, 600, 100))
     assert len(report["headline"]) < 350
-    assert len(box.gilmon("report", "trace.json").out.splitlines()) < 110
+    assert len(box.gilmon("report", "trace.json", "--all").out.splitlines()) < 110
 
 
 def test_what_cost_next_to_nothing_gets_no_advice(box):
@@ -322,7 +322,7 @@ def test_a_calm_job_has_a_short_report_however_many_its_ranks(tmp_path):
         holds = [("MainThread", 0, 500, None), ("logger", 600, 700, None)]
         process = made_up.process(TWO, 1000, holds, [], steps=range(100, 1001, 100), **facts)
         made_up.write(tmp_path / f"trace.rank{rank}.json", process)
-    assert len(str(gilmon.load(tmp_path)).splitlines()) <= 30
+    assert len(gilmon.load(tmp_path).in_full().splitlines()) <= 30
 
 
 @pytest.mark.parametrize(("later_ms", "warns"), [(200, False), (60_000, True)])
@@ -342,7 +342,7 @@ def test_a_block_inside_a_library_is_shown_at_the_librarys_line(box):
     blocks = [("MainThread", 10, 90, Site(stack), "writer")]
     threads = {"MainThread": 100, "writer": 101}
     process = made_up.process(threads, 100, holds, [], steps=[100], blocks=blocks)
-    text = str(gilmon.load(made_up.write(box / "trace.json", process)))
+    text = gilmon.load(made_up.write(box / "trace.json", process)).in_full()
     assert "writer.py:12 in flush (board)" in text
     assert "threading.py" not in text
 

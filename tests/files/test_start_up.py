@@ -43,7 +43,7 @@ def test_the_imports_of_a_whole_program_are_in_no_figure(tmp_path, start_up, ste
     (process,) = data["processes"]
     assert process["start_up_ms"] == pytest.approx(start_up, abs=1.1)
     assert process["duration_ms"] == start_up + 40 * steps
-    assert "Start-up took" in str(report)
+    assert "Start-up took" in report.in_full()
 
 
 @pytest.mark.parametrize(("warm_up", "mean_ms"), [(3000, 40), (200, 60)])
@@ -87,14 +87,15 @@ def test_diff_and_the_gate_do_not_depend_on_start_up(box):
     made_up.write(box / "cold.json", program(9000, 20, early_stall=4000, **facts))
     made_up.write(box / "warm.json", program(1000, 20, **facts))
     printed = " ".join(box.gilmon("diff", "cold.json", "warm.json").out.split())
-    assert "from 30 ms to 30 ms a step, and the mean step from 40 ms to 40 ms" in printed
+    assert printed.startswith("Within the noise: the mean step went from 40 ms to 40 ms")
+    assert "from 30 ms to 30 ms a step" in printed
     box.gilmon("report", "cold.json", "--fail-over", "70", status=1)
 
 
 def test_own_work_that_is_left_out_is_said(tmp_path):
     own_work = [("MainThread", 41, 43, Activity.OWN_WORK)]
     report = report_of(tmp_path, program(0, 10, activities=own_work))
-    assert "gilmon's own work took 2.0 ms, and is left out." in str(report)
+    assert "gilmon's own work took 2.0 ms, and is left out." in report.in_full()
     assert report.to_dict()["processes"][0]["own_work_ms"] == 2
 
 

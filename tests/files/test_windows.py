@@ -118,7 +118,7 @@ def test_a_flag_that_is_no_range_is_refused(box, trace):
 
 def test_the_slowest_steps_command_works(box):
     made_up.write(box / "my trace.json", two_halves())
-    text = box.gilmon("report", "my trace.json", "--victim", "Main").out
+    text = box.gilmon("report", "my trace.json", "--victim", "Main", "--all").out
     (command,) = re.findall("`gilmon (report .*)`", text)
     report = json.loads(box.gilmon(*shlex.split(command), "--json").out)
     assert "--victim Main" in command

@@ -120,9 +120,12 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
+NAMES = ["arm", "expect", "listen", "load", "monitor", "trace"]
+
+
 def test_the_reference_has_every_public_name_and_argument():
-    assert sorted(gilmon.__all__) == ["GilmonError", "arm", "listen", "load", "monitor", "trace"]
-    for name in ("arm", "listen", "load", "monitor", "trace"):
+    assert sorted(gilmon.__all__) == ["GilmonError", *NAMES]
+    for name in NAMES:
         value = getattr(gilmon, name)
         members = [member for member in vars(value) if not member.startswith("_")]
         for word in (f"gilmon.{name}", *inspect.signature(value).parameters, *members):

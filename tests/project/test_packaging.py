@@ -45,9 +45,12 @@ def dist(repository, tmp_path_factory):
     return folder
 
 
-def install_and_use(box, requirement):
+def install_and_use(box, requirement, has_a_compiler=True):
     run(sys.executable, "-m", "venv", box / "env")
-    run(box / "env/bin/pip", "install", requirement)
+    if not has_a_compiler:
+        box.env["PATH"] = str(box / "env/bin")
+        assert shutil.which("g++", path=box.env["PATH"]) is None
+    box.finish(box.start("install", requirement, command=(box / "env/bin/pip",)), timeout=600)
     program = box.write("from staging import holding, stall; stall(lambda: holding.usleep(30_000))")
     gilmon = (box / "env/bin/gilmon",)
     box.finish(box.start("run", "-o", "trace.pftrace", program, command=gilmon))
@@ -62,11 +65,16 @@ def test_from_a_git_url(box, repository):
 
 
 @pytest.mark.thorough
-def test_from_a_wheel_that_auditwheel_has_passed(box, dist):
-    (wheel,) = dist.glob("*.whl")
-    box.shell(f"auditwheel repair --wheel-dir repaired {wheel}")
-    (repaired,) = (box / "repaired").glob("*manylinux*.whl")
-    install_and_use(box, repaired)
+def test_a_wheel_that_auditwheel_has_passed_needs_no_compiler(box, repository):
+    (repository / ".venv").symlink_to(sys.prefix)
+    run("make", "--old-file=.venv/tools", "wheels", f"PYTHON={sys.executable}", cwd=repository)
+    (wheel,) = (repository / "dist").glob("*manylinux*.whl")
+    install_and_use(box, wheel, has_a_compiler=False)
+
+
+@pytest.mark.thorough
+def test_from_an_sdist(box, dist):
+    install_and_use(box, next(dist.glob("*.whl")))
 
 
 @pytest.mark.thorough

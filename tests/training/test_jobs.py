@@ -37,7 +37,7 @@ def test_gilmon_run_goes_around_torchrun(box, job):
     assert_names_the_stall(box.report())
     window = box.gilmon("report", "trace.json", "--steps", "20:21", "--json").out
     assert "Rank 1 kept rank 0 waiting" in window.partition('"headline"')[2][:100]
-    assert "waiting for another rank" in box.gilmon("report", "trace.json").out
+    assert "waiting for another rank" in box.gilmon("report", "trace.json", "--all").out
 
 
 def test_a_script_starts_its_own_ranks_and_its_other_subprocess_is_left_alone(box):

@@ -65,7 +65,7 @@ def test_the_name_and_the_advice(box, case, named, package, kind, said):
 
 
 def test_every_entry_of_the_advice_tables_has_a_case():
-    for text in (*advice.SIBLINGS.values(), *advice.LOOPS.values()):
+    for text in advice.SIBLINGS.values():
         assert any(said in text for *_, said in CASES), text
 
 

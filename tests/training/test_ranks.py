@@ -54,7 +54,9 @@ def test_under_torchrun_each_rank_has_a_file_and_a_cause(job):
     assert_stragglers_are_told_apart(report)
     assert "straggler" in reports.kinds(report)
     assert job.report("out/trace.json") == report
-    assert "since all wait for the last" in " ".join(job.gilmon("report", "out").out.split())
+    assert "since all wait for the last" in " ".join(
+        job.gilmon("report", "out", "--all").out.split()
+    )
 
 
 @pytest.mark.parametrize("options", [["gil-only"], ["gil-only", "unmarked"]])

@@ -5,6 +5,7 @@ import sys
 
 from gilmon.analysis import heuristics as guess
 from gilmon.analysis.findings import words
+from gilmon.analysis.findings.libraries import remedy_for
 from gilmon.model import ProcessFacts
 from gilmon.sites import FORKS, Frame, NativeFrame, Site, entry_point, last_name
 
@@ -17,17 +18,12 @@ SIBLINGS = {
     ("numpy", "loadtxt"): "`pandas.read_csv` releases the GIL while it parses.",
     (None, "sorted"): "If the items are numbers, `numpy.sort` releases the GIL.",
 }
-# The same for a library's own thread, by the package and file in which it begins.
-LOOPS = {
-    ("torch", "_async_thread_executor.py"): (
-        "Give `async_save` the argument `async_checkpointer_type=AsyncCheckpointerType.PROCESS`."
-    ),
-    ("tensorboard", "event_file_writer.py"): (
-        "This thread writes what `SummaryWriter` is given, and its time grows with the bytes. Log "
-        "less often, or smaller images and histograms."
-    ),
-}
 ON_ANY_CALL = "Make the call from another process, or give it less to do."
+ON_A_LARGE_RESULT = (
+    "Its time goes into making the objects that it returns. Another process helps only if it sends "
+    "back much less than that, since its result is unpickled here under the GIL."
+)
+_MAKERS_OF_OBJECTS = re.compile(r"\b(json|pickle|marshal|yaml|msgpack|orjson)\.\w*(load|unpack)")
 ON_SPLITTING = "If you split it into short calls, the stalls get shorter but their total may not."
 ON_CTYPES = "Through ctypes, use `CDLL`, which releases the GIL, and not `PyDLL`."
 ON_A_FORK = (
@@ -37,6 +33,10 @@ ON_A_FORK = (
 ON_A_LARGE_HEAP = (
     "The time goes into walking the live objects. If most date from set-up, call `gc.freeze()` "
     "after it. If they are made later, `gc.set_threshold({})` makes such collections rarer."
+)
+ON_A_FROZEN_HEAP = (
+    "The time goes into walking the objects that were made after the program froze its heap. "
+    "`gc.set_threshold({})` makes such collections rarer."
 )
 ON_BRIEF_COLLECTIONS = (
     "They are of new objects, so the program makes many lists, dicts, tuples or instances. Make "
@@ -146,13 +146,15 @@ def on_a_collector(site: Site, longest_ns: float, facts: ProcessFacts) -> str:
 def on_collections(at: Frame | None, walks_the_heap: bool, facts: ProcessFacts) -> str:
     is_free_threaded = facts.gil_disabled or facts.gil_import is not None
     if at and "gc.collect(" in at.source:
+        is_of_no_use = is_free_threaded or facts.has_frozen_objects
         fact = f"The program calls `gc.collect()` at {words.place(at)}."
-        return f"{fact} Call it less often.{'' if is_free_threaded else _ON_FREEZING}"
+        return f"{fact} Call it less often.{'' if is_of_no_use else _ON_FREEZING}"
     if is_free_threaded and walks_the_heap:
         return ON_A_HEAP_WITHOUT_GENERATIONS
     if not walks_the_heap:
         return ON_BRIEF_COLLECTIONS
-    return ON_A_LARGE_HEAP.format(_thresholds_for(facts.python))
+    remedy = ON_A_FROZEN_HEAP if facts.has_frozen_objects else ON_A_LARGE_HEAP
+    return remedy.format(_thresholds_for(facts.python))
 
 
 def _thresholds_for(python: tuple[int, ...]) -> str:
@@ -189,10 +191,21 @@ def on_a_known_call(site: Site) -> str:
     return next(fits, "")
 
 
+def on_a_large_result(site: Site) -> str:
+    return ON_A_LARGE_RESULT if _MAKERS_OF_OBJECTS.search(words.native_call(site)) else ""
+
+
+def on_a_call_that_keeps_it(site: Site) -> str:
+    known = remedy_for(site.stack) or on_a_known_call(site)
+    return known or f"{ON_ANY_CALL} {on_a_large_result(site)}".strip()
+
+
 def on_busy_code(site: Site) -> str:
+    if remedy := remedy_for(site.stack):
+        return remedy
     entry = None if site.own_frame else entry_point(site.stack)
     if entry and entry.package:
-        return LOOPS.get((entry.package, entry.file_name)) or (
+        return (
             f"No line there is yours, so give {words.brief(entry.package)} less to do, or have "
             "another process do that work."
         )
@@ -203,9 +216,12 @@ def on_a_long_call(site: Site) -> list[str]:
     """Returns sentences, so that one that an earlier finding has had can be left out."""
     if site.syscall in FORKS:
         return [ON_A_FORK]
+    if remedy := remedy_for(site.stack):
+        return [remedy]
     if known := on_a_known_call(site):
         return [known, ON_ANY_CALL] if known.startswith("If ") else [known]
     general = [ON_ANY_CALL, *([ON_SPLITTING] if site.cause != "blocked" else [])]
+    general[1:1] = filter(None, [on_a_large_result(site)])
     call = words.brief(site.native_call.partition(" > ")[0])
     if not site.native or not (outermost := site.native[-1]).library:
         return general

@@ -137,7 +137,7 @@ def _advice(job: Job, cause: LagCause) -> str:
     if cause.lag_kind != "callback":
         if site.cause == "python":
             return advice.on_busy_code(site)
-        return advice.on_a_known_call(site) or advice.ON_ANY_CALL
+        return advice.on_a_call_that_keeps_it(site)
     if (
         any(frame.function in _ENCODERS and frame.package for frame in site.stack)
         and not site.own_frame
@@ -148,7 +148,7 @@ def _advice(job: Job, cause: LagCause) -> str:
     if site.cause == "python":
         return f"{_IN_A_THREAD} Or `await asyncio.sleep(0)` between parts of the work."
     if cause.keeps_gil:
-        return f"{_NOT_IN_A_THREAD} {advice.on_a_known_call(site) or advice.ON_ANY_CALL}"
+        return f"{_NOT_IN_A_THREAD} {advice.on_a_call_that_keeps_it(site)}"
     if site.syscall in _SLEEPS and site.stack and "sleep(" in site.stack[0].source:
         return "Use `await asyncio.sleep(...)`."
     return _IN_A_THREAD

@@ -1,5 +1,6 @@
 """What changed between two runs, per holder and per step."""
 
+import math
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
@@ -10,6 +11,8 @@ from gilmon.analysis.rows import place_key
 from gilmon.sites import entry_point
 
 _WAYS_TO_MATCH = 5
+# Two runs of one program differ by this many percent, however steady each is in itself.
+_BETWEEN_RUNS = 2
 
 
 class HolderChange(NamedTuple):
@@ -52,6 +55,28 @@ class Comparison:
             if (culprit := pair[1] or pair[0])
         ]
         self.holders.sort(key=lambda change: -abs(change.after_ns - change.before_ns))
+
+        # These are in percent of the step, or without steps in points of the share that was lost.
+        self.noise: float = _BETWEEN_RUNS
+        if before.steps and before.estimates and after.steps and after.estimates:
+            step_ns = max(before.estimates.step, 1)
+            self.growth = 100 * (after.estimates.step / step_ns - 1)
+            error_ns = 2 * math.hypot(before.steps.error_ns, after.steps.error_ns)
+            self.noise = max(100 * error_ns / step_ns, _BETWEEN_RUNS)
+        else:
+            frozen = [ns / 1e7 for ns in self.frozen_ns]
+            old, new = map(max, (job.lost_percent for job in jobs), frozen)
+            self.growth = new - old
+
+    @property
+    def outcome(self) -> str:
+        if abs(self.growth) <= self.noise:
+            return "within_noise"
+        return "worse" if self.growth > 0 else "better"
+
+    @property
+    def sure_growth(self) -> float:
+        return self.growth if self.outcome == "worse" else 0
 
 
 def _keys(culprit: Culprit) -> list[Hashable | None]:

@@ -11,6 +11,7 @@ from gilmon.analysis.what_if import Removal, WhatIf, without_the_gil
 from gilmon.model import Experiment
 from gilmon.sites import Frame
 
+_STRETCHES = 10
 _WORST_STEPS = 20
 _PROJECTED_SIZES = (8, 64, 512, 4096)
 
@@ -79,6 +80,11 @@ class StepStatistics:
         inside = np.concatenate([_time_with_others(rank) for rank in ranks])
         order = np.lexsort((-duration, -lost - delay, inside - duration, number))
         distinct, firsts = np.unique(number[order], return_index=True)
+        # This is the standard error of the mean step. It comes from stretches of steps, since
+        # neighbours are not independent.
+        lengths = duration[order[firsts]]
+        means = [part.mean() for part in np.array_split(lengths, min(len(lengths), _STRETCHES))]
+        self.error_ns = float(np.std(means) / np.sqrt(max(len(means) - 1, 1)))
         early = {step[0] for rank in ranks if rank.start_up for step in rank.start_up.steps}
         self.count = len(early.union(distinct.tolist()))
         starts = np.cumsum([0, *(len(rank.steps.number) for rank in ranks)])

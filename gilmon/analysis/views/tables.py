@@ -15,6 +15,10 @@ from gilmon.sites import Frame
 Columns = dict[str, list[Any]]
 # With None, pandas would make the numbers floats and leave the rows out of its groups.
 _NOWHERE = Frame("", 0, "")
+_TYPES: dict[str, type] = {
+    **dict.fromkeys(("thread", "file", "function", "cause"), str),
+    **dict.fromkeys(("victim", "start_up"), bool),
+}
 
 
 def tables_of(
@@ -73,6 +77,13 @@ def tables_of(
     columns = common(spans, duration) | {"step": number.tolist(), "gil_wait_ns": waited.tolist()}
     is_early = [row < len(early) for row in range(len(number))]
     yield "steps", columns | {"indirect_ns": indirect.tolist(), "start_up": is_early}
+
+
+def with_types(columns: Columns) -> dict[str, Any]:
+    """An empty list has no type of its own, so an empty array stands in for it."""
+    return {
+        name: values or np.empty(0, _TYPES.get(name, np.int64)) for name, values in columns.items()
+    }
 
 
 def _whole(nanoseconds: Floats | Ints) -> list[int]:

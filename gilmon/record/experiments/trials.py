@@ -15,10 +15,9 @@ from gilmon.analysis.roles import thread_role
 from gilmon.errors import ignoring
 from gilmon.record.experiments.inboxes import Inboxes
 from gilmon.record.extension import native
+from gilmon.record.heap import has_frozen_objects
 
 _DEADLINE = 2**32 - 1
-# Some versions of Python freeze a few hundred objects of their own.
-_PYTHONS_OWN_FROZEN = 2000
 # The collector goes back on once memory has grown by this much, and by a tenth of what it was.
 _MOST_GROWTH_BYTES = 256 << 20
 _MOST_GROWTH_ON_A_GPU_BYTES = 64 << 20
@@ -202,13 +201,9 @@ def _switching_every(trial: Trial) -> Iterator[Check]:
         yield check
 
 
-def _has_frozen_objects() -> bool:
-    return gc.get_freeze_count() > _PYTHONS_OWN_FROZEN
-
-
 @contextlib.contextmanager
 def _frozen() -> Iterator[Check]:
-    if _has_frozen_objects():
+    if has_frozen_objects():
         raise ImpossibleError("the program has frozen objects of its own, which would be thawed")
     younger: list[object] | None = None
     try:
@@ -243,7 +238,7 @@ def _collecting_every(period: int) -> Iterator[Check]:
         )
     ]
     steps = 0
-    frozen = contextlib.nullcontext() if _has_frozen_objects() else _frozen()
+    frozen = contextlib.nullcontext() if has_frozen_objects() else _frozen()
     with frozen, _THRESHOLD.set_to(_THRESHOLD_NEVER_REACHED) as is_unchanged:
 
         def check() -> str:
