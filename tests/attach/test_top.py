@@ -66,7 +66,9 @@ def test_the_screen_and_its_keys(box, terminal, how):
     terminal.tmux("send-keys", "o")
     assert first_thread(terminal.showing("sort (held)")) == "worker"
     terminal.tmux("send-keys", "p")
-    frozen = terminal.showing("paused")
+    # The keys are drawn last, so the screen is whole once they have changed.
+    frozen = terminal.showing("resume")
+    assert "paused" in frozen[0]
     time.sleep(2)
     assert terminal.lines() == frozen
     terminal.tmux("send-keys", "p")
