@@ -279,3 +279,11 @@ def test_a_path_is_still_followed_where_the_trace_is_folded(tmp_path, monkeypatc
     assert top["indirect_wait_ms"] == pytest.approx(1200, rel=1e-3 if folded == "nothing" else 0.15)
     assert sum(holder["indirect_wait_ms"] for holder in report["holders"][1:]) < 1
     assert report["blocked_on"][0]["blocked_ms"] == pytest.approx(3000 * 0.669, rel=1e-3)
+
+
+@pytest.mark.parametrize(("stall", "leads"), [(5, True), (30, False)])
+def test_a_wait_for_a_threads_work_leads_a_far_smaller_loss(tmp_path, stall, leads):
+    blocks = [("MainThread", 5, 95, QUEUE, "first")]
+    report = report_of(tmp_path, blocks, [("first", 20, 20 + stall)], cpu=[100])
+    assert report["verdict"] == "contended"
+    assert report["headline"].startswith("The largest cost is not the GIL: MainThread") == leads

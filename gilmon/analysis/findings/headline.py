@@ -32,7 +32,10 @@ def headline(job: Job) -> str:
     if job.is_device_bound:
         sentences.insert(len(sentences) * job.is_contended, "The GPU is the limit.")
     opening = " ".join(
-        filter(None, (measured_gain(job), _incident(job), loop_sentence(job), *sentences))
+        filter(
+            None,
+            (measured_gain(job), _incident(job), loop_sentence(job), _larger_cost(job), *sentences),
+        )
     )
     return f"{job.window}: {opening}" if job.window else opening
 
@@ -45,6 +48,20 @@ def _incident(job: Job) -> str:
             return stall_sentence(job, stall)
     slow = (finding for finding in job.findings if finding.kind == "slow_steps" and job.is_dump)
     return next((finding.message for finding in slow), "")
+
+
+def _larger_cost(job: Job) -> str:
+    """A small loss to the GIL must not lead if most of the step is a wait for a thread's work."""
+    if not (job.is_contended and job.steps and job.victims[0].share < NOTABLE_SHARE):
+        return ""
+    place = next((place for place in job.places[:1] if place.woken_by and not place.worker), None)
+    share = place.share * (1 - place.indirect_ns / max(place.blocked_ns, 1)) if place else 0
+    if place is None or not guess.is_most(share, 1):
+        return ""
+    return (
+        f"The largest cost is not the GIL: {words.thread(place.thread)} spent "
+        f"{words.percent(share)} of its time at {words.line(place.stack)}, {words.awaited(place)}."
+    )
 
 
 def _on_the_gil(job: Job) -> str:
