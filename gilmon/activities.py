@@ -29,6 +29,10 @@ class Activity(enum.IntEnum):
 
 # A wait for the ranks of the process's group N is also an activity of this kind plus N.
 FIRST_GROUP = 1000
+# This thread of `gilmon.expect` keeps asking for the GIL. It is a victim only by name.
+PROBE_THREAD = "gilmon-probe"
+# A step that goes on for this long may never end, so a monitor dumps it at once.
+ENDLESS_STEP_NS = 2_000_000_000
 COLLECTIONS = (Activity.GC_0, Activity.GC_1, Activity.GC_2)
 TRIALS = tuple(kind for kind in Activity if Activity.HOLD_BACK <= kind <= Activity.SETTLING)
 # What happens in these is gilmon's doing, and is in no figure of a report.

@@ -311,8 +311,9 @@ def is_helper(thread_name: str) -> bool:
 
 
 def does_own_work(thread_name: str) -> bool:
-    """The listener runs the user's callback, so what it does to others is reported."""
-    return is_helper(thread_name) and thread_name != "gilmon-listen"
+    """The listener runs the user's callback, so what it does to others is reported. So are the
+    waits of `gilmon.expect`'s probe."""
+    return is_helper(thread_name) and thread_name not in ("gilmon-listen", "gilmon-probe")
 
 
 def is_autograd(thread_name: str) -> bool:

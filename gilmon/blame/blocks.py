@@ -25,6 +25,8 @@ from gilmon.spool.reader import BlockRecords
 
 # With more blocks than this, all but the longest half are folded.
 BLOCK_BUDGET = 40_000
+# A sighting must stay in its own step, or a slow step would be put down to the usual lines.
+_FINER_FOR_SIGHTINGS = 8
 _FIRST_BUCKET_NS = 1 << 25
 # A thread that does no more than this between a timeout and the same wait is still waiting.
 _RETRY_NS = 1_000_000
@@ -155,7 +157,8 @@ def _totals(rows: FoldedBlocks, bucket_ns: int) -> FoldedBlocks:
     """Adds up the rows by bucket. Sightings can overlap the thread's other blocks, so they get
     stretches of their own."""
     sighting = rows.kind * np.isin(rows.kind, (Blocked.ASLEEP, Blocked.RUNNING))
-    first, stretch = group(rows.start // bucket_ns, rows.thread, sighting)
+    widths = np.where(sighting, bucket_ns // _FINER_FOR_SIGHTINGS, bucket_ns)
+    first, stretch = group(rows.start // widths, rows.thread, sighting)
     start, end = min_by(stretch, rows.start, len(first)), max_by(stretch, rows.end, len(first))
     first, same = group(stretch, rows.kind, rows.site, rows.waker)
     count, blocked = (rounded(sum_by(same, c, len(first))) for c in (rows.count, rows.blocked))

@@ -23,6 +23,7 @@ from gilmon.messages import notify
 from gilmon.paths import absolute_output, split_suffix
 from gilmon.record import job_monitor
 from gilmon.record.arming import arm
+from gilmon.record.children import family
 from gilmon.record.extension import native
 from gilmon.record.launching import Launches, is_launcher
 from gilmon.record.recorder import recorder
@@ -188,6 +189,8 @@ def _start(arguments: argparse.Namespace) -> _WholeProgram | None:
             absolute_output(given), arguments.slow_step, arguments.hang_after, not is_a_copy
         )
     else:
+        if is_a_copy:  # Until it turns out to be a rank, the path is its parent's.
+            family.ancestors_targets.add(absolute_output(given))
         profiler = None if arguments.no_profiler or is_a_copy else "auto"
         tracing = _WholeProgram(
             Options(

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
+from gilmon.activities import PROBE_THREAD
 from gilmon.errors import GilmonError, positive
 from gilmon.record.extension import native
 from gilmon.record.session import Options, Session
 
-_PROBE = "expect-probe"
 # A hold is seen this soon after it begins, and again as soon.
 _PROBE_SECONDS = 0.0002
 _only_one = threading.Lock()
@@ -22,9 +22,10 @@ _only_one = threading.Lock()
 @contextlib.contextmanager
 def expect(max_hold: float = 0.005) -> Iterator[None]:
     """Raises AssertionError if the block would keep another thread from the GIL for longer than
-    `max_hold` seconds. The threads that the block starts are watched too."""
+    `max_hold` seconds. The threads that the block starts, and idle pools', are watched too."""
     max_hold = positive("max_hold", max_hold)
-    others = {t.native_id for t in threading.enumerate()} - {threading.get_native_id()}
+    __tracebackhide__ = True  # pytest then shows the block, and not this function.
+    others = _other_threads()
     with tempfile.TemporaryDirectory(prefix="gilmon-expect-") as folder:
         session = Session(Options(Path(folder, "trace.json"), profiler=None, children=False))
         with _watched(session) as holds:
@@ -36,6 +37,17 @@ def expect(max_hold: float = 0.005) -> Iterator[None]:
                 f"the GIL was held for at least {held_ns / 1e6:,.1f} ms, over the limit of "
                 f"{max_hold * 1e3:g} ms{_where(session.path, tid, seen_at_ns)}"
             )
+
+
+def _other_threads() -> set[int | None]:
+    """An executor's idle worker does nothing unless the block gives it work."""
+    frames = sys._current_frames()
+    return {
+        thread.native_id
+        for thread in threading.enumerate()
+        if thread is not threading.current_thread() and (frame := frames.get(thread.ident or 0))
+        if not frame.f_code.co_filename.endswith("/futures/thread.py")
+    }
 
 
 @contextlib.contextmanager
@@ -61,7 +73,7 @@ def _watched(session: Session) -> Iterator[list[tuple[int, int, int]]]:
         # Python rounds the interval down to microseconds.
         stack.callback(sys.setswitchinterval, sys.getswitchinterval() + 5e-7)
         sys.setswitchinterval(_PROBE_SECONDS)
-        prober = threading.Thread(target=probe, name=_PROBE, daemon=True)
+        prober = threading.Thread(target=probe, name=PROBE_THREAD, daemon=True)
         prober.start()
         stack.callback(prober.join)
         stack.callback(has_ended.set)
@@ -83,7 +95,7 @@ def _where(path: Path, tid: int, seen_at_ns: int) -> str:
     from gilmon.traces.sources import Source
 
     sources = [Source(path)]
-    job = load_job([path], _PROBE, False, 1, None, (0, None), sources)
+    job = load_job([path], PROBE_THREAD, False, 1, None, (0, None), sources)
     blame = load_tables(job, sources)["blame"]
     rows = [
         (start, file, line)

@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from gilmon.activities import ENDLESS_STEP_NS
 from gilmon.errors import pass_on_interruption
 from gilmon.record import ranks
 from gilmon.record.helper_thread import HelperThread
@@ -24,8 +25,6 @@ _WORSE = 1.2
 _AFTERMATH_SECONDS = 0.25
 _USUAL_STEPS = 50
 _FEWEST_STEPS = 5
-# A step that goes on for this long may never end, and is dumped at once.
-_STUCK_SECONDS = 2.0
 _POLL_SECONDS = 0.25
 # All ranks together ask the store no more often than this in a second.
 _MOST_POLLS = 500
@@ -73,7 +72,7 @@ class Steps:
         """Returns, once, how long a step has lasted that may never end."""
         length = time.monotonic() - self._ended_at
         is_slow = self._slow_step and self.usual and length >= self._slow_step * self.usual
-        if not is_slow or length < _STUCK_SECONDS or self._stuck_step == self._ends.count:
+        if not is_slow or length < ENDLESS_STEP_NS / 1e9 or self._stuck_step == self._ends.count:
             return 0
         self._stuck_step = self._ends.count
         return length
@@ -106,10 +105,18 @@ class Board:
 
 
 class Incidents:
-    def __init__(self, min_interval: float, steps: Steps, on_news: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        min_interval: float,
+        steps: Steps,
+        look_for_stalls: Callable[[], None],
+        on_news: Callable[[], None],
+    ) -> None:
         self.due: deque[Incident] = deque()
         self._min_interval = min_interval
         self._steps = steps
+        # The other ranks must hear of a stall also while this one is writing a dump.
+        self._look_for_stalls = look_for_stalls
         self._on_news = on_news
         self._board = Board(time.time())
         self._latest: Incident | None = None
@@ -177,6 +184,7 @@ class Incidents:
             # The store is not kept, since that would keep its port in use after the job.
             if not self._has_lost_the_store and (job := ranks.from_process_group()):
                 size = job.world_size or 1
+                self._look_for_stalls()
                 self._hear(job.store)
                 for incident in list(self._unposted):
                     if self._is_news(incident):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -78,13 +77,14 @@ class monitor:  # noqa: N801
         self._pid = os.getpid()
         self._looks_for_slow_steps = slow_step is not None
         self._steps = Steps(slow_step)
-        self._slow_steps: deque[float] = deque()
         self._dropped = 0
         self._totals = Totals()
         # The helper takes the monitor down, because no signal handler can interrupt that thread.
         self._helper = HelperThread(self._dump_if_due, self._end)
         self._running = ExitStack()
-        self._incidents = Incidents(min_interval, self._steps, self._helper.channel.wake)
+        self._incidents = Incidents(
+            min_interval, self._steps, self._note_long_wait, self._helper.channel.wake
+        )
         try:
             self._become_the_only_monitor()
             self._record(Path(folder), int(max_bytes), max_dumps)
@@ -148,7 +148,7 @@ class monitor:  # noqa: N801
     def _on_step(self, optimizer: int | None) -> None:
         had_no_usual = not self._steps.usual
         if seconds := self._steps.end(optimizer):
-            self._slow_steps.append(seconds)
+            self._note_stall(seconds, "a step was slow")
         if seconds or (had_no_usual and self._steps.usual):
             self._helper.channel.wake()
 
@@ -214,19 +214,22 @@ class monitor:  # noqa: N801
         if self._pid == os.getpid():
             action()
 
-    def _dump_if_due(self) -> float | None:
-        if is_last := self._helper.is_stopping:
-            native.flush()  # A long wait that has only just ended is dumped too.
+    def _note_stall(self, seconds: float, what: str) -> None:
         rank = self._spooling.rank.info
-        where = f" on rank {rank.rank}" if rank else ""
+        self._incidents.note_stall(seconds, f"{what} on rank {rank.rank}" if rank else what)
+
+    def _note_long_wait(self) -> None:
         if waited_ns := native.take_long_wait():
             has_no_gil = native.capabilities()["gil_disabled"]
             what = "was paused for long" if has_no_gil else "waited long for the GIL"
-            self._incidents.note_stall(waited_ns / 1e9, f"a thread {what}{where}")
-        while self._slow_steps:
-            self._incidents.note_stall(self._slow_steps.popleft(), f"a step was slow{where}")
+            self._note_stall(waited_ns / 1e9, f"a thread {what}")
+
+    def _dump_if_due(self) -> float | None:
+        if is_last := self._helper.is_stopping:
+            native.flush()  # A long wait that has only just ended is dumped too.
+        self._note_long_wait()
         if not is_last and (seconds := self._steps.stuck_for()):
-            self._incidents.note_stall(seconds, f"a step does not end{where}")
+            self._note_stall(seconds, "a step does not end")
         if is_last:
             self._incidents.stop()
         watching = _WATCH_SECONDS if self._looks_for_slow_steps else None

@@ -1,10 +1,13 @@
 """Finds the traces and recordings that a path stands for."""
 
+import contextlib
+import math
 import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from datetime import datetime
 from pathlib import Path
 
 from gilmon.errors import GilmonError, UnreadableError, pass_on_interruption, reason_of
@@ -12,6 +15,7 @@ from gilmon.paths import SUFFIXES, rank_in_name, split_earlier, split_suffix, wi
 from gilmon.spool.folder import SpoolFolder
 
 _INCIDENT = re.compile(r"stall-\d{8}-\d{6}-\d{3}")
+_SAME_STALL_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -102,7 +106,7 @@ def _in_folder(folder: Path) -> list[Source]:
     if not found:
         raise UnreadableError(folder, "the folder has no traces in it")
     if stamps := [match[0] for source in found if (match := _INCIDENT.match(source.path.name))]:
-        newest = [source for source in found if source.path.name.startswith(max(stamps))]
+        newest = _of_incident(found, max(stamps))
         rolling = [source.location for source in found if _is_rolling(source)]
         job = _with_stand_ins(
             newest, [spool for spool in rolling if isinstance(spool, SpoolFolder)]
@@ -140,6 +144,21 @@ def _with_earlier(sources: list[Source], files: list[Path]) -> list[Source]:
     jobs = {file.with_name(without_rank(file.name)) for file in files}
     earlier = (*sorted(jobs, key=lambda job: _natural_order(job.name)), *sources[0].earlier)
     return [replace(sources[0], earlier=earlier), *sources[1:]]
+
+
+def _of_incident(found: list[Source], stamp: str) -> list[Source]:
+    """Ranks that have lost their store each name the same stall by their own clock."""
+
+    def seconds(name: str) -> float:
+        with contextlib.suppress(ValueError):
+            return datetime.strptime(name[: len(stamp)], "stall-%Y%m%d-%H%M%S-%f").timestamp()
+        return math.nan
+
+    alike = [source for source in found if source.path.name.startswith(stamp)]
+    near = (s for s in found if seconds(stamp) - seconds(s.path.name) < _SAME_STALL_SECONDS)
+    by_rank = {rank_in_name(source.path): source for source in near}
+    known = {None, *(rank_in_name(source.path) for source in alike)}
+    return alike + [source for rank, source in by_rank.items() if rank not in known]
 
 
 def _newest(files: list[Path], spools: list[SpoolFolder], incidental: bool) -> list[Source]:

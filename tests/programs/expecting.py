@@ -7,11 +7,14 @@ import sys
 import threading
 import time
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 from staging import beside, busy, holding, say
 
 import gilmon
 
+POOL = ThreadPoolExecutor(1)
+POOL.submit(int).result()
 NUMBERS = list(range(2_000_000))
 
 
@@ -27,6 +30,10 @@ def in_a_new_thread():
     thread = threading.Thread(target=asleep)
     thread.start()
     thread.join()
+
+
+def in_a_pool():
+    POOL.submit(asleep).result()
 
 
 def innocent():

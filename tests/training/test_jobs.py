@@ -5,9 +5,10 @@ import time
 
 import pytest
 import torch.distributed as dist
-from support import reports
+from support import made_up, reports
 from support.sandbox import PROGRAMS, TIMEOUT
 
+import gilmon
 from gilmon.record.incidents import Board, Incident, poll_seconds
 
 JOBS = PROGRAMS / "jobs.py"
@@ -152,3 +153,12 @@ def test_a_trace_ends_at_the_spools_limit_and_keeps_what_it_has(box):
     report = box.report()
     assert 1000 < reports.thread(report, "MainThread")["acquisitions"] < 600_000
     assert any("limit of 1 MiB" in finding["message"] for finding in report["findings"])
+
+
+def test_dumps_that_ranks_have_named_apart_are_one_incident(tmp_path):
+    for stamp, rank in (("100-000", 0), ("100-000", 1), ("110-900", 0), ("111-100", 1)):
+        process = made_up.stalled_loop(rank=rank, world_size=2, recording=f"{stamp}{rank}")
+        made_up.write(tmp_path / f"stall-20270102-120{stamp}.rank{rank}.json", process)
+    report = gilmon.load(tmp_path).to_dict()
+    assert {thread["rank"] for thread in report["threads"]} == {0, 1}
+    assert "1 other incident" in reports.message(report, "skipped_file")

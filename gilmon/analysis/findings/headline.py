@@ -287,7 +287,9 @@ def _doubted_share(job: Job) -> float:
 
 def _blocked(job: Job) -> str:
     """Without steps every idle thread is a victim, and where it is blocked says nothing."""
-    place = next((place for place in job.places[:_PLACES_SHOWN] if not place.worker), None)
+    # A launcher has no rank, and only waits for those that have one.
+    own = (p for p in job.places[:_PLACES_SHOWN] if p.rank is not None or not job.size)
+    place = next((place for place in own if not place.worker), None)
     if place is None or place.share < NOTABLE_SHARE or (job.steps is None and len(job.victims) > 1):
         return ""
     if job.victims[0].thread.serves:  # A loop that is asleep has nothing to do.

@@ -68,7 +68,7 @@ def stopped_ranks(job: Job) -> Iterator[Finding]:
     else:
         message += f". {others} went on to step {furthest[0]}"
     if not was_killed and not first.main.facts.error:
-        message += ". Every rank must take as many steps; for uneven data use DDP's `join()`"
+        message += ". If it raised no error, it had fewer steps; for uneven data use DDP's `join()`"
     yield Finding("rank_stopped", words.capitalized(f"{message}."))
 
 

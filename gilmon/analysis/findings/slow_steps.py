@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from gilmon.activities import ENDLESS_STEP_NS
 from gilmon.analysis import heuristics as guess
 from gilmon.analysis.findings import words
 from gilmon.analysis.job.job import Finding, Job
@@ -101,9 +102,9 @@ def _by_rank(job: Job, places: list[tuple[int | None, str]]) -> str:
 
 def _unfinished(job: Job, usual_ns: float) -> Iterator[Finding]:
     idle_ns = min(rank.ending.idle_ns for rank in job.ranks)
-    if job.is_dump and job.steps and idle_ns >= max(guess.SLOW_STEP * usual_ns, guess.STUCK_NS):
-        number = max(max(rank.steps.number, default=-1) for rank in job.ranks) + 1
+    if job.is_dump and job.steps and idle_ns >= max(guess.SLOW_STEP * usual_ns, ENDLESS_STEP_NS):
+        number = max(max(rank.steps.number, default=-1) for rank in job.ranks)
         seen = ((rank.rank, rank.ending.seen_at) for rank in job.ranks)
         places = [(rank, f"at {words.position_of(stack)}") for rank, stack in seen if stack]
-        message = f"Step {number} had not ended after {words.duration(idle_ns)}."
+        message = f"No step had ended for {words.duration(idle_ns)} after step {number}."
         yield Finding("slow_steps", message + _by_rank(job, places), idle_ns)

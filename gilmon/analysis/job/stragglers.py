@@ -87,7 +87,8 @@ def stalls_among(stragglers: list[Straggler]) -> list[Straggler]:
             group=tuple(sorted({rank for late in some for rank in late.group}))
         )
         for some in grouped(
-            (late for late in stragglers if late.late_ns >= least_ns),
+            # Ranks never begin together.
+            (s for s in stragglers if s.late_ns >= least_ns and (s.step or s.cause != "other")),
             lambda late: (late.step, late.rank),
         )
     ]

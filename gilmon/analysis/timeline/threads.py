@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from gilmon.activities import PROBE_THREAD
 from gilmon.analysis import heuristics as guess
 from gilmon.analysis.roles import common_name, thread_role
 from gilmon.analysis.summary import Selection
@@ -37,7 +38,8 @@ class Threads:
         self.hidden = np.array([does_own_work(thread.name) for thread in self.all], bool)
         self.serving: Mask = np.concatenate(list(map(_serving, processes)))
         self.victims: Mask = np.concatenate([_victims(p, selection, training) for p in processes])
-        self.victims &= ~np.array([is_helper(thread.name) for thread in self.all], bool)
+        if selection.victim != PROBE_THREAD:
+            self.victims &= ~np.array([is_helper(thread.name) for thread in self.all], bool)
         # A step is held up while any of these waits. Without steps they are autograd's threads.
         self.training = np.zeros(len(self), bool)
         self.training[: counts[0]] = autograd_threads(rank) if training is None else training
