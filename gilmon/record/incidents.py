@@ -25,6 +25,7 @@ _WORSE = 1.2
 _AFTERMATH_SECONDS = 0.25
 _USUAL_STEPS = 50
 _FEWEST_STEPS = 5
+_STEPS_BETWEEN_MEDIANS = 16
 _POLL_SECONDS = 0.25
 # All ranks together ask the store no more often than this in a second.
 _MOST_POLLS = 500
@@ -64,7 +65,7 @@ class Steps:
             return 0
         self._lengths.append(length)
         is_slow = self._slow_step and self.usual and length >= self._slow_step * self.usual
-        if count > _FEWEST_STEPS and (count < _USUAL_STEPS or count % 16 == 0):
+        if count == _FEWEST_STEPS + 1 or count % _STEPS_BETWEEN_MEDIANS == 0:
             self.usual = statistics.median(self._lengths)
         return length if is_slow else 0
 

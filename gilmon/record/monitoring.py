@@ -100,6 +100,8 @@ class monitor:  # noqa: N801
             self._running.enter_context(broadcasts.stepped.connected(self._on_step))
             self._running.enter_context(broadcasts.joined_process_group.connected(self._on_job))
             self._helper.start("gilmon-dump")
+            if slow_step is not None:  # From then on it looks for a step that does not end.
+                self._helper.channel.wake()
             if job := ranks.from_process_group():
                 self._on_job(job)
         except BaseException:
@@ -146,10 +148,8 @@ class monitor:  # noqa: N801
                 recorder.mark_step(layout.Mark.STEP, None)
 
     def _on_step(self, optimizer: int | None) -> None:
-        had_no_usual = not self._steps.usual
         if seconds := self._steps.end(optimizer):
             self._note_stall(seconds, "a step was slow")
-        if seconds or (had_no_usual and self._steps.usual):
             self._helper.channel.wake()
 
     def _on_job(self, job: ranks.RankInfo) -> None:

@@ -100,7 +100,7 @@ def test_diff_shows_what_a_fix_did_to_the_freezes(box):
     changes = json.loads(box.gilmon("diff", "before.json", "trace.json", "--json").out)
     assert changes["before"]["frozen_ms"] > 2 * changes["after"]["frozen_ms"]
     assert box.gilmon("diff", "before.json", "trace.json").out.startswith(
-        "The event loop's freezes"
+        "Better. The event loop's freezes"
     )
 
 
