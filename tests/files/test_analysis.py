@@ -371,3 +371,33 @@ def test_slow_work_shows_progress_on_a_terminal_and_nowhere_else(box):
         "-c", f"import pty, sys; pty.spawn([sys.executable, {str(program)!r}])"
     )
     assert "Reading ranks" in on_terminal.out
+
+
+def test_ranks_that_take_turns_to_be_late_keep_no_tick(tmp_path):
+    """Each step takes 100 ms: rank 0 waits for the GIL in every other, and rank 1 sleeps."""
+    starts = range(0, 2000, 100)
+    for rank in (0, 1):
+        late = starts[rank::2]
+        stalls = [(start + 1, start + 96) for start in late if rank == 0]
+        process = made_up.process(
+            TWO,
+            2000,
+            [("MainThread", 0, 0.5, None), *(("logger", *stall, site(7)) for stall in stalls)],
+            [("MainThread", *stall) for stall in stalls],
+            steps=[start + 100 for start in starts],
+            activities=[
+                (
+                    "MainThread",
+                    start + (97 if start in late else 2),
+                    start + 99,
+                    Activity.COLLECTIVE,
+                )
+                for start in starts
+            ],
+            rank=rank,
+            world_size=2,
+            backend="gloo",
+            recording=str(rank),
+        )
+        made_up.write(tmp_path / f"trace.rank{rank}.json", process)
+    assert gilmon.load(tmp_path).to_dict()["lost_percent"] == pytest.approx(47.5, abs=1)

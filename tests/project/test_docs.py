@@ -84,10 +84,14 @@ def test_prometheus_scrapes_the_recipe(box):
         for text in box.python("program.py").json
     ]
     first, second = scrapes
-    assert all(second[key] >= value for key, value in first.items() if key[0].startswith("gil_"))
+    # A minor line may drop out of the twenty costliest, as docs/monitoring.md says.
+    kept = {key for key in first if key[0].startswith("gil_")}
+    kept -= {key for key in first.keys() - second.keys() if key[0] == "gil_caused_seconds_total"}
+    assert all(second[key] >= first[key] for key in kept)
     assert first["gil_waited_seconds_total", "MainThread"] > 0.5
     assert first["gil_wait_seconds_bucket", "+Inf"] >= first["gil_wait_seconds_bucket", "0.01"] + 15
     caused = {key: value for key, value in first.items() if key[0] == "gil_caused_seconds_total"}
+    assert max(caused, key=caused.get) in second
     file, line = max(caused, key=caused.get)[1].split(":")
     assert "# STEADY" in Path(file).read_text().splitlines()[int(line) - 1]
 

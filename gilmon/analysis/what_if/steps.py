@@ -151,11 +151,14 @@ class JobSteps:
 
     @cached_property
     def _paces(self) -> list[Pace]:
-        """A rank with no pace has one of no length."""
+        """A rank with no pace has one of no length. A wait for another rank is none for a tick,
+        but on a GPU it cannot be told from the wait for the device."""
+        is_on_cpu = [[not rank.main.facts.uses_device] for rank in self.ranks]
+        own_lengths = self._lengths - np.nan_to_num(self.slack) * is_on_cpu
         return [
             next((victim.pace for victim in team if victim.pace), None) or pace_of_steps(*rows)
             for team, *rows in zip(
-                self._teams, self._lengths, self.held_up, self.matrix("indirect"), strict=True
+                self._teams, own_lengths, self.held_up, self.matrix("indirect"), strict=True
             )
         ]
 
