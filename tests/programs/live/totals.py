@@ -23,6 +23,8 @@ def tick(seconds):
 def culprits(monitor):
     heap = [[] for _ in range(1_000_000)]
 
+    nones = [None] * 300_000
+
     def work():
         holding.usleep(LONG_US)  # blocked
         time.sleep(0.01)
@@ -31,7 +33,8 @@ def culprits(monitor):
         gc.collect()
 
     def spin():
-        for _ in range(1_000_000): pass  # python # noqa: E701 # fmt: skip
+        # Counting would spend half of the time in the C function that makes each number.
+        for x in nones: a = b = c = d = e = f = g = x  # python # noqa: E701, F841 # fmt: skip
 
     with gilmon.trace(profiler=None) as t:
         with beside(work, pause=0.01):
