@@ -43,8 +43,10 @@ def passing_through():
 def many_threads():
     gpu = stand_in_gpu.load()
 
+    has_ended = threading.Event()
+
     def work():
-        for _ in range(300):
+        while not has_ended.is_set():
             gpu.launch_nothing(20)
             gpu.fail()
             gpu.synchronize()
@@ -52,9 +54,12 @@ def many_threads():
     threads = [threading.Thread(target=work) for _ in range(4)]
     for thread in threads:
         thread.start()
-    while any(thread.is_alive() for thread in threads):
-        with gilmon.trace(profiler=None):
-            time.sleep(0.01)
+    try:
+        for _ in range(3):
+            with gilmon.trace(profiler=None):
+                time.sleep(0.01)
+    finally:
+        has_ended.set()
 
 
 def launch_cost():
