@@ -4,7 +4,7 @@ from typing import Any
 
 import msgspec
 
-from gilmon.analysis.findings.experiments import outcome, remarks
+from gilmon.analysis.findings.experiments import in_words
 from gilmon.analysis.findings.headline import headline
 from gilmon.analysis.job.culprits import Culprit, ranked_holders
 from gilmon.analysis.job.diff import Comparison
@@ -304,7 +304,7 @@ def _experiment(experiment: Experiment) -> Json:
         **{key: None if experiment.skipped else _ms(ns) for key, ns in figures.items()},
         "apply": experiment.apply if experiment.has_gained and experiment.apply else None,
         "skipped": experiment.skipped + needed if experiment.skipped else None,
-        "message": " ".join([outcome(experiment), *remarks(experiment)]),
+        "message": in_words(experiment),
     }
 
 

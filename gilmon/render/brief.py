@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from gilmon.analysis.findings import words
-from gilmon.analysis.findings.experiments import outcome, remarks, why_there_are_none
+from gilmon.analysis.findings.experiments import in_words, why_there_are_none
 from gilmon.analysis.findings.headline import headline
 from gilmon.analysis.findings.loops import has_frozen
 from gilmon.analysis.job.job import Finding, Job
@@ -78,7 +78,7 @@ def _experiments(job: Job) -> Section:
     section = Section("Experiments", list(why_there_are_none(job)))
     for experiment in gained or job.experiments[:_MOST_ROWS]:
         if not gained or experiment is gained[0] or experiment is to_paste:
-            section.text.append(" ".join([outcome(experiment), *remarks(experiment)]))
+            section.text.append(in_words(experiment))
         if experiment is to_paste:
             section.text.append(Code(experiment.apply))
     return section

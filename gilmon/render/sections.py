@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import compress
 
 from gilmon.analysis.findings import words
-from gilmon.analysis.findings.experiments import outcome, remarks, why_there_are_none
+from gilmon.analysis.findings.experiments import in_words, why_there_are_none
 from gilmon.analysis.findings.pauses import on_brief_locks
 from gilmon.analysis.findings.ranks import describe_clocks
 from gilmon.analysis.findings.terms import Terms
@@ -75,7 +75,7 @@ def _without_empty_columns(section: Section) -> Section:
 def _experiments(job: Job) -> Section:
     section = Section("Experiments", list(why_there_are_none(job)))
     for experiment in job.experiments:
-        section.text.append(" ".join([outcome(experiment), *remarks(experiment)]))
+        section.text.append(in_words(experiment))
         if experiment.has_gained and experiment.apply:
             section.text.append(Code(experiment.apply))
     return section

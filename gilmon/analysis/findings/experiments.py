@@ -39,7 +39,11 @@ def measured_gain(job: Job) -> str:
     return next((outcome(e) for e in job.experiments if e.has_gained), "")
 
 
-def remarks(experiment: Experiment) -> Iterator[str]:
+def in_words(experiment: Experiment) -> str:
+    return " ".join([outcome(experiment), *_remarks(experiment)])
+
+
+def _remarks(experiment: Experiment) -> Iterator[str]:
     if experiment.steps_needed:
         more = "a result" if experiment.skipped else "a tight result"
         yield f"For {more} the run needs about {experiment.steps_needed:,} steps."

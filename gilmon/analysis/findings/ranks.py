@@ -103,7 +103,7 @@ def late_ranks(job: Job) -> Iterator[Finding]:
                 f"{words.duration(late_ns)} in all ({words.percent(job.share_of_time(late_ns))} of "
                 f"the job's time): {_CAUSE_WORDS[worst.cause]}. "
                 f"With {words.counted(others, 'other rank')} waiting, that is "
-                f"{words.duration(late_ns * (others))} of idle ranks. "
+                f"{words.duration(late_ns * others)} of idle ranks. "
                 f"The worst was step {worst.step}, by {words.duration(worst.late_ns)}."
             )
             yield Finding(
