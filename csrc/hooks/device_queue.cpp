@@ -7,8 +7,8 @@ namespace {
 
 // CUDA's queue has about 1,024 places, and launches that we do not see take some of them.
 constexpr uint32_t kSurelyQueued = 512, kSurelyQueuedBesideTriton = 64;
-// One slow launch may have loaded a kernel or lost its core.
-constexpr uint32_t kSlowRun = 3;
+// A run of slow launches has at most this many launches in it.
+constexpr uint32_t kLongestRun = 128;
 
 // A wait for a device that has nothing to do is over well within this.
 constexpr uint64_t kBlockedTicks = 1 << 18;
@@ -38,15 +38,15 @@ void DeviceWait::end(bool is_recorded) {
 
 // The work that the wait was for had been asked for by `asked_at`. No launch was seen between
 // `launched_at` and then.
-void DeviceQueue::record(uint32_t code, const DeviceWait& wait, uint64_t launched_at,
-                         uint64_t asked_at) const {
-  const auto lag = static_cast<uint32_t>(std::min<uint64_t>(wait.ended - asked_at, UINT32_MAX));
-  const uint64_t began = wait.has_blocked || code == kDeviceBusy ? launched_at : wait.ended;
-  g_blocks.record({wait.ended, began, wait.thread.tid, code, launches + shapes_, lag});
+void DeviceQueue::record(uint32_t code, uint32_t tid, uint64_t launched_at, uint64_t asked_at,
+                         uint64_t ended) const {
+  const auto lag = static_cast<uint32_t>(std::min<uint64_t>(ended - asked_at, UINT32_MAX));
+  g_blocks.record({ended, launched_at, tid, code, launches + shapes_, lag});
 }
 
 void DeviceQueue::reset() {
-  launches = launches_when_drained_ = slow_run_ = 0;
+  launches = launches_when_drained_ = 0;
+  for (SlowLaunch& slow : slow_) slow.launches = 0;
   last_slow_ = -kWatched;
   dry_since_ = perhaps_launched_at_ = 0;
   for (auto& launched_at : launched_at_) launched_at = 0;
@@ -71,22 +71,24 @@ void DeviceQueue::end_dry_spell(uint64_t now) {
   errno = saved_errno;
 }
 
-void DeviceQueue::note_slow_launch() {
-  slow_run_ = is_watched() ? std::min(slow_run_ + 1, kSlowRun) : 1;
-  last_slow_ = launches.load();
-}
-
+// A launch is also slow if it loads a kernel, loses its core or wakes an idle GPU. So only one that
+// more slow ones follow has found the queue full. The last of a run may come after a stall in which
+// the GPU ran dry, and proves nothing.
 void DeviceQueue::end_watched_launch(DeviceWait& wait) {
-  const uint32_t count = launches;
+  const uint64_t now = ticks();
+  if (now - wait.thread.since < kSlowTicks) return wait.end(false);
+  note_slow_launch();
+  SlowLaunch& first = slow_[slow_count_++ % slow_.size()];
+  const uint32_t count = launches, then = first.launches.exchange(count);
+  const uint64_t ended = first.ended.exchange(now);
   const uint32_t queued = has_triton ? kSurelyQueuedBesideTriton : kSurelyQueued;
-  const uint64_t spent = ticks() - wait.thread.since;
-  if (spent >= kSlowTicks) note_slow_launch();
-  const bool is_full =
-      spent >= kSlowTicks && slow_run_ == kSlowRun && count - launches_when_drained_ > queued;
-  wait.end(is_full);
-  if (is_full) ++meetings;
-  const uint64_t oldest = launched_at_[(count - queued) % kRemembered];
-  if (is_full && oldest < wait.ended) record(kDeviceBusy, wait, oldest, oldest);
+  const bool was_full =
+      count - then <= kLongestRun && count - launches_when_drained_ > queued + count - then;
+  wait.end(was_full);
+  if (!was_full) return;
+  ++meetings;
+  const uint64_t oldest = launched_at_[(then - queued) % kRemembered];
+  if (oldest < ended) record(kDeviceBusy, wait.thread.tid, oldest, oldest, ended);
 }
 
 void DeviceQueue::begin_copy(uint64_t bytes) {
@@ -123,7 +125,7 @@ void DeviceQueue::note_wait_for_event(const DeviceWait& wait, uintptr_t handle) 
   const bool is_last = event.stream == launch_stream && last_launch() <= recorded_at;
   if (event.handle != handle || recorded_at > wait.ended) return;
   if (is_last) return note_drained(wait, launched_at, recorded_at);
-  if (wait.has_blocked) record(kDeviceBusy, wait, launched_at, recorded_at);
+  if (wait.has_blocked) record(kDeviceBusy, wait.thread.tid, launched_at, recorded_at, wait.ended);
   if (event.stream != launch_stream) return;
   // Until such a wait blocks, the thread may still be gaining on the GPU.
   lead = launches - event.launches;
@@ -143,7 +145,7 @@ void DeviceQueue::note_wait_for_stream(DeviceWait& wait, uintptr_t stream) {
   if (stream == kAllStreams || stream == launch_stream) {
     note_drained(wait, launched_at, asked_at);
   } else if (wait.has_blocked) {
-    record(kDeviceBusy, wait, launched_at, asked_at);
+    record(kDeviceBusy, wait.thread.tid, launched_at, asked_at, wait.ended);
   }
 }
 
@@ -151,7 +153,8 @@ void DeviceQueue::note_drained(const DeviceWait& wait, uint64_t launched_at, uin
   // Another thread has launched more meanwhile.
   if (last_launch() > wait.thread.since) return;
   ++meetings;
-  record(kDeviceDrained, wait, launched_at, asked_at);
+  record(kDeviceDrained, wait.thread.tid, wait.has_blocked ? launched_at : wait.ended, asked_at,
+         wait.ended);
   launches_when_drained_ = launches.load();
   const bool stays_dry = dry_since_ != 0 && dry_tid_ == wait.thread.tid && !wait.has_blocked;
   if (stays_dry) return;

@@ -49,7 +49,7 @@ class DeviceQueue {
     return launches.load(std::memory_order_relaxed) - last_slow_.load(std::memory_order_relaxed) <
            kWatched;
   }
-  void note_slow_launch();
+  void note_slow_launch() { last_slow_ = launches.load(); }
   void end_watched_launch(DeviceWait& wait);
 
   // Compiled code asks for the device before and after its Triton kernels, with the GIL held.
@@ -74,7 +74,7 @@ class DeviceQueue {
  private:
   // Prime, so that it keeps time with no model's layers.
   static constexpr uint32_t kTimedOneIn = 7;
-  static constexpr uint32_t kWatched = 64, kRemembered = 1024, kEvents = 251;
+  static constexpr uint32_t kWatched = 64, kSlowRun = 8, kRemembered = 1024, kEvents = 251;
 
   struct Event {
     std::atomic<uintptr_t> handle{0}, stream{0};
@@ -86,7 +86,12 @@ class DeviceQueue {
     std::atomic<uint64_t> began{0}, ended{0}, own_ticks{0}, launched_before{0};
     std::atomic<uint32_t> tid{0};
   };
-  void record(uint32_t code, const DeviceWait& wait, uint64_t launched_at, uint64_t asked_at) const;
+  struct SlowLaunch {
+    std::atomic<uint32_t> launches{0};
+    std::atomic<uint64_t> ended{0};
+  };
+  void record(uint32_t code, uint32_t tid, uint64_t launched_at, uint64_t asked_at,
+              uint64_t ended) const;
   uint64_t last_launch() const;
   void end_dry_spell(uint64_t now);
   void note_drained(const DeviceWait& wait, uint64_t launched_at, uint64_t asked_at);
@@ -95,7 +100,8 @@ class DeviceQueue {
   std::atomic<uint32_t> dry_tid_{0}, shapes_{0};
   Copy copy_;
   std::atomic<uint32_t> launches_when_drained_{0};
-  std::atomic<uint32_t> last_slow_{0}, slow_run_{0};
+  std::atomic<uint32_t> last_slow_{0}, slow_count_{0};
+  std::array<SlowLaunch, kSlowRun> slow_{};
   std::array<std::atomic<uint64_t>, kRemembered> launched_at_{};
   std::array<Event, kEvents> events_{};
 };

@@ -33,6 +33,7 @@ int hipMemcpyWithStream(void*, const void*, size_t, int, void*);
 #ifdef RUNTIME
 namespace {
 constexpr int kPlaces = 1024;
+constexpr int64_t kLongRest = 10'000'000, kWakingUp = 100'000;
 int64_t g_busy_until = 0, g_ends[kPlaces], g_launches = 0, g_calls = 0;
 
 int64_t now() {
@@ -58,7 +59,8 @@ int API(LaunchKernel)(const void*, Size grid, Size block, void** arguments, size
                         block.z == 6 && shared == 7 && stream == nullptr;
   if (!is_whole) return kWrongArguments;
   int64_t& place = g_ends[g_launches++ % kPlaces];
-  spin_until(place);
+  // As on a real GPU, the first launch after a long rest is slow, although the queue is empty.
+  spin_until(now() > g_busy_until + kLongRest ? now() + kWakingUp : place);
   place = g_busy_until = next_free() + *static_cast<int64_t*>(arguments[0]);
   return 0;
 }

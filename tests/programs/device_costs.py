@@ -184,6 +184,19 @@ def fills_the_queue():
 
 
 @case
+def outlasts_a_full_queue():
+    """The queue is full when the stall begins, but has only 50 ms of work in it."""
+    log = culprit(steady(150))
+
+    def step(number):
+        kernels(40, 800)
+        if number % 3 == 1:
+            log()
+
+    return step
+
+
+@case
 def waits_every_tenth_step():
     log = culprit(steady(15))
 

@@ -78,3 +78,11 @@ def test_a_thread_that_waits_for_the_gpu_with_the_gil_is_told_the_fix(box):
     assert reports.is_culprit(report["holders"][0])
     assert "`.cpu()`" in reports.message(report, "device_wait_with_gil")
     assert "another process" not in str(report["findings"])
+
+
+def test_a_stall_that_outlasts_a_full_queue_costs_the_rest_of_its_length(box):
+    """The queue has work for a third of each stall."""
+    report = report_of(box, "outlasts_a_full_queue")
+    assert reports.is_culprit(report["holders"][0])
+    assert report["lost_percent"] > report["wait_percent"] / 2
+    assert report["lost_at_least_percent"] < 0.8 * report["wait_percent"]

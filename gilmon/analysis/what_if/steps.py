@@ -177,9 +177,14 @@ class JobSteps:
 
     @cached_property
     def _is_calm(self) -> Mask:
-        """A job that runs ahead makes up for a stall in the next step, which then goes with it."""
+        """A job that runs ahead makes up for a stall in the next steps, which then go with it. It
+        has done so once it has to wait for its GPU again."""
         is_calm = np.nanmax(self.held_up, axis=0) <= guess.CALM_STEP_SHARE * self.durations
-        return is_calm & np.append(False, is_calm[:-1])  # type: ignore[no-any-return]
+        has_caught_up = is_calm.copy()
+        for rank, waited in zip(self.ranks, self.matrix("device"), strict=True):
+            if waited.any() and not guess.is_most(rank.steps.drained, len(rank.steps.number)):
+                has_caught_up &= waited > guess.CALM_STEP_SHARE * self.mean_ns
+        return is_calm & np.append(False, has_caught_up[:-1])  # type: ignore[no-any-return]
 
     def _against_calm_steps(self, figures: Floats) -> tuple[Floats, Floats]:
         """Returns by how much each row's mean is above that of the calm steps, and the error."""
