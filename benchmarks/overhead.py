@@ -144,7 +144,7 @@ def run(folder: Path) -> Rows:
         ("`os.write`, one thread", "writes", 151),
         ("`os.write`, four threads", "writes_on_four_threads", 151),
         ("Training step, loading in process", "brief_training", 401),
-        ("The same with a holder", "contended_training", 151),
+        ("The same with a holder", "contended_training", 61),
     ):
         plain, recorded, shares = zip(
             *apart(folder, close_pairs, workload, count).json, strict=True

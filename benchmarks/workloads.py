@@ -199,8 +199,9 @@ def brief_training() -> float:
 
 
 def contended_training() -> float:
+    """It has more steps, or else one hold more or less would decide a pair."""
     with holder(2000, 0.002):
-        return brief_training()
+        return training(0, 36)
 
 
 def victims_wait() -> float:

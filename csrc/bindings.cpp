@@ -293,15 +293,6 @@ void bind_records(py::module_& module) {
   module.def("mark", [](uint32_t kind, uint32_t value) {
     g_marks.record(static_cast<MarkKind>(kind), value);
   });
-  module.def("mark_step", [](uint32_t kind, uint32_t value, uint64_t number) {
-    g_marks.set_trainer(PyThreadState_Get());
-    if (g_marks.is_heard) {
-      g_marks.record(kCpuTime, static_cast<uint32_t>(read_clock(CLOCK_THREAD_CPUTIME_ID) / 1000));
-    }
-    if (g_running->server != nullptr) g_marks.record(kStepNumber, static_cast<uint32_t>(number));
-    g_marks.record(static_cast<MarkKind>(kind), value);
-    g_device.note_step();
-  });
   module.def("mark_run_queue", [] {
     if (!g_marks.is_heard) return;
     if (const auto times = scheduler_times(current_tid())) {

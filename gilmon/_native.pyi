@@ -69,8 +69,7 @@ def add_lasting_notes(lines: bytes) -> None:
 def name_thread(tid: int, name: bytes, is_new: bool) -> None: ...
 def mark(kind: int, value: int) -> None: ...
 def mark_step(kind: int, value: int, number: int) -> None:
-    """Marks a step and the thread's CPU time, and makes this the thread that the sampler looks at.
-    Only a process that can be attached to records the `number`."""
+    """Marks a step and the thread's CPU time, and makes this the thread that the sampler looks at."""
 
 def mark_run_queue() -> None: ...
 def call_timed(activity: int, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -19,13 +19,6 @@ enum EventKind : uint32_t { kWait = 0, kAcquire = 1, kRelease = 2, kThreadSwitch
 // A switch to this thread id says that events were lost here.
 constexpr uint32_t kGap = 0;
 
-// No system call and no TLS: a thread's CPU clock id is its thread id, encoded.
-inline uint32_t current_tid() {
-  clockid_t clock = 0;
-  pthread_getcpuclockid(pthread_self(), &clock);
-  return static_cast<uint32_t>(~(clock >> 3));
-}
-
 struct Waiter {
   uint32_t tid;
   uint64_t since;
@@ -79,6 +72,7 @@ class EventLog {
     return {holder_tid_.load(std::memory_order_relaxed), since};
   }
   bool anyone_waits() const { return waiter_count_.load() != 0; }
+  bool has_one_waiter() const { return waiter_count_.load() == 1; }
   std::vector<Waiter> waiters() const;
   bool still_waits(const Waiter& waiter) const;
   uint64_t last_ticks() const { return last_ticks_.load(std::memory_order_acquire); }

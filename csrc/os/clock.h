@@ -1,6 +1,7 @@
 // The time base of every record: raw ticks, which the reader maps to nanoseconds.
 #pragma once
 
+#include <pthread.h>
 #include <time.h>
 
 #include <cstdint>
@@ -13,6 +14,13 @@ enum class CpuTime : uint32_t { kUserAndSystem = 4, kUser = 5, kExact = 6 };
 // The clock of the CPU time of any thread of this process.
 inline clockid_t cpu_clock_of(uint32_t tid, CpuTime kind = CpuTime::kExact) {
   return static_cast<clockid_t>(~tid << 3 | static_cast<uint32_t>(kind));
+}
+
+// No system call and no TLS: a thread's CPU clock id is its thread id, encoded.
+inline uint32_t current_tid() {
+  clockid_t clock = 0;
+  pthread_getcpuclockid(pthread_self(), &clock);
+  return static_cast<uint32_t>(~(clock >> 3));
 }
 
 constexpr int64_t kMicrosecond = 1000;

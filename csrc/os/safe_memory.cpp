@@ -8,6 +8,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "os/clock.h"
+
 namespace gilmon {
 
 // Raw system calls throughout: a sanitizer's wrappers would object to the stale addresses that
@@ -15,7 +17,7 @@ namespace gilmon {
 size_t kernel_read(uintptr_t address, void* out, size_t size) {
   const iovec local{out, size};
   const iovec remote{reinterpret_cast<void*>(address), size};
-  const long count = syscall(SYS_process_vm_readv, getpid(), &local, 1, &remote, 1, 0);
+  const long count = syscall(SYS_process_vm_readv, current_tid(), &local, 1, &remote, 1, 0);
   return count < 0 ? 0 : static_cast<size_t>(count);
 }
 

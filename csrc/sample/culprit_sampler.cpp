@@ -40,7 +40,19 @@ void CulpritSampler::sample(const Hold& hold, uintptr_t thread_state,
     }
   }
   record(sample, seen->frames, native, blocked_in_hold ? blocked->syscall : -1, place->columns);
-  earlier_ = std::exchange(last_, {std::move(seen->frames), sample});
+  const uint32_t stay = count_stay(hold, sample.python_stack);
+  earlier_ = std::exchange(last_, {std::move(seen->frames), sample, hold.since, stay});
+}
+
+// Old counts fade, so that a line which begins to behave otherwise is soon watched closely again.
+uint32_t CulpritSampler::count_stay(const Hold& hold, uint32_t stack) {
+  constexpr uint32_t kRemembered = 256;
+  if (hold.since == last_.hold && stack != last_.sample.python_stack) {
+    ++stays_[last_.sample.python_stack].moves;
+  }
+  Stays& stays = stays_[stack];
+  if (++stays.samples == kRemembered) stays = {stays.samples / 2, stays.moves / 2};
+  return stays.samples / (stays.moves + 1);
 }
 
 void CulpritSampler::record(const Sample& sample, const std::vector<RawFrame>& frames,

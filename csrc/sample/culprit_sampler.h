@@ -22,7 +22,13 @@ class CulpritSampler {
   // Once a turn, after any sample. The snapshot may be null or another thread's.
   void offer(const CpuSnapshot* snapshot);
   // After the table of stacks has started afresh.
-  void forget() { earlier_ = last_ = {}; }
+  void forget() {
+    earlier_ = last_ = {};
+    stays_.clear();
+  }
+  // For how many samples holders have stayed at the line that was last seen, before they went on to
+  // another in the same hold. It is zero unless that sample was of this hold.
+  uint32_t usual_stay(const Hold& hold) const { return hold.since == last_.hold ? last_.stay : 0; }
 
   // The last native stack that was sampled on the CPU.
   std::vector<NativeFrame> native_frames;
@@ -34,7 +40,13 @@ class CulpritSampler {
   struct Seen {
     std::vector<RawFrame> frames;
     Sample sample{};
+    uint64_t hold = 0;
+    uint32_t stay = 0;
   };
+  struct Stays {
+    uint32_t samples = 0, moves = 0;
+  };
+  uint32_t count_stay(const Hold& hold, uint32_t stack);
   bool has_lost_its_core(uint32_t tid);
   void record(const Sample& sample, const std::vector<RawFrame>& frames,
               const std::vector<NativeFrame>& native, long syscall,
@@ -44,7 +56,8 @@ class CulpritSampler {
   StackReader& reader_;
   StackTable& table_;
   PageFaults& faults_;
-  Seen earlier_, last_;  // The first only until the end of the turn.
+  std::unordered_map<uint32_t, Stays> stays_;  // By the id of the stack.
+  Seen earlier_, last_;                        // The first only until the end of the turn.
   struct {
     uint32_t tid = 0;
     int64_t time_ns = 0, cpu_ns = 0;

@@ -9,6 +9,9 @@ namespace {
 
 constexpr int64_t kInterval = 300 * kMicrosecond;
 constexpr int64_t kLongestInterval = 100 * kMillisecond;
+// The reader lets a sample stand for this much time on either side of it.
+constexpr int64_t kReachOfASample = 1500 * kMicrosecond;
+constexpr int64_t kSamplesInAStay = 12;
 // Most waits are over within one sample. Only one in so many of those is worth a timer and a look
 // at the waiter.
 constexpr uint32_t kBriefWaitsPerLook = 4;
@@ -56,7 +59,9 @@ int64_t Sampler::turn() {
   if (standstill_.is_due()) standstill_.check(contenders(), contended_ns());
 
   was_contended_ = contended;
-  if (contended) return std::min(interval_after(contended_ns()), loops_delay);
+  if (contended) {
+    return std::min(std::max(interval_after(contended_ns()), interval_in(hold)), loops_delay);
+  }
   if (paused_ns) {
     // Another pause may begin beside one that is long.
     listens_ = !was_woken && interval_after(*paused_ns) > kInterval;
@@ -69,6 +74,18 @@ int64_t Sampler::turn() {
   if (was_woken && gil_is_disabled()) return kInterval;
   g_events.wake_on_wait = listens_ = true;
   return g_events.anyone_waits() || g_pauses.anyone_waits() ? 0 : longest_delay;
+}
+
+// A line at which holders stay for long needs fewer samples. With only one waiter, any other hold
+// that keeps a thread waiting comes with a new wait, and that ends the longer sleep.
+int64_t Sampler::interval_in(const Hold& hold) {
+  const int64_t longest =
+      std::min(kInterval * holder_.usual_stay(hold) / kSamplesInAStay, kReachOfASample);
+  if (longest <= kInterval) return kInterval;
+  g_events.wake_on_wait = listens_ = true;
+  if (!g_events.has_one_waiter() || g_events.hold().since != hold.since) return kInterval;
+  // It varies, so that no brief line can keep falling between two samples.
+  return longest - static_cast<int64_t>(chance_()) % ((longest - kInterval) / 2 + 1);
 }
 
 Contenders Sampler::contenders() const {

@@ -36,6 +36,7 @@ class Sampler {
  private:
   void sample_holder();
   void sample_waiters();
+  int64_t interval_in(const Hold& hold);
   Contenders contenders() const;
   int64_t contended_ns() const;
 
@@ -50,6 +51,7 @@ class Sampler {
   CulpritSampler holder_{records_, reader_, table_, faults_};
   PauseSampler pauses_{records_, reader_, table_, faults_, timer_};
   LoopSampler loops_{records_, reader_, table_, faults_, timer_};
+  std::minstd_rand chance_;
   uint64_t contended_hold_ = 0;
   int64_t contended_since_ns_ = 0;
   uint64_t newest_waiter_ = 0;

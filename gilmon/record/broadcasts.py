@@ -11,18 +11,18 @@ P = ParamSpec("P")
 
 class Signal(Generic[P]):
     def __init__(self) -> None:
-        self._callbacks: tuple[Callable[P, None], ...] = ()
+        self.callbacks: tuple[Callable[P, None], ...] = ()
 
     @contextlib.contextmanager
     def connected(self, callback: Callable[P, None]) -> Iterator[None]:
-        self._callbacks += (callback,)
+        self.callbacks += (callback,)
         try:
             yield
         finally:
-            self._callbacks = tuple(other for other in self._callbacks if other is not callback)
+            self.callbacks = tuple(other for other in self.callbacks if other is not callback)
 
     def emit(self, *args: P.args, **kwargs: P.kwargs) -> None:
-        for callback in self._callbacks:
+        for callback in self.callbacks:
             callback(*args, **kwargs)
 
 

@@ -1,6 +1,6 @@
 """Keeps gilmon's own faults away from the program, and tells the report what they cost."""
 
-from gilmon.errors import ignoring, reason_of
+from gilmon.errors import ignoring, pass_on_interruption, reason_of
 from gilmon.messages import notify
 from gilmon.record.extension import native, notice
 
@@ -15,21 +15,21 @@ def degrade(sentence: str) -> None:
         notify(sentence)
 
 
+def contain(error: Exception, loss: str) -> None:
+    """Keeps an error of ours from reaching the program. `loss` names what the trace then lacks."""
+    pass_on_interruption(error)
+    degrade(f"The trace may lack {loss}: {reason_of(error)}.")
+
+
 class contained(ignoring):  # noqa: N801
-    """Keeps an error of ours from reaching the program. It goes around whatever we do inside one of
-    the program's own calls. `loss` names what is missing from the trace if that fails."""
+    """Goes around whatever we do inside one of the program's own calls."""
 
     def __init__(self, loss: str) -> None:
         super().__init__(Exception)
         self._loss = loss
 
     def __exit__(self, kind: object, error: BaseException | None, where: object) -> bool:
-        if error is None or not super().__exit__(kind, error, where):
+        if not isinstance(error, Exception) or not super().__exit__(kind, error, where):
             return False
-        degrade(f"The trace may lack {self._loss}: {reason_of(error)}.")
+        contain(error, self._loss)
         return True
-
-
-# This is made once, because after a step's work the caches are cold and each call costs
-# microseconds.
-MARKING_STEP = contained("steps")

@@ -16,13 +16,12 @@ from gilmon.record import broadcasts, ranks
 from gilmon.record.attach_server import AttachServer
 from gilmon.record.dumps import Dumps, clear_killed_monitors
 from gilmon.record.extension import native
-from gilmon.record.faults import MARKING_STEP, contained
+from gilmon.record.faults import contained
 from gilmon.record.helper_thread import HelperThread
 from gilmon.record.incidents import Incidents, Steps
 from gilmon.record.recorder import recorder
 from gilmon.record.spooling import Spooling
 from gilmon.record.totals import Totals, overall
-from gilmon.spool import layout
 from gilmon.spool.folder import SpoolFolder
 
 _MIN_BYTES = 1 << 20
@@ -144,8 +143,7 @@ class monitor:  # noqa: N801
     def step(self) -> None:
         """Ends a step. Without it, each step of an optimizer does."""
         if not self._helper.is_stopping:
-            with MARKING_STEP:
-                recorder.mark_step(layout.Mark.STEP, None)
+            recorder.mark_step()
 
     def _on_step(self, optimizer: int | None) -> None:
         if seconds := self._steps.end(optimizer):

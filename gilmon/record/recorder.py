@@ -16,6 +16,7 @@ from gilmon.record.patches import when_imported
 from gilmon.spool import layout
 
 _MOST_OPTIMIZERS = 1000
+_STEP, _OPTIMIZER_STEP = int(layout.Mark.STEP), int(layout.Mark.OPTIMIZER_STEP)
 
 
 class _Recorder:
@@ -62,16 +63,22 @@ class _Recorder:
     def has_stepped(self) -> bool:
         return bool(self._step_counts)
 
-    def mark_step(self, kind: layout.Mark, optimizer: int | None) -> None:
-        """Marks the end of a step. The caller must keep any error from reaching the program."""
-        # Reading /proc costs microseconds, and only the comparison of ranks uses it.
-        if self.is_distributed:
-            native.mark_run_queue()
-        if len(self._step_counts) > _MOST_OPTIMIZERS:
-            self._step_counts.clear()
-        number = self._step_counts[optimizer] = self._step_counts.get(optimizer, -1) + 1
-        native.mark_step(kind, optimizer or 0, number)
-        broadcasts.stepped.emit(optimizer)
+    def mark_step(self, optimizer: int | None = None) -> None:
+        """Marks the end of an optimizer's step, or else of one that the program has marked."""
+        try:
+            # Reading /proc costs microseconds, and only the comparison of ranks uses it.
+            if self.is_distributed:
+                native.mark_run_queue()
+            counts = self._step_counts
+            number = counts[optimizer] = counts.get(optimizer, -1) + 1
+            if not number and len(counts) > _MOST_OPTIMIZERS:
+                self._step_counts = {optimizer: 0}
+            kind = _STEP if optimizer is None else _OPTIMIZER_STEP
+            native.mark_step(kind, optimizer or 0, number)
+            for callback in broadcasts.stepped.callbacks:
+                callback(optimizer)
+        except Exception as error:
+            faults.contain(error, "steps")
 
     def _start(self) -> None:
         with ExitStack() as stack:

@@ -21,12 +21,11 @@ from gilmon.paths import prepare_output, tagged
 from gilmon.record import broadcasts, call_hooks, ranks, writer_process
 from gilmon.record.children import SharedRecording, family, note_earlier_children
 from gilmon.record.extension import native, own_work, places
-from gilmon.record.faults import MARKING_STEP, contained
+from gilmon.record.faults import contained
 from gilmon.record.patches import when_imported
 from gilmon.record.recorder import recorder
 from gilmon.record.spooling import Spooling, note_frozen_objects
 from gilmon.record.torch.cycles import Cycle
-from gilmon.spool import layout
 from gilmon.spool.folder import SpoolFolder
 from gilmon.traces.earlier_runs import is_worth_keeping, set_aside
 
@@ -139,8 +138,7 @@ class Session:
 
     def step(self) -> None:
         if self._running is not None:
-            with MARKING_STEP:
-                recorder.mark_step(layout.Mark.STEP, None)
+            recorder.mark_step()
             if self._profiler is not None:
                 self._profiler.step()
             if self._options.calls:

@@ -24,7 +24,6 @@ from gilmon.attach.armed import addresses_of, listening_addresses
 from gilmon.attach.processes import Running
 from gilmon.record import arming
 from gilmon.record.recorder import recorder
-from gilmon.spool.layout import Mark
 
 library, seconds, seed = sys.argv[1], float(sys.argv[2]), int(sys.argv[3])
 shared = []
@@ -98,7 +97,7 @@ def share_objects():
 def mark_steps():
     """With no GIL, threads do this at the very same time."""
     for _ in range(20):
-        recorder.mark_step(Mark.OPTIMIZER_STEP, 1)
+        recorder.mark_step(1)
         threading.current_thread().name += ""
 
 

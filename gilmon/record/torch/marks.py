@@ -13,10 +13,9 @@ import torch
 from gilmon.activities import Activity
 from gilmon.record import broadcasts, ranks
 from gilmon.record.extension import native
-from gilmon.record.faults import MARKING_STEP, contained
+from gilmon.record.faults import contain, contained
 from gilmon.record.patches import patched
 from gilmon.record.torch.groups import Groups
-from gilmon.spool import layout
 
 _COLLECTIVES = "the time in collectives"
 _WORKERS = "which worker a batch was awaited from"
@@ -25,7 +24,7 @@ _WORKERS = "which worker a batch was awaited from"
 class Marker(Protocol):
     is_distributed: bool
 
-    def mark_step(self, kind: layout.Mark, optimizer: int | None) -> None: ...
+    def mark_step(self, optimizer: int | None) -> None: ...
 
 
 class _OptimizerSteps:
@@ -33,12 +32,14 @@ class _OptimizerSteps:
 
     DeepSpeed steps one optimizer once for each group of parameters. Each such turn is marked as an
     optimizer of its own, and of several optimizers only one ends the training step.
+
+    A step's work leaves the caches cold, so each call that is made here costs a microsecond.
     """
 
     def __init__(self, marker: Marker) -> None:
         self._marker = marker
         self._round: tuple[int, int] | None = None
-        self._turns: set[tuple[int, ...]] = set()
+        self._turns: list[int] = []
 
         # torch sets an attribute on what it wraps, which a method cannot take.
         def mark(optimizer: Any) -> None:
@@ -54,16 +55,22 @@ class _OptimizerSteps:
             self._mark_outside_the_graph(optimizer)
 
     def _mark(self, optimizer: Any) -> None:
-        with MARKING_STEP:
+        try:
             # The number goes up with each op of a forward pass.
             this_round = id(optimizer), torch.autograd._get_sequence_nr()
-            groups = optimizer.param_groups
-            turn = tuple([id(next(iter(group["params"]), None)) for group in groups])
-            if this_round != self._round or turn in self._turns:
-                self._round, self._turns = this_round, set()
-            number = (id(optimizer) >> 4) + (len(self._turns) << 24) & 0xFFFFFFFF
-            self._turns.add(turn)
-            self._marker.mark_step(layout.Mark.OPTIMIZER_STEP, number)
+            turn = 0
+            for group in optimizer.param_groups:
+                for parameter in group["params"]:
+                    turn += id(parameter)
+                    break
+            turns = self._turns
+            if this_round != self._round or turn in turns:
+                self._round = this_round
+                turns.clear()
+            turns.append(turn)
+            self._marker.mark_step((id(optimizer) >> 4) + (len(turns) - 1 << 24) & 0xFFFFFFFF)
+        except Exception as error:
+            contain(error, "steps")
 
 
 def _through(
