@@ -294,6 +294,8 @@ def min_by(keys: Ints, values: Ints, size: int) -> Ints:
 def group(*keys: Ints) -> tuple[Ints, Ints]:
     """Returns the first row with each distinct combination of keys, and the group of every row. The
     groups are in the order of their keys."""
+    if len(keys[0]) < 2:
+        return np.arange(len(keys[0])), np.arange(len(keys[0]))
     lowest = [int(key.min(initial=FOREVER)) for key in keys]
     sizes = [int(key.max(initial=low)) - low + 1 for key, low in zip(keys, lowest, strict=True)]
     if math.prod(sizes) < FOREVER:  # One key sorts several times as fast as two.

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+from dataclasses import dataclass, field, fields, replace
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar, cast
 
 import numpy as np
 import numpy.typing as npt
@@ -60,45 +61,54 @@ class Table:
     @classmethod
     def of(cls: type[T], *columns: Any, **named: Any) -> T:
         """A number stands for a whole column of it, and a column that is left out is zero."""
-        given = dict(zip(cls.__dataclass_fields__, columns, strict=False)) | named
-        given = dict.fromkeys(cls.__dataclass_fields__, 0) | given
-        types = {name: field.type for name, field in cls.__dataclass_fields__.items()}
-        arrays = {
-            name: np.asarray(column, np.float64 if types[name] == Floats else np.int64)
-            for name, column in given.items()
-        }
-        count = next((len(array) for array in arrays.values() if array.ndim), 0)
-        fill = _repeated if cls.is_frugal else np.repeat
-        return cls(**{name: a if a.ndim else fill(a, count) for name, a in arrays.items()})
+        types = _column_types(cls)
+        given = dict(zip(types, columns, strict=False), **named)
+        arrays = [np.asarray(given.get(name, 0), dtype) for name, dtype in types.items()]
+        if not (count := max([len(array) for array in arrays if array.ndim], default=0)):
+            return cls.empty()
+        fill = _repeated if cls.is_frugal else np.ndarray.repeat
+        return cls(*[array if array.ndim else fill(array, count) for array in arrays])
 
     @classmethod
     def empty(cls: type[T]) -> T:
-        nothing = np.zeros(0, np.int64)
-        fields = cls.__dataclass_fields__.values()
-        return cls(*(nothing.view(np.float64) if f.type == Floats else nothing for f in fields))
+        return cast(T, _empty(cls))
 
     @classmethod
     def join(cls: type[T], parts: Sequence[T]) -> T:
         """Joins those of the parts' columns that this kind of table has."""
-        if not (filled := [part for part in parts if len(part)]):
+        if not (filled := [part.__dict__ for part in parts if len(part)]):
             return cls.empty()
-        columns = ([vars(part)[name] for part in filled] for name in cls.__dataclass_fields__)
-        return cls(*map(_joined, columns))
+        return cls(*[_joined([part[name] for part in filled]) for name in _column_types(cls)])
 
     def __len__(self) -> int:
-        return len(next(iter(vars(self).values())))
+        for column in self.__dict__.values():
+            return len(column)
+        return 0
 
     def __getitem__(self: T, rows: Ints | Mask | slice) -> T:
-        columns = vars(self).values()
+        columns = self.__dict__.values()
         if isinstance(rows, slice):
-            return type(self)(*(column[rows] for column in columns))
-        if rows.dtype == bool:
-            if rows.all():
+            return type(self)(*[column[rows] for column in columns])
+        if rows.dtype.kind == "b":
+            if np.count_nonzero(rows) == len(rows):
                 return self
-            rows = np.flatnonzero(rows)
+            rows = rows.nonzero()[0]
+        if not len(rows):
+            return self.empty()
         return type(self)(
-            *(_repeated(c, len(rows)) if _is_repeated(c) else c[rows] for c in columns)
+            *[_repeated(c, len(rows)) if _is_repeated(c) else c[rows] for c in columns]
         )
+
+
+# A trace of a thousand brief processes has a million small tables, most of them empty.
+@functools.cache
+def _empty(table: Any) -> Any:
+    return table(*(np.zeros(0, dtype) for dtype in _column_types(table).values()))
+
+
+@functools.cache
+def _column_types(table: Any) -> dict[str, type]:
+    return {f.name: np.float64 if f.type == Floats else np.int64 for f in fields(table)}
 
 
 @dataclass(frozen=True)
@@ -115,6 +125,8 @@ class Spans(Table):
 
     def by_start(self: S) -> S:
         """Of those that start together, the longest comes first."""
+        if len(self) < 2:
+            return self
         spans = self[np.argsort(self.start, kind="stable")]
         if (spans.start[1:] == spans.start[:-1]).any():
             return spans[np.lexsort((spans.thread, -spans.end, spans.start))]

@@ -65,6 +65,8 @@ class DeviceLog:
                 self._runs.append((counts.tid[last], since, end, step_ns))
 
     def activities(self) -> Activities:
+        if not self._runs and not len(self._found):
+            return self._found
         *spans, step_ns = np.reshape(self._runs, (-1, 4)).T
         # The first run may have set-up in it.
         low, high = np.percentile(step_ns[1:], (10, 90)) if len(step_ns) > 1 else (0, 0)

@@ -346,8 +346,8 @@ class Engine:
         sites = Numbering(Site())
 
         def resolved(numbers: Ints, site_of: Callable[[int], Site]) -> Ints:
-            used, which = np.unique(numbers, return_inverse=True)
-            return sites.of(map(site_of, used.tolist()))[which]
+            first, which = group(numbers)
+            return sites.of(map(site_of, numbers[first].tolist()))[which]
 
         def waiting_at(stack: int) -> Site:
             return Site(stacks.python(stack))

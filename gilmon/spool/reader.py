@@ -171,7 +171,9 @@ class Clock:
         self._elapsed = elapsed / GRID_NS
 
     def times(self, ticks: Any) -> Ints:
-        steps = np.interp(np.asarray(ticks) - self._first_ticks, self._ticks, self._elapsed)
+        if not (ticks := np.asarray(ticks)).size:
+            return np.zeros(0, np.int64)
+        steps = np.interp(ticks - self._first_ticks, self._ticks, self._elapsed)
         return np.asarray(steps).astype(np.int64) * GRID_NS + self.start
 
     def time(self, ticks: int) -> int:

@@ -40,6 +40,8 @@ class StretchDrawing(Canvas):
         process = self._process
         waits = process.folded_waits
         blame = process.folded_blame
+        if not len(waits) and not len(blame):
+            return
         is_pause = process.in_pause(waits.site)
         first, stretch = group(
             *(np.append(vars(waits)[c], vars(blame)[c]) for c in ("start", "thread"))

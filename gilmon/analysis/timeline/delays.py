@@ -69,6 +69,8 @@ def queues_behind_holders(source: Source) -> Reading:
     and a holder is a lane.
     """
     process = source.process
+    if len(process.threads) < 2:
+        return Stalls.empty(), Causes.empty()
     shares = np.array([t.run_queue_ns / max(t.end - t.start, 1) for t in process.threads])
     chosen = np.argsort(-shares)[: guess.MOST_THREADS_TIMED].tolist()
     chosen = [thread for thread in chosen if guess.is_queueing(shares[thread])]
