@@ -16,6 +16,7 @@ from benchmarks import (
     estimates,
     experiments,
     free_threaded,
+    gpu,
     overhead,
     peers,
     reading,
@@ -36,6 +37,7 @@ SUITES: dict[str, Callable[[Path], Rows]] = {
     "device": costs.run_on_a_device,
     "experiments": experiments.run,
     "free_threaded": free_threaded.run,
+    "gpu": gpu.run,
 }
 
 
@@ -48,7 +50,7 @@ def run_suite(name: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}")
-    chosen = parser.parse_args().suites or list(SUITES)
+    chosen = parser.parse_args().suites or [name for name in SUITES if name != "gpu"]
     if unknown := set(chosen) - set(SUITES):
         parser.error(f"no such suite: {', '.join(unknown)}")
     print(f"Python {platform.python_version()}, {platform.platform()}, {os.cpu_count()} CPUs")

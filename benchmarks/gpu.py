@@ -21,7 +21,7 @@ _CASES = {
 }
 
 
-def mean_step(step: Any, count: int, every: int = 1, mark: Callable[[], None] = tuple) -> float:
+def mean_step(step: Any, count: int, every: int = 1, mark: Callable[[], object] = tuple) -> float:
     """Returns milliseconds. The GPU has nothing left to do at either end."""
     step().item()
     mark()

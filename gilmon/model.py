@@ -34,6 +34,8 @@ T = TypeVar("T", bound="Table")
 S = TypeVar("S", bound="Spans")
 B = TypeVar("B", bound="Blocks")
 
+_EMPTY: dict[type, Table] = {}
+
 
 def _repeated(column: Any, count: int) -> Any:
     return np.ndarray(count, column.dtype, column.flat[:1].tobytes(), strides=(0,))
@@ -61,9 +63,9 @@ class Table:
     @classmethod
     def of(cls: type[T], *columns: Any, **named: Any) -> T:
         """A number stands for a whole column of it, and a column that is left out is zero."""
-        types = _column_types(cls)
+        types = cls._column_types()
         given = dict(zip(types, columns, strict=False), **named)
-        arrays = [np.asarray(given.get(name, 0), dtype) for name, dtype in types.items()]
+        arrays: list[Any] = [np.asarray(given.get(name, 0), dtype) for name, dtype in types.items()]
         if not (count := max([len(array) for array in arrays if array.ndim], default=0)):
             return cls.empty()
         fill = _repeated if cls.is_frugal else np.ndarray.repeat
@@ -71,14 +73,22 @@ class Table:
 
     @classmethod
     def empty(cls: type[T]) -> T:
-        return cast(T, _empty(cls))
+        # A trace of a thousand brief processes has a million small tables, most of them empty.
+        if cls not in _EMPTY:
+            _EMPTY[cls] = cls(*(np.zeros(0, dtype) for dtype in cls._column_types().values()))
+        return cast(T, _EMPTY[cls])
+
+    @classmethod
+    @functools.cache
+    def _column_types(cls) -> dict[str, type]:
+        return {f.name: np.float64 if f.type == Floats else np.int64 for f in fields(cls)}
 
     @classmethod
     def join(cls: type[T], parts: Sequence[T]) -> T:
         """Joins those of the parts' columns that this kind of table has."""
         if not (filled := [part.__dict__ for part in parts if len(part)]):
             return cls.empty()
-        return cls(*[_joined([part[name] for part in filled]) for name in _column_types(cls)])
+        return cls(*[_joined([part[name] for part in filled]) for name in cls._column_types()])
 
     def __len__(self) -> int:
         for column in self.__dict__.values():
@@ -98,17 +108,6 @@ class Table:
         return type(self)(
             *[_repeated(c, len(rows)) if _is_repeated(c) else c[rows] for c in columns]
         )
-
-
-# A trace of a thousand brief processes has a million small tables, most of them empty.
-@functools.cache
-def _empty(table: Any) -> Any:
-    return table(*(np.zeros(0, dtype) for dtype in _column_types(table).values()))
-
-
-@functools.cache
-def _column_types(table: Any) -> dict[str, type]:
-    return {f.name: np.float64 if f.type == Floats else np.int64 for f in fields(table)}
 
 
 @dataclass(frozen=True)
@@ -289,6 +288,14 @@ class EventLoop(Struct):
         return EventLoop(self.start + nanoseconds, self.end + nanoseconds, self.turns, listened)
 
 
+class Work(Struct, frozen=True):
+    """A line at which a thread was seen while the trainer was blocked."""
+
+    stack: tuple[Frame, ...]
+    manner: Literal["holding", "running", "asleep"]
+    seen: Natural
+
+
 class Thread(Struct):
     tid: Natural
     name: str
@@ -301,6 +308,8 @@ class Thread(Struct):
     last_seen: tuple[Frame, ...] = ()
     # How often it was seen at each line while it held the GIL and nobody waited.
     seen_holding: tuple[tuple[Frame, Natural], ...] = ()
+    # The most frequent come first, and one with no stack stands for the rest.
+    work: tuple[Work, ...] = ()
     # Whether it wakes others, and was often seen to wait for input other than from a lock.
     listens: bool = False
     # A finalizer that most of its collections' time is in, or else the line that sets

@@ -28,6 +28,7 @@ _EVENT_LOOPS = {
     ("runners.py", "run"), ("base_events.py", "run_forever"), ("socketserver.py", "serve_forever"),
 }  # fmt: skip
 _RUNS_THE_PROGRAM = re.compile(r"(run|serve|main|fit|train|launch)(_\w+)?")
+_SAYS_NOTHING = re.compile(r"[_<]|wrap|decorate|inner$")
 _CALL = re.compile(r"(?<![\w.])\.?([A-Za-z_][\w.]*)\(|[)\]]\.([A-Za-z_][\w.]*)\(")
 
 
@@ -140,6 +141,17 @@ def entry_point(stack: Sequence[Frame]) -> Frame | None:
     working = packaged or [frame for frame in frames if not _STARTERS.search(frame.file)]
     working = working or [frame for frame in frames if frame.file_name != "threading.py"] or frames
     return working[-1] if working else next(iter(stack), None)
+
+
+def telling_calls(stack: Sequence[Frame]) -> list[Frame]:
+    """Returns the frames whose names say what the work is, outermost first. Those of helpers and
+    decorators do not, nor those that only run the program."""
+    named = {
+        frame.function: frame
+        for frame in reversed(stack)
+        if not (_SAYS_NOTHING.match(frame.function) or _RUNS_THE_PROGRAM.fullmatch(frame.function))
+    }
+    return [frame for frame in named.values() if not _STARTERS.search(frame.file)]
 
 
 def user_calls(stack: Sequence[Frame]) -> tuple[list[Frame], bool]:

@@ -22,7 +22,11 @@ enum SampleKind : uint8_t {
   kUncontended = 4,
   // Of a thread that has woken another: whether it was waiting for input.
   kListening = 5,
-  kNotListening = 6
+  kNotListening = 6,
+  // Of such a thread while the trainer is blocked: it held the GIL, ran without it, or slept.
+  kAwaitedHolding = 7,
+  kAwaitedRunning = 8,
+  kAwaitedAsleep = 9
 };
 
 // What else a sample of the holder showed.

@@ -18,6 +18,7 @@ constexpr int64_t kEnoughLooks = 500;
 constexpr int64_t kNamingInterval = 2 * kMillisecond;
 constexpr int64_t kRound = 100 * kMillisecond;
 constexpr uint32_t kRoundsOfTrust = 10;
+constexpr size_t kMostWakers = 256;
 
 bool is_in_a_slow_step() {
   const int64_t usual_ns = g_marks.usual_step_ns;
@@ -37,6 +38,7 @@ int64_t BlockSampler::turn() {
     gil_is_disabled() ? look_at_imports() : look_at_holder();
     look_at_collection();
     look_at_wakers();
+    look_at_awaited();
     const int64_t since_ns = is_in_a_slow_step() ? g_marks.last_step_ns.load() : began_ns_;
     const int64_t interval =
         std::clamp((now - since_ns) / kEnoughLooks, kFirstLookInterval, kLastLookInterval);
@@ -158,7 +160,39 @@ void BlockSampler::look_at_wakers() {
     const bool listens = state && waits_for_a_peer(*state) &&
                          !is_inside_gil(state->first_argument) && !g_blocks.is_blocked(tid);
     records_.add({ticks(), tid, 0, 0, 0, listens ? kListening : kNotListening});
+    if (wakers_.size() < kMostWakers) wakers_.try_emplace(tid, 0);
   }
+}
+
+// Without this, work that releases the GIL would show only as a wait for the thread that does it.
+void BlockSampler::look_at_awaited() {
+  if (wakers_.empty() || !g_blocks.is_blocked(g_marks.trainer_tid)) return;
+  std::set<uint32_t> idle;
+  for (const BlockedThread& thread : g_blocks.blocked()) idle.insert(thread.tid);
+  std::vector<uint32_t> busy;
+  for (const auto& waker : wakers_) {
+    if (idle.count(waker.first) == 0) busy.push_back(waker.first);
+  }
+  if (busy.empty()) return;
+  const uint32_t tid = busy[chance_() % busy.size()];
+  uintptr_t& state = wakers_[tid];
+  const auto known = state != 0 ? reader_.frames.thread(state) : std::nullopt;
+  if (!known || known->tid != tid) {
+    state = 0;
+    for (const PythonThread& thread : reader_.frames.threads()) {
+      if (thread.tid == tid) state = thread.state;
+    }
+    if (state == 0) return static_cast<void>(wakers_.erase(tid));
+  }
+  const Hold hold = g_events.hold();
+  const auto asleep = reader_.states.blocked_state(tid);
+  if (asleep && is_inside_gil(asleep->first_argument)) return;
+  const auto seen = reader_.frames.steady_frames(state);
+  const auto place = seen ? table_.place_of(seen->frames, reader_.frames) : std::nullopt;
+  if (!place || g_blocks.is_blocked(tid)) return;
+  const bool holds = (hold.since != 0 && hold.tid == tid) || seen->has_moved;
+  const SampleKind kind = asleep ? kAwaitedAsleep : holds ? kAwaitedHolding : kAwaitedRunning;
+  records_.add({ticks(), tid, place->stack, 0, 0, kind});
 }
 
 }  // namespace gilmon

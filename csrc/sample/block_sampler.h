@@ -1,6 +1,7 @@
 // Finds out where threads stand while they do not wait for the GIL. Runs on the sampler thread.
 #pragma once
 
+#include <map>
 #include <random>
 
 #include "hooks/block_log.h"
@@ -28,11 +29,14 @@ class BlockSampler {
   void look_at_imports();
   void look_at_collection();
   void look_at_wakers();
+  void look_at_awaited();
   uint32_t stack_of(const void* thread_state);
 
   RecordQueue& records_;
   StackReader& reader_;
   StackTable& table_;
+  // The thread states of those that have woken others, by thread id. Zero if not yet looked up.
+  std::map<uint32_t, uintptr_t> wakers_;
   std::minstd_rand chance_{static_cast<uint32_t>(ticks())};
   int64_t began_ns_ = monotonic_ns();
   int64_t next_look_ns_ = 0;

@@ -334,6 +334,11 @@ def is_device_bound(device_share: float, lost_share: float) -> bool:
     return device_share >= max(0.25, 10 * lost_share)
 
 
+def makes_the_garbage(own_ns: float, set_off_ns: float, collections_ns: float) -> bool:
+    """A line that is cheap in itself can stay as it is, once the collector skips the old heap."""
+    return set_off_ns >= 0.8 * collections_ns and own_ns >= 0.15 * collections_ns
+
+
 # Pools and starved threads
 
 # Fewer wakes do not show whom a thread works for.

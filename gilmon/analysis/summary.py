@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from gilmon.analysis.roles import thread_role
 from gilmon.analysis.rows import Fix
-from gilmon.model import Process, ProcessFacts
+from gilmon.model import Process, ProcessFacts, Work
 from gilmon.sites import Frame, Site
 
 # So many of a rank's fixes have figures for each step, and the rest have theirs together.
@@ -222,6 +222,8 @@ class BlockedPlace(Struct, gc=False):
     woken_by: str | None
     blocked_ns: float
     indirect_ns: float
+    # The threads that it waited for were mostly seen at this.
+    work: Work | None = None
     # In a job's totals, this rank was blocked there for the largest share of its time.
     rank: int | None = None
     share: float = 0

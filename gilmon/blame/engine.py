@@ -95,6 +95,7 @@ class Engine:
         self._sleeps = Sleeps()
         self._seen_holding: Counter[tuple[int, int]] = Counter()
         self._seen_collecting: Counter[tuple[int, ...]] = Counter()
+        self._seen_awaited: Counter[tuple[int, int, int]] = Counter()
         self._seen_listening: Counter[tuple[int, bool]] = Counter()
         self._first_samples = Samples.empty()
         self._clues = Clues()
@@ -133,7 +134,12 @@ class Engine:
         uncontended = uncontended[uncontended.signs & layout.COLLECTING != 0]
         seen = uncontended.tid, uncontended.stack, uncontended.signs & layout.FINALIZING
         self._seen_collecting.update(map(tuple, np.stack(seen, axis=1).tolist()))
-        listening = batch.samples[batch.samples.kind >= layout.LISTENING]
+        wakers = batch.samples[batch.samples.kind >= layout.LISTENING]
+        awaited = wakers[wakers.kind > layout.NOT_LISTENING]
+        self._seen_awaited.update(
+            zip(awaited.tid.tolist(), awaited.stack.tolist(), awaited.kind.tolist(), strict=True)
+        )
+        listening = wakers[wakers.kind <= layout.NOT_LISTENING]
         self._seen_listening.update(
             zip(listening.tid.tolist(), (listening.kind == layout.LISTENING).tolist(), strict=True)
         )
@@ -402,6 +408,7 @@ class Engine:
         threads.fit_lives(threads.indexed(activity))
         threads.note_sightings(self._seen_holding, stacks)
         threads.note_collections(self._seen_collecting, stacks)
+        threads.note_awaited(self._seen_awaited, stacks)
         threads.note_listeners(self._seen_listening)
         threads.note_loops(self._notes(notes.Loop))
         holders = threads.index(folded_blame.holder, folded_blame.start)

@@ -3,21 +3,24 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import TypeVar
+from typing import Final, TypeVar
 
 import numpy as np
+from msgspec import structs
 
 from gilmon.activities import Blocked
 from gilmon.blame.stacks import Stacks
 from gilmon.intervals import FOREVER, distinct
-from gilmon.model import B, EventLoop, Ints, S, Spans, Thread
+from gilmon.model import B, EventLoop, Ints, S, Spans, Thread, Work
 from gilmon.sites import Frame, Site, stage_frame
 from gilmon.spool import notes
-from gilmon.spool.layout import Mark
+from gilmon.spool.layout import AWAITED_HOLDING, Mark
 from gilmon.spool.reader import Marks, Samples, Spool
 
 _LISTENING_SHARE = 0.1
 _LINES_KEPT = 20
+_STACKS_KEPT = 2
+_MANNERS: Final = "holding", "running", "asleep"
 _READINGS_KEPT = 64
 _N = TypeVar("_N", notes.Thread, notes.Exit, notes.Scheduler)
 
@@ -105,6 +108,18 @@ class Threads:
                 lines[self._lives[tid][0]][frame] += count
         for index, seen in lines.items():
             self.threads[index].seen_holding = tuple(seen.most_common(_LINES_KEPT))
+
+    def note_awaited(self, counts: Counter[tuple[int, int, int]], stacks: Stacks) -> None:
+        """`counts` is by thread id, stack and kind of sample."""
+        lines: dict[int, dict[object, Work]] = defaultdict(dict)
+        for (tid, stack, kind), count in counts.most_common():
+            work = Work(stacks.python(stack), _MANNERS[kind - AWAITED_HOLDING], 0)
+            work = lines[tid].setdefault(key := (Site(work.stack).line, kind), work)
+            lines[tid][key] = structs.replace(work, seen=work.seen + count)
+        for tid in lines.keys() & self._lives.keys():
+            ranked = sorted(lines[tid].values(), key=lambda work: -work.seen)
+            rest = Work((), "running", sum(work.seen for work in ranked[_STACKS_KEPT:]))
+            self.threads[self._lives[tid][0]].work = (*ranked[:_STACKS_KEPT], rest)
 
     def note_collections(self, counts: Counter[tuple[int, ...]], stacks: Stacks) -> None:
         """Notes each thread's main finalizer, or else the line that causes most collecting.

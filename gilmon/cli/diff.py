@@ -7,7 +7,7 @@ from gilmon.cli.options import (
     add_formats,
     add_victim_options,
     add_window_options,
-    at_least,
+    percentage,
     reading_cores,
 )
 from gilmon.messages import notify
@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_formats(parser)
     parser.add_argument(
         "--fail-over",
-        type=at_least(float, 0),
+        type=percentage(),
         metavar="PERCENT",
         help="exit with status 1 if the step grew by more than this, beyond the noise",
     )

@@ -32,6 +32,13 @@ def at_least(
     return number
 
 
+def percentage(highest: float = float("inf")) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        return at_least(float, 0, highest)(text.removesuffix("%"))
+
+    return number
+
+
 def add_paths(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("paths", nargs="+", metavar="PATH", help=PATH_HELP)
 

@@ -9,6 +9,7 @@ from gilmon.cli.options import (
     add_victim_options,
     add_window_options,
     at_least,
+    percentage,
     reading_cores,
 )
 from gilmon.errors import GilmonError
@@ -33,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--fail-over",
-        type=at_least(float, 0, 100),
+        type=percentage(100),
         metavar="PERCENT",
         help="exit with status 1 if the headline's figure for the time lost is higher",
     )

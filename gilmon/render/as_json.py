@@ -103,6 +103,7 @@ def report_json(job: Job, top: int | None = None) -> Json:
                 "worker": place.worker or None,
                 "blocked_ms": _ms(place.blocked_ns),
                 "woken_by": place.woken_by,
+                "wakers_stack": frames_json(place.work.stack if place.work else ()),
                 "inferred": bool(place.woken_by)
                 and KINDS[place.kind].evidence is not Evidence.EXACT,
                 "device": place.kind == DEVICE,

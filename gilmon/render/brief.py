@@ -15,6 +15,7 @@ from gilmon.render.time_sections import gain_sentence
 _MOST_LINES = 40
 _MOST_LINES_IF_CALM = 12
 _MOST_ROWS = 3
+_LEAST_SHARE = 0.05
 # These say that the answer may be incomplete, so they come straight after the first advice.
 _ON_TRUST = (
     "incomplete",
@@ -22,9 +23,10 @@ _ON_TRUST = (
     "mixed_runs",
     "skipped_file",
     "sampled",
+    "degraded",
     "unrecorded_workers",
 )
-_ON_THE_RECORDER = ("profiler", "profiler_budget", "degraded")
+_ON_THE_RECORDER = ("profiler", "profiler_budget")
 
 
 def brief_sections(job: Job, lines_of: Callable[[list[Section]], int]) -> list[Section]:
@@ -63,9 +65,12 @@ def _causes(job: Job) -> Section:
         section = loops_section(job, 0)
         section.text = []
     elif job.is_contended:
-        section = holders_section(job, None)
-        # The rows for all the rest and for hand-off have no thread.
-        section.rows = [row for row in section.rows if row[1]]
+        section = holders_section(job, _MOST_ROWS)
+        minor = [job.share_of_wait(c.cost_ns) < _LEAST_SHARE for c in job.culprits[:_MOST_ROWS]]
+        # The rows for all the rest and for hand-off come last.
+        section.rows = section.rows[: len(minor)]
+        while len(section.rows) > 1 and minor.pop():
+            section.rows.pop()
     else:
         section = Section("")
     return section

@@ -20,7 +20,7 @@ _STALLED_SHARE = 0.5
 _COLD = " It may take less, since work that is interrupted this much also runs more slowly."
 _LIMITS = {
     "": "",
-    "cores": " The cores allow no less.",
+    "cores": " The cores allow no less, unless the fix does away with that work.",
     "tick": " The ticks that it keeps to allow no less.",
     "calm": " The steps without a wait take as long.",
     "device": " The GPU's work allows no less.",

@@ -28,6 +28,7 @@ WAIT, ACQUIRE, RELEASE, GAP = range(4)
 
 # These are the kinds of sample.
 RUNNING, BLOCKED, CPU_STACK, WAITER, UNCONTENDED, LISTENING, NOT_LISTENING = range(7)
+AWAITED_HOLDING, AWAITED_RUNNING, AWAITED_ASLEEP = range(7, 10)
 # These are the bits of a sample's signs.
 MOVING = 1  # The holder ran on while it was read.
 FAULTING = 2  # The holder waited for pages.

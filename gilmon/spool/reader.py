@@ -373,7 +373,7 @@ class Spool:
         names = "tid", "kind", "stack", "native", "instruction", "signs"
         columns = (records[name] for name in names)
         samples = Samples.of(self.clock.times(records["ticks"]), *columns)
-        return samples[self._are_known("sample", samples.kind, layout.NOT_LISTENING)]
+        return samples[self._are_known("sample", samples.kind, layout.AWAITED_ASLEEP)]
 
     def _blocks(self, chunks: list[bytes]) -> BlockRecords:
         records = np.frombuffer(b"".join(chunks), _RECORDS[Chunk.BLOCKS])

@@ -174,3 +174,26 @@ def test_a_feeder_follows_its_worker_however_the_batches_fall_into_steps(tmp_pat
     holds = [("logger", t + 55, t + 95, made_up.site(7)) for t in BEGINS]
     waits = [("first", t + 55, t + 95) for t in BEGINS]
     assert report_of(tmp_path, holds, waits, blocks).to_dict()["lost_percent"] < 10
+
+
+@pytest.mark.parametrize(
+    ("own_ms", "sets_off_at", "leader"), [(10, 7, "native"), (1, 7, "gc"), (10, 8, "gc")]
+)
+def test_collections_go_with_a_costly_line_that_sets_them_off(
+    tmp_path, own_ms, sets_off_at, leader
+):
+    work = native(own(("connect", 7)) + POOL)
+    collection = Site(own(("connect", sets_off_at)) + POOL, cause="gc", generation=2)
+    holds = [
+        hold
+        for t in BEGINS
+        for hold in (
+            ("logger", t + 1, t + 41, collection),
+            ("logger", t + 41, t + 41 + own_ms, work),
+        )
+    ]
+    waits = [("MainThread", t + 1, t + 41 + own_ms) for t in BEGINS]
+    report = report_of(tmp_path, holds, waits)
+    assert report.to_dict()["holders"][0]["cause"] == leader
+    gain = 40 + own_ms * (leader == "native")
+    assert promise(report) == pytest.approx([100 - gain] * 2, abs=0.1)

@@ -308,7 +308,7 @@ def one_stall(*between, **options):
         (made_up_spool.chunk(9, b"of a later release"), "chunk 9"),
         (made_up_spool.note("wakeup", tid=1), "note wakeup"),
         (made_up_spool.marks([(5000, 77, 2, 0)]), "mark 77"),
-        (made_up_spool.samples([(5000, 8, 2, 3)]), "sample 8"),
+        (made_up_spool.samples([(5000, 88, 2, 3)]), "sample 88"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

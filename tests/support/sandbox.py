@@ -12,6 +12,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
+
 import gilmon
 from support.priority import SamplerPriority
 
@@ -21,6 +23,10 @@ PROGRAMS = ROOT / "tests" / "programs"
 PYTHON = os.environ.get("GILMON_TEST_PYTHON", sys.executable)
 # Under emulation everything takes longer.
 TIMEOUT = 120 * float(os.environ.get("GILMON_TEST_SLOWDOWN", "1"))
+needs_own_profiler = pytest.mark.skipif(
+    any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"))),
+    reason="beside a GPU, gilmon starts no torch.profiler of its own",
+)
 
 _REPORT_OPTIONS = argparse.ArgumentParser()
 _REPORT_OPTIONS.add_argument("paths", nargs="*")

@@ -6,8 +6,9 @@ import json
 
 import pytest
 from support import reports
-from support.sandbox import PROGRAMS
+from support.sandbox import PROGRAMS, needs_own_profiler
 
+pytestmark = needs_own_profiler
 TORCH = tuple(map(int, importlib.metadata.version("torch").split(".")[:2]))
 
 

@@ -5,7 +5,7 @@ import os
 
 import pytest
 from support import reports
-from support.sandbox import PROGRAMS, ROOT
+from support.sandbox import PROGRAMS, ROOT, needs_own_profiler
 
 
 @pytest.mark.parametrize(
@@ -66,6 +66,7 @@ def test_the_programs_own_schedule_does_not_cut_the_steps_short(box):
     assert [step["step"] for step in box.report("both.json")["steps"]] == [3, 4, 5]
 
 
+@needs_own_profiler
 def test_a_timed_op_is_slow_because_of_the_wait_that_follows_it(box):
     result = box.python(PROGRAMS / "symptoms/timed_op.py")
     report = box.report()

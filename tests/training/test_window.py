@@ -4,8 +4,9 @@ from collections import Counter
 
 import pytest
 from support import reports
-from support.sandbox import PROGRAMS
+from support.sandbox import PROGRAMS, needs_own_profiler
 
+pytestmark = needs_own_profiler
 PROFILED = PROGRAMS / "profiled.py"
 
 

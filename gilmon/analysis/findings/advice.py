@@ -58,6 +58,10 @@ ON_A_DEVICE_WAIT = (
     "That call waits for the GPU without releasing the GIL. Call `.cpu()` on the tensors first, or "
     "`.item()` on one that stands for a number: those wait with the GIL released."
 )
+ON_MAKING_GARBAGE = (
+    "The objects that {} makes set off nearly all of those collections. If it builds the same "
+    "thing each time, such as a client or a session, build that once and keep it."
+)
 ON_POLLING = "Block instead, as `queue.get()` and `Event.wait()` do, or sleep between the checks."
 ON_THE_INTERVAL = (
     "If the training does not need that thread's results, `sys.setswitchinterval(0.0002)` helps "

@@ -61,6 +61,7 @@ def _larger_cost(job: Job) -> str:
     return (
         f"The largest cost is not the GIL: {words.thread(place.thread)} spent "
         f"{words.percent(share)} of its time at {words.line(place.stack)}, {words.awaited(place)}."
+        f"{words.awaited_work(place)}"
     )
 
 
@@ -141,6 +142,8 @@ def _with_the_rest(job: Job, top: Culprit) -> str:
         return ""
     lines = words.counted(len(top.fixed_together), "line")
     share = words.percent(job.share_of_wait(top.fix_ns))
+    if top.fixed_together[-1].site.is_collector:
+        return f" With the garbage collections that it sets off, {words.fixed(top)} caused {share}."
     return f" In all, {share} was {words.fixed(top)}, on {lines}."
 
 
@@ -299,7 +302,7 @@ def _blocked(job: Job) -> str:
     )
     return " " + words.capitalized(
         f"{name} spent {words.percent(place.share)} of its time at {words.line(place.stack)}, "
-        f"{words.awaited(place)}."
+        f"{words.awaited(place)}.{words.awaited_work(place)}"
     )
 
 

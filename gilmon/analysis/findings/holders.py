@@ -121,7 +121,10 @@ def _explained(job: Job, culprit: Culprit, part: Part) -> tuple[str, list[str]]:
     if site.is_import:
         return "import", [advice.on_an_import(site)]
     if site.cause == "gc":
-        return "gc", [advice.on_a_collector(site, part.max_hold_ns, culprit.rank.main.facts)]
+        remedy = advice.on_a_collector(site, part.max_hold_ns, culprit.rank.main.facts)
+        if (maker := culprit.fixed_together[0]) is not culprit:
+            return "gc", [advice.ON_MAKING_GARBAGE.format(words.line(maker.site.stack)), remedy]
+        return "gc", [remedy]
     if site.is_faulting:
         return "page_faults", [advice.ON_PAGE_FAULTS]
     if _grows_descriptor_table(job, culprit, part):

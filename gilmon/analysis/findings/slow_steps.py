@@ -20,7 +20,7 @@ _STEPS_NAMED = 3
 def reason_for(step: SlowStep) -> tuple[bool, str]:
     """Returns whether a holder is the largest part of its time that has a name, and that part."""
     time = step.time
-    working = f" while working at {words.position_of(step.ran_at)}" if step.ran_at else ""
+    working = f" while working {words.task_of(step.ran_at)}" if step.ran_at else ""
     reasons = [
         (time.run_queue, False, f"waiting for a CPU{working}"),
         (step.gc_ns, bool(step.holder), "collecting garbage"),
@@ -37,7 +37,7 @@ def reason_for(step: SlowStep) -> tuple[bool, str]:
     if step.ran_at:
         # A call that sleeps with the GIL held is seen as work too.
         working_ns = time.running - step.gc_ns + (not place) * time.blocked
-        reasons.append((working_ns, False, f"working at {words.position_of(step.ran_at)}"))
+        reasons.append((working_ns, False, f"working {words.task_of(step.ran_at)}"))
     spent_ns, is_a_holder, reason = max(reasons)
     return (is_a_holder, reason) if spent_ns >= _NOTABLE_SHARE * time.total else (False, "")
 

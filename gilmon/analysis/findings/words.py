@@ -12,7 +12,7 @@ from gilmon.analysis.roles import common_name
 from gilmon.analysis.summary import BlockedPlace
 from gilmon.analysis.timeline.kinds import KINDS
 from gilmon.model import ProcessFacts, is_pin_memory
-from gilmon.sites import Frame, Site, entry_point, last_name
+from gilmon.sites import Frame, Site, entry_point, last_name, telling_calls
 
 _LONGEST_NAME = 60
 _STANDARD_PACKAGE = re.compile(r"/python3[^/]*/(\w+)/")
@@ -23,6 +23,12 @@ _ROLES: dict[str | None, str] = {
     "requester": " with the world stopped",
     "laggard": " while a stop of the world waited for it",
     "owner": " with a lock held",
+}
+_CALLS_SHOWN = 4
+_MANNERS = {
+    "holding": "running with the GIL",
+    "running": "running without the GIL",
+    "asleep": "asleep or in I/O",
 }
 
 
@@ -114,12 +120,31 @@ def awaited(blocked: BlockedPlace) -> str:
     return kind.woken.format(thread(blocked.woken_by)) if blocked.woken_by else kind.unwoken
 
 
+def awaited_work(blocked: BlockedPlace) -> str:
+    """Says what the awaited threads were busy with, if that was mostly one line."""
+    if not (blocked.work and blocked.woken_by):
+        return ""
+    site = Site(blocked.work.stack)
+    library = f" in {brief(site.package)}" if site.package else ""
+    manner = _MANNERS[blocked.work.manner]
+    return f" Meanwhile {thread(blocked.woken_by)} was mostly {manner}{library}, {at(site)}."
+
+
 def line(stack: Sequence[Frame]) -> str:
     return place(frame) if (frame := Site(tuple(stack)).frame) else "a place that no sample caught"
 
 
 def position_of(stack: Sequence[Frame]) -> str:
     return position(Site(tuple(stack)))
+
+
+def task_of(stack: Sequence[Frame]) -> str:
+    """Names work by the user's line, and by the outermost calls that tell what it is for."""
+    site, frames = Site(tuple(stack)), telling_calls(stack)[:_CALLS_SHOWN]
+    calls = " > ".join(brief(frame.function) for frame in frames)
+    if site.own_frame or not calls:
+        return f"at {line(stack)}" + f", under {calls}" * bool(calls)
+    return f"in {calls}" + f" ({brief(frames[0].package)})" * bool(frames[0].package)
 
 
 def mostly_at(site: Site | None) -> str:

@@ -120,6 +120,7 @@ def find_culprits(what_if: WhatIf) -> list[Culprit]:
     fixes.sort(key=lambda together: -sum(culprit.cost_ns for culprit in together))
     usual_worth = what_if.without_anything.gain_ns / max(sum(c.cost_ns for c in culprits), 1)
     for number, together in enumerate(fixes):
+        together.sort(key=lambda culprit: culprit.site.is_collector)
         fix_ns = sum(culprit.cost_ns for culprit in together)
         gain_ns = fix_ns * usual_worth
         if number < FIXES_BY_STEP:
@@ -130,7 +131,8 @@ def find_culprits(what_if: WhatIf) -> list[Culprit]:
             alone_ns = min(culprit.cost_ns * max(gain_ns / fix_ns, 1), gain_ns)
             # Fixes that run into the same limit gain the same, and then go by their waits.
             culprit.lost_ns = round(gain_ns if culprit is together[0] else alone_ns, -3)
-    return sorted(culprits, key=lambda culprit: (-culprit.lost_ns, -culprit.fix_ns))
+    ranked = (culprit for together in fixes for culprit in together)
+    return sorted(ranked, key=lambda culprit: (-culprit.lost_ns, -culprit.fix_ns))
 
 
 def ranked_holders(culprits: list[Culprit]) -> list[tuple[RankSummary, Holder, float]]:

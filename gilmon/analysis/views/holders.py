@@ -6,8 +6,9 @@ from collections import defaultdict
 
 import numpy as np
 
+from gilmon.analysis import heuristics as guess
 from gilmon.analysis.roles import common_name
-from gilmon.analysis.rows import fix_of, grouped
+from gilmon.analysis.rows import Fix, fix_of, grouped
 from gilmon.analysis.summary import Chain, Holder
 from gilmon.analysis.timeline import Costs, Needs, Paths, Timeline, kinds
 from gilmon.analysis.timeline.paths import NO_ROUTE, hops
@@ -51,12 +52,36 @@ def find_holders(costs: Costs) -> tuple[list[Holder], Ints]:
         holder.chain = _chain(costs.paths, route[through], costs.indirect[through])
         holder.fix = fix_of(holder.site, *habits(threads.role[culprits[0]]))
 
+    for number, holder in enumerate(holders):
+        if holder.site.is_collector and not holder.site.is_import:
+            rows = np.flatnonzero(of_cause == number)
+            holder.fix = _fix_of_collections(costs, holder, rows, holders)
     fixes = grouped(holders, lambda holder: holder.fix_key)
     fixes.sort(key=lambda some: -sum(holder.cost_ns for holder in some))
     for number, some in enumerate(fixes):
         for holder in some:
             holder.fix_number = number
     return holders, of_cause
+
+
+def _fix_of_collections(costs: Costs, collector: Holder, rows: Ints, holders: list[Holder]) -> Fix:
+    """Collections come as objects are made. If one line sets nearly all of them off, and is costly
+    in itself too, then they go with its fix."""
+    timeline = costs.timeline
+    by_site = sum_by(timeline.causes.site[rows], costs.total[rows], 0)
+    by_line: dict[object, float] = defaultdict(float)
+    for site in np.flatnonzero(by_site).tolist():
+        by_line[timeline.sites[site].line] += by_site[site]
+    for holder in holders:
+        is_beside = (holder.pid, holder.thread) == (collector.pid, collector.thread)
+        own_ns, set_off_ns = holder.cost_ns, by_line.get(holder.site.line, 0)
+        if (
+            is_beside
+            and holder.fix.function
+            and guess.makes_the_garbage(own_ns, set_off_ns, collector.cost_ns)
+        ):
+            return holder.fix
+    return collector.fix
 
 
 def _without_a_core(timeline: Timeline, held_ns: Floats) -> Floats:

@@ -2,13 +2,17 @@
 
 import numpy as np
 
+from gilmon.analysis import heuristics as guess
 from gilmon.analysis.roles import common_name
+from gilmon.analysis.rows import grouped, summed
 from gilmon.analysis.summary import BlockedPlace
 from gilmon.analysis.timeline import Costs, kinds
 from gilmon.intervals import heaviest, sum_by
-from gilmon.model import NOBODY
+from gilmon.model import NOBODY, Work
+from gilmon.sites import Site
 
 _PLACES_KEPT = 40
+_FEWEST_SIGHTINGS = 5
 
 
 def blocked_places(costs: Costs) -> dict[int, BlockedPlace]:
@@ -22,9 +26,10 @@ def blocked_places(costs: Costs) -> dict[int, BlockedPlace]:
     for place in longest[blocked_ns[longest] >= 1].tolist():
         blocks = paths.blocks[paths.blocks.place == place]
         kind = int(blocks.kind[0])
+        awaited = np.unique(blocks.waker[blocks.waker != NOBODY]).tolist()
         wakers = [
             threads.process(waker).facts.name if kind == kinds.WORKER else threads.all[waker].name
-            for waker in np.unique(blocks.waker[blocks.waker != NOBODY]).tolist()
+            for waker in awaited
         ]
         places[place] = BlockedPlace(
             worker=common_name(map(threads.worker, np.unique(blocks.thread).tolist())),
@@ -34,5 +39,14 @@ def blocked_places(costs: Costs) -> dict[int, BlockedPlace]:
             woken_by=common_name(wakers) if wakers else None,
             kind=kind,
             indirect_ns=float(indirect_ns[place]),
+            work=_usual([work for waker in awaited for work in threads.all[waker].work]),
         )
     return places
+
+
+def _usual(seen: list[Work]) -> Work | None:
+    alike = grouped(seen, lambda work: (Site(work.stack).line, work.manner))
+    usual = max((summed(some, "seen") for some in alike), key=lambda work: work.seen, default=None)
+    if usual is None or not usual.stack or usual.seen < _FEWEST_SIGHTINGS:
+        return None
+    return usual if guess.is_most(usual.seen, sum(work.seen for work in seen)) else None

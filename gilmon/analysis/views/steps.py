@@ -1,5 +1,7 @@
 """Where each step's time went, and who held it up."""
 
+from collections import Counter
+
 import numpy as np
 
 from gilmon.activities import TRIALS
@@ -8,12 +10,12 @@ from gilmon.analysis.summary import FIXES_BY_STEP, NO_FIX, Exposure, Holder, Ste
 from gilmon.analysis.timeline import Account, Costs, Ledger, Weighted, blame
 from gilmon.intervals import (
     Coverage,
-    Numbering,
     containing,
     group,
     integers,
     intersect,
     rounded,
+    rows_by,
     run_starts,
     sum_by,
 )
@@ -83,14 +85,23 @@ def step_figures(costs: Costs, steps: Steps, holders: list[Holder], holder_of: I
 def _ran_at(costs: Costs, steps: Spans) -> dict[int, tuple[Frame, ...]]:
     sites = costs.timeline.sites
     seen = costs.timeline.stalls[Account.WORK]
-    lines: Numbering[object] = Numbering()
-    used = np.unique(seen.site)
-    line = lines.of(sites[site].line for site in used.tolist())
-    # The first of the sites at each line stands for it.
-    site = used[group(line)[0]][line][np.searchsorted(used, seen.site)] if len(used) else seen.site
-    row, site, ns = _totals(seen, site, steps)
-    found = _firsts(row, site, ns >= _NOTICEABLE_SHARE * steps.duration[row])
-    return {row: sites[site].stack for row, site in found.items()}
+    rows, site, ns = _totals(seen, seen.site, steps)
+    is_noticeable = sum_by(rows, ns, len(steps)) >= _NOTICEABLE_SHARE * steps.duration
+    found = {}
+    for own in rows_by(rows):
+        if len(own) and is_noticeable[row := int(rows[own[0]])]:
+            found[row] = _shared_calls([(sites[site[i]].stack, int(ns[i])) for i in own])
+    return found
+
+
+def _shared_calls(seen: list[tuple[tuple[Frame, ...], int]]) -> tuple[Frame, ...]:
+    """Returns the deepest stack under which most of the time was spent, or else the first."""
+    under: Counter[tuple[Frame, ...]] = Counter()
+    for stack, ns in seen:
+        under.update({stack[depth:]: ns for depth in range(len(stack))})
+    total_ns = sum(ns for _, ns in seen)
+    shared = (stack for stack, ns in under.items() if guess.is_most(ns, total_ns))
+    return max(shared, key=len, default=seen[0][0])
 
 
 def _spread(causes: Spans, cost: Floats) -> Weighted:
