@@ -333,3 +333,21 @@ def test_ops_that_happen_to_end_evenly_apart_are_no_tick(tmp_path):
     process.threads[0].cpu_ns = 12 * 30 * 10**6
     report = gilmon.load(made_up.write(tmp_path / "trace.json", process)).to_dict()
     assert report["estimates"]["step_without_top_holder_ms"] == pytest.approx(30, abs=0.1)
+
+
+def test_stalls_that_land_now_in_backward_and_now_outside_it_are_no_tick(tmp_path):
+    script, now = Script(), 0.1
+    for _ in range(60):
+        in_backward = script.rng.random() < 0.5
+        now = script.run("MainThread", now) + 0.05
+        now = script.run("MainThread", now, 0 if in_backward else 10)
+        now = script.run("pt_autograd_0", now + 4, 10 if in_backward else 0)
+        now = script.wake(now + 6)
+        script.steps.append(now)
+    script.run("MainThread", now)
+    threads = THREADS | {"pt_autograd_0": 103}
+    holds = sorted(script.holds, key=lambda hold: hold[1])
+    process = made_up.process(threads, now + 1, holds, script.waits, steps=script.steps)
+    process.threads[-1].kernel_name = "pt_autograd_0"
+    report = gilmon.load(made_up.write(tmp_path / "trace.json", process)).to_dict()
+    assert report["lost_percent"] == pytest.approx(50, abs=1)

@@ -57,10 +57,12 @@ def _sleeps(timeline: "Timeline", blocks: Stalls) -> Sleeps:
     sleeps = sleeps[is_timed[sleeps.thread]]
     marks = threads.processes[0].activities
     meetings: Spans = marks.of_kind(Activity.BACKWARD, Activity.COLLECTIVE, Activity.BARRIER)
-    # The trainer sleeps in backward() while one of autograd's threads waits for the GPU.
-    on_device = timeline.device.waits[threads.autograds[timeline.device.waits.thread]]
+    # The trainer sleeps in backward() while one of autograd's threads waits for the GIL or the GPU.
+    # Stalls that land now there and now in the trainer's own work would look like ticks.
+    working = Spans.join([timeline.device.waits, timeline.waits])
+    working = working[threads.autograds[working.thread]]
     for trainer in np.flatnonzero(threads.training & ~threads.autograds).tolist():
-        meetings = Spans.join([meetings, Spans.of(trainer, on_device.start, on_device.end)])
+        meetings = Spans.join([meetings, Spans.of(trainer, working.start, working.end)])
     queued = timeline.delays[timeline.delays.kind == kinds.QUEUED]
     is_queued = time_within(sleeps, queued, queued.weight) >= guess.QUEUED_SHARE * sleeps.duration
     is_left_out = 2 * Coverage(timeline.left_out[0]).within(sleeps) >= sleeps.duration
