@@ -16,12 +16,13 @@
 namespace gilmon::op_gate {
 namespace {
 
-// What torch calls RecordFunction, ObserverContext and ProfilerStateBase.
+// What torch calls RecordFunction, ObserverContext, ProfilerStateBase and ThreadLocalDebugInfo.
 struct Op;
 struct Context {
   virtual ~Context() = default;
 };
 struct State;
+struct Infos;
 
 // at::RecordFunctionCallback, and an entry of a thread's list of them.
 struct Callbacks {
@@ -74,6 +75,10 @@ struct Torch {
       {GILMON_STATE_METHOD("3popEb"), GILMON_STATE_METHOD("3popEv")});
   void (*remove_own_callbacks)(State*) =
       torch_function<void(State*)>({GILMON_STATE_METHOD("14removeCallbackEv")});
+  std::shared_ptr<Infos> (*own_infos)() =
+      torch_function<std::shared_ptr<Infos>()>({"_ZN3c1020ThreadLocalDebugInfo7currentEv"});
+  void (*set_own_infos)(std::shared_ptr<Infos>) = torch_function<void(std::shared_ptr<Infos>)>(
+      {"_ZN3c1020ThreadLocalDebugInfo22_forceCurrentDebugInfoESt10shared_ptrIS0_E"});
 };
 #undef GILMON_STATE_METHOD
 
@@ -89,6 +94,7 @@ std::atomic<const Torch*> g_torch{nullptr};
 struct Window {
   Callbacks profiler{};
   std::shared_ptr<State> state;
+  std::shared_ptr<Infos> state_alone;
   uint64_t recorded = 0;
   uint64_t limit = 0;
   std::vector<uint64_t> switches;
@@ -101,15 +107,24 @@ struct Window {
   }
 };
 
-// The profiler's callbacks look for its state on their own thread.
+// The profiler's callbacks look for its state in a list that each thread has. That list is nearly
+// always empty, and a ready one then saves an allocation. Its pointer owns nothing, which saves
+// counting its references too.
 class Lent {
  public:
-  explicit Lent(const Window& window) {
-    g_torch.load()->push_state(std::shared_ptr<State>(window.state));
+  explicit Lent(const Window& window) : before_(g_torch.load()->own_infos()) {
+    if (before_ == nullptr) {
+      g_torch.load()->set_own_infos({before_, window.state_alone.get()});
+    } else {
+      g_torch.load()->push_state(std::shared_ptr<State>(window.state));
+    }
   }
-  ~Lent() { g_torch.load()->pop_state(false); }
+  ~Lent() { g_torch.load()->set_own_infos(std::move(before_)); }
   Lent(const Lent&) = delete;
   Lent& operator=(const Lent&) = delete;
+
+ private:
+  std::shared_ptr<Infos> before_;
 };
 
 // Never destroyed: ops run on other threads while the process exits. Whoever holds the mutex does
@@ -203,6 +218,11 @@ bool adopt(const std::function<void()>& start, uint64_t limit) {
   window->profiler = entry.callbacks;
   window->state = torch.pop_state(false);
   torch.remove_own_callbacks(window->state.get());
+  std::shared_ptr<Infos> before = torch.own_infos();
+  torch.set_own_infos(nullptr);
+  torch.push_state(std::shared_ptr<State>(window->state));
+  window->state_alone = torch.own_infos();
+  torch.set_own_infos(std::move(before));
   window->limit = limit;
   enter_this_thread(*window);
   const std::lock_guard lock(*g_mutex);
