@@ -161,4 +161,4 @@ def run(folder: Path) -> Rows:
         ("Bare releases and acquires", "bare_release"),
         ("A fork, its exit and the wait for it", "forks"),
     ):
-        yield title, median_within(ratios(apart(folder, armed_pairs, workload, 100).json), "x", 3)
+        yield title, median_within(ratios(apart(folder, armed_pairs, workload, 151).json), "x", 3)

@@ -9,6 +9,7 @@ from typing import Any
 import gilmon
 from benchmarks import workloads
 from benchmarks.harness import Rows, apart, median_within, ratios, spread
+from gilmon.record.extension import native
 from gilmon.record.recorder import recorder
 from gilmon.record.spooling import Spooling
 from gilmon.spool.folder import SpoolFolder
@@ -23,13 +24,7 @@ def pairs(workload: str, count: int, tool: str = "gil") -> list[list[float]]:
     def traced() -> float:
         if tool == "none":
             return float(work())
-        if tool == "torch":
-            import torch
-
-            with torch.profiler.profile():
-                return float(work())
-        profiler = "auto" if tool == "both" else None
-        with gilmon.trace(profiler=profiler, calls=tool == "calls") as t:
+        with gilmon.trace(profiler=None, calls=tool == "calls") as t:
             seconds = float(work())
         if t.report().to_dict()["dropped_events"]:
             raise RuntimeError("events were dropped")
@@ -62,7 +57,8 @@ def close_pairs(workload: str, count: int) -> list[list[float]]:
     def recorded() -> list[float]:
         with recorder.use(lambda: None):
             spooling = Spooling(SpoolFolder.create(Path("pair").absolute()), "benchmark")
-            work()  # The rings' first lap faults their pages in.
+            work()
+            native.flush()  # As in a longer run, the writer has then seen how quick the work is.
             before, began = _own_threads_seconds(), time.perf_counter()
             seconds = work()
             share = (_own_threads_seconds() - before) / (time.perf_counter() - began)
@@ -77,6 +73,21 @@ def close_pairs(workload: str, count: int) -> list[list[float]]:
     for index in range(count):
         first, second = (untraced, recorded)[:: 1 if index % 2 else -1]
         rows.append([value for half in sorted((first(), second()), key=len) for value in half])
+    return rows
+
+
+def beside_the_profiler(count: int) -> list[list[float]]:
+    """Untraced, with torch.profiler alone, and with both. Each goes first equally often."""
+    import torch
+
+    workloads.add_idle_thread()
+    tools: list[Any] = [contextlib.nullcontext, torch.profiler.profile, gilmon.trace]
+    rows = [[0.0] * len(tools) for _ in range(count)]
+    for number, row in enumerate(rows):
+        for turn in range(number, number + len(tools)):
+            with tools[turn % len(tools)]():
+                workloads.brief_training()
+                row[turn % len(tools)] = workloads.brief_training()
     return rows
 
 
@@ -102,8 +113,6 @@ def endings(count: int) -> list[list[float]]:
     """torch's stop, export and freeing of its events, and the rest of gilmon's stop(), after
     small transformer steps."""
     import torch
-
-    from gilmon.record.extension import native
 
     spent, stop = [0.0], native.stop_profiler
 
@@ -143,7 +152,7 @@ def run(folder: Path) -> Rows:
         ("A round trip through two queues", "queue_round_trip", 151),
         ("`os.write`, one thread", "writes", 151),
         ("`os.write`, four threads", "writes_on_four_threads", 151),
-        ("Training step, loading in process", "brief_training", 401),
+        ("Training step, loading in process", "brief_training", 301),
         ("The same with a holder", "contended_training", 61),
     ):
         plain, recorded, shares = zip(
@@ -166,8 +175,12 @@ def run(folder: Path) -> Rows:
     ended = apart(folder, endings, 7).json
     torchs = f"{statistics.median(pair[0] for pair in ended):.2f} s"
     yield "Our work at the end, against torch's", torchs, spread(ratios(ended))
-    yield "Training step, torch.profiler alone", *ratio("brief_training", 61, "torch")
-    yield "Training step, default (both)", *ratio("brief_training", 61, "both")
+    rows = apart(folder, beside_the_profiler, 60).json
+    for title, column in (("torch.profiler alone", 1), ("default (both)", 2)):
+        costs = ratios([(row[0], row[column]) for row in rows])
+        yield f"Training step, {title}", "", median_within(costs, "x", 3)
+    reads = [1e9 * seconds for seconds in apart(folder, workloads.clock_reads).json]
+    yield "The two clock reads of a release and acquire", "", spread(reads, " ns", 1)
     yield "Python call loop, `calls=True`", *ratio("call_loop", 3, "calls")
     thread = [1e9 * apart(folder, second_thread).json[0] for _ in range(9)]
     yield "A second thread, for each release and acquire", "", spread(thread, " ns", 1)

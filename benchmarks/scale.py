@@ -46,6 +46,14 @@ def leave_busy_block(seconds: int) -> list[float]:
     return [_peak_mib() - before, leaving, writer, t.path.stat().st_size / 1e6]
 
 
+def stop_with_children(count: int) -> list[float]:
+    with gilmon.trace("children.json"):
+        for _ in range(count):
+            workloads.forks()
+        began = time.perf_counter()
+    return [time.perf_counter() - began]
+
+
 def tiny_ops(in_a_step: int) -> list[float]:
     """Three million of them. Returns the memory added, the longest op or `step()`, and the time
     that `stop()` takes."""
@@ -112,6 +120,8 @@ def run(folder: Path) -> Rows:
     runs = [apart(folder, leave_busy_block, 30).json for _ in range(3)]
     units = zip(zip(*runs, strict=True), (" MiB added", " s", " MiB", " MB"), strict=True)
     yield "30 s of four busy threads", *(spread(values, unit, 1) for values, unit in units), ""
+    seconds = [apart(folder, stop_with_children, 1000).json[0] for _ in range(3)]
+    yield "1,000 children", "", spread(seconds, " s", 1)
     for in_a_step in (0, 1000, 300_000):
         added, longest, stop = apart(folder, tiny_ops, in_a_step).json
         figures = (

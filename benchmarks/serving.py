@@ -8,17 +8,20 @@ import gilmon
 from benchmarks import workloads
 from benchmarks.harness import Rows, apart, median_within, ratios, spread
 from benchmarks.overhead import close_pairs
+from gilmon.record.extension import native
 
 _PAIRS = 101
 
 
-def monitored_pairs(workload: str) -> list[list[float]]:
+def monitored_pairs(workload: str, count: int) -> list[list[float]]:
     work = getattr(workloads, workload)
     workloads.add_idle_thread()
 
     def timed(is_monitored: bool) -> float:
         monitor = gilmon.monitor(threshold=None) if is_monitored else None
         work()
+        if monitor:
+            native.flush()  # See `close_pairs`.
         seconds = float(work())
         if monitor:
             monitor.stop()
@@ -26,7 +29,7 @@ def monitored_pairs(workload: str) -> list[list[float]]:
 
     return [
         [timed(False), timed(True)] if i % 2 else [timed(True), timed(False)][::-1]
-        for i in range(_PAIRS)
+        for i in range(count)
     ]
 
 
@@ -55,7 +58,10 @@ def run(folder: Path) -> Rows:
             median_within(ratios([row[:2] for row in measured]), "x", 3),
             f"{statistics.median(row[2] for row in measured):.1%}",
         )
-    for title, workload in (("Training step", "brief_training"), ("`os.write` loop", "writes")):
-        measured = apart(folder, monitored_pairs, workload).json
+    for title, workload, count in (
+        ("Training step", "brief_training", 301),
+        ("`os.write` loop", "writes", _PAIRS),
+    ):
+        measured = apart(folder, monitored_pairs, workload, count).json
         yield f"{title}, with a monitor", median_within(ratios(measured), "x", 3)
     yield "One call of `totals()`", spread(apart(folder, readings).json, " ms", 1)

@@ -17,6 +17,13 @@ from typing import Any
 _BARE_LOOP = """
 void *PyEval_SaveThread(void); void PyEval_RestoreThread(void *);
 void cycle(long count) { while (count--) PyEval_RestoreThread(PyEval_SaveThread()); }
+#ifdef __x86_64__
+void read_clocks(long count) { for (count *= 2; count--;) __builtin_ia32_rdtsc(); }
+#else
+#include <time.h>
+struct timespec now;
+void read_clocks(long count) { for (count *= 2; count--;) clock_gettime(CLOCK_MONOTONIC, &now); }
+#endif
 """
 
 
@@ -39,15 +46,20 @@ def call_loop() -> float:
 
 
 @functools.cache
-def _bare_cycle() -> Any:
+def _bare_loops() -> Any:
     command = ["gcc", "-O2", "-shared", "-fPIC", "-x", "c", "-", "-o", "bare.so"]
     subprocess.run(command, input=_BARE_LOOP, text=True, check=True)
-    return ctypes.PyDLL("./bare.so").cycle
+    return ctypes.PyDLL("./bare.so")
 
 
 def bare_release() -> float:
-    cycle = _bare_cycle()
+    cycle = _bare_loops().cycle
     return _timed(lambda: cycle(ctypes.c_long(1_000_000)), 1_000_000)
+
+
+def clock_reads() -> list[float]:
+    read = _bare_loops().read_clocks
+    return [_timed(lambda: read(ctypes.c_long(10**6)), 10**6) for _ in range(21)]
 
 
 def with_lock() -> float:
@@ -194,8 +206,9 @@ def training(workers: int = 1, steps: int = 120) -> float:
 
 
 def brief_training() -> float:
-    """So brief that the machine's speed hardly drifts within a pair."""
-    return training(0, 7)
+    """So brief that the machine's speed hardly drifts within a pair. With fewer steps, merely
+    starting and stopping threads beforehand shows as a cost of 2%."""
+    return training(0, 20)
 
 
 def contended_training() -> float:

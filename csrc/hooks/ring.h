@@ -69,13 +69,14 @@ class Ring {
       resident_ = false;
     }
     tail_.store(position, std::memory_order_release);
-    if (position - from >= Capacity / 8 && !resident_) {
-      // The fastest are spared the faults of their first lap too. A block at a time, because the
-      // program's own mmap and munmap must wait for each call.
-      for (uint64_t ahead = 0; ahead < Capacity; ahead += kBlock) {
-        advise_block(position + ahead, kPopulateWrite);
-      }
-      resident_ = true;
+    if (position - from < kBlock || resident_) return;
+    // It is spared the faults of its first lap too: the fastest all at once, and others for as far
+    // as they will get before the next pass. A block at a time, because the program's own mmap and
+    // munmap must wait for each call.
+    resident_ = position - from >= Capacity / 8;
+    const uint64_t reach = resident_ ? Capacity : 2 * (position - from);
+    for (uint64_t ahead = 0; ahead < reach; ahead += kBlock) {
+      advise_block(position + ahead, kPopulateWrite);
     }
   }
 

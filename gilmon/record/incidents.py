@@ -46,28 +46,29 @@ class Incident(NamedTuple):
 class Steps:
     """Times the steps. Only `end` runs on the training thread."""
 
-    def __init__(self, slow_step: float | None) -> None:
+    def __init__(self, slow_step: float | None, on_slow: Callable[[float], None]) -> None:
         self.usual = 0.0
+        self._on_slow = on_slow
         self._slow_step = slow_step
         self._ends = StepEnds()
         self._lengths: deque[float] = deque(maxlen=_USUAL_STEPS)
         self._ended_at = 0.0
         self._stuck_step = 0
 
-    def end(self, optimizer: int | None) -> float:
-        """Returns the step's length if it was slow, and else zero."""
+    def end(self, optimizer: int | None) -> None:
         if not self._ends.ends_a_step(optimizer):
-            return 0
+            return
         now, count = time.monotonic(), self._ends.count
         length, self._ended_at = now - self._ended_at, now
         if count == 1:
             self._lengths.clear()
-            return 0
+            return
         self._lengths.append(length)
         is_slow = self._slow_step and self.usual and length >= self._slow_step * self.usual
         if count == _FEWEST_STEPS + 1 or count % _STEPS_BETWEEN_MEDIANS == 0:
             self.usual = statistics.median(self._lengths)
-        return length if is_slow else 0
+        if is_slow:
+            self._on_slow(length)
 
     def stuck_for(self) -> float:
         """Returns, once, how long a step has lasted that may never end."""

@@ -75,7 +75,7 @@ class monitor:  # noqa: N801
             raise GilmonError("slow_step must be more than 1.")
         self._pid = os.getpid()
         self._looks_for_slow_steps = slow_step is not None
-        self._steps = Steps(slow_step)
+        self._steps = Steps(slow_step, self._on_slow_step)
         self._dropped = 0
         self._totals = Totals()
         # The helper takes the monitor down, because no signal handler can interrupt that thread.
@@ -96,7 +96,7 @@ class monitor:  # noqa: N801
             native.start_tally(threading.get_native_id(), threshold_ns, self._helper.channel)
             with contained("the way in for `gilmon attach`"):
                 self._running.enter_context(AttachServer().opened())
-            self._running.enter_context(broadcasts.stepped.connected(self._on_step))
+            self._running.enter_context(broadcasts.stepped.connected(self._steps.end))
             self._running.enter_context(broadcasts.joined_process_group.connected(self._on_job))
             self._helper.start("gilmon-dump")
             if slow_step is not None:  # From then on it looks for a step that does not end.
@@ -145,10 +145,9 @@ class monitor:  # noqa: N801
         if not self._helper.is_stopping:
             recorder.mark_step()
 
-    def _on_step(self, optimizer: int | None) -> None:
-        if seconds := self._steps.end(optimizer):
-            self._note_stall(seconds, "a step was slow")
-            self._helper.channel.wake()
+    def _on_slow_step(self, seconds: float) -> None:
+        self._note_stall(seconds, "a step was slow")
+        self._helper.channel.wake()
 
     def _on_job(self, job: ranks.RankInfo) -> None:
         if job.world_size != 1:

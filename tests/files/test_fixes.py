@@ -197,3 +197,15 @@ def test_collections_go_with_a_costly_line_that_sets_them_off(
     assert report.to_dict()["holders"][0]["cause"] == leader
     gain = 40 + own_ms * (leader == "native")
     assert promise(report) == pytest.approx([100 - gain] * 2, abs=0.1)
+
+
+def test_a_pin_memory_thread_that_walks_a_large_batch_is_told_to_get_fewer_objects(tmp_path):
+    file = f"{PYTHON}/site-packages/torch/utils/data/_utils/pin_memory.py"
+    stack = (Frame(file, 73, "pin_memory"), Frame(file, 51, "_pin_memory_loop"), *THREAD)
+    name = "Thread-1 (_pin_memory_loop)"
+    holds = [(name, t + 1, t + 6, Site(stack, cause="python")) for t in range(0, 1000, 10)]
+    waits = [("MainThread", start, end) for _, start, end, _ in holds]
+    threads, first = {"MainThread": 100, name: 101}, [("MainThread", 0, 0.1, None)]
+    process = made_up.process(threads, 1000, first + holds, waits, steps=range(100, 1001, 100))
+    report = gilmon.load(made_up.write(tmp_path / "trace.json", process)).to_dict()
+    assert "`collate_fn`" in report["findings"][0]["message"]

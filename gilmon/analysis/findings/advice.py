@@ -62,6 +62,10 @@ ON_MAKING_GARBAGE = (
     "The objects that {} makes set off nearly all of those collections. If it builds the same "
     "thing each time, such as a client or a session, build that once and keep it."
 )
+ON_PINNING_MANY_OBJECTS = (
+    "It visits every list, dict and number of a batch in Python. Have `collate_fn` pack them into "
+    "a few tensors, or wrap what needs no pinning in an object of your own, which it skips."
+)
 ON_POLLING = "Block instead, as `queue.get()` and `Event.wait()` do, or sleep between the checks."
 ON_THE_INTERVAL = (
     "If the training does not need that thread's results, `sys.setswitchinterval(0.0002)` helps "

@@ -214,6 +214,8 @@ def _on_a_convoy(job: Job, top: Culprit, part: Part, parts: list[Part]) -> list[
         return [seen, advice.ON_POLLING]
     if _delays_its_workers_batches(top):
         return ["", advice.ON_A_WORKERS_BATCHES]
+    if is_pin_memory(top.holder.thread) and not part.site.own_frame:
+        return ["", advice.ON_PINNING_MANY_OBJECTS]
     remedy = advice.on_busy_code(part.site)
     if _takes_turns(job, top):
         return ["These threads take turns on the GIL, so that part is not parallel.", remedy]
