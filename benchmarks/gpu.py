@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import gilmon
-from benchmarks.harness import Rows, apart
+from benchmarks import overhead, workloads
+from benchmarks.harness import Rows, apart, median_within, ratios
 
 _SECONDS = 1.6
 _THREADS = "brief holds", "long holds", "Python"
@@ -54,6 +55,14 @@ def measure(loop: str) -> list[list[Any]]:
     return rows
 
 
+def recording_pairs(loop: str, count: int) -> list[list[float]]:
+    from benchmarks.gpu_loops import LOOPS
+
+    step = LOOPS[loop]()
+    vars(workloads)["on_a_gpu"] = lambda: mean_step(step, 4)
+    return [row[:2] for row in overhead.close_pairs("on_a_gpu", count)]
+
+
 def run(folder: Path) -> Rows:
     yield "Loop", "Beside it", "Reads its loss", "Alone", "Waited", "Really lost", "Report"
     for loop in _CASES:
@@ -62,3 +71,6 @@ def run(folder: Path) -> Rows:
             said = f"{most:.0f}%" if most - least < 1 else f"{least:.0f}% to {most:.0f}%"
             truth = f"{1 - alone / slowed:.0%}"
             yield loop, beside, reads, f"{alone:.1f} ms", f"{waited:.0f}%", truth, said
+    for loop, count in (("small", 151), ("convolutions", 31)):
+        cost = median_within(ratios(apart(folder, recording_pairs, loop, count).json), "x", 3)
+        yield loop, "Nothing; the cost of recording", "", "", "", "", cost
