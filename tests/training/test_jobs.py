@@ -60,6 +60,14 @@ def test_gilmon_run_goes_around_accelerate(box):
     assert_names_the_stall(box.report())
 
 
+def test_ranks_of_mpirun_are_told_apart_although_slurm_gives_them_one_number(box):
+    box.env |= {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "2", "OMPI_COMM_WORLD_SIZE": "2"}
+    for rank in "01":
+        box.env["OMPI_COMM_WORLD_RANK"] = rank
+        box.gilmon("run", box.write("pass"))
+    assert box.files() == ["trace.rank0.json", "trace.rank1.json"]
+
+
 def test_a_launchers_local_rank_reaches_the_program(box):
     program = box.write("import sys; print(sys.argv[1:])")
     result = box.gilmon("--local_rank=3", "run", program, "x")
