@@ -318,6 +318,11 @@ def unusual_excess_ns(median_ns: float) -> float:
     return 6 * max(median_ns, LEAST_JITTER_NS)
 
 
+def too_few_to_fit(steps: int) -> int:
+    """No slope may rest on so few of the steps alone."""
+    return max(min(steps // 8, 2), steps // 20)
+
+
 def is_slope_credible(highest: float) -> bool:
     """No wait shortens a step. Where it seems to, the stalled steps are of another kind."""
     return highest > -0.1

@@ -157,3 +157,9 @@ def test_a_stall_after_the_collective_delays_the_others_in_the_next_step(tmp_pat
         (s["step"] % 3, s["rank"], s["cause"]) for s in report["stragglers"] if s["late_ms"] > 1
     }
     assert late == {(2, 1, "gil")}
+
+
+def test_one_wait_for_the_gpu_that_is_slow_by_chance_clears_no_other_step(tmp_path):
+    steps = [[("launch", 0.2), ("logger", 30), ("wait", 0)] for _ in range(30)]
+    steps[17] = [("launch", 0.2), ("logger", 29.9), ("wait", 0.1)]
+    assert loss(report_of(tmp_path, steps))[1] > 90

@@ -57,10 +57,13 @@ def _costly_shares(waits: Floats, lengths: Floats) -> tuple[Floats, Floats]:
     # far longer than the rest would pull the fit to itself.
     waited = waits.sum(axis=1)
     is_usual = waited <= guess.ALIKE_FACTOR * np.percentile(waited[waited > 0], 90)
-    is_usual[0] = False
+    # So would the few that waited least: a call that is slow by chance makes a wait look hidden.
+    may_count = np.arange(len(waited)) > 0
+    may_count[np.argsort(waited, kind="stable")[: guess.too_few_to_fit(len(waited))]] = False
+    is_usual &= may_count
     for _ in range(2):
         _, _, excess = _fitted(waits[:, fixes], lengths, is_usual)
-        is_usual[1:] = np.abs(excess[1:]) <= guess.unusual_excess_ns(np.median(np.abs(excess)))
+        is_usual = may_count & (abs(excess) <= guess.unusual_excess_ns(np.median(abs(excess))))
     slopes, errors, excess = _fitted(waits[:, fixes], lengths, is_usual)
     # Whatever a step takes beyond the fit may be the cost of its waits after all.
     unexplained = ~is_usual * excess.clip(0) / np.maximum(waited, 1)
