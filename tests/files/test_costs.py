@@ -351,3 +351,18 @@ def test_stalls_that_land_now_in_backward_and_now_outside_it_are_no_tick(tmp_pat
     process.threads[-1].kernel_name = "pt_autograd_0"
     report = gilmon.load(made_up.write(tmp_path / "trace.json", process)).to_dict()
     assert report["lost_percent"] == pytest.approx(50, abs=1)
+
+
+def test_a_wait_for_the_holders_core_goes_to_what_that_very_hold_did(tmp_path):
+    """The brief holds are waited for in full, and the long ones only at their very end."""
+    brief, long = site(7, cause="blocked"), site(8)
+    holds, waits = [], []
+    for t in range(0, 1000, 25):
+        holds += [("logger", t + 1, t + 2, brief), ("MainThread", t + 2, t + 2.1, None)]
+        holds += [("logger", t + 2.2, t + 20, long), ("MainThread", t + 20, t + 20.1, None)]
+        waits += [("MainThread", t + 1, t + 2), ("MainThread", t + 19.9, t + 20)]
+    process = made_up.process(THREADS, 1000, holds, waits, steps=range(25, 1001, 25))
+    process.threads[0].run_queue_ns = 700_000_000
+    process.threads[1].cpu_ns = 750_000_000
+    top = gilmon.load(made_up.write(tmp_path / "trace.json", process)).to_dict()["holders"][0]
+    assert (top["stack"][0]["line"], top["cause"]) == (8, "native")

@@ -1,5 +1,6 @@
 """Reads the stalls in which the GIL or the collector cost a thread time without any wait."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,8 +14,8 @@ from gilmon.analysis.timeline import kinds
 from gilmon.analysis.timeline.readers import Reading, Source, causes_of, stalls_of
 from gilmon.analysis.timeline.sleeps import find_sleeps
 from gilmon.analysis.timeline.stalls import Causes, Stalls
-from gilmon.intervals import group, sum_by, time_within
-from gilmon.model import Holds, Process, Spans, Thread
+from gilmon.intervals import containing, group, sum_by, time_within
+from gilmon.model import UNKNOWN_SITE, Holds, Process, Spans, Thread
 from gilmon.sites import Site
 
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
@@ -76,6 +77,7 @@ def queues_behind_holders(source: Source) -> Reading:
     chosen = [thread for thread in chosen if guess.is_queueing(shares[thread])]
     found = Stalls.join([rows for thread in chosen for rows in _behind(process, thread)])
     causes: list[Causes] = []
+    number_of = functools.cache(source.add_site)
     holders, found = found.lane, replace(found, lane=group(found.thread, found.lane)[1])
     for holder in np.unique(holders).tolist():
         own = found[holders == holder]
@@ -88,6 +90,8 @@ def queues_behind_holders(source: Source) -> Reading:
         # The holds are dealt out to the lines in proportion, and evenly through the run.
         turns = np.arange(len(own)) * _GOLDEN_RATIO % 1
         site = numbers[np.searchsorted(np.cumsum(weights), turns * weights.sum(), "right")]
+        for row, known in _sites_in_their_holds(process, holder, own):
+            site[row] = number_of(known)
         columns = {
             "lane": own.lane,
             "site": site,
@@ -97,6 +101,17 @@ def queues_behind_holders(source: Source) -> Reading:
         }
         causes.append(causes_of(Spans.of(holder, own.start, own.end), kinds.GIL, **columns))
     return found, Causes.join(causes)
+
+
+def _sites_in_their_holds(process: Process, holder: int, some: Spans) -> Iterator[tuple[int, Site]]:
+    """If a thread waited for any part of the same hold, that tells what the holder did in it."""
+    holds = process.holds[(process.holds.thread == holder) & (process.holds.count == 1)]
+    blame = process.blame[(process.blame.thread == holder) & (process.blame.site != UNKNOWN_SITE)]
+    blame = blame[np.argsort(blame.held, kind="stable")]
+    longest = dict(zip(containing(holds, blame.start).tolist(), blame.site.tolist(), strict=True))
+    for row, hold in enumerate(containing(holds, some.start).tolist()):
+        if hold >= 0 and hold in longest:
+            yield row, process.sites[longest[hold]]
 
 
 def _behind(process: Process, thread: int) -> Iterator[Stalls]:
