@@ -103,7 +103,8 @@ def mark_steps():
 
 def fork():
     # ThreadSanitizer dies if a forked child's thread gets the address of one of its parent's.
-    if "libtsan" in os.environ.get("LD_PRELOAD", ""):
+    # AddressSanitizer's allocator stays locked in the child if another thread was in it.
+    if any(runtime in os.environ.get("LD_PRELOAD", "") for runtime in ("libtsan", "libasan")):
         return
     if (child := os.fork()) == 0:
         churn_threads()
