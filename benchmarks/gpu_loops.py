@@ -4,13 +4,14 @@ import contextlib
 import functools
 import hashlib
 import json
-import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
+
+from benchmarks.workloads import repeated
 
 Step = Callable[[], torch.Tensor]
 
@@ -104,23 +105,6 @@ def _count(seconds: float) -> None:
 
 
 @contextlib.contextmanager
-def _repeated(work: Callable[[], object], pause: float) -> Iterator[None]:
-    done = threading.Event()
-
-    def repeat() -> None:
-        while not done.wait(pause):
-            work()
-
-    thread = threading.Thread(target=repeat, name="culprit")
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
-
-
-@contextlib.contextmanager
 def _labelled() -> Iterator[None]:
     IMAGES.labels.fill_(2000)
     try:
@@ -131,13 +115,13 @@ def _labelled() -> Iterator[None]:
 
 def _dumping(count: int, pause: float) -> contextlib.AbstractContextManager[None]:
     values = [number / 7 for number in range(count)]
-    return _repeated(lambda: json.dumps(values), pause)
+    return repeated(lambda: json.dumps(values), pause)
 
 
 BESIDE: dict[str, Callable[[], contextlib.AbstractContextManager[None]]] = {
     "brief holds": lambda: _dumping(20_000, 0.023),
     "long holds": lambda: _dumping(300_000, 0.25),
-    "Python": lambda: _repeated(lambda: _count(0.002), 0.002),
-    "hashing": lambda: _repeated(functools.partial(hashlib.sha256, bytes(20 << 20)), 0.01),
+    "Python": lambda: repeated(lambda: _count(0.002), 0.002),
+    "hashing": lambda: repeated(functools.partial(hashlib.sha256, bytes(20 << 20)), 0.01),
     "labels": _labelled,
 }

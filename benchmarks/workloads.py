@@ -162,21 +162,26 @@ def forks() -> float:
 
 
 @contextlib.contextmanager
-def holder(microseconds: int, pause: float) -> Iterator[None]:
-    """Another thread keeps the GIL for a fixed time, again and again."""
-    done, libc = threading.Event(), ctypes.PyDLL(None)
+def repeated(work: Callable[[], object], pause: float) -> Iterator[None]:
+    """Another thread does the work again and again, for as long as the block lasts."""
+    done = threading.Event()
 
-    def hold() -> None:
+    def repeat() -> None:
         while not done.wait(pause):
-            libc.usleep(microseconds)
+            work()
 
-    thread = threading.Thread(target=hold)
+    thread = threading.Thread(target=repeat, name="culprit")
     thread.start()
     try:
         yield
     finally:
         done.set()
         thread.join()
+
+
+def holder(microseconds: int, pause: float) -> contextlib.AbstractContextManager[None]:
+    """Another thread keeps the GIL for a fixed time, again and again."""
+    return repeated(functools.partial(ctypes.PyDLL(None).usleep, microseconds), pause)
 
 
 @functools.cache
