@@ -68,8 +68,12 @@ def add_lasting_notes(lines: bytes) -> None:
 
 def name_thread(tid: int, name: bytes, is_new: bool) -> None: ...
 def mark(kind: int, value: int) -> None: ...
-def mark_step(kind: int, value: int, number: int) -> None:
-    """Marks a step and the CPU time, and makes this the thread that the sampler looks at."""
+def mark_step(optimizer: object, forward_ops: int, /) -> int | None:
+    """Marks a step and the CPU time, and makes this the thread that the sampler looks at.
+
+    Returns a number for the optimizer, or None if that is None. `forward_ops` is any count that
+    goes up in each forward pass.
+    """
 
 def mark_run_queue() -> None: ...
 def call_timed(activity: int, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

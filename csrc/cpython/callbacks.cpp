@@ -8,7 +8,7 @@
 
 #include "cpython/free_threading.h"
 #include "cpython/python_frames.h"
-#include "hooks/device_queue.h"
+#include "cpython/steps.h"
 #include "hooks/marks.h"
 #include "worker.h"
 
@@ -32,21 +32,6 @@ PyObject* on_collection(PyObject*, PyObject* arguments) {
     g_marks.collector_tid.store(begins ? current_tid() : 0, std::memory_order_release);
     g_marks.record(begins ? kSpanBegin : kSpanEnd, std::min(value, kGenerations - 1));
   }
-  Py_RETURN_NONE;
-}
-
-// A step's work leaves the caches cold, and pybind11's dispatch then takes microseconds.
-PyObject* mark_step(PyObject*, PyObject* const* arguments, Py_ssize_t count) {
-  if (count != 3) return PyErr_Format(PyExc_TypeError, "needs a kind, a value and a number");
-  const auto argument = [&](int index) {
-    return static_cast<uint32_t>(PyLong_AsUnsignedLongMask(arguments[index]));
-  };
-  g_marks.set_trainer(PyThreadState_Get());
-  if (g_marks.is_heard) {
-    g_marks.record(kCpuTime, static_cast<uint32_t>(read_clock(CLOCK_THREAD_CPUTIME_ID) / 1000));
-    g_marks.record(kStepNumber, argument(2));
-  }
-  if (g_marks.record(static_cast<MarkKind>(argument(0)), argument(1))) g_device.note_step();
   Py_RETURN_NONE;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <mutex>
+#include <unordered_map>
 
 #include "hooks/event_log.h"
 
@@ -53,6 +54,8 @@ class MarkLog {
 
   void clear_after_fork() {
     enabled = false;
+    // Without a GIL, another thread may have been in the middle of changing the counts.
+    if (!producing_.try_lock()) step_counts_ = new StepCounts;
     new (&producing_) std::mutex;
   }
 
@@ -71,6 +74,14 @@ class MarkLog {
     }
     ring_.push({ticks(), current_tid() << 8 | kind, value});
     return true;
+  }
+
+  // Returns how many steps this optimizer has made before. Zero stands for the program's own marks.
+  uint32_t count_step(uint32_t optimizer) {
+    constexpr size_t kMostOptimizers = 1000;
+    const std::lock_guard lock(producing_);
+    if (step_counts_->size() > kMostOptimizers) step_counts_->clear();
+    return (*step_counts_)[optimizer]++;
   }
 
   void drain(std::vector<Mark>& out) { ring_.drain(out); }
@@ -97,6 +108,8 @@ class MarkLog {
   std::atomic<uintptr_t> trigger_instruction{0};
 
  private:
+  using StepCounts = std::unordered_map<uint32_t, uint32_t>;
+
   // The usual step moves a little towards each new one, so that it settles on the median. A second
   // mark of the same step, as by an optimizer and then by the program, is no step.
   void note_step() {
@@ -108,6 +121,8 @@ class MarkLog {
 
   std::atomic<bool> has_gil_{false};
   std::mutex producing_;
+  // Never destroyed: a daemon thread may step while the process exits.
+  StepCounts* step_counts_ = new StepCounts;
   Ring<Mark, 1 << 20> ring_;
   std::atomic<uint64_t> dropped_{0};
   std::atomic<int> own_work_depth_{0};

@@ -13,10 +13,6 @@ from gilmon.record import broadcasts, event_loops, faults, gil_return, terminati
 from gilmon.record.extension import native
 from gilmon.record.forks import forks
 from gilmon.record.patches import when_imported
-from gilmon.spool import layout
-
-_MOST_OPTIMIZERS = 1000
-_STEP, _OPTIMIZER_STEP = int(layout.Mark.STEP), int(layout.Mark.OPTIMIZER_STEP)
 
 
 class _Recorder:
@@ -26,7 +22,7 @@ class _Recorder:
         self._running = ExitStack()
         self._stops_at_exit = False
         self._hang_limits: list[float] = []
-        self._step_counts: dict[int | None, int] = {}
+        self.has_stepped = False
         self.is_distributed = False
         self.is_terminating = False
 
@@ -59,24 +55,16 @@ class _Recorder:
                 self._hang_limits.remove(hang_after)
                 native.set_hang_after(int(min(self._hang_limits, default=0) * 1e9))
 
-    @property
-    def has_stepped(self) -> bool:
-        return bool(self._step_counts)
-
-    def mark_step(self, optimizer: int | None = None) -> None:
+    def mark_step(self, optimizer: object = None, forward_ops: int = 0) -> None:
         """Marks the end of an optimizer's step, or else of one that the program has marked."""
         try:
+            self.has_stepped = True
             # Reading /proc costs microseconds, and only the comparison of ranks uses it.
             if self.is_distributed:
                 native.mark_run_queue()
-            counts = self._step_counts
-            number = counts[optimizer] = counts.get(optimizer, -1) + 1
-            if not number and len(counts) > _MOST_OPTIMIZERS:
-                self._step_counts = {optimizer: 0}
-            kind = _STEP if optimizer is None else _OPTIMIZER_STEP
-            native.mark_step(kind, optimizer or 0, number)
+            optimizers_number = native.mark_step(optimizer, forward_ops)
             for callback in broadcasts.stepped.callbacks:
-                callback(optimizer)
+                callback(optimizers_number)
         except Exception as error:
             faults.contain(error, "steps")
 

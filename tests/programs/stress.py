@@ -16,6 +16,7 @@ import threading
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 from staging import beside, busy, holding, say
 
@@ -97,7 +98,7 @@ def share_objects():
 def mark_steps():
     """With no GIL, threads do this at the very same time."""
     for _ in range(20):
-        recorder.mark_step(1)
+        recorder.mark_step(SimpleNamespace(param_groups=[{"params": shared[:1]}]))
         threading.current_thread().name += ""
 
 

@@ -13,7 +13,7 @@ import torch
 from gilmon.activities import Activity
 from gilmon.record import broadcasts, ranks
 from gilmon.record.extension import native
-from gilmon.record.faults import contain, contained
+from gilmon.record.faults import contained
 from gilmon.record.patches import patched
 from gilmon.record.torch.groups import Groups
 
@@ -24,53 +24,25 @@ _WORKERS = "which worker a batch was awaited from"
 class Marker(Protocol):
     is_distributed: bool
 
-    def mark_step(self, optimizer: int | None) -> None: ...
+    def mark_step(self, optimizer: object, forward_ops: int) -> None: ...
 
 
-class _OptimizerSteps:
-    """Marks each step of an optimizer.
+def _optimizer_hook(marker: Marker) -> Callable[..., None]:
+    is_compiling, count_forward_ops = torch.compiler.is_compiling, torch.autograd._get_sequence_nr
 
-    DeepSpeed steps one optimizer once for each group of parameters. Each such turn is marked as an
-    optimizer of its own, and of several optimizers only one ends the training step.
+    def mark(optimizer: object) -> None:
+        marker.mark_step(optimizer, count_forward_ops())
 
-    A step's work leaves the caches cold, so each call that is made here costs a microsecond.
-    """
+    mark_outside_the_graph = vars(torch)["_disable_dynamo"](mark)
 
-    def __init__(self, marker: Marker) -> None:
-        self._marker = marker
-        self._round: tuple[int, int] | None = None
-        self._turns: list[int] = []
-
-        # torch sets an attribute on what it wraps, which a method cannot take.
-        def mark(optimizer: Any) -> None:
-            self._mark(optimizer)
-
-        self._mark_outside_the_graph = vars(torch)["_disable_dynamo"](mark)
-
-    def after_step(self, optimizer: Any, *_: object) -> None:
-        if not torch.compiler.is_compiling():
-            self._mark(optimizer)
+    def after_step(optimizer: object, _arguments: object, _keywords: object) -> None:
+        if not is_compiling():
+            mark(optimizer)
         # torch's own optimizers break the graph here anyway. Another may be compiled whole.
         elif type(optimizer).__module__.startswith("torch.optim."):
-            self._mark_outside_the_graph(optimizer)
+            mark_outside_the_graph(optimizer)
 
-    def _mark(self, optimizer: Any) -> None:
-        try:
-            # The number goes up with each op of a forward pass.
-            this_round = id(optimizer), torch.autograd._get_sequence_nr()
-            turn = 0
-            for group in optimizer.param_groups:
-                for parameter in group["params"]:
-                    turn += id(parameter)
-                    break
-            turns = self._turns
-            if this_round != self._round or turn in turns:
-                self._round = this_round
-                turns.clear()
-            turns.append(turn)
-            self._marker.mark_step((id(optimizer) >> 4) + (len(turns) - 1 << 24) & 0xFFFFFFFF)
-        except Exception as error:
-            contain(error, "steps")
+    return after_step
 
 
 def _through(
@@ -114,7 +86,7 @@ def installed(marker: Marker) -> Iterator[None]:
     with ExitStack() as stack:
         with contained("the optimizer's steps"):
             register = sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook
-            stack.callback(register(_OptimizerSteps(marker).after_step).remove)
+            stack.callback(register(_optimizer_hook(marker)).remove)
         with contained("the time spent getting batches"):
             iterator = torch.utils.data.dataloader._BaseDataLoaderIter
             stack.enter_context(
