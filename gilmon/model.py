@@ -296,6 +296,15 @@ class Work(Struct, frozen=True):
     seen: Natural
 
 
+def surely_seen(work: Sequence[Work], share: float) -> tuple[Work, ...]:
+    """Narrows the sightings to a share of the time that they cover. They do not say when they were
+    made, so each line keeps only those that cannot all have been at other times."""
+    total = sum(each.seen for each in work)
+    others = round(total * (1 - share))
+    kept = [structs.replace(each, seen=each.seen - others) for each in work if each.seen > others]
+    return (*kept, Work((), "running", total - others - sum(each.seen for each in kept)))
+
+
 class Thread(Struct):
     tid: Natural
     name: str

@@ -4,6 +4,8 @@ import pytest
 from support import reports
 from support.sandbox import PROGRAMS
 
+import gilmon
+
 
 def report_of(box, *case):
     box.python(PROGRAMS / "symptoms/largest_cost.py", *case)
@@ -24,6 +26,14 @@ def test_no_line_is_named_if_none_has_most_of_that_threads_time(box):
     report = report_of(box, "in_a_pool", "scattered")
     assert report["blocked_on"][0]["woken_by"] == "download_0"
     assert report["blocked_on"][0]["wakers_stack"] == []
+
+
+def test_a_threads_usual_line_is_not_blamed_for_another_job_that_it_did(box):
+    usual, rare = report_of(box, "with_a_rare_job")["blocked_on"][:2]
+    assert "# CULPRIT" in reports.source(usual["wakers_stack"][0])
+    assert (rare["woken_by"], rare["wakers_stack"]) == ("download_0", [])
+    in_that_step = gilmon.load(box / "trace.json", steps=(10, 11)).to_dict()["blocked_on"][0]
+    assert (in_that_step["stack"], in_that_step["wakers_stack"]) == (rare["stack"], [])
 
 
 def test_a_slow_step_is_named_after_the_call_that_has_its_time(box):

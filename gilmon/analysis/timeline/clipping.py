@@ -9,7 +9,17 @@ from msgspec import structs
 from gilmon.activities import Activity, Blocked
 from gilmon.analysis import heuristics as guess
 from gilmon.intervals import FOREVER, rounded
-from gilmon.model import Blocks, Floats, FoldedBlocks, Process, Rank, S, Thread, tables_of
+from gilmon.model import (
+    Blocks,
+    Floats,
+    FoldedBlocks,
+    Process,
+    Rank,
+    S,
+    Thread,
+    surely_seen,
+    tables_of,
+)
 
 # These columns of the tables shrink with their rows, each kind in its own way.
 _TIMES = {"held", "cpu", "run_queue", "waited", "caused", "blocked"}
@@ -41,7 +51,18 @@ def _process(process: Process, start: int, end: int) -> Process:
     facts = structs.replace(process.facts, imports_ns=imports_ns)
     cut = replace(process, facts=facts, start=start, end=end, threads=threads)
     vars(cut).update({name: within(t, start, end) for name, t in tables_of(process).items()})
+    for index, thread in enumerate(threads):
+        if thread.work:
+            share = _awaited_ns(cut, index) / max(_awaited_ns(process, index), 1)
+            threads[index] = structs.replace(thread, work=surely_seen(thread.work, share))
     return cut
+
+
+def _awaited_ns(process: Process, waker: int) -> int:
+    blocks, folded = process.blocks, process.folded_blocks
+    return int(
+        blocks.duration[blocks.waker == waker].sum() + folded.blocked[folded.waker == waker].sum()
+    )
 
 
 def with_facts_of(rank: Rank, whole: Rank) -> Rank:

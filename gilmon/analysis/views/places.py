@@ -8,7 +8,7 @@ from gilmon.analysis.rows import grouped, summed
 from gilmon.analysis.summary import BlockedPlace
 from gilmon.analysis.timeline import Costs, kinds
 from gilmon.intervals import heaviest, sum_by
-from gilmon.model import NOBODY, Work
+from gilmon.model import NOBODY, Work, surely_seen
 from gilmon.sites import Site
 
 _PLACES_KEPT = 40
@@ -31,6 +31,8 @@ def blocked_places(costs: Costs) -> dict[int, BlockedPlace]:
             threads.process(waker).facts.name if kind == kinds.WORKER else threads.all[waker].name
             for waker in awaited
         ]
+        seen = [work for waker in awaited for work in threads.all[waker].work]
+        for_them_ns = paths.blocks.ns[np.isin(paths.blocks.waker, awaited)].sum()
         places[place] = BlockedPlace(
             worker=common_name(map(threads.worker, np.unique(blocks.thread).tolist())),
             thread=threads.common_name(blocks.thread),
@@ -39,12 +41,12 @@ def blocked_places(costs: Costs) -> dict[int, BlockedPlace]:
             woken_by=common_name(wakers) if wakers else None,
             kind=kind,
             indirect_ns=float(indirect_ns[place]),
-            work=_usual([work for waker in awaited for work in threads.all[waker].work]),
+            work=_usual(surely_seen(seen, blocked_ns[place] / max(for_them_ns, blocked_ns[place]))),
         )
     return places
 
 
-def _usual(seen: list[Work]) -> Work | None:
+def _usual(seen: tuple[Work, ...]) -> Work | None:
     alike = grouped(seen, lambda work: (Site(work.stack).line, work.manner))
     usual = max((summed(some, "seen") for some in alike), key=lambda work: work.seen, default=None)
     if usual is None or not usual.stack or usual.seen < _FEWEST_SIGHTINGS:

@@ -42,6 +42,15 @@ def in_a_pool(t, work):
             t.step()
 
 
+def with_a_rare_job(t):
+    with ThreadPoolExecutor(1, "download") as pool:
+        for number in range(25):
+            pool.submit(sleeping, number).result()
+            if number == 10:
+                pool.submit(lambda: time.sleep(0.4)).result()
+            t.step()
+
+
 def evaluate():
     """Its time is spread over many lines."""
     for_a_while(0.5, lambda: copy.deepcopy(MODEL[:50]))
