@@ -10,7 +10,7 @@ from benchmarks import peer_cases, workloads
 
 
 def calls() -> list[float]:
-    """Seconds for a fixed amount of work, alone and beside a thread that keeps waiting."""
+    """Seconds for a loop of calls, alone and beside a thread that keeps waiting, and of writes."""
     stop = threading.Event()
 
     def tick() -> None:
@@ -23,7 +23,7 @@ def calls() -> list[float]:
     contended = workloads.call_loop()
     stop.set()
     ticker.join()
-    return [alone, contended]
+    return [alone, contended, workloads.writes()]
 
 
 def main(case: str, *options: str) -> None:

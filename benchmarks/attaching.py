@@ -16,7 +16,7 @@ from benchmarks.harness import ENVIRONMENT, Rows, apart, median_within, ratios
 from benchmarks.peers import PYTHON315, guilty_share
 from gilmon.record import arming
 
-_PAIRS = 200
+_PAIRS = 101
 _SAMPLER = [PYTHON315, "-m", "profiling.sampling", "attach", "--all-threads", "-o", "profile.txt"]
 _SPY = [Path(sys.executable).with_name("py-spy"), "record", "-f", "raw", "-o", "profile.txt"]
 _GILMON = [sys.executable, "-m", "gilmon", "attach", "-o", "profile.json"]
@@ -86,7 +86,7 @@ def _slowdowns(watched: _Watched) -> Iterator[str]:
         for i in range(_PAIRS)
     ]
     work(True)
-    for kind in (0, 1):
+    for kind in range(len(pairs[0][0])):
         yield median_within(ratios([(off[kind], on[kind]) for off, on in pairs]), "x", 3)
 
 
@@ -121,7 +121,7 @@ def _row(folder: Path, title: str, tool: str, command: list[Any]) -> Iterator[st
         with watching("short_holds", *crowd) as watched:
             yield _core_share(watched)
     if options:  # It goes on recording while its visitor is stopped.
-        yield from ("as a trace", "as a trace")
+        yield from ["as a trace"] * 3
         return
     with watching("calls") as watched:
         yield from _slowdowns(watched)
@@ -148,17 +148,17 @@ def armed_pairs(workload: str, count: int) -> list[list[float]]:
 def run(folder: Path) -> Rows:
     yield (
         "Tool", "Decoy", "Its wait", "Short holds", "Of a core", "With 200 idle threads",
-        "Call loop", "The same, contended",
+        "Call loop", "The same, contended", "`os.write` loop",
     )  # fmt: skip
     for title, tool, command in _TOOLS:
         if command[0] != PYTHON315 or PYTHON315.exists():
             yield list(_row(folder, title, tool, command))
     yield "Armed, and not asked", "Against unarmed"
-    for title, workload in (
-        ("Python call loop", "call_loop"),
-        ("Training step", "brief_training"),
-        ("`os.write` to `/dev/null`", "writes"),
-        ("Bare releases and acquires", "bare_release"),
-        ("A fork, its exit and the wait for it", "forks"),
+    for title, workload, count in (
+        ("Python call loop", "call_loop", 101),
+        ("Training step", "brief_training", 301),
+        ("`os.write` to `/dev/null`", "writes", 61),
+        ("Bare releases and acquires", "bare_release", 61),
+        ("A fork, its exit and the wait for it", "forks", 101),
     ):
-        yield title, median_within(ratios(apart(folder, armed_pairs, workload, 151).json), "x", 3)
+        yield title, median_within(ratios(apart(folder, armed_pairs, workload, count).json), "x", 3)

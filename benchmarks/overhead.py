@@ -1,8 +1,12 @@
 """What recording costs the program: alternating pairs of untraced and traced runs."""
 
 import contextlib
+import os
 import statistics
+import subprocess
+import sys
 import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +26,6 @@ def pairs(workload: str, count: int, tool: str = "gil") -> list[list[float]]:
     work()
 
     def traced() -> float:
-        if tool == "none":
-            return float(work())
         with gilmon.trace(profiler=None, calls=tool == "calls") as t:
             seconds = float(work())
         if t.report().to_dict()["dropped_events"]:
@@ -76,19 +78,36 @@ def close_pairs(workload: str, count: int) -> list[list[float]]:
     return rows
 
 
-def beside_the_profiler(count: int) -> list[list[float]]:
-    """Untraced, with torch.profiler alone, and with both. Each goes first equally often."""
-    import torch
-
+def _in_turns(work: Callable[[], float], tools: list[Any], count: int) -> list[list[float]]:
+    """Each row has the time with no tool, and then with each. They go first equally often."""
     workloads.add_idle_thread()
-    tools: list[Any] = [contextlib.nullcontext, torch.profiler.profile, gilmon.trace]
+    tools = [contextlib.nullcontext, *tools]
     rows = [[0.0] * len(tools) for _ in range(count)]
     for number, row in enumerate(rows):
         for turn in range(number, number + len(tools)):
             with tools[turn % len(tools)]():
-                workloads.brief_training()
-                row[turn % len(tools)] = workloads.brief_training()
+                work()
+                row[turn % len(tools)] = work()
     return rows
+
+
+def on_one_core(count: int) -> list[list[float]]:
+    @contextlib.contextmanager
+    def neighbour() -> Iterator[None]:
+        program = "import time\nwhile True: time.sleep(0.01)"
+        with subprocess.Popen([sys.executable, "-S", "-c", program]) as process:
+            yield
+            process.kill()
+
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    tools = [neighbour, lambda: gilmon.trace(profiler=None)]
+    return _in_turns(workloads.contended_training, tools, count)
+
+
+def beside_the_profiler(count: int) -> list[list[float]]:
+    import torch
+
+    return _in_turns(workloads.brief_training, [torch.profiler.profile, gilmon.trace], count)
 
 
 def second_thread() -> list[float]:
@@ -153,7 +172,7 @@ def run(folder: Path) -> Rows:
         ("`os.write`, one thread", "writes", 151),
         ("`os.write`, four threads", "writes_on_four_threads", 151),
         ("Training step, loading in process", "brief_training", 301),
-        ("The same with a holder", "contended_training", 61),
+        ("The same with a holder", "contended_training", 301),
     ):
         plain, recorded, shares = zip(
             *apart(folder, close_pairs, workload, count).json, strict=True
@@ -164,8 +183,12 @@ def run(folder: Path) -> Rows:
             cost = median_within([1e9 * (second - first) for first, second in both], " ns added", 1)
         own = f"{100 * statistics.mean(shares):.1f}% of a core"
         yield title, _size(statistics.median(plain)), cost, own
-    yield "Training step with a worker", *ratio("training", 31)
-    yield "The same untraced twice: its noise", *ratio("training", 15, "none")
+    yield "Training step with a worker", *ratio("training", 61)
+    yield "The same with a holder", *ratio("contended_loading", 61)
+    rows = apart(folder, on_one_core, 21).json
+    for title, column in (("a process that wakes every 10 ms", 1), ("gilmon", 2)):
+        costs = ratios([(row[0], row[column]) for row in rows])
+        yield f"A holder on the same core, and {title}", "", median_within(costs, "x", 2)
     yield "The victim's wait", *ratio("victims_wait", 11)
     first, later = zip(
         *([1e3 * s for s in apart(folder, starts).json] for _ in range(7)), strict=True
@@ -175,7 +198,7 @@ def run(folder: Path) -> Rows:
     ended = apart(folder, endings, 7).json
     torchs = f"{statistics.median(pair[0] for pair in ended):.2f} s"
     yield "Our work at the end, against torch's", torchs, spread(ratios(ended))
-    rows = apart(folder, beside_the_profiler, 60).json
+    rows = apart(folder, beside_the_profiler, 90).json
     for title, column in (("torch.profiler alone", 1), ("default (both)", 2)):
         costs = ratios([(row[0], row[column]) for row in rows])
         yield f"Training step, {title}", "", median_within(costs, "x", 3)

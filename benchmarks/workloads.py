@@ -222,6 +222,12 @@ def contended_training() -> float:
         return training(0, 36)
 
 
+def contended_loading() -> float:
+    """With a worker too, two cores leave none to spare."""
+    with holder(2000, 0.002):
+        return training()
+
+
 def victims_wait() -> float:
     """How late a sleeper is, by its own clock, for each 10 ms hold of another thread."""
     late: list[float] = []
