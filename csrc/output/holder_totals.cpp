@@ -17,23 +17,42 @@ constexpr int64_t kReach = 3 * kMillisecond;
 
 bool is_digit(char character) { return character >= '0' && character <= '9'; }
 
-uintptr_t entry_of(const Sighting& sighting) {
-  return sighting.native.empty() ? 0 : sighting.native.back().function;
-}
-
-// Whichever function is the outermost in most of a row's native stacks ends up in its example.
+// A vote is held on each frame, from the outermost inwards, among the stacks that agree so far. The
+// function that most of them have there ends up in the row's example.
 void vote(HolderRow& row, const Sighting& sighting) {
   if (sighting.native.empty() && sighting.syscall < 0) return;
-  if (row.native_lead == 0) {
-    row.example.native = sighting.native;
-    row.example.syscall = sighting.syscall;
+  ++row.native_votes;
+  std::vector<NativeFrame>& chosen = row.example.native;
+  const std::vector<NativeFrame>& seen = sighting.native;
+  std::vector<int64_t>& leads = row.native_leads;
+  const auto agrees_on = [&](size_t level) {
+    if (level == 0) return sighting.syscall == row.example.syscall;
+    return level <= seen.size() &&
+           seen[seen.size() - level].function == chosen[chosen.size() - level].function;
+  };
+  size_t level = 0;
+  for (; level < leads.size() && leads[level] > 0; ++level) {
+    if (!agrees_on(level)) return static_cast<void>(--leads[level]);
+    ++leads[level];
   }
-  const bool agrees =
-      entry_of(sighting) == entry_of(row.example) && sighting.syscall == row.example.syscall;
-  row.native_lead += agrees ? 1 : -1;
+  chosen = seen;
+  row.example.syscall = sighting.syscall;
+  leads.resize(level);
+  leads.resize(seen.size() + 1, 1);
 }
 
-// So does the instruction at which most of its samples were.
+// A frame with a small lead may have won by chance, and a stray destructor would change the cause.
+// Stacks that were not followed to their end do not line up, so theirs stays as it is.
+HolderRow without_stray_frames(HolderRow row) {
+  std::vector<NativeFrame>& frames = row.example.native;
+  if (frames.empty() || row.native_leads.empty() || frames.back().function == 0) return row;
+  const auto is_stray = [&](int64_t lead) { return 3 * lead <= row.native_votes; };
+  const auto stray = std::find_if(row.native_leads.begin() + 2, row.native_leads.end(), is_stray);
+  frames.erase(frames.begin(), frames.begin() + (row.native_leads.end() - stray));
+  return row;
+}
+
+// The example also gets the instruction at which most of the samples were.
 void vote_on_instruction(HolderRow& row, const Sighting& sighting) {
   if (row.instruction_lead == 0) {
     row.example.sample.instruction = sighting.sample.instruction;
@@ -161,7 +180,7 @@ std::vector<HolderRow> HolderTotals::take() {
   std::vector<HolderRow> taken;
   for (auto entry = rows_.begin(); entry != rows_.end();) {
     HolderRow& row = entry->second;
-    if (row.cost.caused_ns != 0) taken.push_back(row);
+    if (row.cost.caused_ns != 0) taken.push_back(without_stray_frames(row));
     row.cost = {};
     entry = shares_.count(&row) != 0 ? std::next(entry) : rows_.erase(entry);
   }

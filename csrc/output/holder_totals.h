@@ -38,7 +38,9 @@ struct HolderRow {
   HoldCost cost;
   // How many of its samples had another after them in the same hold, and at the same instruction.
   int64_t followed = 0, stayed = 0;
-  int64_t native_lead = 0;       // In the vote on the example's native stack.
+  // In the vote on the example's system call, and then on each native frame from the outermost.
+  std::vector<int64_t> native_leads;
+  int64_t native_votes = 0;
   int64_t instruction_lead = 0;  // In the vote on its instruction.
 };
 

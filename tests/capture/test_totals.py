@@ -39,6 +39,12 @@ def test_freeing_has_the_same_cause_as_in_a_report(box):
         assert any(h["native"] for h in data["holders"] if h["cause"] == "gc")
 
 
+def test_a_call_that_begins_by_freeing_has_the_cause_of_most_of_its_time(box):
+    holder = run(box, "freeing_first")["holders"][0]
+    assert reports.is_culprit(holder)
+    assert holder["cause"] == "native"
+
+
 def test_reading_resets_nothing_and_steals_nothing(box):
     result = run(box, "readers")
     readings, stats = result["readings"], result["stats"]

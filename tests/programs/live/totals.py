@@ -1,7 +1,9 @@
 """Prints what a monitor's `totals()` gave in one of several cases."""
 
+import functools
 import gc
 import json
+import operator
 import signal
 import sys
 import threading
@@ -58,6 +60,22 @@ def freeing(monitor):
     with gilmon.trace(profiler=None) as t, beside(work, pause=0.01):
         tick(1.5)
     return {"totals": monitor.totals(), "report": t.report().to_dict()}
+
+
+def freeing_first(monitor):
+    """One call begins by freeing a list, and then spends far longer on summing."""
+    tables = [[str(number) for number in range(2_000_000)]]
+    steps = [tables.clear, functools.partial(sum, range(20_000_000))]
+
+    def work():
+        time.sleep(0.02)
+        list(map(operator.methodcaller("__call__"), steps))  # CULPRIT
+
+    worker = threading.Thread(target=work, name="worker")
+    worker.start()
+    while worker.is_alive():
+        tick(0.01)
+    return monitor.totals()
 
 
 def readers(monitor):
