@@ -2,6 +2,7 @@
 `python -m files.test_pinned`, run in `tests`, writes them afresh."""
 
 import json
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -37,12 +38,19 @@ def ranks(folder):
     return folder
 
 
+def stored(name, folder):
+    """A spool that is newer than its trace is read instead, and a checkout may make it so."""
+    for spool in DATA.glob(f"{name}.spool-*"):
+        shutil.copytree(spool, folder / spool.name)
+    return shutil.copy(DATA / name, folder)
+
+
 RECORDINGS = {
-    "direct": lambda _: DATA / "v1.json",
-    "chain": lambda _: DATA / "v2-blocks.json",
-    "folded": lambda _: DATA / "v2-folded.json",
-    "pauses": lambda _: DATA / "v2-pauses.json",
-    "loops": lambda _: DATA / "v2-loops.json",
+    "direct": lambda f: stored("v1.json", f),
+    "chain": lambda f: stored("v2-blocks.json", f),
+    "folded": lambda f: stored("v2-folded.json", f),
+    "pauses": lambda f: stored("v2-pauses.json", f),
+    "loops": lambda f: stored("v2-loops.json", f),
     "ranks": ranks,
     "kernels": convoy,
     "sampled": lambda f: made_up.write(f / "t.json", made_up.stalled_loop(is_sampled=True)),
