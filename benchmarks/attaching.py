@@ -128,21 +128,13 @@ def _row(folder: Path, title: str, tool: str, command: list[Any]) -> Iterator[st
 
 
 def armed_pairs(workload: str, count: int) -> list[list[float]]:
-    work = getattr(workloads, workload)
-    workloads.add_idle_thread()
-
-    def timed(is_armed: bool) -> float:
-        if is_armed:
-            gilmon.arm()
-        work()
-        seconds = float(work())
+    @contextlib.contextmanager
+    def armed() -> Iterator[None]:
+        gilmon.arm()
+        yield
         arming._disarm()
-        return seconds
 
-    return [
-        [timed(False), timed(True)] if i % 2 else [timed(True), timed(False)][::-1]
-        for i in range(count)
-    ]
+    return workloads.in_turns(getattr(workloads, workload), [armed], count)
 
 
 def run(folder: Path) -> Rows:

@@ -6,7 +6,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -78,19 +78,6 @@ def close_pairs(workload: str, count: int) -> list[list[float]]:
     return rows
 
 
-def _in_turns(work: Callable[[], float], tools: list[Any], count: int) -> list[list[float]]:
-    """Each row has the time with no tool, and then with each. They go first equally often."""
-    workloads.add_idle_thread()
-    tools = [contextlib.nullcontext, *tools]
-    rows = [[0.0] * len(tools) for _ in range(count)]
-    for number, row in enumerate(rows):
-        for turn in range(number, number + len(tools)):
-            with tools[turn % len(tools)]():
-                work()
-                row[turn % len(tools)] = work()
-    return rows
-
-
 def on_one_core(count: int) -> list[list[float]]:
     @contextlib.contextmanager
     def neighbour() -> Iterator[None]:
@@ -101,13 +88,15 @@ def on_one_core(count: int) -> list[list[float]]:
 
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     tools = [neighbour, lambda: gilmon.trace(profiler=None)]
-    return _in_turns(workloads.contended_training, tools, count)
+    return workloads.in_turns(workloads.contended_training, tools, count)
 
 
 def beside_the_profiler(count: int) -> list[list[float]]:
     import torch
 
-    return _in_turns(workloads.brief_training, [torch.profiler.profile, gilmon.trace], count)
+    return workloads.in_turns(
+        workloads.brief_training, [torch.profiler.profile, gilmon.trace], count
+    )
 
 
 def second_thread() -> list[float]:

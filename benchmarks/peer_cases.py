@@ -92,20 +92,9 @@ def profiled(tool: str, is_saved: bool = True) -> Iterator[None]:
 
 
 def cost_pairs(tool: str, workload: str, count: int) -> list[list[float]]:
-    """In one process and in turns, since the machine's speed drifts from one process to the next.
-    Each half is the second of two runs, so that neither follows the tool's start or stop."""
-    work = getattr(workloads, workload)
-    workloads.add_idle_thread()
-
-    def timed(name: str) -> float:
-        with profiled(name, is_saved=False):
-            work()
-            return float(work())
-
-    return [
-        [timed("none"), timed(tool)] if i % 2 else [timed(tool), timed("none")][::-1]
-        for i in range(count)
-    ]
+    """In one process, since the machine's speed drifts from one process to the next."""
+    tools = [lambda: profiled(tool, is_saved=False)]
+    return workloads.in_turns(getattr(workloads, workload), tools, count)
 
 
 if __name__ == "__main__":

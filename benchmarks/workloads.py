@@ -32,6 +32,20 @@ def add_idle_thread() -> None:
     threading.Thread(target=threading.Event().wait, daemon=True).start()
 
 
+def in_turns(work: Callable[[], float], tools: list[Any], count: int) -> list[list[float]]:
+    """Each row has the time with no tool, and then with each. They go first equally often.
+    Each time is the second of two runs, so that none follows a tool's start or stop."""
+    add_idle_thread()
+    tools = [contextlib.nullcontext, *tools]
+    rows = [[0.0] * len(tools) for _ in range(count)]
+    for number, row in enumerate(rows):
+        for turn in range(number, number + len(tools)):
+            with tools[turn % len(tools)]():
+                work()
+                row[turn % len(tools)] = work()
+    return rows
+
+
 def _timed(work: Callable[[], object], units: int) -> float:
     began = time.perf_counter()
     work()
